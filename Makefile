@@ -1,0 +1,27 @@
+# Each target sets up its own virtual environment. Choose another Python with PYTHON=python3.13.
+PYTHON ?= python3
+VENV ?= .venv-$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint
+
+# Pass options with ARGS, as in: make demo ARGS="--text book.txt"
+demo: $(VENV)/.examples
+	$(BIN)/python -m examples.train_gpt $(ARGS)
+
+test: $(VENV)/.test
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal $(ARGS)
+
+lint: $(VENV)/.test $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("zero_jax needs Python 3.11 or later. Choose one with: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+
+# One stamp for each extra in pyproject.toml.
+$(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@

@@ -1,0 +1,17 @@
+import os
+import pathlib
+
+import jax
+
+# Compiling takes nearly all of the suite's time. These settings change only LLVM's effort.
+os.environ["XLA_FLAGS"] = (
+    os.environ.get("XLA_FLAGS", "") + " --xla_cpu_parallel_codegen_split_count=1"
+)
+jax.config.update("jax_disable_most_optimizations", True)
+
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update(
+    "jax_compilation_cache_dir", str(pathlib.Path(__file__).parents[1] / ".cache/jax")
+)
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

@@ -1,0 +1,24 @@
+"""ZeRO for JAX: sharded training of unmodified Flax models with optax."""
+
+from zero_jax._layout import Specs
+from zero_jax._loss_scale import DynamicLossScale
+from zero_jax._master_weights import master_weights
+from zero_jax._metrics import Metrics, master_params, metrics, seed_masters
+from zero_jax._norm import clip_by_global_norm
+from zero_jax._padding import Padded
+from zero_jax._skip_nonfinite import skip_nonfinite
+from zero_jax._zero import Zero
+
+__all__ = [
+    "DynamicLossScale",
+    "Metrics",
+    "Padded",
+    "Specs",
+    "Zero",
+    "clip_by_global_norm",
+    "master_params",
+    "master_weights",
+    "metrics",
+    "seed_masters",
+    "skip_nonfinite",
+]

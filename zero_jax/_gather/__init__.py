@@ -1,0 +1,20 @@
+"""Gather at use: evaluates a jaxpr with each weight gathered only where it is consumed."""
+
+from zero_jax._gather.batch import BatchDims, seed_batch_dims, through_jaxpr
+from zero_jax._gather.interpreter import Interpreter
+from zero_jax._gather.lazy import Storage, stored
+from zero_jax._gather.lifetime import after
+from zero_jax._gather.reader import Reader
+from zero_jax._gather.use import cut
+
+__all__ = [
+    "BatchDims",
+    "Interpreter",
+    "Reader",
+    "Storage",
+    "after",
+    "cut",
+    "seed_batch_dims",
+    "stored",
+    "through_jaxpr",
+]

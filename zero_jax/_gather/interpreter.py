@@ -1,0 +1,174 @@
+"""Decides, for each equation that touches a weight, whether to defer it or to run it, and how."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.sharding import NamedSharding
+
+from zero_jax._gather import batch, control_flow, lazy, use
+from zero_jax._gather.batch import BatchDims
+from zero_jax._gather.dimensions import ELEMENTWISE, MOVEMENT, REDUCTIONS, divisible_dims
+from zero_jax._gather.lazy import Op, Recipe, is_lazy
+from zero_jax._gather.lifetime import Lifetime, in_step
+from zero_jax._gather.reader import Form, Reader
+from zero_jax._jaxprs import bind, callee, interpret, shape_of, source_of
+
+# Only operations whose derivative is linear in the gradient may be deferred, since each device
+# differentiates them with its own part of it. A `custom_vjp` need not be.
+_DEFERRABLE = ELEMENTWISE | MOVEMENT | {"dot_general", "gather", "pad", "rev", "tile"}
+# ZeRO owns a weight's layout and lifetime, so hints about either are dropped.
+_HINTS = frozenset({"copy", "name", "reshard", "sharding_constraint"})
+# Each consumer repeats a deferred expression and gathers all its weights at once.
+_MAX_GATHERS, _MAX_STEPS = 8, 64
+
+
+class Value(NamedTuple):
+    """An array or a lazy weight, with its batch dimensions."""
+
+    data: Any
+    dims: BatchDims
+
+
+@dataclasses.dataclass(frozen=True)
+class Interpreter:
+    """Evaluates jaxprs whose inputs include lazy weights.
+
+    Attributes:
+      reader: Reads the weights.
+      lifetime: How long gathered weights may live in the region being evaluated.
+    """
+
+    reader: Reader
+    lifetime: Lifetime = dataclasses.field(default_factory=Lifetime)
+
+    def within(self, **changes: bool) -> "Interpreter":
+        """The interpreter for an inner region with another `Lifetime`."""
+        return Interpreter(self.reader, self.lifetime._replace(**changes))
+
+    def run(
+        self, jaxpr: ClosedJaxpr, args: Sequence[Any], dims: Sequence[BatchDims]
+    ) -> list[Value]:
+        """Evaluates a jaxpr. Outputs that depend on weights alone may still be lazy."""
+        values = [Value(*pair) for pair in zip(args, dims, strict=True)]
+        return interpret(jaxpr, values, self._equation, lambda constant: Value(constant, {}))
+
+    def settle(self, x: Any, aval: Any, dims: BatchDims | None = None) -> Any:
+        """Makes an array of a lazy value: divided along `dims`, or else without gathering it."""
+        if not is_lazy(x):
+            return x
+        if dims:
+            cut = use.cut(x.step.shape, dims, self.reader.axes)
+            plan = use.Use(lazy.COPY, (cut,), cut, aval.sharding.spec, self.lifetime)
+            return use.run(self.reader, plan, [x])
+        return self.lifetime.call(lambda x: self._evaluate([x], [aval], Form.SHARDS), [x])[0]
+
+    def _equation(self, eqn: JaxprEqn, values: list[Value]) -> list[Value]:
+        operands, dims = [v.data for v in values], [v.dims for v in values]
+        name, body = eqn.primitive.name, callee(eqn)
+        with source_of(eqn):
+            if not any(map(is_lazy, operands)):
+                results = bind(eqn, operands)
+            elif name in _HINTS:
+                return values[:1]
+            elif rule := control_flow.rule_for(eqn):
+                results = rule(self, eqn, operands, dims)
+            elif body is not None:
+                return self._keep_out_shardings(eqn, self.run(body, operands, dims))
+            elif not any(dims) and _is_weight_only(eqn, operands):
+                results = self._weight_only(eqn, operands)
+            elif divisible_dims(eqn):
+                return [self._use(eqn, operands, dims)]
+            else:
+                results = self._unknown(eqn, operands, Form.WHOLE)
+        return [
+            Value(x, {} if is_lazy(x) else known)
+            for x, known in zip(results, batch.through(eqn, dims), strict=True)
+        ]
+
+    def _use(self, eqn: JaxprEqn, operands: list[Any], dims: list[BatchDims]) -> Value:
+        axes, (known,), aval = self.reader.axes, batch.through(eqn, dims), eqn.outvars[0].aval
+        chosen = use.choose_dims(eqn, operands, known, axes)
+        result = use.cut(shape_of(eqn.outvars[0]), chosen, axes)
+        spec = aval.sharding.spec if self.reader.typed else jax.P()  # type: ignore[attr-defined]
+        plan = use.Use(Op.of(eqn), use.operand_cuts(eqn, result), result, spec, self.lifetime)
+        return Value(use.run(self.reader, plan, operands), chosen | known)
+
+    def _weight_only(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        if eqn.primitive.name in _DEFERRABLE:
+            results = lazy.derive(eqn, operands, uneven=not self.reader.typed)
+            if all(map(_is_cheap, results)):
+                return results
+        results = self._unknown(eqn, operands, Form.SHARDS)
+        if eqn.primitive.name in REDUCTIONS:
+            return results
+        return [self.as_weight(x, operands) if jax.numpy.ndim(x) else x for x in results]
+
+    def as_weight(self, x: jax.Array, sources: Sequence[Any]) -> lazy.Lazy:
+        """Treats an array that was computed from weights as a weight of its own."""
+        storage = self.reader.storage_like(x, sources)
+        x = self.reader.place(
+            self.reader.axes.enter(x) if self.reader.typed else x, storage.value_layout.spec
+        )
+        return self.reader.weight(x, storage)
+
+    def _unknown(self, eqn: JaxprEqn, operands: list[Any], form: Form) -> list[Any]:
+        """Runs an equation as it was traced, and leaves its gradient's sum to the compiler."""
+
+        def compute(*operands: Any) -> list[Any]:
+            return bind(eqn, self._evaluate(operands, [var.aval for var in eqn.invars], form))
+
+        if eqn.effects:
+            return compute(*operands)
+        return self.lifetime.call(compute, in_step(operands) if form is Form.WHOLE else operands)
+
+    def _evaluate(self, operands: Sequence[Any], avals: Sequence[Any], form: Form) -> list[Any]:
+        pending = [i for i, x in enumerate(operands) if is_lazy(x)]
+        recipe, arrays = Recipe.of([operands[i] for i in pending])
+        results = self.reader.in_auto_mode(
+            lambda *arrays: self.reader.evaluate(recipe.build(arrays), form),
+            arrays,
+            [avals[i].sharding.spec for i in pending],
+        )
+        computed = dict(zip(pending, results, strict=True))
+        return [computed.get(i, x) for i, x in enumerate(operands)]
+
+    def _keep_out_shardings(self, eqn: JaxprEqn, values: list[Value]) -> list[Value]:
+        """An inlined `jit` still lays out its results as it was told to."""
+        place = jax.sharding.reshard if self.reader.typed else jax.lax.with_sharding_constraint
+        shardings = eqn.params.get("out_shardings", [None] * len(values))
+        return [
+            Value(place(x, sharding), dims)
+            if isinstance(sharding, NamedSharding) and not is_lazy(x)
+            else Value(x, dims)
+            for (x, dims), sharding in zip(values, shardings, strict=True)
+        ]
+
+
+def _is_weight_only(eqn: JaxprEqn, operands: Sequence[Any]) -> bool:
+    """Whether an equation with no batch operand makes a weight, and not an activation."""
+    name = eqn.primitive.name
+    if name in ("dot_general", "conv_general_dilated"):
+        return all(is_lazy(x) and _is_pure(x) for x in operands)
+    if name == "gather" and is_lazy(operands[0]):
+        return True
+    sizes = [
+        (is_lazy(x), math.prod(shape_of(v))) for x, v in zip(operands, eqn.invars, strict=True)
+    ]
+    return max(size for _, size in sizes) == max(size for weight, size in sizes if weight)
+
+
+def _is_pure(node: lazy.Lazy) -> bool:
+    """Whether an expression has only weights and scalars in it, none repeated over a batch."""
+    steps = [x for x in lazy.nodes([node]) if x.step.storage is None]
+    arrays = [x for step in steps for x in step.operands if not is_lazy(x)]
+    repeats = node.size > sum(view.size for view in lazy.views([node]))
+    return not repeats and all(jax.numpy.ndim(x) == 0 for x in arrays)
+
+
+def _is_cheap(node: lazy.Lazy) -> bool:
+    steps = sum(1 for _ in lazy.nodes([node]))
+    return len(lazy.views([node])) <= _MAX_GATHERS and steps <= _MAX_STEPS

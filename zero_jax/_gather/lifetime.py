@@ -1,0 +1,135 @@
+"""Keeps gathered weights short-lived, against what JAX and the compiler would otherwise do.
+
+JAX saves whatever the backward pass needs, the compiler merges two equal gathers, and both move a
+loop's constant work out of the loop. Each would leave the whole model in memory.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Primitive
+from jax.interpreters.ad import zeros_like_aval
+
+from zero_jax._gather.lazy import Recipe, is_lazy, matrices
+from zero_jax._trees import is_inexact
+
+Consumer = Callable[..., list[Any]]
+
+
+class Lifetime(NamedTuple):
+    """What a region of the program asks of each use in it.
+
+    Attributes:
+      regather: Whether the backward pass gathers again. False within a `remat` of one layer, whose
+        recomputation has just gathered.
+      in_loop: Whether weights are constants of a loop, so that their gathers must be held in it.
+    """
+
+    regather: bool = True
+    in_loop: bool = False
+
+    def call(self, fn: Consumer, operands: Sequence[Any]) -> list[Any]:
+        """Calls a consumer of lazy weights."""
+
+        def consume(*operands: Any) -> list[Any]:
+            activations = [x for x in operands if not is_lazy(x)]
+            return fn(*(after(operands, activations) if self.in_loop else operands))
+
+        # A vector is smaller than any activation that it meets, so keeping it beats a gather.
+        if self.regather and matrices(operands):
+            return _regathering(consume, operands)
+        return consume(*operands)
+
+
+def _regathering(fn: Consumer, operands: Sequence[Any]) -> list[Any]:
+    """Calls `fn(*operands)` such that the backward pass saves only its shards and other inputs.
+
+    `jax.checkpoint` would not do: the policy of an enclosing checkpoint overrides it.
+    """
+    recipe, arrays = Recipe.of(operands)
+    handles = {i: jax.typeof(arrays[i]) for i in recipe.handles}
+
+    def run(arrays: dict[int, Any]) -> list[Any]:
+        return fn(*recipe.build([arrays.get(i) for i in range(len(recipe.sharded))]))
+
+    def forward(*primals: Any) -> tuple[list[Any], Any]:
+        varied = {i: None for i, primal in enumerate(primals) if primal.perturbed}
+        saved = {i: p.value for i, p in enumerate(primals) if i not in varied or i not in handles}
+        return run(saved), (saved, varied)
+
+    def backward(residuals: Any, cotangents: list[Any]) -> tuple[Any, ...]:
+        saved, varied = residuals
+        given = {i: x for i, x in enumerate(cotangents) if not isinstance(x, SymbolicZero)}
+        given = {i: x for i, x in given.items() if is_inexact(x)}
+        shards = {i: x for i, x in saved.items() if recipe.sharded[i]}
+        if shards:
+            shards, given = lax.optimization_barrier((shards, given))
+        inputs = saved | shards | {i: zeros_like_aval(handles[i]) for i in varied if i in handles}
+
+        def outputs(some: dict[int, Any]) -> dict[int, Any]:
+            return {i: x for i, x in enumerate(run(inputs | some)) if i in given}
+
+        (grads,) = jax.vjp(outputs, {i: inputs[i] for i in varied if is_inexact(inputs[i])})[1](
+            given
+        )
+        return tuple(grads.get(i) for i in range(len(recipe.sharded)))
+
+    call = jax.custom_vjp(lambda *arrays: run(dict(enumerate(arrays))))
+    call.defvjp(forward, backward, symbolic_zeros=True)
+    return call(*arrays)
+
+
+def checkpointed(
+    fn: Consumer,
+    operands: Sequence[Any],
+    policy: Callable[..., Any] | None,
+    prevent_cse: bool = False,
+) -> list[Any]:
+    """Calls `fn(*operands)` under `jax.checkpoint`, never saving a weight that it gathered."""
+    recipe, arrays = Recipe.of(operands)
+
+    def without_weights(primitive: Primitive, *avals: Any, **params: Any) -> Any:
+        # A gather is one `custom_vjp_call`, which Explicit types follow with a `reshard`.
+        is_weight = primitive.name in ("custom_vjp_call", "reshard", "sharding_constraint")
+        return not is_weight and policy is not None and policy(primitive, *avals, **params)
+
+    return jax.checkpoint(
+        lambda *arrays: fn(*recipe.build(arrays)),
+        policy=None if policy is None else without_weights,
+        prevent_cse=prevent_cse or any(recipe.sharded),
+    )(*arrays)
+
+
+def after(operands: Sequence[Any], event: Any) -> list[Any]:
+    """Returns lazy weights that cannot be gathered before the arrays in `event` are known."""
+    recipe, arrays = Recipe.of(operands)
+    shards = {i: x for i, x in enumerate(arrays) if recipe.sharded[i]}
+    if shards:
+        shards, _ = lax.optimization_barrier((shards, lax.stop_gradient(event)))
+    return recipe.build([shards.get(i, x) for i, x in enumerate(arrays)])
+
+
+def in_step(operands: Sequence[Any]) -> list[Any]:
+    """Makes the backward pass finish the gradients of all `operands` before it goes on.
+
+    Where a whole gradient waits for its sum, a scheduler may otherwise put off every sum until the
+    end, or merge them into one.
+    """
+    recipe, arrays = Recipe.of(operands)
+    return recipe.build(_join_tangents(arrays))
+
+
+@jax.custom_jvp
+def _join_tangents(arrays: list[Any]) -> list[Any]:
+    return arrays
+
+
+@functools.partial(_join_tangents.defjvp, symbolic_zeros=True)
+def _join_tangents_jvp(primals: tuple[list[Any]], tangents: tuple[list[Any]]) -> tuple[Any, Any]:
+    varied = {i: t for i, t in enumerate(tangents[0]) if not isinstance(t, SymbolicZero)}
+    joined = lax.optimization_barrier(varied)
+    return primals[0], [joined.get(i, t) for i, t in enumerate(tangents[0])]

@@ -1,0 +1,91 @@
+"""Small tools for reading and re-running jaxprs."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
+
+from zero_jax import _compat
+
+_CALLS = ("jit", "closed_call", "core_call", "call", "remat2")
+
+
+def shape_of(atom: Var | Literal) -> tuple[int, ...]:
+    return getattr(atom.aval, "shape", ())
+
+
+def callee(eqn: JaxprEqn) -> ClosedJaxpr | None:
+    """The jaxpr that a `jit`, `remat` or plain call runs once on its operands."""
+    if eqn.primitive.name not in _CALLS:
+        return None
+    return _compat.closed(eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"])
+
+
+@contextlib.contextmanager
+def source_of(eqn: JaxprEqn) -> Iterator[None]:
+    """Credits new equations to the code that made `eqn`, for tracebacks and profiles."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with source_info_util.user_context(eqn.source_info.traceback, name_stack=names):
+        yield
+
+
+def bind(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    """Runs an equation as it was traced, on new operands."""
+    with eqn.ctx.manager:
+        result = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+    return list(result) if eqn.primitive.multiple_results else [result]
+
+
+def interpret(
+    closed: ClosedJaxpr,
+    args: Sequence[Any],
+    step: Callable[[JaxprEqn, list[Any]], Sequence[Any]],
+    constant: Callable[[Any], Any] = lambda value: value,
+) -> list[Any]:
+    """Runs a jaxpr, with `step` computing each equation and `constant` wrapping each constant."""
+    jaxpr = closed.jaxpr
+    env = dict(zip(jaxpr.constvars, map(constant, closed.consts), strict=True))
+    env.update(zip(jaxpr.invars, args, strict=True))
+
+    def read(atom: Var | Literal) -> Any:
+        return constant(atom.val) if isinstance(atom, Literal) else env[atom]
+
+    for eqn in jaxpr.eqns:
+        env.update(zip(eqn.outvars, step(eqn, [read(v) for v in eqn.invars]), strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def forwarded(closed: ClosedJaxpr) -> list[int | None]:
+    """For each output, the input that it merely repeats, seeing through calls and scans.
+
+    nnx's transforms return every Variable that they were given, changed or not.
+    """
+
+    def step(eqn: JaxprEqn, sources: list[int | None]) -> list[int | None]:
+        body = callee(eqn)
+        if all(source is None for source in sources):
+            return [None] * len(eqn.outvars)
+        if body is not None:
+            repeats = forwarded(body)
+        elif eqn.primitive.name == "scan":
+            repeats = forwarded_by_scan(eqn)
+        else:
+            return [None] * len(eqn.outvars)
+        return [None if i is None else sources[i] for i in repeats]
+
+    return interpret(closed, range(len(closed.jaxpr.invars)), step, lambda _: None)
+
+
+def forwarded_by_scan(eqn: JaxprEqn) -> list[int | None]:
+    """As `forwarded`, for a scan: carries that never change, and scanned inputs stacked again."""
+    n_consts, n_carry = _compat.scan_arity(eqn)
+
+    def repeats(output: int, source: int) -> bool:
+        return source == n_consts + output if output < n_carry else source >= n_consts + n_carry
+
+    return [
+        source if source is not None and repeats(output, source) else None
+        for output, source in enumerate(forwarded(eqn.params["jaxpr"]))
+    ]

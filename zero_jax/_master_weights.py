@@ -1,0 +1,150 @@
+"""Float32 master weights behind low-precision params."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from zero_jax._checks import check_transform, check_update_arguments
+from zero_jax._norm import Total, plain_total, widen
+from zero_jax._state import MasterWeightsState
+from zero_jax._trees import Leaf, PyTree, check_same_leaves, flatten, is_inexact
+
+_NONE = optax.MaskedNode()
+
+
+def master_weights(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    """Runs `tx` in float32 on master copies of bfloat16 and float16 params.
+
+    `tx` sees float32 params and gradients, so its moments and hyperparameters are float32 too.
+    The updates are float32, and `optax.apply_updates` turns each param into its master, rounded.
+    Float32 params are their own masters, and integer params are frozen.
+
+    A param that no longer equals its rounded master was changed elsewhere, say by loading weights,
+    and replaces the master. A link chained after this one has the same effect at every step, which
+    loses the masters' precision, so keep this link last. `metrics` counts the replacements.
+
+    Args:
+      tx: The transform to run in float32.
+
+    Returns:
+      An optax transform whose `update` needs `params`.
+
+    Examples:
+      >>> tx = zero_jax.master_weights(optax.sgd(1e-4))
+      >>> params = jnp.ones((), jnp.bfloat16)
+      >>> updates, state = tx.update(jnp.ones_like(params), tx.init(params), params)
+      >>> params = optax.apply_updates(params, updates)
+      >>> print(params, zero_jax.master_params(state, params))
+      1 0.9999
+    """
+    return with_masters(tx, plain_total)
+
+
+def with_masters(
+    tx: optax.GradientTransformation, total: Total
+) -> optax.GradientTransformationExtraArgs:
+    """`master_weights`, with `total` counting the replaced elements."""
+    tx = optax.with_extra_args_support(check_transform(tx))
+
+    def init(params: PyTree) -> MasterWeightsState:
+        params = jax.tree.map(jnp.asarray, params)
+        master = jax.tree.map(lambda p: widen(p) if needs_master(p) else _NONE, params)
+        # Widened anew: some optimizers keep the params, and one buffer cannot be donated twice.
+        inner = tx.init(jax.tree.map(lambda p: widen(p) if is_inexact(p) else _NONE, params))
+        return MasterWeightsState(inner, master, jnp.float32(0), jnp.int32(0))
+
+    def update(
+        grads: PyTree, state: MasterWeightsState, params: PyTree = None, **extra_args: Any
+    ) -> tuple[PyTree, MasterWeightsState]:
+        check_update_arguments(grads, params)
+        check_masters(state.master, params)
+        visible, treedef = jax.tree.flatten(jax.tree.map(jnp.asarray, params))
+        kept = treedef.flatten_up_to(state.master)
+        masters = [current_master(p, m) for p, m in zip(visible, kept, strict=True)]
+        wide_grads = [
+            _NONE if m is _NONE else _as(g, m.dtype)
+            for g, m in zip(treedef.flatten_up_to(grads), masters, strict=True)
+        ]
+        steps, inner = tx.update(
+            treedef.unflatten(wide_grads), state.inner, treedef.unflatten(masters), **extra_args
+        )
+        moves = [
+            _move(*x) for x in zip(visible, masters, treedef.flatten_up_to(steps), strict=True)
+        ]
+        stale = [_is_stale(p, m) for p, m in zip(visible, kept, strict=True) if is_inexact(p)]
+        resynced = total(stale) if any(map(needs_master, visible)) else jnp.float32(0)
+        return treedef.unflatten(update for update, _ in moves), MasterWeightsState(
+            inner=inner,
+            master=treedef.unflatten(master for _, master in moves),
+            resynced=resynced,
+            resync_streak=jnp.where(resynced > 0, optax.safe_increment(state.resync_streak), 0),
+        )
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def needs_master(param: Any) -> bool:
+    return is_inexact(param) and param.dtype.itemsize < 4
+
+
+def current_master(param: jax.Array, master: Any) -> Any:
+    """The weight that the optimizer works on. The param wins where the two disagree."""
+    if not needs_master(param):
+        return param if is_inexact(param) else _NONE
+    return jnp.where(_is_stale(param, master), widen(param), master)
+
+
+def check_masters(master: PyTree, params: PyTree) -> None:
+    """Raises unless `master` was made for a tree with the shapes and dtypes of `params`."""
+    have = {leaf.path for leaf in flatten(master)[0]}
+    leaves = flatten(params)[0]
+    expected = {leaf.path for leaf in leaves if needs_master(leaf.value)}
+    fix = "Call `tx.init` on the params that you train, after any cast."
+    if have == expected:
+        low = jax.tree.map(lambda p: p if needs_master(p) else _NONE, params)
+        return check_same_leaves(master, "the master weights", low, "the params", fix)
+    odd: Leaf | None = next((x for x in leaves if (x.path in have) != (x.path in expected)), None)
+    if odd is None:
+        return check_same_leaves(master, "the master weights", params, "the params", fix)
+    raise ValueError(
+        f"The param {odd.name!r} is {jnp.result_type(odd.value)}, but the optimizer state has "
+        f"{'a' if odd.path in have else 'no'} master weight for it. {fix}"
+    )
+
+
+def _is_stale(param: jax.Array, master: Any) -> jax.Array:
+    if not needs_master(param):
+        return jnp.zeros_like(param, bool)
+    return _round(master, param.dtype) != widen(param)
+
+
+def _move(param: jax.Array, master: Any, step: Any) -> tuple[jax.Array, Any]:
+    """Returns the update that takes a param to its new, rounded master, and that master."""
+    if master is _NONE:
+        return jnp.zeros_like(param), _NONE
+    if not needs_master(param):
+        return _as(step, param.dtype), _NONE
+    master = master + _as(step, jnp.float32)
+    target = _round(master, param.dtype)
+    # A weight that lands very near zero can miss by a float32 rounding error. The master follows
+    # it, so that the next step does not mistake the difference for a change made elsewhere.
+    landed = _round(widen(param) + (target - widen(param)), param.dtype)
+    return target - widen(param), jnp.where(landed == target, master, landed)
+
+
+def _round(x: jax.Array, dtype: Any) -> jax.Array:
+    """Rounds float32 to the values of `dtype`. XLA may drop a pair of casts as excess precision."""
+    info = jnp.finfo(dtype)
+    rounded = lax.reduce_precision(x, info.nexp, info.nmant)
+    if info.nexp == 8:
+        return rounded
+    tiniest = float(info.smallest_subnormal)  # `reduce_precision` would flush these to zero.
+    return jnp.where(jnp.abs(x) < float(info.tiny), jnp.round(x / tiniest) * tiniest, rounded)
+
+
+def _as(x: Any, dtype: Any) -> jax.Array:
+    """Casts, but keeps the very same object if it can, so that a known norm is recognized."""
+    return x if getattr(x, "dtype", None) == dtype else jnp.asarray(x).astype(dtype)

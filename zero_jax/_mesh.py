@@ -1,0 +1,119 @@
+"""The roles of a mesh's axes, and moving between Explicit and Auto sharding.
+
+The library computes on Auto axes, where the compiler accepts any program. On a mesh with Explicit
+axes, arrays `enter` that mode at the start of a call and `leave` it with their final types.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+Names = tuple[str, ...]
+
+
+def as_names(entry: str | Iterable[str] | None) -> Names:
+    """Spells one entry of a `PartitionSpec` as a tuple."""
+    if entry is None:
+        return ()
+    return (entry,) if isinstance(entry, str) else tuple(entry)
+
+
+@dataclasses.dataclass(frozen=True)
+class Axes:
+    """A mesh and the part that each of its axes plays.
+
+    Attributes:
+      mesh: The user's mesh.
+      shard: Axes that ZeRO shards over.
+      replica: Axes that split the batch and repeat the shards.
+      sequence: Those of the above that split a batch's second dimension, not its first.
+    """
+
+    mesh: Mesh
+    shard: Names
+    replica: Names = ()
+    sequence: Names = ()
+
+    @property
+    def data(self) -> Names:
+        """Every axis along which devices see different data."""
+        return self.replica + self.shard
+
+    @property
+    def splits(self) -> tuple[Names, ...]:
+        """For each leading dimension of a batch, the axes that split it."""
+        rows = tuple(name for name in self.data if name not in self.sequence)
+        return (rows, self.sequence) if self.sequence else (rows,)
+
+    @property
+    def explicit(self) -> bool:
+        return bool(self.mesh.explicit_axes)
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.mesh.devices.flat[0].platform == "cpu"
+
+    @functools.cached_property
+    def auto_mesh(self) -> Mesh:
+        if not self.explicit:
+            return self.mesh
+        types = (jax.sharding.AxisType.Auto,) * len(self.mesh.axis_names)
+        return Mesh(self.mesh.devices, self.mesh.axis_names, axis_types=types)
+
+    def size(self, names: Names) -> int:
+        return math.prod(self.mesh.shape[name] for name in names)
+
+    def spec(self, entries: Sequence[Names]) -> PartitionSpec:
+        """Spells a spec as `jit` spells those of its outputs, so that its caches see no change."""
+        kept = [tuple(name for name in names if self.mesh.shape[name] > 1) for names in entries]
+        while kept and not kept[-1] and not self.explicit:
+            kept.pop()
+        return PartitionSpec(*(names[0] if len(names) == 1 else names or None for names in kept))
+
+    def type_spec(self, spec: PartitionSpec) -> PartitionSpec:
+        """The part of a spec that shows in an array's type: its Explicit axes."""
+        explicit = self.mesh.explicit_axes
+        return self.spec([tuple(n for n in as_names(entry) if n in explicit) for entry in spec])
+
+    def sharding(self, spec: PartitionSpec) -> NamedSharding:
+        return NamedSharding(self.mesh, spec)
+
+    def auto_mode(self) -> contextlib.AbstractContextManager[Any]:
+        """A context in which every axis is Auto."""
+        return self._mode(self.auto_mesh)
+
+    def user_mode(self) -> contextlib.AbstractContextManager[Any]:
+        """A context in which axes have the types that the user gave them."""
+        return self._mode(self.mesh)
+
+    def _mode(self, mesh: Mesh) -> contextlib.AbstractContextManager[Any]:
+        if not self.explicit:
+            return contextlib.nullcontext()
+        return jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
+
+    def constrain(self, x: jax.Array, spec: PartitionSpec) -> jax.Array:
+        """Fixes the layout of `x` in Auto mode. Dimensions need not divide evenly."""
+        return jax.lax.with_sharding_constraint(x, NamedSharding(self.auto_mesh, spec))
+
+    def enter(self, tree: Any) -> Any:
+        """Retypes arrays for Auto mode, moving no data."""
+        if not self.explicit:
+            return tree
+        with self.auto_mode():
+            untyped = NamedSharding(self.auto_mesh.abstract_mesh, PartitionSpec())
+            return jax.tree.map(lambda x: jax.sharding.reshard(x, untyped), tree)
+
+    def leave(self, x: jax.Array, spec: PartitionSpec) -> jax.Array:
+        """Hands an array from Auto mode back to the user, laid out as `spec`."""
+        with self.auto_mode():
+            x = self.constrain(x, spec)
+        if not self.explicit:
+            return x
+        with self.user_mode():
+            return jax.sharding.reshard(x, self.sharding(self.type_spec(spec)))

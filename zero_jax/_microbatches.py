@@ -1,0 +1,169 @@
+"""Gradient accumulation as a scan over micro-batches."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from zero_jax._collectives import reduce_copies
+from zero_jax._execution import Execution
+from zero_jax._mesh import Axes
+from zero_jax._placement import batch_entries, check_batch_divides
+from zero_jax._tracing import Call
+from zero_jax._trees import PyTree, is_key, is_variable
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """How a call's batch divides.
+
+    Attributes:
+      count: The number of micro-batches.
+      shapes: For each input that is divided, its shape in one micro-batch.
+    """
+
+    count: int
+    shapes: dict[int, tuple[int, ...]]
+
+    @classmethod
+    def of(cls, call: Call, axes: Axes, count: int) -> "Split":
+        """Checks that the argument after the params divides over devices and micro-batches."""
+        first = len(call.weights.leaves)
+        batch = call.arguments[0].leaves if call.arguments else []
+        data = [
+            (i, leaf)
+            for i, leaf in enumerate(call.leaves[first:], first)
+            if leaf.shape and not is_key(leaf.value) and not is_variable(leaf.box)
+        ]
+        rows = {i: leaf for i, leaf in data if i < first + len(batch)}
+        devices = axes.size(axes.splits[0])
+        if count == 1:
+            # Any argument may be the batch. It is an error only if none of them can be.
+            if all(leaf.shape[0] % devices for _, leaf in data):
+                for leaf in rows.values():
+                    if len(leaf.shape) > 1:
+                        check_batch_divides(leaf, axes)
+            return cls(1, {})
+        if not rows:
+            raise ValueError(
+                f"microbatches={count} needs a batch to divide, but the argument after the params "
+                "has no array with rows. Call the function as fn(params, batch, *rest)."
+            )
+        sizes = {leaf.shape[0]: leaf.name for leaf in rows.values()}
+        if len(sizes) > 1:
+            raise ValueError(
+                f"With microbatches={count}, every array in the batch must have the same number "
+                f"of rows, got { ({name: size for size, name in sizes.items()}) }. Pass what is "
+                "not divided as a further argument."
+            )
+        for leaf in rows.values():
+            check_batch_divides(leaf, axes, microbatches=count)
+        return cls(count, {i: (x.shape[0] // count, *x.shape[1:]) for i, x in rows.items()})
+
+
+def accumulate(
+    execution: Execution,
+    split: Split,
+    weight: Callable[[PyTree], Any] | None,
+    inputs: list[Any],
+    consts: list[Any],
+    chosen: Sequence[int],
+) -> tuple[dict[int, Any], dict[int, jax.Array]]:
+    """As `execution.backward`, for the weighted mean over micro-batches."""
+    reader, program = execution.reader, execution.program
+    partial = execution.partitioner.stage < 2
+    storages = {i: dataclasses.replace(execution.storages[i], partial=partial) for i in chosen}
+    batches = {i: _divide(execution, inputs[i], split.count) for i in split.shapes}
+    replaces = program.replaces
+    # nnx's random streams advance by themselves.
+    keys = [
+        i for i, leaf in enumerate(program.call.leaves) if leaf.box is None and is_key(leaf.value)
+    ]
+
+    def step(carry: Any, xs: Any) -> tuple[Any, dict[int, Any]]:
+        (loss, sums, state), (index, share, batch) = carry, xs
+        fresh = {i: jax.random.fold_in(inputs[i], index) for i in keys}
+        args = [(batch | state | fresh).get(i, x) for i, x in enumerate(inputs)]
+        closure = [jax.random.fold_in(c, index) if is_key(jax.typeof(c)) else c for c in consts]
+        outputs, grads = execution.backward(
+            args, closure, chosen, scale=share, partial=partial, iteration=index
+        )
+        # A micro-batch of padding alone has the loss 0/0, and multiplying by zero keeps a NaN.
+        counts = share != 0
+        loss += jnp.where(counts, share * outputs.pop(0).astype(loss.dtype), 0)
+        sums = {i: sums[i] + jnp.where(counts, grads[i], 0) for i in chosen}
+        state = {i: _like(outputs.pop(o), state[i]) for o, i in replaces.items()}
+        return (loss, sums, state), outputs
+
+    loss_dtype = program.jaxpr.out_avals[0].dtype  # type: ignore[attr-defined]
+    sum_dtype = jnp.float64 if loss_dtype == jnp.float64 else jnp.float32
+    shares = _shares(execution, split, weight, inputs, batches).astype(sum_dtype)
+    init = (
+        jnp.zeros((), sum_dtype),
+        {i: reader.blank_handle(storage) for i, storage in storages.items()},
+        {i: inputs[i] for i in replaces.values()},
+    )
+    (loss, grads, state), stacked = lax.scan(step, init, (jnp.arange(split.count), shares, batches))
+    if partial:
+        layouts = [storages[i].layout for i in grads]
+        summed = reader.in_auto_mode(
+            lambda *sums: [
+                reduce_copies(x, at, x.dtype) for x, at in zip(sums, layouts, strict=True)
+            ],
+            list(grads.values()),
+            [layout.spec for layout in layouts],
+        )
+        grads = dict(zip(grads, summed, strict=True))
+    return {0: loss.astype(loss_dtype)} | stacked | {
+        o: state[i] for o, i in replaces.items()
+    }, grads
+
+
+def _divide(execution: Execution, x: jax.Array, count: int) -> jax.Array:
+    """Stacks micro-batches, each made of the next few rows of every device, so nothing moves."""
+    reader, axes = execution.reader, execution.reader.axes
+    entries = batch_entries(x.ndim, axes)
+
+    def stack(x: jax.Array) -> list[jax.Array]:
+        by_device = x.reshape(axes.size(entries[0]), count, -1, *x.shape[1:]).swapaxes(0, 1)
+        stacked = by_device.reshape(count, -1, *x.shape[1:])
+        return [axes.constrain(stacked, axes.spec([(), *entries]))]
+
+    return reader.in_auto_mode(stack, [x], [jax.P(None, *jax.typeof(x).sharding.spec)])[0]
+
+
+def _shares(
+    execution: Execution,
+    split: Split,
+    weight: Callable[[PyTree], Any] | None,
+    inputs: list[Any],
+    batches: dict[int, jax.Array],
+) -> jax.Array:
+    """Each micro-batch's share of the mean. They are known up front, for one small all-reduce."""
+    if weight is None:
+        return jnp.ones(split.count) / split.count
+    call = execution.program.call
+    batch = call.arguments[0]
+
+    def weigh(rows: dict[int, jax.Array]) -> jax.Array:
+        positions = range(len(call.weights.leaves), len(call.weights.leaves) + len(batch.leaves))
+        result = jnp.asarray(
+            weight(batch.rebuild([rows.get(i, inputs[i]) for i in positions])), float
+        )
+        if result.shape != ():
+            raise TypeError(
+                f"weight must return one number for a micro-batch, got shape {result.shape}. "
+                "Sum it, as in `lambda b: b['mask'].sum()`."
+            )
+        return result
+
+    weights = jax.vmap(weigh)(batches)
+    return jnp.where(weights == 0, 0, weights / weights.sum())
+
+
+def _like(new: jax.Array, old: jax.Array) -> jax.Array:
+    """Keeps a carry's dtype, as when a bfloat16 statistic is updated in float32."""
+    return new if new.dtype == old.dtype else new.astype(old.dtype)

@@ -1,0 +1,114 @@
+"""Checks and normalizes the options of `Zero`."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from zero_jax._layout import Partitioner
+from zero_jax._mesh import Axes, Names, as_names
+
+
+def stage(value: Any) -> int:
+    if not _is_integer(value) or not 0 <= value <= 3:
+        raise ValueError(
+            f"stage must be 0, 1, 2 or 3, got {value!r}. Use 1 to shard optimizer state, 2 to "
+            "shard gradients too, and 3 to shard params too."
+        )
+    return int(value)
+
+
+def mesh(value: Any) -> Mesh:
+    if value is None:
+        return jax.make_mesh((jax.device_count(),), ("data",), (jax.sharding.AxisType.Auto,))
+    if not isinstance(value, Mesh) or value.empty or value.manual_axes:
+        raise TypeError(
+            f"mesh must be a jax.sharding.Mesh with Auto or Explicit axes, got {value!r}. Make one "
+            "with jax.make_mesh, or pass None to use every device."
+        )
+    return value
+
+
+def names(value: Any, option: str) -> Names:
+    if not isinstance(value, str | tuple | list):
+        raise TypeError(f"{option} must be a mesh axis's name or a tuple of names, got {value!r}.")
+    return as_names(value)
+
+
+def rule(value: Any, option: str) -> Any:
+    if value is not None and not callable(value):
+        raise TypeError(f"{option} must be a function of (path, shape) or None, got {value!r}.")
+    return value
+
+
+def reduce_dtype(value: Any) -> np.dtype:
+    allowed = ["bfloat16", "float16", "float32"] + ["float64"] * jax.config.jax_enable_x64  # type: ignore[attr-defined]
+    try:
+        if value is not None and jnp.dtype(value).name in allowed:
+            return jnp.dtype(value)
+    except TypeError:
+        pass
+    raise ValueError(f"reduce_dtype must be one of {', '.join(allowed)}, got {value!r}.")
+
+
+def min_size(value: Any) -> int:
+    if not _is_integer(value) or value < 0:
+        raise ValueError(
+            f"min_size must be a whole number of elements, got {value!r}. Use 0 to shard every leaf."
+        )
+    return int(value)
+
+
+def check_axes(axes: Axes) -> None:
+    options = {
+        "shard_axes": axes.shard,
+        "replica_axes": axes.replica,
+        "sequence_axes": axes.sequence,
+    }
+    for option, chosen in options.items():
+        for name in chosen:
+            if name not in axes.mesh.axis_names:
+                raise ValueError(
+                    f"{option} names {name!r}, but the mesh has the axes {axes.mesh.axis_names}. "
+                    f"Set {option} to some of those, or pass a mesh with that axis."
+                )
+            if chosen.count(name) > 1 or axes.data.count(name) > 1:
+                raise ValueError(
+                    f"The axis {name!r} is named twice in shard_axes={axes.shard}, "
+                    f"replica_axes={axes.replica} or sequence_axes={axes.sequence}. An axis either "
+                    "shards or replicates, so name it once."
+                )
+            if name not in axes.data:
+                raise ValueError(
+                    f"sequence_axes names {name!r}, whose devices see different data. Add it to "
+                    "shard_axes or replica_axes too."
+                )
+    if not axes.shard:
+        raise ValueError(
+            f"shard_axes is empty. Name one or more of {axes.mesh.axis_names}, and use stage=0 to "
+            "shard nothing."
+        )
+
+
+def check_combinations(options: Partitioner) -> None:
+    """Refuses an option that would have no effect."""
+    axes = options.axes
+    if not isinstance(options.pad, bool):
+        raise TypeError(f"pad must be True or False, got {options.pad!r}.")
+    if options.pad and options.stage < 3:
+        raise ValueError(
+            f"pad=True shards params, which stage {options.stage} keeps whole. Use stage=3, or "
+            "drop pad: optimizer state is padded anyway."
+        )
+    if options.model_specs and set(axes.mesh.axis_names) == set(axes.data):
+        raise ValueError(
+            f"model_specs needs a mesh axis for tensor parallelism, but all of "
+            f"{axes.mesh.axis_names} split the batch. Add an axis to the mesh, or drop model_specs."
+        )
+
+
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)

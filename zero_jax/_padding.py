@@ -1,0 +1,68 @@
+"""Zero padding for dimensions that the device count does not divide."""
+
+from typing import Any
+
+import flax.struct
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Shape = tuple[int, ...]
+
+
+@flax.struct.dataclass
+class Padded:
+    """A stage-3 weight stored with zero padding, as `Zero(pad=True)` makes them.
+
+    `zero.apply`, `zero.value_and_grad`, `zero.optimizer` and `zero.unshard` remove the padding.
+
+    Attributes:
+      array: The padded, sharded array.
+      shape: The weight's true shape.
+    """
+
+    array: jax.Array
+    shape: Shape = flax.struct.field(pytree_node=False)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.array.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+
+def is_padded(x: Any) -> bool:
+    return isinstance(x, Padded)
+
+
+def pad_to(x: Any, shape: Shape) -> Any:
+    """Appends zeros until `x` has `shape`. Host arrays stay on the host."""
+    if x.shape == shape:
+        return x
+    widths = [(0, target - size) for size, target in zip(x.shape, shape, strict=True)]
+    return (np if isinstance(x, np.ndarray) else jnp).pad(x, widths)
+
+
+def trim_to(x: Any, shape: Shape) -> Any:
+    """Undoes `pad_to`."""
+    if x.shape == shape:
+        return x
+    if isinstance(x, jax.Array) and (sharding := jax.typeof(x).sharding).mesh.explicit_axes:
+        # Explicit types cannot express uneven shards.
+        x = jax.sharding.reshard(x, sharding.update(spec=jax.P()) if _is_traced(x) else _whole(x))
+    return x[tuple(slice(size) for size in shape)]
+
+
+def _is_traced(x: jax.Array) -> bool:
+    return isinstance(x, jax.core.Tracer)
+
+
+def _whole(x: Any) -> jax.NamedSharding:
+    return jax.NamedSharding(x.sharding.mesh, jax.P())
+
+
+def unpad(x: Any) -> Any:
+    """Returns the true array of a `Padded` weight, and anything else as it is."""
+    return trim_to(x.array, x.shape) if is_padded(x) else x

@@ -1,0 +1,300 @@
+"""Puts params, state and batches on the mesh, and brings them back."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+
+from zero_jax._jaxprs import bind, interpret
+from zero_jax._layout import Layout, Partitioner, Specs
+from zero_jax._mesh import Axes, Names
+from zero_jax._padding import Padded, is_padded, pad_to, unpad
+from zero_jax._state import without_padding
+from zero_jax._tracing import ArraysOf, Call, type_of
+from zero_jax._trees import Graphs, Leaf, PyTree, Role, flatten, is_array, is_key
+
+# Weights that stay whole are worth a warning once they add this much to a device's share.
+_NOTICEABLE_EXCESS = 0.01
+
+
+def specs(partitioner: Partitioner, params: PyTree) -> Specs:
+    leaves, treedef = flatten(Graphs(params).pure)
+    stored = [partitioner.stored(leaf) for leaf in leaves]
+    state = [partitioner.state(leaf) for leaf in leaves]
+    grads = [layout.whole() if partitioner.stage < 2 else layout for layout in state]
+    grads = [g if p.dim is not None else g.unpadded() for g, p in zip(grads, stored, strict=True)]
+
+    def tree(layouts: Sequence[Layout], boxed: bool) -> PyTree:
+        pairs = zip(layouts, leaves, strict=True)
+        return treedef.unflatten(
+            Padded(x.spec, x.shape) if boxed and is_padded(leaf.value) else x.spec  # type: ignore[arg-type]
+            for x, leaf in pairs
+        )
+
+    return Specs(tree(stored, True), tree(grads, True), tree(state, False))
+
+
+def shard(partitioner: Partitioner, tree: PyTree, dtype: Any) -> PyTree:
+    graphs = Graphs(without_padding(tree, keep=_is_on(partitioner.axes)))
+    arrays = ArraysOf(graphs.pure, _is_numeric)
+    plans = _plan(partitioner, arrays.leaves, dtype)
+    placed = [_place(leaf, *plan) for leaf, plan in zip(arrays.leaves, plans, strict=True)]
+    return graphs.merge(arrays.rebuild(placed))[0]
+
+
+def init(
+    partitioner: Partitioner,
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    dtype: Any,
+) -> PyTree:
+    axes, call = partitioner.axes, Call(None, args, kwargs)
+
+    def create(_: None, *args: Any, **kwargs: Any) -> PyTree:
+        graphs = Graphs(fn(*args, **kwargs))
+        # A `TrainState` starts its step at a Python zero, which would compile the step twice.
+        numbers = jax.tree.map(lambda x: jnp.asarray(x) if _is_number(x) else x, graphs.pure)
+        return graphs.merge(numbers)[0]
+
+    program = call.trace(create, axes, [type_of(leaf) for leaf in call.leaves])
+    leaves = program.result.leaves
+    plans = _plan(partitioner, leaves, dtype)
+
+    def run(operands: list[Any]) -> tuple[list[Any], dict[int, Any]]:
+        operands = operands if program.typed else axes.enter(operands)
+        with axes.user_mode() if program.typed else axes.auto_mode():
+            outputs = interpret(program.jaxpr, operands, bind)
+        outputs = axes.enter(outputs) if program.typed else outputs
+        results = [_convert(x, *plan) for x, plan in zip(outputs, plans)]  # noqa: B905
+        changed = program.wanted[len(leaves) :]
+        return results, {i: axes.leave(outputs[i], jax.P()) for i in changed}
+
+    shardings = [axes.sharding(layout.spec) for layout, _ in plans], axes.sharding(jax.P())
+    operands = [*program.consts, *(leaf.value for leaf in call.leaves)]
+    results, changed = jax.jit(run, out_shardings=shardings)(operands)
+    boxed = [_boxed(x, leaf, plan[0]) for x, leaf, plan in zip(results, leaves, plans, strict=True)]
+    return program.finish(dict(enumerate(boxed)) | changed)
+
+
+def shard_batch(axes: Axes, batch: PyTree) -> PyTree:
+    arrays = ArraysOf(batch, _is_numeric)
+    rows = [leaf.shape != () and not is_key(leaf.value) for leaf in arrays.leaves]
+    for leaf, has_rows in zip(arrays.leaves, rows, strict=True):
+        if is_array(leaf.value) and np.dtype(object) != leaf.value.dtype and has_rows:
+            check_batch_divides(leaf, axes, processes=_processes(axes, leaf.value))
+
+    def place(x: Any, has_rows: bool) -> jax.Array:
+        spec = axes.spec(batch_entries(x.ndim, axes)) if has_rows else jax.P()
+        if isinstance(x, jax.core.Tracer):
+            return axes.leave(axes.enter(x), spec)
+        if isinstance(x, jax.ShapeDtypeStruct):
+            return x.update(sharding=axes.sharding(spec))
+        if has_rows and _processes(axes, x) > 1:
+            return jax.make_array_from_process_local_data(axes.sharding(spec), np.asarray(x))
+        return jax.device_put(x, axes.sharding(spec))
+
+    return arrays.rebuild([place(x.value, r) for x, r in zip(arrays.leaves, rows, strict=True)])
+
+
+def unshard(tree: PyTree) -> PyTree:
+    def to_host(x: Any) -> Any:
+        if isinstance(x, jax.core.Tracer):
+            raise TypeError("unshard copies arrays to the host, so call it outside `jit`.")
+        if not isinstance(x, jax.Array):
+            return x
+        if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):  # NumPy has no such dtype.
+            data = to_host(jax.random.key_data(x))
+            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
+        # A copy, since on the CPU a view would pin a buffer that the next step donates.
+        return np.array(
+            x if x.is_fully_addressable else multihost_utils.process_allgather(x, tiled=True)
+        )
+
+    graphs = Graphs(tree)
+    host = jax.tree.map(unpad, jax.tree.map(to_host, graphs.pure), is_leaf=is_padded)
+    return graphs.merge(without_padding(host))[0]
+
+
+def batch_entries(ndim: int, axes: Axes) -> list[Names]:
+    return list(axes.splits[:ndim])
+
+
+def check_batch_divides(
+    leaf: Leaf, axes: Axes, *, microbatches: int = 1, processes: int = 1
+) -> None:
+    for dim, names in enumerate(batch_entries(len(leaf.shape), axes)):
+        size = leaf.shape[dim] * (processes if dim == 0 else 1)
+        parts = axes.size(names) * (microbatches if dim == 0 else 1)
+        if size % parts == 0 and (size or dim):
+            continue
+        unit = "rows" if dim == 0 else "positions"
+        into = f" times {microbatches} micro-batches" if microbatches > 1 and dim == 0 else ""
+        raise ValueError(
+            f"The batch does not divide: {leaf.name!r} has {size} {unit} (shape {leaf.shape}), "
+            f"for {axes.size(names)} devices on the mesh axes {names}{into}. Use a positive "
+            f"multiple of {parts}, such as {(size // parts + 1) * parts}, padding and masking a "
+            "short batch."
+        )
+
+
+def _processes(axes: Axes, x: Any) -> int:
+    """How many processes each bring different rows of `x`."""
+    if not axes.mesh.is_multi_process or isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct):
+        return 1
+    if isinstance(x, jax.Array) and not x.is_fully_addressable:
+        return 1
+    return math.prod(axes.mesh.shape[n] // axes.mesh.local_mesh.shape[n] for n in axes.splits[0])
+
+
+def _is_number(x: Any) -> bool:
+    return type(x) in (int, float)
+
+
+def _is_numeric(x: Any) -> bool:
+    if isinstance(x, np.ndarray | np.generic):
+        return x.dtype.kind not in "OSU"
+    return is_array(x) or _is_number(x)
+
+
+def _is_on(axes: Axes) -> Callable[[Any], bool]:
+    """Whether an array is already padded for this mesh, so that its padding can stay."""
+    return lambda x: (
+        not isinstance(x, np.ndarray)
+        and (
+            isinstance(x, jax.core.Tracer)
+            or getattr(getattr(x, "sharding", None), "mesh", axes.mesh) == axes.mesh
+        )
+    )
+
+
+def _plan(partitioner: Partitioner, leaves: Sequence[Leaf], dtype: Any) -> list[tuple[Layout, Any]]:
+    """Returns each leaf's layout and its new dtype, if any, before anything is moved."""
+    dtype_of = _dtype_rule(dtype)
+    weights = [leaf for leaf in leaves if leaf.role is not Role.OPTIMIZER]
+    owners = [
+        (_below_params(leaf.path), partitioner.state(leaf))
+        for leaf in weights
+        if leaf.role is Role.PARAM
+    ]
+    state = iter(
+        partitioner.optimizer_state([x for x in leaves if x.role is Role.OPTIMIZER], owners)
+    )
+    layouts = [next(state) if x.role is Role.OPTIMIZER else partitioner.stored(x) for x in leaves]
+    plans = [(layout, dtype_of(leaf)) for layout, leaf in zip(layouts, leaves, strict=True)]
+    _warn_about_layouts(partitioner, weights)
+    return plans
+
+
+def _below_params(path: tuple[Any, ...]) -> tuple[Any, ...]:
+    return path[len(path) - path[::-1].index("params") :] if "params" in path else path
+
+
+def _dtype_rule(dtype: Any) -> Callable[[Leaf], np.dtype | None]:
+    is_rule = callable(dtype) and not isinstance(dtype, type)
+    fixed = None if is_rule else _floating(dtype, "dtype")
+    roles = (Role.PARAM, Role.COLLECTION) if is_rule else (Role.PARAM,)
+
+    def dtype_of(leaf: Leaf) -> np.dtype | None:
+        if leaf.role not in roles or not is_array(leaf.value):
+            return None
+        if not jnp.issubdtype(leaf.value.dtype, jnp.floating):
+            return None
+        return (
+            _floating(dtype(leaf.path, leaf.for_rules), f"The dtype of {leaf.name!r}")
+            if is_rule
+            else fixed
+        )
+
+    return dtype_of
+
+
+def _floating(dtype: Any, what: str) -> np.dtype | None:
+    try:
+        if dtype is None or jnp.issubdtype(jnp.dtype(dtype), jnp.floating):
+            return None if dtype is None else jnp.dtype(dtype)
+    except TypeError:
+        pass
+    raise ValueError(
+        f"{what} must be a floating-point dtype such as jnp.bfloat16, or None to keep it, got "
+        f"{dtype!r}. For a rule per leaf, pass a function of (path, leaf)."
+    )
+
+
+def _place(leaf: Leaf, layout: Layout, dtype: np.dtype | None) -> Any:
+    x, axes = leaf.value, layout.axes
+    sharding = axes.sharding(layout.spec)
+    if is_padded(x):
+        x = x.array if x.array.shape == layout.padded_shape else unpad(x)
+    if isinstance(x, jax.ShapeDtypeStruct):
+        x = x.update(shape=layout.padded_shape, dtype=dtype or x.dtype, sharding=sharding)
+    elif isinstance(x, jax.core.Tracer):
+        x = _convert(axes.enter(x), layout, dtype)
+    else:
+        if np.shape(x) != layout.padded_shape:
+            x = pad_to(np.asarray(x), layout.padded_shape)
+        x = _copy(sharding)(jax.device_put(x, sharding), dtype)
+    return _boxed(x, leaf, layout)
+
+
+@functools.cache
+def _copy(sharding: jax.NamedSharding) -> Any:
+    """`device_put` may share its input's buffer, which donating the result would then delete."""
+
+    def copy(x: jax.Array, dtype: np.dtype | None) -> jax.Array:
+        return x.copy() if dtype is None else x.astype(dtype, copy=True)
+
+    return jax.jit(copy, static_argnums=1, out_shardings=sharding)
+
+
+def _convert(x: jax.Array, layout: Layout, dtype: np.dtype | None) -> jax.Array:
+    with layout.axes.auto_mode():
+        x = pad_to(jnp.asarray(x) if dtype is None else x.astype(dtype), layout.padded_shape)
+    return layout.axes.leave(x, layout.spec)
+
+
+def _boxed(x: Any, leaf: Leaf, layout: Layout) -> Any:
+    return x if layout.even or leaf.role is Role.OPTIMIZER else Padded(x, layout.shape)
+
+
+def _warn_about_layouts(partitioner: Partitioner, weights: Sequence[Leaf]) -> None:
+    axes = partitioner.axes
+    unseen = [
+        leaf.name
+        for leaf in weights
+        if partitioner.declared_spec(leaf) is None
+        and any(n in axes.mesh.auto_axes for ns in partitioner.state(leaf).model for n in ns)
+    ]
+    if unseen:
+        warnings.warn(
+            f"These weights are sharded over Auto axes of your own: {_some(unseen)}. They stay so, "
+            "but code under `jit` cannot see that, and will gather them over those axes. Describe "
+            "their sharding with Zero(model_specs=...).",
+            stacklevel=5,
+        )
+    devices = axes.size(axes.shard)
+    whole = [
+        x
+        for x in weights
+        if partitioner.stored(x).dim is None and partitioner.state(x).dim is not None
+    ]
+    excess = sum(math.prod(leaf.shape) for leaf in whole) * (devices - 1)
+    if partitioner.stage == 3 and excess > _NOTICEABLE_EXCESS * sum(
+        math.prod(x.shape) for x in weights
+    ):
+        warnings.warn(
+            f"These weights stay whole on every device, since {devices} divides none of their "
+            f"dimensions: {_some([f'{leaf.name} {leaf.shape}' for leaf in whole])}. Their optimizer "
+            "state is still sharded. Pass Zero(pad=True) to shard them too.",
+            stacklevel=5,
+        )
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

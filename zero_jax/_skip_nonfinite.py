@@ -1,0 +1,89 @@
+"""Skips a step whose gradient has no finite norm, and removes the loss scale."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from zero_jax import _loss_scale
+from zero_jax._checks import check_transform
+from zero_jax._norm import (
+    Measured,
+    Total,
+    global_norm,
+    inexact_leaves,
+    multiply,
+    plain_total,
+    reusing,
+)
+from zero_jax._state import SkipNonfiniteState
+from zero_jax._trees import PyTree, is_inexact
+
+
+def skip_nonfinite(
+    tx: optax.GradientTransformation,
+    *,
+    loss_scale: float | str | _loss_scale.DynamicLossScale | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Leaves the weights and the state of `tx` as they are when the gradient norm is not finite.
+
+    The test is on the float32 norm and not on each element, because finite gradients of 1e20
+    already make Adam's second moment infinite. All devices see one norm, so all skip together.
+
+    Args:
+      tx: The transform to guard.
+      loss_scale: A number, `"dynamic"` or a `DynamicLossScale`. Multiply the loss by
+        `metrics(opt_state).loss_scale`, and `tx` gets the gradients divided by it, in float32.
+
+    Returns:
+      An optax transform. `metrics` reads the norm and the number of skips from its state.
+
+    Examples:
+      >>> tx = zero_jax.skip_nonfinite(optax.sgd(0.1))
+      >>> updates, state = tx.update(jnp.array([1.0, jnp.nan]), tx.init(jnp.zeros(2)))
+      >>> print(updates, zero_jax.metrics(state).skipped)
+      [-0. -0.] 1
+    """
+    return guard(tx, _loss_scale.resolve(loss_scale), plain_total)
+
+
+def guard(
+    tx: optax.GradientTransformation, rule: _loss_scale.LossScale, total: Total
+) -> optax.GradientTransformationExtraArgs:
+    """`skip_nonfinite`, with `total` summing the norm."""
+    tx = optax.with_extra_args_support(check_transform(tx))
+
+    def init(params: PyTree) -> SkipNonfiniteState:
+        return SkipNonfiniteState(
+            tx.init(params), jnp.float32(0), jnp.int32(0), _loss_scale.start(rule)
+        )
+
+    def update(
+        grads: PyTree, state: SkipNonfiniteState, params: PyTree = None, **extra_args: Any
+    ) -> tuple[PyTree, SkipNonfiniteState]:
+        scaled, norm = inexact_leaves(grads), global_norm(grads, total)
+        unscale: Any = 1.0
+        if state.loss_scale is not None:
+            unscale = 1 / state.loss_scale.scale
+            norm *= unscale
+            grads = jax.tree.map(lambda g: multiply(g, unscale) if is_inexact(g) else g, grads)
+        with reusing(Measured(inexact_leaves(grads), norm, scaled, unscale)):
+            updates, inner = tx.update(grads, state.inner, params, **extra_args)
+
+        clean = jnp.isfinite(norm)
+        # Adding -0.0 leaves every weight bit for bit as it was; 0.0 would turn -0.0 into 0.0.
+        updates = jax.tree.map(lambda u: jnp.where(clean, u, -0.0) if is_inexact(u) else u, updates)
+        return updates, SkipNonfiniteState(
+            inner=jax.tree.map(lambda new, old: _choose(clean, new, old), inner, state.inner),
+            grad_norm=norm,
+            skipped=jnp.where(clean, state.skipped, optax.safe_increment(state.skipped)),
+            loss_scale=_loss_scale.advance(rule, state.loss_scale, clean),
+        )
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _choose(clean: jax.Array, new: Any, old: Any) -> jax.Array:
+    new, old = jnp.asarray(new), jnp.asarray(old)
+    return jnp.where(clean, new if new.dtype == old.dtype else new.astype(old.dtype), old)

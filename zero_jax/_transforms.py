@@ -1,0 +1,126 @@
+"""`zero.apply` and `zero.value_and_grad`: a traced call, evaluated with weights gathered at use."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from zero_jax import _microbatches
+from zero_jax._execution import Execution
+from zero_jax._layout import Partitioner
+from zero_jax._selection import select
+from zero_jax._tracing import Call
+from zero_jax._trees import PyTree, plain_key
+
+
+def apply(partitioner: Partitioner, reduce_dtype: np.dtype, fn: Callable[..., Any]) -> Any:
+    @functools.wraps(fn)
+    def applied(params: PyTree, *args: Any, **kwargs: Any) -> Any:
+        execution = Execution.trace(partitioner, reduce_dtype, fn, Call(params, args, kwargs))
+
+        def run(inputs: list[Any], consts: list[Any]) -> dict[int, Any]:
+            inputs, consts = execution.enter(inputs, consts)
+            with execution.mode():
+                outputs = execution.forward(inputs, consts)
+            return execution.leave(outputs)
+
+        return execution.program.finish(jax.jit(run)(*execution.operands))
+
+    return applied
+
+
+def value_and_grad(
+    partitioner: Partitioner,
+    reduce_dtype: np.dtype,
+    fn: Callable[..., Any],
+    *,
+    has_aux: bool,
+    microbatches: int,
+    weight: Callable[[PyTree], Any] | None,
+    wrt: Any,
+) -> Any:
+    if type(microbatches) is bool or not hasattr(microbatches, "__index__") or microbatches < 1:
+        raise ValueError(f"microbatches must be an integer of at least 1, got {microbatches!r}.")
+    if weight is not None and not callable(weight):
+        raise TypeError(
+            f"weight must be a function of a micro-batch, such as `lambda b: b['mask'].sum()`, "
+            f"got {weight!r}."
+        )
+
+    @functools.wraps(fn)
+    def differentiated(params: PyTree, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
+        call = Call(params, args, kwargs)
+        chosen = select(params, call.weights.leaves, wrt)
+        split = _microbatches.Split.of(call, partitioner.axes, microbatches)
+        execution = Execution.trace(
+            partitioner, reduce_dtype, _checked(fn, has_aux), call, split.shapes
+        )
+
+        def run(inputs: list[Any], consts: list[Any]) -> tuple[dict[int, Any], list[Any]]:
+            inputs, consts = execution.enter(inputs, consts)
+            with execution.mode():
+                if microbatches == 1:
+                    outputs, grads = execution.backward(inputs, consts, chosen)
+                else:
+                    outputs, grads = _microbatches.accumulate(
+                        execution, split, weight, inputs, consts, chosen
+                    )
+            return execution.leave(outputs), execution.leave_gradients(grads)
+
+        outputs, grads = jax.jit(run)(*execution.operands)
+        return execution.program.finish(outputs), _gradient_tree(params, call, grads, chosen)
+
+    return differentiated
+
+
+def _checked(fn: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
+    """Makes sure that the first output is a loss."""
+
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        result = fn(*args, **kwargs)
+        if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+            raise TypeError(
+                "With has_aux=True the function must return a pair (loss, aux), got "
+                f"{_describe(result)}. Return a pair, or drop has_aux."
+            )
+        loss = result[0] if has_aux else result
+        loss = jnp.asarray(loss) if isinstance(loss, float) else loss
+        if getattr(loss, "shape", None) != () or not jnp.issubdtype(loss.dtype, jnp.floating):
+            raise TypeError(
+                f"The loss must be a floating-point scalar, got {_describe(loss)}. Take its mean, "
+                "or pass has_aux=True and return (loss, aux)."
+            )
+        return (loss, result[1]) if has_aux else loss
+
+    return checked
+
+
+def _describe(x: Any) -> str:
+    return jax.typeof(x).str_short() if isinstance(x, jax.Array) else f"a {type(x).__name__}"
+
+
+def _gradient_tree(params: PyTree, call: Call, grads: list[Any], chosen: Sequence[int]) -> PyTree:
+    """Shapes the gradients like the params. A module's hold only what was differentiated."""
+    tree = call.weights.rebuild(grads)
+    paths = {call.weights.leaves[i].path for i in chosen}
+    prefixes = {path[:end] for path in paths for end in range(len(path) + 1)}
+    pairs, treedef = jax.tree.flatten_with_path(params, is_leaf=_is_module)
+
+    def part(keys: Any, original: Any, gradient: Any) -> Any:
+        if not _is_module(original):
+            return gradient
+        root = tuple(map(plain_key, keys))
+        return nnx.filter_state(gradient, lambda path, _: (*root, *path) in prefixes)
+
+    if not any(_is_module(original) for _, original in pairs):
+        return tree
+    parts = zip(pairs, treedef.flatten_up_to(tree), strict=True)
+    return treedef.unflatten([part(keys, original, g) for (keys, original), g in parts])
+
+
+def _is_module(x: Any) -> bool:
+    return isinstance(x, nnx.Pytree)

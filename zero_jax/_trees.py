@@ -1,0 +1,187 @@
+"""Reading the trees that users hand over: paths, roles, Flax's boxes and nnx's graphs."""
+
+import dataclasses
+import enum
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from zero_jax._padding import is_padded
+
+PyTree = Any
+Path = tuple[str | int, ...]
+
+
+class Role(enum.Enum):
+    """What a leaf is to ZeRO."""
+
+    PARAM = enum.auto()  # Sharded at stage 3, and cast to the requested dtype.
+    COLLECTION = enum.auto()  # Beside a "params" entry: sharded like it, cast only by a rule.
+    OPTIMIZER = enum.auto()  # Sharded from stage 1, never cast.
+    BUFFER = enum.auto()  # Batch statistics, random streams, caches: whole, never cast.
+
+
+@dataclasses.dataclass(frozen=True)
+class Leaf:
+    """One leaf of a tree. A `Padded` weight counts as a leaf.
+
+    Attributes:
+      path: Keys from the root, without those of Flax's boxes.
+      value: The leaf itself.
+      role: What it is to ZeRO.
+      box: The `nnx.Variable` or `nn.Partitioned` around it, if any.
+    """
+
+    path: Path
+    value: Any
+    role: Role
+    box: Any = None
+
+    @property
+    def name(self) -> str:
+        return path_name(self.path)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(getattr(self.value, "shape", ()))
+
+    @property
+    def for_rules(self) -> Any:
+        """What a user's `(path, leaf)` rule sees: the Variable, as nnx's filters do."""
+        return self.box if isinstance(self.box, nnx.Variable) else self.value
+
+
+def path_name(path: Path) -> str:
+    return "/".join(map(str, path)) or "<root>"
+
+
+def is_array(x: Any) -> bool:
+    return isinstance(x, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct) or is_padded(x)
+
+
+def is_inexact(x: Any) -> bool:
+    return is_array(x) and jnp.issubdtype(x.dtype, jnp.inexact)
+
+
+def is_key(x: Any) -> bool:
+    """Whether `x` is one random key, typed or as made by `jax.random.PRNGKey`."""
+    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+        return x.ndim == 0
+    return x.dtype == np.uint32 and x.shape == (2,)
+
+
+def is_variable(x: Any) -> bool:
+    return isinstance(x, nnx.Variable)
+
+
+def children(node: PyTree) -> list[tuple[str | int, PyTree]] | None:
+    """Returns a node's keys and children, or None for a leaf."""
+    pairs, treedef = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
+    if is_padded(node) or (treedef.num_nodes == 1 and treedef.num_leaves == 1):
+        return None
+    return [(plain_key(key), child) for (key,), child in pairs]
+
+
+def plain_key(key: Any) -> str | int:
+    return next(getattr(key, name) for name in ("key", "name", "idx") if hasattr(key, name))
+
+
+def flatten(tree: PyTree) -> tuple[list[Leaf], Any]:
+    """Returns the leaves of a pytree with their paths and roles, and its structure."""
+    return list(_walk(tree, (), Role.PARAM, None)), jax.tree.structure(tree, is_leaf=is_padded)
+
+
+def _walk(node: PyTree, path: Path, role: Role, box: Any) -> Iterator[Leaf]:
+    below = children(node)
+    if below is None:
+        yield Leaf(path, node, role, box)
+        return
+    role = _role_within(node, role)
+    if isinstance(node, nnx.Variable | nn.meta.AxisMetadata):
+        for _, child in below:
+            yield from _walk(child, path, role, node)
+        return
+    has_params = "params" not in path and any(key == "params" for key, _ in below)
+    for key, child in below:
+        child_role = role
+        if role in (Role.PARAM, Role.COLLECTION) and key == "batch_stats":
+            child_role = Role.BUFFER
+        elif role is Role.PARAM and has_params and key != "params":
+            child_role = Role.COLLECTION
+        yield from _walk(child, (*path, key), child_role, box)
+
+
+def _role_within(node: PyTree, role: Role) -> Role:
+    package = type(node).__module__.partition(".")[0]
+    if role is Role.OPTIMIZER or package in ("optax", "zero_jax") or isinstance(node, nnx.OptState):
+        return Role.OPTIMIZER
+    if is_variable(node):
+        return Role.PARAM if isinstance(node, nnx.Param) else Role.BUFFER
+    # Among Variables, a bare array is an attribute of a module, not a weight.
+    if isinstance(node, nnx.State | nnx.Pytree) and any(
+        map(is_variable, jax.tree.leaves(node, is_leaf=is_variable))
+    ):
+        return Role.BUFFER
+    return role
+
+
+def strip_variables(tree: PyTree) -> PyTree:
+    """Replaces each `nnx.Variable` by its value."""
+    return jax.tree.map(lambda x: x.get_value() if is_variable(x) else x, tree, is_leaf=is_variable)
+
+
+def check_same_leaves(tree: PyTree, name: str, like: PyTree, like_name: str, fix: str) -> None:
+    """Raises unless two trees have the same paths and shapes, naming the first difference."""
+    shapes, expected = ({leaf.path: leaf.shape for leaf in flatten(t)[0]} for t in (tree, like))
+    for path in (*expected, *shapes):
+        where = repr(path_name(path))
+        if path not in shapes:
+            cause = f"{where} is in {like_name} but not in {name}"
+        elif path not in expected:
+            cause = f"{where} is in {name} but not in {like_name}"
+        elif shapes[path] != expected[path]:
+            cause = f"{where} has shape {shapes[path]} in {name}, {expected[path]} in {like_name}"
+        else:
+            continue
+        raise ValueError(f"The trees of {name} and {like_name} do not match: {cause}. {fix}")
+
+
+class Graphs:
+    """A tree whose nnx objects are replaced by their state, keeping shared references.
+
+    Attributes:
+      objects: The modules and Variables found in the tree.
+      pure: The tree with an `nnx.State` in place of each module.
+    """
+
+    def __init__(self, tree: PyTree):
+        # An optimizer stays a pytree, so that its state keeps its NamedTuples.
+        def is_object(x: Any) -> bool:
+            return isinstance(x, nnx.Pytree | nnx.Variable) and not isinstance(x, nnx.Optimizer)
+
+        parts, self._treedef = jax.tree.flatten(tree, is_leaf=is_object)
+        self._positions = [i for i, part in enumerate(parts) if is_object(part)]
+        self.objects = [parts[i] for i in self._positions]
+        self._graphdef, state = nnx.split(self.objects, graph=True)
+        states = [state.get(i, nnx.State({})) for i in range(len(self.objects))]
+        self.pure = self._with(parts, states)
+
+    def merge(self, pure: PyTree) -> tuple[PyTree, list[Any]]:
+        """Builds the tree anew from one shaped like `pure`. Also returns its new objects."""
+        parts = self._treedef.flatten_up_to(pure)
+        states = {i: parts[position] for i, position in enumerate(self._positions)}
+        objects = nnx.merge(self._graphdef, nnx.State(_raw(states)), copy=True)
+        return self._with(parts, objects), objects
+
+    def _with(self, parts: Sequence[Any], objects: Sequence[Any]) -> PyTree:
+        replaced = dict(zip(self._positions, objects, strict=True))
+        return self._treedef.unflatten([replaced.get(i, part) for i, part in enumerate(parts)])
+
+
+def _raw(states: Mapping[int, Any]) -> dict[int, Any]:
+    return {i: s.raw_mapping if isinstance(s, nnx.State) else s for i, s in states.items()}

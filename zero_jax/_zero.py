@@ -1,0 +1,223 @@
+"""`Zero`: the options, and the calls that users make."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import Mesh, PartitionSpec
+from jax.typing import DTypeLike
+
+from zero_jax import _options, _placement, _transforms
+from zero_jax._layout import Partitioner, Specs
+from zero_jax._loss_scale import DynamicLossScale
+from zero_jax._mesh import Axes, Names
+from zero_jax._optimizer import ShardedOptimizer
+from zero_jax._trees import Path, PyTree
+
+DTypeRule = DTypeLike | Callable[[Path, Any], DTypeLike | None] | None
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class Zero:
+    """One way to shard training over a mesh (Rajbhandari et al., arXiv:1910.02054).
+
+    A `Zero` is frozen and hashable, and holds no arrays. Rules that take a `path` get a tuple of
+    plain keys, such as `("params", "Dense_0", "kernel")`. It starts at the root of whichever tree
+    was passed, so test its end.
+
+    Args:
+      stage: What is sharded. 0: nothing. 1: masters and moments. 2: gradients too. 3: params too,
+        which costs half as much traffic again.
+      mesh: An Auto or Explicit mesh. By default, every device on one Auto axis.
+      shard_axes: The axis or axes to shard over, slowest link first. They split the batch too.
+      replica_axes: Axes that split the batch but repeat the shards. Gathers stay within a replica,
+        and only a shard of each gradient crosses these axes.
+      sequence_axes: Those of the axes above that split a batch's second dimension, not its first.
+      model_specs: `fn(path, shape)` giving a weight's tensor-parallel `PartitionSpec` or None.
+        ZeRO keeps it and adds to it. Flax's partition metadata and Explicit types need no rule.
+      shard_dims: `fn(path, shape)` giving the dimension to shard, or None to let `Zero` choose.
+      reduce_dtype: The dtype in which gradients are summed, accumulated and returned. bfloat16
+        halves their memory and traffic.
+      min_size: Leaves with fewer elements stay whole, which saves their small gathers.
+      pad: Whether stage 3 stores a weight that no dimension lets it divide as a `Padded` shard.
+        Otherwise that weight stays whole, with a warning.
+
+    Examples:
+      >>> zero = zero_jax.Zero(stage=3)
+      >>> params = zero.shard({"w": jnp.ones((16, 4))})
+      >>> params["w"].addressable_shards[0].data.shape  # On 8 devices.
+      (2, 4)
+    """
+
+    stage: int
+    mesh: Mesh
+    shard_axes: Names
+    replica_axes: Names
+    sequence_axes: Names
+    model_specs: Callable[[Path, tuple[int, ...]], PartitionSpec | None] | None
+    shard_dims: Callable[[Path, tuple[int, ...]], int | None] | None
+    reduce_dtype: np.dtype
+    min_size: int
+    pad: bool
+
+    def __init__(
+        self,
+        stage: int,
+        mesh: Mesh | None = None,
+        *,
+        shard_axes: str | Sequence[str] = "data",
+        replica_axes: str | Sequence[str] = (),
+        sequence_axes: str | Sequence[str] = (),
+        model_specs: Callable[[Path, tuple[int, ...]], PartitionSpec | None] | None = None,
+        shard_dims: Callable[[Path, tuple[int, ...]], int | None] | None = None,
+        reduce_dtype: DTypeLike = jnp.float32,
+        min_size: int = 0,
+        pad: bool = False,
+    ):
+        options = {
+            "stage": _options.stage(stage),
+            "mesh": _options.mesh(mesh),
+            "shard_axes": _options.names(shard_axes, "shard_axes"),
+            "replica_axes": _options.names(replica_axes, "replica_axes"),
+            "sequence_axes": _options.names(sequence_axes, "sequence_axes"),
+            "model_specs": _options.rule(model_specs, "model_specs"),
+            "shard_dims": _options.rule(shard_dims, "shard_dims"),
+            "reduce_dtype": _options.reduce_dtype(reduce_dtype),
+            "min_size": _options.min_size(min_size),
+            "pad": pad,
+        }
+        for name, value in options.items():
+            object.__setattr__(self, name, value)
+        _options.check_axes(self._axes)
+        _options.check_combinations(self._partitioner)
+
+    @property
+    def _axes(self) -> Axes:
+        return Axes(self.mesh, self.shard_axes, self.replica_axes, self.sequence_axes)
+
+    @property
+    def _partitioner(self) -> Partitioner:
+        return Partitioner(
+            self._axes, self.stage, self.min_size, self.pad, self.model_specs, self.shard_dims
+        )
+
+    def specs(self, params: PyTree) -> Specs:
+        """Returns trees of `PartitionSpec` for the params, their gradients and their state.
+
+        Args:
+          params: Arrays or abstract shapes. For an nnx module the trees are like its state.
+        """
+        return _placement.specs(self._partitioner, params)
+
+    def shard(self, params: PyTree, dtype: DTypeRule = None) -> PyTree:
+        """Returns a copy of `params` on the mesh, which is safe to donate.
+
+        Args:
+          params: Any tree: params, linen variables, an nnx module, optimizer state, a whole
+            `TrainState`. Host arrays go straight to their shards.
+          dtype: The dtype for floating-point params, or `fn(path, leaf)` giving one, or None to
+            keep it. Optimizer state, batch statistics and nnx Variables other than `nnx.Param` are
+            never cast. Other linen collections are cast only by a function.
+        """
+        return _placement.shard(self._partitioner, params, dtype)
+
+    def init(
+        self, fn: Callable[..., Any], /, *args: Any, dtype: DTypeRule = None, **kwargs: Any
+    ) -> PyTree:
+        """Returns `zero.shard(fn(*args, **kwargs), dtype)`, with each device making only its shards.
+
+        Args:
+          fn: Makes the params: linen's `model.init`, or a function that builds an nnx module.
+          *args: Its arguments. Arrays are traced, and other values passed as they are.
+          dtype: As for `shard`.
+          **kwargs: Its keyword arguments.
+        """
+        return _placement.init(self._partitioner, fn, args, kwargs, dtype)
+
+    def shard_batch(self, batch: PyTree) -> PyTree:
+        """Splits the rows of every array over the devices. Scalars and random keys are repeated.
+
+        Args:
+          batch: A tree of arrays. With several processes, each passes its own rows.
+        """
+        return _placement.shard_batch(self._axes, batch)
+
+    def unshard(self, tree: PyTree) -> PyTree:
+        """Returns a tree's arrays whole, as NumPy arrays with their true shapes."""
+        return _placement.unshard(tree)
+
+    def optimizer(
+        self,
+        tx: optax.GradientTransformation,
+        *,
+        loss_scale: float | str | DynamicLossScale | None = None,
+    ) -> optax.GradientTransformationExtraArgs:
+        """Returns `skip_nonfinite(master_weights(tx))` with its state sharded.
+
+        `tx` sees whole float32 arrays with their true shapes, so any optax transform works. Chain
+        every link inside this one, except for freezing (`optax.partition`), which goes outside.
+
+        Args:
+          tx: The optax transform to run on the masters. Its state is `opt_state.inner`.
+          loss_scale: For float16: a number, `"dynamic"` or a `DynamicLossScale`. Multiply the loss
+            by `metrics(opt_state).loss_scale`.
+        """
+        sharded = ShardedOptimizer(self._partitioner, tx, loss_scale)
+        return optax.GradientTransformationExtraArgs(sharded.init, sharded.update)
+
+    def apply(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """Returns `fn(params, *args)` with each weight gathered only where it is used.
+
+        Call the result under `jit`. `jax.grad` and `nnx.grad` can differentiate it, and return
+        gradients that were summed in `reduce_dtype` and then cast to the params' dtypes.
+
+        Args:
+          fn: A function of the params, or of an nnx module, whose updates are kept.
+        """
+        return _transforms.apply(self._partitioner, self.reduce_dtype, fn)
+
+    def value_and_grad(
+        self,
+        fn: Callable[..., Any],
+        *,
+        has_aux: bool = False,
+        microbatches: int = 1,
+        weight: Callable[[PyTree], Any] | None = None,
+        wrt: Any = None,
+    ) -> Callable[..., tuple[Any, PyTree]]:
+        """As `jax.value_and_grad`, or `nnx.value_and_grad` given a module, with ZeRO's collectives.
+
+        Each stage-3 weight is gathered where it is used, and again in the backward pass. Each
+        gradient is reduce-scattered as it appears, and returned in `reduce_dtype`. Call the result
+        under `jit`.
+
+        Args:
+          fn: `fn(params, batch, *rest)`, returning the loss of the whole batch.
+          has_aux: Whether `fn` returns `(loss, aux)`.
+          microbatches: Into how many parts to divide `batch`. They run one after another, each
+            with its own random keys and with the nnx state that the last one left. `aux` gains a
+            leading dimension.
+          weight: `weight(micro_batch)` giving its weight in the mean, such as its token count.
+          wrt: What to differentiate: a key on the path, `fn(path, leaf)`, a tree of booleans or an
+            nnx filter. Other leaves are still gathered at use. Their gradients are zeros, or
+            absent for a module.
+
+        Examples:
+          >>> loss = lambda params, x: jnp.mean((x @ params["w"]) ** 2)
+          >>> params = zero.shard({"w": jnp.ones((16, 4))}, dtype=jnp.bfloat16)
+          >>> _, grads = jax.jit(zero.value_and_grad(loss))(params, jnp.ones((8, 16)))
+          >>> grads["w"].dtype, grads["w"].sharding.spec
+          (dtype('float32'), P('data',))
+        """
+        return _transforms.value_and_grad(
+            self._partitioner,
+            self.reduce_dtype,
+            fn,
+            has_aux=has_aux,
+            microbatches=microbatches,
+            weight=weight,
+            wrt=wrt,
+        )
