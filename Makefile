@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 
 # Pass options with ARGS, as in: make demo ARGS="--text book.txt"
 demo: $(VENV)/.examples
-	$(BIN)/python -m examples.train_gpt $(ARGS)
+	$(BIN)/python examples/train_gpt.py $(ARGS)
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal $(ARGS)

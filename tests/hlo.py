@@ -76,11 +76,11 @@ def _group_size(line):
     return 0
 
 
-def traffic(compiled, above=1):
-    """Bytes returned on each device by kind and dtype, for arrays of more than `above` elements."""
+def traffic(compiled):
+    """Bytes returned on each device by kind and dtype, but for all-reduces of scalars."""
     totals = {}
     for c in collectives(compiled):
-        if c.elements > above:
+        if (c.kind, c.elements) != ("all-reduce", 1):
             totals[c.kind, c.dtype] = totals.get((c.kind, c.dtype), 0) + c.bytes
     return totals
 

@@ -73,7 +73,7 @@ MODELS = {
     "one weight for each row": lambda p, x: x * p["w"] + jnp.einsum("bd,bd->b", x, p["w"])[:, None],
     "low-rank merge": lambda p, x: x @ (p["w"] + p["wide"] @ p["wide"].T) * (1 + p["b"]),
     "weight norm and L2": lambda p, x: (
-        x @ (p["w"] / jnp.linalg.norm(p["w"], axis=0)) + jnp.sum(p["wide"] ** 2)
+        x @ (p["w"] / jnp.linalg.norm(p["w"], axis=0)) + jnp.sum(p["wide"] ** 2) / 100
     ),
     "slices and joins": lambda p, x: (
         x @ jnp.concatenate([p["wide"][:, 3:9], *jnp.split(p["w"], 2, 1)[::-1]], 1)
@@ -271,15 +271,15 @@ def test_apply_under_nnx_grad_keeps_the_modules_updates():
 def test_nnx_objects_in_other_arguments_and_new_variables():
     def forward(model, x, rngs):
         y = model(x) + rngs.normal(x.shape)
-        model.sow(nnx.Intermediate, "mean", y.mean())
+        model.means = nnx.Intermediate((*getattr(model, "means", ()), y.mean()))
         return y
 
     zero, reference = Zero(3), nnx.Linear(D, D, rngs=nnx.Rngs(0))
     model, ours, theirs = zero.shard(reference), nnx.Rngs(1), nnx.Rngs(1)
     for _ in range(2):
         assert_close(zero.apply(forward)(model, X, ours), forward(reference, X, theirs))
-    assert len(model.mean.get_value()) == 2
-    assert_close(model.mean, reference.mean)
+    assert len(model.means.get_value()) == 2
+    assert_close(model.means, reference.means)
 
 
 @pytest.mark.parametrize(

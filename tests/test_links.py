@@ -90,10 +90,10 @@ def test_only_low_precision_weights_have_masters_and_integers_are_frozen():
     grads = jax.grad(lambda p: p["low"].sum().astype(float) + p["full"].sum(), allow_int=True)(
         params
     )
-    tx = skip_nonfinite(master_weights(optax.adamw(0.5, weight_decay=0.0)))
+    tx = skip_nonfinite(master_weights(optax.sgd(0.5, momentum=0.9)))
     updates, state = tx.update(grads, tx.init(params), params)
     assert len(jax.tree.leaves(state.inner.master)) == 1
-    assert len(jax.tree.leaves(state.inner.inner[0].mu)) == 2
+    assert len(jax.tree.leaves(state.inner.inner[0].trace)) == 2
     new = apply(params, updates)
     chex.assert_trees_all_equal_dtypes(new, params)
     assert_close(new, {"low": np.full(4, 0.5), "full": np.full(4, 0.5), "ids": np.arange(4)})

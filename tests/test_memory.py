@@ -15,10 +15,10 @@ BF16, F32 = jnp.bfloat16, jnp.float32
 WIDTH = 256
 
 
-def transformer(zero, dtype=None, **options):
+def transformer(zero, stored=None, **options):
     """Returns a loss, and abstract params and a batch for it."""
     task = models.linen_text(models.Transformer(dropout=0.0, **options))
-    params = zero.shard(jax.eval_shape(task.init)["params"], dtype)
+    params = zero.shard(jax.eval_shape(task.init)["params"], stored)
     return (
         lambda p, b: task.loss(p, b, {}, jax.random.key(0))[0],
         params,
@@ -88,9 +88,9 @@ def test_a_models_own_cast_runs_before_the_gather(options):
     zero = Zero(3)
     loss, params, batch = transformer(zero, dtype=BF16, **options)
     traffic = hlo.traffic(jax.jit(zero.value_and_grad(loss)).lower(params, batch).compile())
-    # Flax keeps only LayerNorm's weights in float32.
+    # Flax may keep only LayerNorm's weights in float32.
     norms = sum(x.size for path, x in jax.tree.leaves_with_path(params) if "LayerNorm" in str(path))
-    assert traffic["all-gather", "f32"] <= 2 * 4 * norms
+    assert traffic.get(("all-gather", "f32"), 0) <= 2 * 4 * norms
     assert traffic["all-gather", "u16"] > 2 * (count(params) - norms)
 
 

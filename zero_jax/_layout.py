@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from zero_jax._mesh import Axes, Names, as_names
 from zero_jax._padding import Shape, is_padded
-from zero_jax._trees import Leaf, Path, PyTree, Role
+from zero_jax._trees import Leaf, Path, PyTree, Role, is_inexact
 
 # With fewer elements a device than this, padding a leaf costs more than sharding it saves.
 _MIN_PADDED_SHARD = 8
@@ -131,7 +131,8 @@ class Partitioner:
         """Lays out each leaf of an optimizer's state like the weight that it belongs to.
 
         Optax nests trees shaped like the params, so a weight's path ends that of its moments.
-        Other leaves, such as factored moments, are laid out by their shape alone.
+        Other leaves, such as factored moments, are laid out by their shape alone, and
+        counters stay whole.
         """
         by_path = dict(weights)
 
@@ -140,13 +141,10 @@ class Partitioner:
                 layout = by_path.get(leaf.path[start:])
                 if layout and leaf.shape in (layout.shape, layout.padded_shape):
                     return layout
-            return self.by_shape(leaf.shape)
+            whole = Layout(self.axes, leaf.shape, ((),) * len(leaf.shape))
+            return whole.sharded() if is_inexact(leaf.value) and self._shards(leaf.shape) else whole
 
         return [layout_of(leaf) for leaf in leaves]
-
-    def by_shape(self, shape: Shape) -> Layout:
-        whole = Layout(self.axes, shape, ((),) * len(shape))
-        return whole.sharded() if self._shards(shape) else whole
 
     def _shards(self, shape: Shape) -> bool:
         return self.stage > 0 and math.prod(shape) >= self.min_size

@@ -6,12 +6,17 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 
 from zero_jax._master_weights import current_master, needs_master
 from zero_jax._padding import is_padded, pad_to, trim_to
-from zero_jax._state import ClipByGlobalNormState, MasterWeightsState, SkipNonfiniteState, ZeroState
+from zero_jax._state import (
+    ClipByGlobalNormState,
+    MasterWeightsState,
+    SkipNonfiniteState,
+    ZeroState,
+    true_shapes,
+)
 from zero_jax._trees import (
     Leaf,
     Path,
@@ -139,7 +144,9 @@ def seed_masters(opt_state: PyTree, weights: PyTree) -> PyTree:
         new = by_path[old.path].value
         new = trim_to(new.array, new.shape) if is_padded(new) else new
         if isinstance(old.value, jax.core.Tracer):
-            return jnp.zeros_like(old.value) + pad_to(new.astype(jnp.float32), old.shape)
+            # A tracer hides its sharding, but the compiler passes it on to whatever reads it.
+            new = pad_to(new.astype(jnp.float32), old.shape)
+            return jnp.where(jnp.isnan(new), old.value, new)
         placed = jax.device_put(pad_to(new, old.shape), old.value.sharding)
         return placed.astype(jnp.float32, copy=True)
 
@@ -164,24 +171,29 @@ def _masters(opt_state: PyTree, weights: list[Leaf], name: str) -> dict[Path, ja
     states = _require(
         opt_state, (ZeroState, MasterWeightsState), "zero.optimizer or master_weights"
     )
-    masters = {leaf.path: leaf.value for _, state in states for leaf in flatten(state.master)[0]}
-    shapes = {leaf.path: leaf.shape for leaf in weights}
-    sizes = [(s, path) for path, s in masters.items()]
-    for master, path in sizes:
-        shape = shapes.get(path)
-        fits = shape is not None and len(shape) == master.ndim
-        # Padding lengthens one dimension at most.
-        if (
-            not fits
-            or np.any(np.less(master.shape, shape))
-            or np.sum(np.not_equal(master.shape, shape)) > 1
-        ):
-            has = "no such leaf" if shape is None else f"shape {shape} there"
-            raise ValueError(
-                f"The optimizer has a master of shape {master.shape} for {path_name(path)!r}, but "
-                f"`{name}` has {has}. Pass a tree like the one that `tx.init` was given."
-            )
+    shapes, masters = {leaf.path: leaf.shape for leaf in weights}, {}
+    for _, state in states:
+        leaves = flatten(state.master)[0]
+        for leaf, expected in zip(leaves, _master_shapes(state, leaves), strict=True):
+            shape = shapes.get(leaf.path)
+            if shape is None or (expected is not None and shape != expected):
+                raise ValueError(
+                    f"The optimizer has a master of shape {expected or leaf.shape} for "
+                    f"{leaf.name!r}, but `{name}` has "
+                    f"{'no such leaf' if shape is None else f'shape {shape} there'}. Pass a tree "
+                    "like the one that `tx.init` was given."
+                )
+            masters[leaf.path] = leaf.value
     return masters
+
+
+def _master_shapes(state: Any, masters: list[Leaf]) -> list[tuple[int, ...] | None]:
+    """The masters' true shapes, or None where padding hides them under `jit`."""
+    if not isinstance(state, ZeroState):
+        return [leaf.shape for leaf in masters]
+    if isinstance(strip_variables(state.sizes), jax.core.Tracer):
+        return [None] * len(masters)
+    return list(true_shapes(state))[len(jax.tree.leaves(state.inner)) :]
 
 
 def _require(tree: PyTree, kinds: tuple[type, ...], made_by: str) -> list[tuple[Path, Any]]:

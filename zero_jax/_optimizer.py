@@ -231,7 +231,7 @@ def _check_state(
 ) -> None:
     shapes = {leaf.path: leaf.shape for leaf in flatten(state)[0]}
     wanted = {leaf.path: at for leaf, at in zip(flatten(expected)[0], layouts, strict=True)}
-    for path in (*wanted, *shapes):
+    for path in (*(p for p in shapes if p not in wanted), *wanted):
         if path not in shapes or path not in wanted:
             cause = f"it {'lacks' if path in wanted else 'has an extra'} {path_name(path)!r}"
         elif shapes[path] not in (wanted[path].shape, wanted[path].padded_shape):

@@ -17,7 +17,17 @@ from zero_jax._mesh import Axes, Names
 from zero_jax._padding import Padded, is_padded, pad_to, unpad
 from zero_jax._state import without_padding
 from zero_jax._tracing import ArraysOf, Call, type_of
-from zero_jax._trees import Graphs, Leaf, PyTree, Role, flatten, is_array, is_key
+from zero_jax._trees import (
+    Graphs,
+    Leaf,
+    PyTree,
+    Role,
+    flatten,
+    is_array,
+    is_key,
+    path_name,
+    plain_key,
+)
 
 # Weights that stay whole are worth a warning once they add this much to a device's share.
 _NOTICEABLE_EXCESS = 0.01
@@ -41,8 +51,9 @@ def specs(partitioner: Partitioner, params: PyTree) -> Specs:
 
 
 def shard(partitioner: Partitioner, tree: PyTree, dtype: Any) -> PyTree:
-    graphs = Graphs(without_padding(tree, keep=_is_on(partitioner.axes)))
-    arrays = ArraysOf(graphs.pure, _is_numeric)
+    graphs = Graphs(tree)
+    pure = without_padding(graphs.pure, keep=functools.partial(_is_padded_for, partitioner))
+    arrays = ArraysOf(pure, _is_numeric)
     plans = _plan(partitioner, arrays.leaves, dtype)
     placed = [_place(leaf, *plan) for leaf, plan in zip(arrays.leaves, plans, strict=True)]
     return graphs.merge(arrays.rebuild(placed))[0]
@@ -84,10 +95,11 @@ def init(
 
 
 def shard_batch(axes: Axes, batch: PyTree) -> PyTree:
+    _refuse_lists(batch)
     arrays = ArraysOf(batch, _is_numeric)
     rows = [leaf.shape != () and not is_key(leaf.value) for leaf in arrays.leaves]
     for leaf, has_rows in zip(arrays.leaves, rows, strict=True):
-        if is_array(leaf.value) and np.dtype(object) != leaf.value.dtype and has_rows:
+        if has_rows:
             check_batch_divides(leaf, axes, processes=_processes(axes, leaf.value))
 
     def place(x: Any, has_rows: bool) -> jax.Array:
@@ -144,6 +156,24 @@ def check_batch_divides(
         )
 
 
+def _refuse_lists(batch: PyTree) -> None:
+    """To JAX a list of numbers is a tree of scalars, which every device would get in full."""
+
+    def is_rows(x: Any) -> bool:
+        return (
+            isinstance(x, list)
+            and bool(x)
+            and all(np.isscalar(y) and not isinstance(y, str) for y in jax.tree.leaves(x))
+        )
+
+    for keys, x in jax.tree.leaves_with_path(batch, is_leaf=is_rows):
+        if is_rows(x):
+            raise TypeError(
+                f"The batch's {path_name(tuple(map(plain_key, keys)))!r} is a Python list of "
+                "numbers. Make it an array with np.asarray."
+            )
+
+
 def _processes(axes: Axes, x: Any) -> int:
     """How many processes each bring different rows of `x`."""
     if not axes.mesh.is_multi_process or isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct):
@@ -163,15 +193,11 @@ def _is_numeric(x: Any) -> bool:
     return is_array(x) or _is_number(x)
 
 
-def _is_on(axes: Axes) -> Callable[[Any], bool]:
-    """Whether an array is already padded for this mesh, so that its padding can stay."""
-    return lambda x: (
-        not isinstance(x, np.ndarray)
-        and (
-            isinstance(x, jax.core.Tracer)
-            or getattr(getattr(x, "sharding", None), "mesh", axes.mesh) == axes.mesh
-        )
-    )
+def _is_padded_for(partitioner: Partitioner, sizes: Any) -> bool:
+    """Whether a state's padding can stay: it cannot be read, or it was made for this mesh."""
+    if isinstance(sizes, jax.core.Tracer | jax.ShapeDtypeStruct):
+        return True
+    return getattr(getattr(sizes, "sharding", None), "mesh", None) == partitioner.axes.mesh
 
 
 def _plan(partitioner: Partitioner, leaves: Sequence[Leaf], dtype: Any) -> list[tuple[Layout, Any]]:

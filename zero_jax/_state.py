@@ -1,6 +1,6 @@
 """The states of the library's optax transforms. All are NamedTuples of plain arrays."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -88,19 +88,26 @@ def record_sizes(inner: PyTree, master: PyTree) -> np.ndarray:
     return np.array([*sizes, 0], np.int32)  # Never empty, since Orbax cannot store that.
 
 
+def true_shapes(state: ZeroState) -> Iterator[tuple[int, ...]]:
+    """Yields the true shape of each array in `inner` and then `master`. Not for use under `jit`."""
+    sizes = iter(np.asarray(strip_variables(state.sizes)).tolist())
+    for x in jax.tree.leaves((state.inner, state.master)):
+        yield tuple(next(sizes) for _ in x.shape)
+
+
 def without_padding(tree: PyTree, keep: Callable[[Any], bool] = lambda _: False) -> PyTree:
     """Trims the arrays of every `ZeroState` in a tree, but for states whose `sizes` pass `keep`."""
 
+    def is_state(x: Any) -> bool:
+        return isinstance(x, ZeroState)
+
     def trim(state: Any) -> Any:
-        if not isinstance(state, ZeroState) or keep(record := strip_variables(state.sizes)):
+        if not is_state(state) or keep(strip_variables(state.sizes)):
             return state
-        sizes = iter(np.asarray(record).tolist())
+        shapes = true_shapes(state)
         inner, master = jax.tree.map(
-            lambda x: trim_to(x, tuple(next(sizes) for _ in x.shape)), (state.inner, state.master)
+            lambda x: trim_to(x, next(shapes)), (state.inner, state.master)
         )
         return state._replace(inner=inner, master=master)
 
-    is_state = lambda x: isinstance(x, ZeroState)  # noqa: E731
-    if not any(map(is_state, jax.tree.leaves(tree, is_leaf=is_state))):
-        return tree
     return jax.tree.map(trim, tree, is_leaf=is_state)

@@ -87,7 +87,7 @@ class Call:
             position = {id(x): i for i, x in enumerate(arrays)}
             changes, values = [], [leaf.value for leaf in outputs.leaves]
             for path, (leaves, treedef) in _variables(objects).items():
-                old, old_treedef = before.get(path, ((), None))
+                old, old_treedef = before.get(path, jax.tree.flatten(None))
                 if list(map(id, leaves)) == list(map(id, old)):
                     continue
                 same_kind = treedef == old_treedef and all(id(x) in position for x in old)

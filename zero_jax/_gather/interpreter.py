@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.sharding import NamedSharding
 
@@ -95,6 +96,12 @@ class Interpreter:
         result = use.cut(shape_of(eqn.outvars[0]), chosen, axes)
         spec = aval.sharding.spec if self.reader.typed else jax.P()  # type: ignore[attr-defined]
         plan = use.Use(Op.of(eqn), use.operand_cuts(eqn, result), result, spec, self.lifetime)
+        if eqn.primitive.name == "dot_general":
+            operands = [_promoted(x, eqn) for x in operands]
+        if lazy.matrices(operands) and any(
+            isinstance(x, jax.core.Tracer) for x in _closed_over(operands)
+        ):
+            operands = in_step(operands)  # The compiler sums their gradients, from whole ones.
         return Value(use.run(self.reader, plan, operands), chosen | known)
 
     def _weight_only(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
@@ -105,7 +112,7 @@ class Interpreter:
         results = self._unknown(eqn, operands, Form.SHARDS)
         if eqn.primitive.name in REDUCTIONS:
             return results
-        return [self.as_weight(x, operands) if jax.numpy.ndim(x) else x for x in results]
+        return [self.as_weight(x, operands) if jnp.ndim(x) else x for x in results]
 
     def as_weight(self, x: jax.Array, sources: Sequence[Any]) -> lazy.Lazy:
         """Treats an array that was computed from weights as a weight of its own."""
@@ -163,10 +170,22 @@ def _is_weight_only(eqn: JaxprEqn, operands: Sequence[Any]) -> bool:
 
 def _is_pure(node: lazy.Lazy) -> bool:
     """Whether an expression has only weights and scalars in it, none repeated over a batch."""
-    steps = [x for x in lazy.nodes([node]) if x.step.storage is None]
-    arrays = [x for step in steps for x in step.operands if not is_lazy(x)]
     repeats = node.size > sum(view.size for view in lazy.views([node]))
-    return not repeats and all(jax.numpy.ndim(x) == 0 for x in arrays)
+    return not repeats and all(jnp.ndim(x) == 0 for x in _closed_over([node]))
+
+
+def _closed_over(roots: Sequence[Any]) -> list[Any]:
+    """The plain arrays within lazy expressions, such as the norm in `w / norm(w)`."""
+    deferred = [node for node in lazy.nodes(roots) if node.step.storage is None]
+    return [x for node in deferred for x in node.operands if not is_lazy(x)]
+
+
+def _promoted(x: Any, eqn: JaxprEqn) -> Any:
+    """Widens a weight in a matmul of mixed dtypes, which would round its gradient otherwise."""
+    widest = max((var.aval.dtype for var in eqn.invars), key=lambda dtype: dtype.itemsize)  # type: ignore[attr-defined]
+    if is_lazy(x) and x.step.dtype.itemsize == 2 and widest.itemsize > 2:
+        return lazy.cast(x, widest) or x
+    return x
 
 
 def _is_cheap(node: lazy.Lazy) -> bool:

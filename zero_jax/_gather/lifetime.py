@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
@@ -57,12 +58,18 @@ def _regathering(fn: Consumer, operands: Sequence[Any]) -> list[Any]:
         return fn(*recipe.build([arrays.get(i) for i in range(len(recipe.sharded))]))
 
     def forward(*primals: Any) -> tuple[list[Any], Any]:
-        varied = {i: None for i, primal in enumerate(primals) if primal.perturbed}
-        saved = {i: p.value for i, p in enumerate(primals) if i not in varied or i not in handles}
-        return run(saved), (saved, varied)
+        # JAX keeps one structure of residuals for all the ways in which it differentiates a traced
+        # call, so which inputs vary goes into the shapes of empty arrays.
+        flags = [jnp.zeros((0, int(p.perturbed))) for p in primals]
+        saved = {i: p.value for i, p in enumerate(primals) if i not in handles}
+        idle = {
+            i: flags[i] if primals[i].perturbed else jnp.copy(primals[i].value) for i in handles
+        }
+        return run(_inputs(saved, idle, flags)), (saved, idle, flags)
 
     def backward(residuals: Any, cotangents: list[Any]) -> tuple[Any, ...]:
-        saved, varied = residuals
+        saved = _inputs(*residuals)
+        varied = [i for i, flag in enumerate(residuals[2]) if flag.shape[1]]
         given = {i: x for i, x in enumerate(cotangents) if not isinstance(x, SymbolicZero)}
         given = {i: x for i, x in given.items() if is_inexact(x)}
         shards = {i: x for i, x in saved.items() if recipe.sharded[i]}
@@ -81,6 +88,11 @@ def _regathering(fn: Consumer, operands: Sequence[Any]) -> list[Any]:
     call = jax.custom_vjp(lambda *arrays: run(dict(enumerate(arrays))))
     call.defvjp(forward, backward, symbolic_zeros=True)
     return call(*arrays)
+
+
+def _inputs(saved: dict[int, Any], handles: dict[int, Any], flags: list[Any]) -> dict[int, Any]:
+    """A handle is kept only if it does not vary now, since an outer derivative may need it."""
+    return saved | {i: handle for i, handle in handles.items() if not flags[i].shape[1]}
 
 
 def checkpointed(

@@ -1,0 +1,91 @@
+"""Text to train on, as characters: the user's own file, or the prose that ships with Python."""
+
+import codecs
+import dataclasses
+import pathlib
+import re
+import unicodedata
+
+import numpy as np
+
+# UTF-32 comes first, because its little-endian mark starts with UTF-16's.
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_VALIDATION_SHARE = 0.1
+
+
+class CorpusError(ValueError):
+    """The text cannot be trained on. The message says why, and what to do."""
+
+
+def python_reference() -> str:
+    """The language reference behind `help()`."""
+    from pydoc_data.topics import topics
+
+    # Topics repeat each other, which would leak validation text into training.
+    paragraphs = (p for name in sorted(topics) for p in re.split(r"\n\s*\n", topics[name]))
+    prose = (" ".join(p.split()) for p in dict.fromkeys(paragraphs))
+    return "\n".join(p for p in prose if not re.search(r"[-=*~]{5}", p)) + "\n"
+
+
+def read(path: pathlib.Path, encoding: str | None = None) -> str:
+    """Reads a text file, so that the same words give the same string however they were saved."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise CorpusError(f"Cannot read {path}: {error.strerror}. Name a text file.") from error
+    marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark))
+    encoding = encoding or next(marked, "utf-8")
+    try:
+        text = data.decode(encoding)
+    except LookupError as error:
+        raise CorpusError(f"{encoding!r} is not a text encoding. Try utf-8 or cp1252.") from error
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise CorpusError(
+            f"{path} is not {encoding} text: line {line} has the byte {data[error.start]:#04x}. "
+            "Save it as UTF-8, or name its encoding, as in --encoding cp1252."
+        ) from error
+    if "\0" in text:
+        raise CorpusError(
+            f"{path} has NUL characters, so it is not plain text, or is UTF-16 without a "
+            "byte-order mark. Save it as UTF-8, or pass --encoding utf-16-le."
+        )
+    # A byte-order mark can also be in the middle of files that were joined; ^Z ends DOS files.
+    text = re.sub(r"\r+\n|\r", "\n", text.replace("\ufeff", "").removesuffix("\x1a"))
+    return unicodedata.normalize("NFC", text).strip("\n") + "\n"
+
+
+@dataclasses.dataclass(frozen=True)
+class Corpus:
+    """A text as character ids. Its end is held out for validation."""
+
+    alphabet: str
+    train: np.ndarray
+    validation: np.ndarray
+
+    @classmethod
+    def of(cls, text: str, context: int) -> "Corpus":
+        held_out = int(len(text) * _VALIDATION_SHARE)
+        if held_out <= context:
+            raise CorpusError(
+                f"The text has {len(text):,} characters, and a context of {context} needs at least "
+                f"{round((context + 1) / _VALIDATION_SHARE):,}. Use more text, or a smaller --context."
+            )
+        points, ids = np.unique(
+            np.frombuffer(text.encode("utf-32-le"), np.uint32), return_inverse=True
+        )
+        ids = ids.astype(np.int32)
+        return cls("".join(map(chr, points)), ids[:-held_out], ids[-held_out:])
+
+    def decode(self, ids: np.ndarray) -> str:
+        return "".join(self.alphabet[i] for i in ids)
+
+
+def windows(ids: np.ndarray, rows: int, length: int, rng: np.random.Generator) -> np.ndarray:
+    """Draws `rows` random runs of `length` consecutive ids."""
+    return ids[rng.integers(len(ids) - length + 1, size=(rows, 1)) + np.arange(length)]

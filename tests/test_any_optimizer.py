@@ -1,0 +1,81 @@
+"""Any optax optimizer runs on sharded masters as it does on one device."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from helpers import STAGES, assert_close, device_bytes, layout, mesh, normal, optimize, whole_bytes
+
+import zero_jax
+from zero_jax import Zero, master_params
+
+
+def scale_by_extra_argument():
+    def update(grads, state, params=None, *, factor, transform):
+        return jax.tree.map(lambda g: transform(g) * factor, grads), state
+
+    return optax.GradientTransformationExtraArgs(lambda _: optax.EmptyState(), update)
+
+
+OPTIMIZERS = {
+    "adamw": optax.adamw(0.01),
+    "lion": optax.lion(0.01),
+    "lamb": optax.lamb(0.01),
+    "adafactor": optax.adafactor(0.01, min_dim_size_to_factor=16),
+    "muon": optax.contrib.muon(0.01),
+    "schedule-free": optax.contrib.schedule_free_adamw(0.01),
+    "partition": optax.partition(
+        {1: optax.sgd(0.1, 0.9), 2: optax.adam(0.01)}, lambda p: jax.tree.map(jnp.ndim, p)
+    ),
+    "inject_hyperparams": optax.inject_hyperparams(optax.adam)(optax.linear_schedule(0.01, 0, 9)),
+    "MultiSteps": optax.MultiSteps(optax.adam(0.01), 2),
+    "extra arguments": optax.chain(optax.trace(0.9), scale_by_extra_argument()),
+}
+EXTRA_ARGS = {"extra arguments": {"factor": -0.1, "transform": jnp.tanh}}
+
+
+def tree(seed, dtype=jnp.bfloat16):
+    shapes = {"matrix": (32, 48), "odd": (17, 29), "bias": (64,)}
+    return {
+        k: normal([seed, *shape], *shape, scale=0.1).astype(jnp.bfloat16).astype(dtype)
+        for k, shape in shapes.items()
+    }
+
+
+def moved(params):
+    return jax.tree.map(np.subtract, jax.device_get(params), tree(0, np.float32))
+
+
+@functools.cache
+def on_one_device(name):
+    tx = optax.chain(optax.clip_by_global_norm(1.0), OPTIMIZERS[name])
+    grads = [tree(seed, np.float32) for seed in range(1, 5)]
+    return moved(optimize(tx, tree(0, np.float32), grads, **EXTRA_ARGS.get(name, {}))[0])
+
+
+@pytest.mark.filterwarnings("ignore:These weights stay whole")
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_matches_one_device(name, stage):
+    zero = Zero(stage, mesh(explicit=stage == 2))
+    tx = zero.optimizer(optax.chain(zero_jax.clip_by_global_norm(1.0), OPTIMIZERS[name]))
+    start = zero.shard(tree(0))
+    params, state = optimize(
+        tx, start, [tree(seed) for seed in range(1, 5)], **EXTRA_ARGS.get(name, {})
+    )
+    assert_close(moved(master_params(state, params)), on_one_device(name))
+    assert layout((params, state)) == layout((start, tx.init(start)))
+    assert stage == 0 or device_bytes(state) < whole_bytes(state) / 6
+
+
+@pytest.mark.parametrize("shape", [(256, 256), (1024, 128)])
+def test_muon_divides_its_work(shape):
+    def flops(tx, params):
+        compiled = jax.jit(tx.update).lower(params, tx.init(params), params).compile()
+        return compiled.cost_analysis()["flops"]
+
+    zero, muon, params = Zero(3), optax.contrib.muon(0.01), {"w": normal(0, *shape)}
+    assert flops(zero.optimizer(muon), zero.shard(params)) < 1.2 * flops(muon, params) / 8

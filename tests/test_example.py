@@ -1,0 +1,73 @@
+"""The example GPT trains, and reads text however it was saved."""
+
+import codecs
+import re
+import unicodedata
+
+import corpus
+import pytest
+import train_gpt
+
+TEXT = "Déjà vu: the same words,\nline after line.\n"
+
+
+def test_a_short_run_on_the_users_text(tmp_path, capsys):
+    (tmp_path / "book.txt").write_text(TEXT * 40, encoding="utf-8")
+    options = ["--steps=30", "--layers=1", "--width=32", "--context=16", "--learning-rate=0.02"]
+    train_gpt.run(*train_gpt.parse(["--text", str(tmp_path / "book.txt"), *options]))
+    out, progress = capsys.readouterr()
+
+    assert "30/30" in progress
+    assert "tokens/s" in out
+    for kind in ("train", "validation"):
+        losses = [float(x) for x in re.findall(rf"{kind} loss (\S+)", out)]
+        assert losses[-1] < losses[0] / 2
+    assert set(re.search(r"Sample: (.*?)\n\nBytes", out, re.DOTALL)[1]) <= set(TEXT)
+    table = re.findall(r"([\d,]+) +([\d,]+) = \d+Ψ", out.replace(",", ""))
+    assert len(table) == 4
+    assert all(int(measured) <= 1.03 * int(paper) for measured, paper in table)
+
+
+def test_the_default_text_is_prose_without_repeats():
+    paragraphs = [line for line in corpus.python_reference().splitlines() if len(line) > 200]
+    assert len(paragraphs) > 300
+    assert len(set(paragraphs)) == len(paragraphs)
+
+
+@pytest.mark.parametrize(
+    ("data", "encoding"),
+    [
+        (TEXT.encode("utf-8-sig"), None),
+        (TEXT.encode("utf-16"), None),
+        (codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"), None),
+        (TEXT.encode("utf-32"), None),
+        (TEXT.replace("\n", "\r\n").encode(), None),
+        (TEXT.replace("\n", "\r").encode(), None),
+        (unicodedata.normalize("NFD", TEXT).encode(), None),
+        (TEXT.strip().encode(), None),
+        (TEXT.encode("cp1252"), "cp1252"),
+    ],
+)
+def test_text_reads_the_same_however_it_was_saved(tmp_path, data, encoding):
+    (tmp_path / "text").write_bytes(data)
+    assert corpus.read(tmp_path / "text", encoding) == TEXT
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "message"),
+    [
+        (None, [], "Cannot read .*: No such file"),
+        (b"fine\n" + TEXT.encode("cp1252"), [], "line 2 has the byte 0xe9.*--encoding cp1252"),
+        ("plain".encode("utf-16-le"), [], "NUL characters.*--encoding utf-16-le"),
+        (b"short", [], "has 6 characters.*at least 650"),
+        (b"text", ["--encoding", "utf-9"], "'utf-9' is not a text encoding"),
+        (b"text", ["--steps", "0"], "at least 1, got '0'"),
+        (b"text", ["--width", "20"], "multiple of 8, got 20"),
+    ],
+)
+def test_bad_input_ends_with_a_message(tmp_path, capsys, data, options, message):
+    if data is not None:
+        (tmp_path / "text").write_bytes(data)
+    with pytest.raises(SystemExit, match="2"):
+        train_gpt.parse(["--text", str(tmp_path / "text"), *options])
+    assert re.search(message, capsys.readouterr().err)
