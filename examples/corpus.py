@@ -28,7 +28,7 @@ def python_reference() -> str:
 
     # Topics repeat each other, which would leak validation text into training.
     paragraphs = (p for name in sorted(topics) for p in re.split(r"\n\s*\n", topics[name]))
-    prose = (" ".join(p.split()) for p in dict.fromkeys(paragraphs))
+    prose = dict.fromkeys(" ".join(p.split()) for p in paragraphs)
     return "\n".join(p for p in prose if not re.search(r"[-=*~]{5}", p)) + "\n"
 
 

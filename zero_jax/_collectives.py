@@ -6,7 +6,6 @@ gradient that one device's rows gave.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -42,7 +41,7 @@ def gather(x: jax.Array, layout: Layout, *, copies: bool = False) -> jax.Array:
 
     out_spec = copies_spec(layout) if copies else layout.whole().spec
     with jax.named_scope("zero_gather"):
-        return _per_device(local, axes, layout.spec, out_spec)(pad_to(x, layout.padded_shape))
+        return axes.per_device(local, layout.spec, out_spec)(pad_to(x, layout.padded_shape))
 
 
 def reduce_copies(copies: jax.Array, layout: Layout, dtype: DTypeLike) -> jax.Array:
@@ -59,7 +58,7 @@ def reduce_copies(copies: jax.Array, layout: Layout, dtype: DTypeLike) -> jax.Ar
         return lax.psum(shard, axes.replica) if axes.replica else shard
 
     with jax.named_scope("zero_reduce"):
-        summed = _per_device(local, axes, copies_spec(layout), layout.spec)(copies)
+        summed = axes.per_device(local, copies_spec(layout), layout.spec)(copies)
         return axes.constrain(trim_to(summed, layout.shape), layout.spec)
 
 
@@ -76,14 +75,7 @@ def total(arrays: Sequence[jax.Array], layouts: Sequence[Layout], axes: Axes) ->
         return lax.psum(result, axes.mesh.axis_names)
 
     padded = [pad_to(x, layout.padded_shape) for x, layout in zip(arrays, layouts, strict=True)]
-    return _per_device(local, axes, ([layout.spec for layout in layouts],), jax.P())(padded)
-
-
-def _per_device(fn: Callable[..., Any], axes: Axes, in_specs: Any, out_specs: Any) -> Any:
-    # Manual over every axis: a partly manual all-gather would cross tensor-parallel axes too.
-    return jax.shard_map(
-        fn, mesh=axes.auto_mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
-    )
+    return axes.per_device(local, ([layout.spec for layout in layouts],), jax.P())(padded)
 
 
 def _reduce_scatter(part: jax.Array, dim: int, axes: Axes) -> jax.Array:

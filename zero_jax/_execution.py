@@ -14,13 +14,14 @@ from zero_jax._gather import (
     Interpreter,
     Reader,
     Storage,
-    after,
+    after_the_rest,
     cut,
     seed_batch_dims,
     stored,
     through_jaxpr,
 )
 from zero_jax._layout import Layout, Partitioner
+from zero_jax._mesh import to_device
 from zero_jax._padding import Padded, is_padded, pad_to, unpad
 from zero_jax._tracing import Call, Program, type_of
 from zero_jax._trees import Leaf, Role
@@ -81,7 +82,7 @@ class Execution:
         weights = axes.enter(inputs[:n_weights])
         with axes.auto_mode():
             pairs = zip(weights, self.storages, strict=True)
-            weights = [self.reader.place(unpad(x), s.value_layout.spec) for x, s in pairs]
+            weights = [self.reader.place(_unpadded(x), s.value_layout.spec) for x, s in pairs]
         if self.program.typed:
             return weights + inputs[n_weights:], consts
         return weights + axes.enter(inputs[n_weights:]), axes.enter(consts)
@@ -99,20 +100,21 @@ class Execution:
         *,
         scale: Any = 1,
         partial: bool = False,
-        iteration: jax.Array | None = None,
+        varying: Sequence[int] = (),
     ) -> tuple[dict[int, Any], dict[int, jax.Array]]:
         """Evaluates the program, and the gradient of `scale` times its first output.
 
         With `partial`, gradients are copies that have not been summed over devices yet. In a loop,
-        `iteration` is its counter, which keeps the gathers inside it.
+        `varying` names the inputs that change, so that the gathers stay inside it.
         """
         storages = [dataclasses.replace(s, partial=partial) for s in self.storages]
 
         def evaluate(handles: dict[int, jax.Array]) -> tuple[jax.Array, dict[int, Any]]:
             lazy = {*self._lazy, *handles}
             weights = {i: stored(inputs[i], handles.get(i), storages[i]) for i in lazy}
-            if iteration is not None:
-                weights = dict(zip(weights, after(list(weights.values()), iteration), strict=True))
+            if varying:
+                tied = {i: inputs[i] for i in varying} | weights
+                weights = dict(zip(tied, after_the_rest(list(tied.values())), strict=True))
             outputs = self._evaluate(weights, inputs, consts)
             return outputs[0], outputs
 
@@ -175,11 +177,16 @@ class Execution:
         if is_padded(leaf.value):
             with axes.auto_mode():
                 x = pad_to(x, leaf.value.array.shape)
-            return Padded(axes.leave(x, layout.spec), leaf.shape)
+            return Padded(layout.leave(x), leaf.shape)
         if layout.even or axes.explicit:
-            return axes.leave(x, layout.unpadded().spec)
+            return layout.unpadded().leave(x)
         # Within the caller's `jit` uneven shards are fine, and spare the optimizer a gather.
         return axes.constrain(x, layout.spec)
+
+
+def _unpadded(weight: Any) -> jax.Array:
+    """Host memory cannot be trimmed, so an offloaded weight with padding is fetched at once."""
+    return unpad(jax.tree.map(to_device, weight)) if is_padded(weight) else weight
 
 
 def _weight_type(leaf: Leaf, layout: Layout) -> jax.ShapeDtypeStruct:

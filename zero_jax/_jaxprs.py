@@ -1,15 +1,45 @@
 """Small tools for reading and re-running jaxprs."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, Var
 
 from zero_jax import _compat
 
 _CALLS = ("jit", "closed_call", "core_call", "call", "remat2")
+ELEMENTWISE = frozenset(
+    """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj
+    convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt
+    imag integer_pow is_finite le lgamma log log1p log2 logistic lt max min mul ne neg not
+    one_minus_square or pow real reduce_precision rem round rsqrt select_n shift_left
+    shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh
+    xor""".split()  # noqa: SIM905
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Op:
+    """A primitive and its parameters, hashable and free of sharding types."""
+
+    primitive: Primitive
+    params: tuple[tuple[str, Any], ...] = ()
+
+    @classmethod
+    def of(cls, eqn: JaxprEqn) -> "Op":
+        params = {k: None if k.endswith("sharding") else v for k, v in eqn.params.items()}
+        return cls(eqn.primitive, tuple(params.items()))
+
+    def updated(self, **params: Any) -> "Op":
+        return Op(self.primitive, tuple((dict(self.params) | params).items()))
+
+    def __call__(self, *operands: Any) -> list[jax.Array]:
+        result = self.primitive.bind(*operands, **dict(self.params))
+        return list(result) if self.primitive.multiple_results else [result]
 
 
 def shape_of(atom: Var | Literal) -> tuple[int, ...]:

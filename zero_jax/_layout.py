@@ -11,7 +11,7 @@ import jax
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
-from zero_jax._mesh import Axes, Names, as_names
+from zero_jax._mesh import Axes, Names, as_names, to_host
 from zero_jax._padding import Shape, is_padded
 from zero_jax._trees import Leaf, Path, PyTree, Role, is_inexact
 
@@ -43,12 +43,14 @@ class Layout:
       shape: The array's true shape.
       model: For each dimension, the user's own tensor-parallel axes.
       dim: The dimension that ZeRO shards, or None if ZeRO leaves the array whole.
+      host: Whether it is kept in pinned host memory between steps.
     """
 
     axes: Axes
     shape: Shape
     model: tuple[Names, ...]
     dim: int | None = None
+    host: bool = False
 
     @property
     def entries(self) -> list[Names]:
@@ -62,6 +64,11 @@ class Layout:
         return self.axes.spec(self.entries)
 
     @property
+    def sharding(self) -> NamedSharding:
+        sharding = self.axes.sharding(self.spec)
+        return sharding.with_memory_kind("pinned_host") if self.host else sharding
+
+    @property
     def padded_shape(self) -> Shape:
         counts = map(self.axes.size, self.entries)
         return tuple(-(-size // n) * n for size, n in zip(self.shape, counts, strict=True))
@@ -69,6 +76,12 @@ class Layout:
     @property
     def even(self) -> bool:
         return self.padded_shape == self.shape
+
+    def leave(self, x: jax.Array) -> jax.Array:
+        """As `Axes.leave`, into this layout's memory."""
+        x = self.axes.leave(x, self.spec)
+        with self.axes.user_mode():
+            return to_host(x) if self.host else x
 
     def whole(self) -> "Layout":
         """The same array as its consumers see it: still tensor-parallel, not sharded by ZeRO."""
@@ -108,6 +121,7 @@ class Partitioner:
     stage: int
     min_size: int
     pad: bool
+    offload: str | None
     model_specs: Callable[[Path, Shape], PartitionSpec | None] | None
     shard_dims: Callable[[Path, Shape], int | None] | None
 
@@ -123,28 +137,30 @@ class Partitioner:
         layout = self.state(leaf)
         if self.stage < 3:
             return layout.whole()
-        return layout if self.pad or is_padded(leaf.value) else layout.unpadded()
+        layout = layout if self.pad or is_padded(leaf.value) else layout.unpadded()
+        return dataclasses.replace(
+            layout, host=self.offload == "all" and leaf.role is not Role.BUFFER and bool(leaf.shape)
+        )
 
     def optimizer_state(
         self, leaves: Sequence[Leaf], weights: Sequence[tuple[Path, Layout]]
     ) -> list[Layout]:
         """Lays out each leaf of an optimizer's state like the weight that it belongs to.
 
-        Optax nests trees shaped like the params, so a weight's path ends that of its moments.
-        Other leaves, such as factored moments, are laid out by their shape alone, and
-        counters stay whole.
+        Other leaves, such as factored moments, go by their shape alone, and counters stay whole.
         """
-        by_path = dict(weights)
 
-        def layout_of(leaf: Leaf) -> Layout:
-            for start in range(len(leaf.path) + 1):
-                layout = by_path.get(leaf.path[start:])
-                if layout and leaf.shape in (layout.shape, layout.padded_shape):
-                    return layout
-            whole = Layout(self.axes, leaf.shape, ((),) * len(leaf.shape))
-            return whole.sharded() if is_inexact(leaf.value) and self._shards(leaf.shape) else whole
+        def layout_of(leaf: Leaf, owner: int | None) -> Layout:
+            layout = self.by_shape(leaf.shape) if owner is None else weights[owner][1]
+            if not is_inexact(leaf.value):
+                return layout.whole() if owner is None else layout
+            return dataclasses.replace(layout, host=bool(self.offload and leaf.shape))
 
-        return [layout_of(leaf) for leaf in leaves]
+        return list(map(layout_of, leaves, find_owners(leaves, weights)))
+
+    def by_shape(self, shape: Shape) -> Layout:
+        whole = Layout(self.axes, shape, ((),) * len(shape))
+        return whole.sharded() if self._shards(shape) else whole
 
     def _shards(self, shape: Shape) -> bool:
         return self.stage > 0 and math.prod(shape) >= self.min_size
@@ -199,6 +215,23 @@ class Partitioner:
                 f"{returned}, but {name!r} is not a tensor-parallel axis. Use only the mesh axes "
                 f"outside shard_axes and replica_axes: {free}."
             )
+
+
+def find_owners(leaves: Sequence[Leaf], weights: Sequence[tuple[Path, Layout]]) -> list[int | None]:
+    """For each leaf of an optimizer's state, the weight that it has the path and shape of.
+
+    Optax nests trees shaped like the params, so a weight's path ends that of its moments.
+    """
+    positions = {path: i for i, (path, _) in enumerate(weights)}
+
+    def owner(leaf: Leaf) -> int | None:
+        for start in range(len(leaf.path) + 1):
+            i = positions.get(leaf.path[start:])
+            if i is not None and leaf.shape in (weights[i][1].shape, weights[i][1].padded_shape):
+                return i
+        return None
+
+    return [owner(leaf) for leaf in leaves]
 
 
 def _flax_spec(box: Any) -> Sequence[Any] | None:

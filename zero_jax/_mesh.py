@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -22,6 +22,26 @@ def as_names(entry: str | Iterable[str] | None) -> Names:
     if entry is None:
         return ()
     return (entry,) if isinstance(entry, str) else tuple(entry)
+
+
+def is_on_host(x: Any) -> bool:
+    return isinstance(x, jax.Array) and jax.typeof(x).memory_space == jax.memory.Space.Host
+
+
+def to_host(x: Any) -> Any:
+    return x if is_on_host(x) else jax.device_put(x, jax.memory.Space.Host)
+
+
+def to_device(x: Any) -> Any:
+    return jax.device_put(x, jax.memory.Space.Device) if is_on_host(x) else x
+
+
+def retyped(x: Any, spec: PartitionSpec) -> Any:
+    """Reshards an array whose type has Explicit axes, and returns anything else as it is."""
+    if not isinstance(x, jax.Array) or not jax.typeof(x).sharding.mesh.explicit_axes:
+        return x
+    sharding = jax.typeof(x).sharding if isinstance(x, jax.core.Tracer) else x.sharding
+    return jax.sharding.reshard(x, sharding.update(spec=spec))  # type: ignore[union-attr]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +119,15 @@ class Axes:
 
     def constrain(self, x: jax.Array, spec: PartitionSpec) -> jax.Array:
         """Fixes the layout of `x` in Auto mode. Dimensions need not divide evenly."""
+        if is_on_host(x):
+            return x  # It has come from a device in its final layout.
         return jax.lax.with_sharding_constraint(x, NamedSharding(self.auto_mesh, spec))
+
+    def per_device(self, fn: Callable[..., Any], in_specs: Any, out_specs: Any) -> Any:
+        """A `shard_map` over every axis. One over fewer would gather over the others too."""
+        return jax.shard_map(
+            fn, mesh=self.auto_mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+        )
 
     def enter(self, tree: Any) -> Any:
         """Retypes arrays for Auto mode, moving no data."""

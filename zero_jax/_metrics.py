@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from zero_jax._master_weights import current_master, needs_master
-from zero_jax._padding import is_padded, pad_to, trim_to
+from zero_jax._mesh import is_on_host, retyped, to_device, to_host
+from zero_jax._padding import is_padded, pad_to, trim_to, unpad
 from zero_jax._state import (
     ClipByGlobalNormState,
     MasterWeightsState,
@@ -106,12 +107,12 @@ def master_params(opt_state: PyTree, params: PyTree) -> PyTree:
     def full_precision(leaf: Leaf) -> Any:
         if not is_inexact(leaf.value):
             return leaf.value
-        param = leaf.value.array if is_padded(leaf.value) else leaf.value
+        param = to_device(leaf.value.array if is_padded(leaf.value) else leaf.value)
         if leaf.path in masters and needs_master(param):
-            master = masters[leaf.path]
+            master = to_device(masters[leaf.path])
             if master.shape != param.shape:
                 param, master = trim_to(param, leaf.shape), trim_to(master, leaf.shape)
-            param = current_master(param, master)
+            param = current_master(retyped(param, jax.typeof(master).sharding.spec), master)
         param = trim_to(param, leaf.shape)
         return param.astype(jnp.float32) if needs_master(param) else param
 
@@ -142,13 +143,15 @@ def seed_masters(opt_state: PyTree, weights: PyTree) -> PyTree:
 
     def seeded(old: Leaf) -> jax.Array:
         new = by_path[old.path].value
-        new = trim_to(new.array, new.shape) if is_padded(new) else new
-        if isinstance(old.value, jax.core.Tracer):
-            # A tracer hides its sharding, but the compiler passes it on to whatever reads it.
-            new = pad_to(new.astype(jnp.float32), old.shape)
-            return jnp.where(jnp.isnan(new), old.value, new)
-        placed = jax.device_put(pad_to(new, old.shape), old.value.sharding)
-        return placed.astype(jnp.float32, copy=True)
+        new = pad_to(unpad(jax.tree.map(to_device, new)), old.shape)
+        if not isinstance(old.value, jax.core.Tracer):
+            sharding = old.value.sharding
+            new = jax.device_put(new, sharding.with_memory_kind("device"))
+            return jax.device_put(new.astype(jnp.float32, copy=True), sharding)
+        # A tracer hides its sharding, but the compiler passes it on to whatever reads it.
+        new = retyped(new.astype(jnp.float32), jax.typeof(old.value).sharding.spec)
+        new = jnp.where(jnp.isnan(new), to_device(old.value), new)
+        return to_host(new) if is_on_host(old.value) else new
 
     def has_masters(node: Any) -> bool:
         return isinstance(node, ZeroState | MasterWeightsState)

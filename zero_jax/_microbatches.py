@@ -89,7 +89,7 @@ def accumulate(
         args = [(batch | state | fresh).get(i, x) for i, x in enumerate(inputs)]
         closure = [jax.random.fold_in(c, index) if is_key(jax.typeof(c)) else c for c in consts]
         outputs, grads = execution.backward(
-            args, closure, chosen, scale=share, partial=partial, iteration=index
+            args, closure, chosen, scale=share, partial=partial, varying=list(batch)
         )
         # A micro-batch of padding alone has the loss 0/0, and multiplying by zero keeps a NaN.
         counts = share != 0

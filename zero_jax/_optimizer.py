@@ -2,40 +2,49 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from zero_jax import _collectives, _loss_scale
-from zero_jax._checks import check_transform, check_update_arguments
-from zero_jax._layout import Layout, Partitioner
+from zero_jax import _collectives, _loss_scale, _matmuls, _streaming
+from zero_jax._checks import check_state, check_transform, check_update_arguments
+from zero_jax._layout import Layout, Partitioner, find_owners
 from zero_jax._master_weights import needs_master, with_masters
-from zero_jax._norm import widen
-from zero_jax._padding import Padded, is_padded, pad_to, trim_to, unpad
+from zero_jax._mesh import to_device
+from zero_jax._norm import Total, plain_total, widen
+from zero_jax._padding import is_padded, pad_to, trim_to, unpad
 from zero_jax._skip_nonfinite import guard
 from zero_jax._state import MasterWeightsState, SkipNonfiniteState, ZeroState, record_sizes
-from zero_jax._trees import (
-    Leaf,
-    Path,
-    PyTree,
-    flatten,
-    is_array,
-    is_inexact,
-    path_name,
-    strip_variables,
-)
+from zero_jax._trees import Leaf, Path, PyTree, flatten, is_array, is_inexact, strip_variables
+
+
+class _Weight(NamedTuple):
+    """One leaf of the params: its path, the layout of its state, and its own."""
+
+    path: Path
+    state: Layout
+    stored: Layout
 
 
 @dataclasses.dataclass(frozen=True)
-class _Weights:
-    """What is static about a tree of params: paths, and layouts for their state and for them."""
+class _ExtraArgs:
+    """The structure of `update`'s extra arguments, and the leaves that `jit` cannot trace."""
 
-    paths: tuple[Path, ...]
-    state: tuple[Layout, ...]
-    stored: tuple[Layout, ...]
+    treedef: Any
+    static: tuple[Any, ...]
+
+    @classmethod
+    def split(cls, extra_args: dict[str, Any]) -> tuple["_ExtraArgs", list[Any]]:
+        leaves, treedef = jax.tree.flatten(extra_args)
+        traced = [x if is_array(x) or isinstance(x, float) else None for x in leaves]
+        static = tuple(x if t is None else None for x, t in zip(leaves, traced, strict=True))
+        return cls(treedef, static), traced
+
+    def merge(self, traced: list[Any]) -> dict[str, Any]:
+        pairs = zip(self.static, traced, strict=True)
+        return self.treedef.unflatten(static if x is None else x for static, x in pairs)
 
 
 class ShardedOptimizer:
@@ -46,26 +55,25 @@ class ShardedOptimizer:
         self._tx, self._loss_scale = check_transform(tx), _loss_scale.resolve(loss_scale)
         # `init` can see tensor-parallel specs that `update` cannot: `nnx.Optimizer` drops the
         # metadata, and under `jit` an array hides its Auto axes.
-        self._seen: dict[tuple[Path, tuple[int, ...]], tuple[Layout, Layout]] = {}
+        self._seen: dict[tuple[Path, tuple[int, ...]], _Weight] = {}
         self._jit_update = jax.jit(self._update, static_argnums=(0, 1))
 
     def init(self, params: PyTree) -> ZeroState:
-        params = jax.tree.map(jnp.asarray, params) if _has_numbers(params) else params
+        params = jax.tree.map(lambda x: x if is_array(x) else jnp.asarray(x), params)
         leaves = flatten(params)[0]
-        self._seen.update({(x.path, x.shape): self._layouts(x) for x in leaves})
-        weights = self._weights(leaves)
-        layouts = self._state_layouts(weights, self._abstract_state(params))
+        self._seen.update({(leaf.path, leaf.shape): self._visible(leaf) for leaf in leaves})
+        weights, abstract = self._weights(params), self._abstract_state(params)
+        layouts = self._state_layouts(weights, abstract)
 
         def create(params: PyTree) -> list[jax.Array]:
-            params = self._axes.enter(params)
+            params = jax.tree.map(to_device, self._axes.enter(params))
             with self._axes.auto_mode():
-                state = self._init(self._shards(params, weights))
-            return self._store(jax.tree.leaves(state), layouts)
+                arrays = _stored(self._init(_shards(params, weights)), layouts)
+            return [layout.leave(x) for x, layout in zip(arrays, layouts, strict=True)]
 
-        shardings = [self._axes.sharding(layout.spec) for layout in layouts]
-        arrays = jax.jit(create, out_shardings=shardings)(params)
+        arrays = jax.jit(create, out_shardings=[layout.sharding for layout in layouts])(params)
         # Bare arrays, or nnx would shard the state by the metadata of the params' Variables.
-        return jax.tree.structure(strip_variables(self._abstract_state(params))).unflatten(arrays)
+        return jax.tree.structure(strip_variables(abstract)).unflatten(arrays)
 
     def update(
         self, grads: PyTree, state: ZeroState, params: PyTree = None, **extra_args: Any
@@ -73,93 +81,73 @@ class ShardedOptimizer:
         check_update_arguments(grads, params)
         if not isinstance(state, ZeroState):
             raise TypeError(
-                f"Expected the state that this optimizer's `init` returned, got a "
+                "Expected the state that this optimizer's `init` returned, got a "
                 f"{type(state).__name__}. Call `tx.update(grads, opt_state, params)`."
             )
-        extras, extras_def = jax.tree.flatten(extra_args)
-        dynamic = [x if is_array(x) or isinstance(x, float) else None for x in extras]
-        static = tuple(x if d is None else None for x, d in zip(extras, dynamic, strict=True))
-        weights = self._weights(flatten(params)[0])
-        return self._jit_update(weights, (extras_def, static), grads, state, params, dynamic)
+        extras, traced = _ExtraArgs.split(extra_args)
+        return self._jit_update(self._weights(params), extras, grads, state, params, traced)
 
     def _update(
         self,
-        weights: _Weights,
-        static: tuple[Any, tuple[Any, ...]],
+        weights: tuple[_Weight, ...],
+        extras: _ExtraArgs,
         grads: PyTree,
         state: ZeroState,
         params: PyTree,
-        dynamic: list[Any],
+        traced: list[Any],
     ) -> tuple[PyTree, ZeroState]:
-        axes, expected = self._axes, self._abstract_state(params)
-        layouts = self._state_layouts(weights, expected)
-        _check_state(state, expected, layouts, params)
-        grads, arrays, params, dynamic = axes.enter(
-            (grads, jax.tree.leaves(state), params, dynamic)
-        )
-        extra_args = static[0].unflatten(
-            s if d is None else d for s, d in zip(static[1], dynamic, strict=True)
-        )
-        visible, treedef = jax.tree.flatten(params, is_leaf=is_padded)
+        axes, abstract = self._axes, self._abstract_state(params)
+        layouts = self._state_layouts(weights, abstract)
+        check_state(state, abstract, layouts)
+        param_arrays, params_def = jax.tree.flatten(params)
+        arrays = axes.enter([*param_arrays, *jax.tree.leaves(state)])
+        n = len(weights)
+        pairs = zip(jax.tree.leaves(grads, is_leaf=is_padded), param_arrays, strict=True)
+        grads = [jax.tree.map(to_device, g) if is_inexact(p) else None for g, p in pairs]
+        grads, traced = axes.enter((grads, traced))
 
+        def step(*arrays: jax.Array) -> list[jax.Array]:
+            pairs = zip(arrays[n:], layouts, strict=True)
+            trimmed = [axes.constrain(trim_to(x, at.shape), at.spec) for x, at in pairs]
+            current = jax.tree.structure(abstract).unflatten(trimmed)
+            params = params_def.unflatten(arrays[:n])
+            updates, new = self._step(weights, grads, current, params, extras.merge(traced))
+            return [*updates, *_stored(new, layouts)]
+
+        all_layouts = [*(weight.stored for weight in weights), *layouts]
         with axes.auto_mode():
-            arrays = [
-                axes.constrain(trim_to(x, at.shape), at.spec)
-                for x, at in zip(arrays, layouts, strict=True)
-            ]
-            current = jax.tree.structure(expected).unflatten(arrays)
-            shards = self._shards(params, weights)
-            # Shaped like the params, whose boxes the gradients may lack, and all in float32, so
-            # that the norm is taken of the very arrays that a clip receives.
-            grads = [
-                axes.constrain(widen(unpad(g)), at.spec) if is_inexact(p) else jnp.zeros((), int)
-                for g, p, at in zip(
-                    jax.tree.leaves(grads, is_leaf=is_padded), visible, weights.state, strict=True
-                )
-            ]
-            grads = [
-                g if is_inexact(p) else jnp.zeros_like(p)
-                for g, p in zip(grads, jax.tree.leaves(shards), strict=True)
-            ]
-            inexact = [at for at, p in zip(weights.state, visible, strict=True) if is_inexact(p)]
-            total = functools.partial(_collectives.total, layouts=inexact, axes=axes)
-            steps, new = self._parts(total).update(
-                treedef.unflatten(grads), _nested(current), shards, **extra_args
-            )
-        updates = [
-            self._update_for(*leaf)
-            for leaf in zip(
-                visible,
-                jax.tree.leaves(shards),
-                jax.tree.leaves(steps),
-                weights.state,
-                weights.stored,
-                strict=True,
-            )
+            types = [jax.typeof(x).update(memory_space=jax.memory.Space.Device) for x in arrays]
+            program = _matmuls.spread(jax.make_jaxpr(step)(*types), self._partitioner.by_shape)
+            results = _streaming.run(program, arrays, _offloaded(weights, abstract, all_layouts))
+        results = [layout.leave(x) for x, layout in zip(results, all_layouts, strict=True)]
+        return params_def.unflatten(results[:n]), jax.tree.structure(state).unflatten(results[n:])
+
+    def _step(
+        self,
+        weights: tuple[_Weight, ...],
+        grads: list[Any],
+        state: ZeroState,
+        params: PyTree,
+        extra_args: dict[str, Any],
+    ) -> tuple[list[jax.Array], ZeroState]:
+        """One update on arrays that are on the device, with the state at its true shapes."""
+        shards, treedef = jax.tree.flatten(_shards(params, weights))
+        # Widened here, so that the norm is taken of the very arrays that a clip receives.
+        grads = [
+            jnp.zeros_like(shard)
+            if g is None
+            else self._axes.constrain(widen(unpad(g)), w.state.spec)
+            for g, shard, w in zip(grads, shards, weights, strict=True)
         ]
-        arrays = self._store(jax.tree.leaves(_flat(new, current.sizes)), layouts)
-        return treedef.unflatten(updates), jax.tree.structure(state).unflatten(arrays)
+        inexact = [w.state for w, shard in zip(weights, shards, strict=True) if is_inexact(shard)]
+        total = functools.partial(_collectives.total, layouts=inexact, axes=self._axes)
+        steps, new = self._parts(total).update(
+            treedef.unflatten(grads), _nested(state), treedef.unflatten(shards), **extra_args
+        )
+        leaves = zip(weights, jax.tree.leaves(params), shards, jax.tree.leaves(steps), strict=True)
+        return [_update_for(*leaf) for leaf in leaves], _flat(new, state.sizes)
 
-    def _update_for(
-        self, param: Any, shard: jax.Array, step: jax.Array, state: Layout, stored: Layout
-    ) -> Any:
-        """Brings one weight's update from the layout of its state to that of the weight."""
-        axes = self._axes
-        with axes.auto_mode():
-            if stored.dim is None and state.dim is not None and is_inexact(shard):
-                if needs_master(shard):
-                    # The new weights take half the bytes of a float32 update.
-                    new = _collectives.gather((widen(shard) + step).astype(shard.dtype), state)
-                    old = widen(axes.constrain(param, stored.spec))
-                    step = -(old - widen(new))  # -0.0 if unchanged, which keeps a -0.0.
-                else:
-                    step = _collectives.gather(step, state)
-            if is_padded(param):
-                step = pad_to(step, param.array.shape)
-        step = axes.leave(step, stored.spec)
-        return Padded(step, param.shape) if is_padded(param) else step
-
-    def _parts(self, total: Any = None) -> optax.GradientTransformationExtraArgs:
+    def _parts(self, total: Total = plain_total) -> optax.GradientTransformationExtraArgs:
         return guard(with_masters(self._tx, total), self._loss_scale, total)
 
     def _init(self, params: PyTree) -> ZeroState:
@@ -168,49 +156,79 @@ class ShardedOptimizer:
 
     def _abstract_state(self, params: PyTree) -> ZeroState:
         """The state at its true shapes."""
-        abstract = jax.tree.map(
-            lambda p: jax.ShapeDtypeStruct(p.shape, jax.dtypes.canonicalize_dtype(p.dtype)),
-            params,
-            is_leaf=is_padded,
-        )
+
+        def abstract(param: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(param.shape, jax.dtypes.canonicalize_dtype(param.dtype))
+
         with self._axes.auto_mode():
-            return jax.eval_shape(self._init, abstract)
+            return jax.eval_shape(self._init, jax.tree.map(abstract, params, is_leaf=is_padded))
 
-    def _layouts(self, leaf: Leaf) -> tuple[Layout, Layout]:
-        # Whatever is trained is a weight, wherever it sits in the tree.
-        return self._partitioner.state(leaf), self._partitioner.stored(leaf)
+    def _visible(self, leaf: Leaf) -> _Weight:
+        stored = self._partitioner.stored(leaf)
+        if not stored.even and not is_padded(leaf.value):
+            stored = stored.whole()  # `pad=True`, but these params did not come from `shard`.
+        return _Weight(leaf.path, self._partitioner.state(leaf), stored)
 
-    def _weights(self, leaves: Sequence[Leaf]) -> _Weights:
-        def layouts(leaf: Leaf) -> tuple[Layout, Layout]:
-            own, seen = self._layouts(leaf), self._seen.get((leaf.path, leaf.shape))
-            return seen if seen and any(seen[0].model) and not any(own[0].model) else own
+    def _weights(self, params: PyTree) -> tuple[_Weight, ...]:
+        def weight(leaf: Leaf) -> _Weight:
+            visible, seen = self._visible(leaf), self._seen.get((leaf.path, leaf.shape))
+            hidden = seen and any(seen.state.model) and not any(visible.state.model)
+            return seen if seen and hidden else visible
 
-        pairs = [layouts(leaf) for leaf in leaves]
-        return _Weights(
-            tuple(x.path for x in leaves), tuple(s for s, _ in pairs), tuple(p for _, p in pairs)
-        )
+        return tuple(map(weight, flatten(params)[0]))
 
-    def _state_layouts(self, weights: _Weights, state: ZeroState) -> list[Layout]:
-        owners = list(zip(weights.paths, weights.state, strict=True))
+    def _state_layouts(self, weights: tuple[_Weight, ...], state: ZeroState) -> list[Layout]:
+        owners = [(weight.path, weight.state) for weight in weights]
         return self._partitioner.optimizer_state(flatten(state)[0], owners)
 
-    def _shards(self, params: PyTree, weights: _Weights) -> PyTree:
-        """Each device's share of the params, at their true shapes."""
-        leaves, treedef = jax.tree.flatten(params, is_leaf=is_padded)
-        return treedef.unflatten(
-            self._axes.constrain(self._axes.constrain(unpad(x), stored.spec), state.spec)
-            for x, stored, state in zip(leaves, weights.stored, weights.state, strict=True)
-        )
 
-    def _store(self, arrays: Sequence[Any], layouts: Sequence[Layout]) -> list[jax.Array]:
-        def store(x: Any, layout: Layout) -> jax.Array:
-            with self._axes.auto_mode():
-                x = jnp.asarray(x)
-                # A weak type would turn strong in the first step, and compile the second anew.
-                x = pad_to(x.astype(x.dtype) if jax.typeof(x).weak_type else x, layout.padded_shape)
-            return self._axes.leave(x, layout.spec)
+def _shards(params: PyTree, weights: tuple[_Weight, ...]) -> PyTree:
+    """Each device's share of the params, at their true shapes."""
+    leaves, treedef = jax.tree.flatten(params, is_leaf=is_padded)
+    return treedef.unflatten(
+        w.state.axes.constrain(w.state.axes.constrain(unpad(x), w.stored.spec), w.state.spec)
+        for x, w in zip(leaves, weights, strict=True)
+    )
 
-        return [store(x, layout) for x, layout in zip(arrays, layouts, strict=True)]
+
+def _update_for(weight: _Weight, param: jax.Array, shard: jax.Array, step: jax.Array) -> jax.Array:
+    """Brings one weight's update from the layout of its state to that of the weight."""
+    _, state, stored = weight
+    if stored.dim is not None or state.dim is None or not is_inexact(shard):
+        return pad_to(step, param.shape)
+    if not needs_master(shard):
+        return _collectives.gather(step, state)
+    # The new weights take half the bytes of a float32 update.
+    new = _collectives.gather((widen(shard) + step).astype(shard.dtype), state)
+    old = stored.axes.constrain(param, stored.spec)
+    return -(widen(old) - widen(new))  # -0.0 where unchanged, which leaves even a -0.0 as it is.
+
+
+def _stored(state: ZeroState, layouts: list[Layout]) -> list[jax.Array]:
+    def stored(x: Any, layout: Layout) -> jax.Array:
+        x = jnp.asarray(x)
+        # A weak type would turn strong in the first step, and compile the second anew.
+        x = x.astype(x.dtype) if jax.typeof(x).weak_type else x
+        return layout.axes.constrain(pad_to(x, layout.padded_shape), layout.spec)
+
+    return [stored(x, at) for x, at in zip(jax.tree.leaves(state), layouts, strict=True)]
+
+
+def _offloaded(
+    weights: tuple[_Weight, ...], state: ZeroState, layouts: list[Layout]
+) -> list[_streaming.Group]:
+    """Groups the host arrays among the params and then the state by the weight they belong to."""
+    owners = find_owners(flatten(state)[0], [(weight.path, weight.state) for weight in weights])
+    groups: dict[int, _streaming.Group] = {}
+    for i, (owner, layout) in enumerate(zip([*range(len(weights)), *owners], layouts, strict=True)):
+        if layout.host:
+            group = groups.setdefault(
+                i if owner is None else owner, _streaming.Group(layout, [], {})
+            )
+            group.inputs.append(i)
+            # A param is not replaced by its update: the caller still has to add the two.
+            group.outputs[i] = i if i >= len(weights) else None
+    return list(groups.values())
 
 
 def _flat(state: SkipNonfiniteState, sizes: jax.Array) -> ZeroState:
@@ -220,25 +238,3 @@ def _flat(state: SkipNonfiniteState, sizes: jax.Array) -> ZeroState:
 def _nested(state: ZeroState) -> SkipNonfiniteState:
     masters = MasterWeightsState(state.inner, state.master, state.resynced, state.resync_streak)
     return SkipNonfiniteState(masters, state.grad_norm, state.skipped, state.loss_scale)
-
-
-def _has_numbers(tree: PyTree) -> bool:
-    return not all(map(is_array, jax.tree.leaves(tree)))
-
-
-def _check_state(
-    state: ZeroState, expected: ZeroState, layouts: Sequence[Layout], params: PyTree
-) -> None:
-    shapes = {leaf.path: leaf.shape for leaf in flatten(state)[0]}
-    wanted = {leaf.path: at for leaf, at in zip(flatten(expected)[0], layouts, strict=True)}
-    for path in (*(p for p in shapes if p not in wanted), *wanted):
-        if path not in shapes or path not in wanted:
-            cause = f"it {'lacks' if path in wanted else 'has an extra'} {path_name(path)!r}"
-        elif shapes[path] not in (wanted[path].shape, wanted[path].padded_shape):
-            cause = f"{path_name(path)!r} has shape {shapes[path]}, not {wanted[path].padded_shape}"
-        else:
-            continue
-        raise ValueError(
-            f"The optimizer state does not match the params: {cause}. Call this optimizer's `init` "
-            "on the params that you train, after any cast."
-        )

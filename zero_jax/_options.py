@@ -103,6 +103,13 @@ def check_combinations(options: Partitioner) -> None:
             f"pad=True shards params, which stage {options.stage} keeps whole. Use stage=3, or "
             "drop pad: optimizer state is padded anyway."
         )
+    if options.offload not in (None, "optimizer", "all"):
+        raise ValueError(f'offload must be None, "optimizer" or "all", got {options.offload!r}.')
+    if options.offload == "all" and options.stage < 3:
+        raise ValueError(
+            f'offload="all" moves shards of the params, which stage {options.stage} keeps whole. '
+            'Use stage=3, or offload="optimizer".'
+        )
     if options.model_specs and set(axes.mesh.axis_names) == set(axes.data):
         raise ValueError(
             f"model_specs needs a mesh axis for tensor parallelism, but all of "

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from zero_jax._mesh import retyped
+
 Shape = tuple[int, ...]
 
 
@@ -49,18 +51,8 @@ def trim_to(x: Any, shape: Shape) -> Any:
     """Undoes `pad_to`."""
     if x.shape == shape:
         return x
-    if isinstance(x, jax.Array) and (sharding := jax.typeof(x).sharding).mesh.explicit_axes:
-        # Explicit types cannot express uneven shards.
-        x = jax.sharding.reshard(x, sharding.update(spec=jax.P()) if _is_traced(x) else _whole(x))
-    return x[tuple(slice(size) for size in shape)]
-
-
-def _is_traced(x: jax.Array) -> bool:
-    return isinstance(x, jax.core.Tracer)
-
-
-def _whole(x: Any) -> jax.NamedSharding:
-    return jax.NamedSharding(x.sharding.mesh, jax.P())
+    # Explicit types cannot express uneven shards.
+    return retyped(x, jax.P())[tuple(slice(size) for size in shape)]
 
 
 def unpad(x: Any) -> Any:

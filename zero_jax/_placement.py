@@ -13,7 +13,7 @@ from jax.experimental import multihost_utils
 
 from zero_jax._jaxprs import bind, interpret
 from zero_jax._layout import Layout, Partitioner, Specs
-from zero_jax._mesh import Axes, Names
+from zero_jax._mesh import Axes, Names, to_device
 from zero_jax._padding import Padded, is_padded, pad_to, unpad
 from zero_jax._state import without_padding
 from zero_jax._tracing import ArraysOf, Call, type_of
@@ -87,7 +87,7 @@ def init(
         changed = program.wanted[len(leaves) :]
         return results, {i: axes.leave(outputs[i], jax.P()) for i in changed}
 
-    shardings = [axes.sharding(layout.spec) for layout, _ in plans], axes.sharding(jax.P())
+    shardings = [layout.sharding for layout, _ in plans], axes.sharding(jax.P())
     operands = [*program.consts, *(leaf.value for leaf in call.leaves)]
     results, changed = jax.jit(run, out_shardings=shardings)(operands)
     boxed = [_boxed(x, leaf, plan[0]) for x, leaf, plan in zip(results, leaves, plans, strict=True)]
@@ -116,13 +116,13 @@ def shard_batch(axes: Axes, batch: PyTree) -> PyTree:
 
 
 def unshard(tree: PyTree) -> PyTree:
-    def to_host(x: Any) -> Any:
+    def to_numpy(x: Any) -> Any:
         if isinstance(x, jax.core.Tracer):
             raise TypeError("unshard copies arrays to the host, so call it outside `jit`.")
         if not isinstance(x, jax.Array):
             return x
         if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):  # NumPy has no such dtype.
-            data = to_host(jax.random.key_data(x))
+            data = to_numpy(jax.random.key_data(x))
             return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
         # A copy, since on the CPU a view would pin a buffer that the next step donates.
         return np.array(
@@ -130,7 +130,7 @@ def unshard(tree: PyTree) -> PyTree:
         )
 
     graphs = Graphs(tree)
-    host = jax.tree.map(unpad, jax.tree.map(to_host, graphs.pure), is_leaf=is_padded)
+    host = jax.tree.map(unpad, jax.tree.map(to_numpy, graphs.pure), is_leaf=is_padded)
     return graphs.merge(without_padding(host))[0]
 
 
@@ -255,17 +255,16 @@ def _floating(dtype: Any, what: str) -> np.dtype | None:
 
 def _place(leaf: Leaf, layout: Layout, dtype: np.dtype | None) -> Any:
     x, axes = leaf.value, layout.axes
-    sharding = axes.sharding(layout.spec)
     if is_padded(x):
         x = x.array if x.array.shape == layout.padded_shape else unpad(x)
     if isinstance(x, jax.ShapeDtypeStruct):
-        x = x.update(shape=layout.padded_shape, dtype=dtype or x.dtype, sharding=sharding)
+        x = x.update(shape=layout.padded_shape, dtype=dtype or x.dtype, sharding=layout.sharding)
     elif isinstance(x, jax.core.Tracer):
         x = _convert(axes.enter(x), layout, dtype)
     else:
         if np.shape(x) != layout.padded_shape:
             x = pad_to(np.asarray(x), layout.padded_shape)
-        x = _copy(sharding)(jax.device_put(x, sharding), dtype)
+        x = _copy(layout.sharding)(jax.device_put(x, axes.sharding(layout.spec)), dtype)
     return _boxed(x, leaf, layout)
 
 
@@ -281,8 +280,9 @@ def _copy(sharding: jax.NamedSharding) -> Any:
 
 def _convert(x: jax.Array, layout: Layout, dtype: np.dtype | None) -> jax.Array:
     with layout.axes.auto_mode():
-        x = pad_to(jnp.asarray(x) if dtype is None else x.astype(dtype), layout.padded_shape)
-    return layout.axes.leave(x, layout.spec)
+        x = to_device(jnp.asarray(x))
+        x = pad_to(x if dtype is None else x.astype(dtype), layout.padded_shape)
+    return layout.leave(x)
 
 
 def _boxed(x: Any, leaf: Leaf, layout: Layout) -> Any:

@@ -164,7 +164,9 @@ class Graphs:
         def is_object(x: Any) -> bool:
             return isinstance(x, nnx.Pytree | nnx.Variable) and not isinstance(x, nnx.Optimizer)
 
-        parts, self._treedef = jax.tree.flatten(tree, is_leaf=is_object)
+        parts, self._treedef = jax.tree.flatten(
+            tree, is_leaf=lambda x: is_object(x) or is_padded(x)
+        )
         self._positions = [i for i, part in enumerate(parts) if is_object(part)]
         self.objects = [parts[i] for i in self._positions]
         self._graphdef, state = nnx.split(self.objects, graph=True)

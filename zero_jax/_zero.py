@@ -41,6 +41,8 @@ class Zero:
       shard_dims: `fn(path, shape)` giving the dimension to shard, or None to let `Zero` choose.
       reduce_dtype: The dtype in which gradients are summed, accumulated and returned. bfloat16
         halves their memory and traffic.
+      offload: `"optimizer"` keeps masters and moments in pinned host memory, and streams them
+        through the device in each update. `"all"` does so with stage-3 params too.
       min_size: Leaves with fewer elements stay whole, which saves their small gathers.
       pad: Whether stage 3 stores a weight that no dimension lets it divide as a `Padded` shard.
         Otherwise that weight stays whole, with a warning.
@@ -60,6 +62,7 @@ class Zero:
     model_specs: Callable[[Path, tuple[int, ...]], PartitionSpec | None] | None
     shard_dims: Callable[[Path, tuple[int, ...]], int | None] | None
     reduce_dtype: np.dtype
+    offload: str | None
     min_size: int
     pad: bool
 
@@ -74,6 +77,7 @@ class Zero:
         model_specs: Callable[[Path, tuple[int, ...]], PartitionSpec | None] | None = None,
         shard_dims: Callable[[Path, tuple[int, ...]], int | None] | None = None,
         reduce_dtype: DTypeLike = jnp.float32,
+        offload: str | None = None,
         min_size: int = 0,
         pad: bool = False,
     ):
@@ -86,6 +90,7 @@ class Zero:
             "model_specs": _options.rule(model_specs, "model_specs"),
             "shard_dims": _options.rule(shard_dims, "shard_dims"),
             "reduce_dtype": _options.reduce_dtype(reduce_dtype),
+            "offload": offload,
             "min_size": _options.min_size(min_size),
             "pad": pad,
         }
@@ -101,7 +106,13 @@ class Zero:
     @property
     def _partitioner(self) -> Partitioner:
         return Partitioner(
-            self._axes, self.stage, self.min_size, self.pad, self.model_specs, self.shard_dims
+            self._axes,
+            self.stage,
+            self.min_size,
+            self.pad,
+            self.offload,
+            self.model_specs,
+            self.shard_dims,
         )
 
     def specs(self, params: PyTree) -> Specs:

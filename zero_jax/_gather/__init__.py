@@ -3,7 +3,7 @@
 from zero_jax._gather.batch import BatchDims, seed_batch_dims, through_jaxpr
 from zero_jax._gather.interpreter import Interpreter
 from zero_jax._gather.lazy import Storage, stored
-from zero_jax._gather.lifetime import after
+from zero_jax._gather.lifetime import after_the_rest
 from zero_jax._gather.reader import Reader
 from zero_jax._gather.use import cut
 
@@ -12,7 +12,7 @@ __all__ = [
     "Interpreter",
     "Reader",
     "Storage",
-    "after",
+    "after_the_rest",
     "cut",
     "seed_batch_dims",
     "stored",

@@ -18,7 +18,7 @@ from zero_jax._gather import batch, lazy
 from zero_jax._gather.batch import BatchDims
 from zero_jax._gather.dimensions import MOVEMENT
 from zero_jax._gather.lazy import Lazy, Recipe, is_lazy
-from zero_jax._gather.lifetime import after, checkpointed, in_step
+from zero_jax._gather.lifetime import after_the_rest, checkpointed, in_step
 from zero_jax._gather.reader import handle_spec
 from zero_jax._jaxprs import callee, forwarded, forwarded_by_scan, shape_of
 
@@ -120,7 +120,7 @@ def _while(
         return _run(interpreter, test, operands[:n_test] + carry, dims[:n_test] + carry_dims)[0]
 
     def step(carry: list[Any]) -> list[Any]:
-        args = after(consts, carry) + carry
+        args = after_the_rest([*consts, *carry])
         return _run(interpreter, body, args, dims[n_test:n_consts] + carry_dims)
 
     triples = zip(operands[n_consts:], eqn.invars[n_consts:], carry_dims, strict=True)
@@ -169,9 +169,14 @@ def _by_layer(interpreter: Interpreter, x: Any, aval: Any) -> tuple[Any, Callabl
         x = interpreter.as_weight(interpreter.settle(x, aval), [x])
     x = lazy.with_first_dim_whole(x, uneven=not reader.typed)
     storage, layout = x.step.storage, x.step.storage.layout
-    recipe, arrays = Recipe.of([x])
-    specs = [storage.value_layout.spec, handle_spec(storage)]
-    value, handle = reader.in_auto_mode(lambda *xs: reader.shards(*recipe.build(xs)), arrays, specs)
+    if x.step.op is None:
+        value, handle = x.operands  # Any cast or fetch from the host can wait for its layer.
+    else:
+        recipe, arrays = Recipe.of([x])
+        specs = [storage.value_layout.spec, handle_spec(storage)]
+        value, handle = reader.in_auto_mode(
+            lambda *xs: reader.shards(*recipe.build(xs)), arrays, specs
+        )
     if handle is not None and storage.partial:
         handle = jnp.moveaxis(handle, 1, 0)
     dim = None if layout.dim is None else layout.dim - 1

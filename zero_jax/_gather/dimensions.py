@@ -10,18 +10,10 @@ from collections.abc import Sequence
 
 from jax.extend.core import JaxprEqn
 
-from zero_jax._jaxprs import shape_of
+from zero_jax._jaxprs import ELEMENTWISE, shape_of
 
 DimensionMap = list[int | None]
 
-ELEMENTWISE = frozenset(
-    """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj
-    convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt
-    imag integer_pow is_finite le lgamma log log1p log2 logistic lt max min mul ne neg not
-    one_minus_square or pow real reduce_precision rem round rsqrt select_n shift_left
-    shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh
-    xor""".split()  # noqa: SIM905
-)
 # Operations that only move elements, so that they commute with a cast.
 MOVEMENT = frozenset(
     """broadcast_in_dim concatenate dynamic_slice reshape slice split squeeze stack stop_gradient

@@ -12,11 +12,11 @@ from jax.sharding import NamedSharding
 
 from zero_jax._gather import batch, control_flow, lazy, use
 from zero_jax._gather.batch import BatchDims
-from zero_jax._gather.dimensions import ELEMENTWISE, MOVEMENT, REDUCTIONS, divisible_dims
-from zero_jax._gather.lazy import Op, Recipe, is_lazy
+from zero_jax._gather.dimensions import MOVEMENT, REDUCTIONS, divisible_dims
+from zero_jax._gather.lazy import Recipe, is_lazy
 from zero_jax._gather.lifetime import Lifetime, in_step
 from zero_jax._gather.reader import Form, Reader
-from zero_jax._jaxprs import bind, callee, interpret, shape_of, source_of
+from zero_jax._jaxprs import ELEMENTWISE, Op, bind, callee, interpret, shape_of, source_of
 
 # Only operations whose derivative is linear in the gradient may be deferred, since each device
 # differentiates them with its own part of it. A `custom_vjp` need not be.

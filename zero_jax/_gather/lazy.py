@@ -15,33 +15,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Primitive, primitives
+from jax.extend.core import JaxprEqn, primitives
 
 from zero_jax._gather.dimensions import MOVEMENT, dimension_map
-from zero_jax._jaxprs import shape_of
+from zero_jax._jaxprs import Op, shape_of
 from zero_jax._layout import Layout
 from zero_jax._mesh import Names
-
-
-@dataclasses.dataclass(frozen=True)
-class Op:
-    """A primitive and its parameters, hashable and free of sharding types."""
-
-    primitive: Primitive
-    params: tuple[tuple[str, Any], ...] = ()
-
-    @classmethod
-    def of(cls, eqn: JaxprEqn) -> "Op":
-        params = {k: None if k.endswith("sharding") else v for k, v in eqn.params.items()}
-        return cls(eqn.primitive, tuple(params.items()))
-
-    def updated(self, **params: Any) -> "Op":
-        return Op(self.primitive, tuple((dict(self.params) | params).items()))
-
-    def __call__(self, *operands: Any) -> list[jax.Array]:
-        result = self.primitive.bind(*operands, **dict(self.params))
-        return list(result) if self.primitive.multiple_results else [result]
-
 
 COPY = Op(primitives.copy_p)
 

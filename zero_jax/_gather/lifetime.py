@@ -37,8 +37,7 @@ class Lifetime(NamedTuple):
         """Calls a consumer of lazy weights."""
 
         def consume(*operands: Any) -> list[Any]:
-            activations = [x for x in operands if not is_lazy(x)]
-            return fn(*(after(operands, activations) if self.in_loop else operands))
+            return fn(*(after_the_rest(operands) if self.in_loop else operands))
 
         # A vector is smaller than any activation that it meets, so keeping it beats a gather.
         if self.regather and matrices(operands):
@@ -116,13 +115,18 @@ def checkpointed(
     )(*arrays)
 
 
-def after(operands: Sequence[Any], event: Any) -> list[Any]:
-    """Returns lazy weights that cannot be gathered before the arrays in `event` are known."""
+def after_the_rest(operands: Sequence[Any]) -> list[Any]:
+    """Keeps the lazy operands from being gathered before the other operands are known.
+
+    Go on with the returned operands only: the compiler drops from a barrier what nothing reads.
+    """
     recipe, arrays = Recipe.of(operands)
-    shards = {i: x for i, x in enumerate(arrays) if recipe.sharded[i]}
-    if shards:
-        shards, _ = lax.optimization_barrier((shards, lax.stop_gradient(event)))
-    return recipe.build([shards.get(i, x) for i, x in enumerate(arrays)])
+    if not any(recipe.sharded):
+        return list(operands)
+    plain = {id(x) for x in operands if not is_lazy(x)}
+    tied = {i: x for i, x in enumerate(arrays) if recipe.sharded[i] or id(x) in plain}
+    tied = dict(zip(tied, _join_primals(list(tied.values())), strict=True))
+    return recipe.build([tied.get(i, x) for i, x in enumerate(arrays)])
 
 
 def in_step(operands: Sequence[Any]) -> list[Any]:
@@ -145,3 +149,13 @@ def _join_tangents_jvp(primals: tuple[list[Any]], tangents: tuple[list[Any]]) ->
     varied = {i: t for i, t in enumerate(tangents[0]) if not isinstance(t, SymbolicZero)}
     joined = lax.optimization_barrier(varied)
     return primals[0], [joined.get(i, t) for i, t in enumerate(tangents[0])]
+
+
+@jax.custom_jvp
+def _join_primals(arrays: list[Any]) -> list[Any]:
+    return lax.optimization_barrier(arrays)
+
+
+_join_primals.defjvp(
+    lambda primals, tangents: (_join_primals(*primals), *tangents), symbolic_zeros=True
+)

@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec
 from zero_jax._collectives import copies_shape, copies_spec, gather, reduce_copies
 from zero_jax._gather.lazy import Lazy, Recipe, Storage, is_lazy, stored, views
 from zero_jax._layout import Layout
-from zero_jax._mesh import Axes
+from zero_jax._mesh import Axes, to_device
 
 
 class Form(enum.Enum):
@@ -68,7 +68,7 @@ class Reader:
         """A weight whose gradient, once summed, flows on into `value`."""
         if not jnp.issubdtype(value.dtype, jnp.inexact):
             return stored(value, None, storage)
-        handle = value.astype(self.grad_dtype(value.dtype))
+        handle = to_device(value).astype(self.grad_dtype(value.dtype))
         return stored(primal_only(value), handle, storage)
 
     def evaluate(self, roots: Sequence[Any], form: Form) -> list[Any]:
@@ -93,7 +93,9 @@ class Reader:
         if step.op is None:
             value, handle = view.operands
             # Constrained first, or the compiler may cast after a gather of its own.
-            value = self.axes.constrain(value, storage.value_layout.spec).astype(storage.wire)
+            value = self.axes.constrain(to_device(value), storage.value_layout.spec).astype(
+                storage.wire
+            )
         else:
             pairs = [self.shards(x) if is_lazy(x) else (x, x) for x in view.operands]
             value, handle = step.op(*(value for value, _ in pairs))[step.output], None

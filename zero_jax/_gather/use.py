@@ -12,10 +12,10 @@ from jax.sharding import PartitionSpec
 
 from zero_jax._gather.batch import BatchDims
 from zero_jax._gather.dimensions import dimension_map, divisible_dims
-from zero_jax._gather.lazy import Lazy, Op, Recipe, is_lazy
+from zero_jax._gather.lazy import Lazy, Recipe, is_lazy
 from zero_jax._gather.lifetime import Lifetime
 from zero_jax._gather.reader import Form, Reader
-from zero_jax._jaxprs import shape_of
+from zero_jax._jaxprs import Op, shape_of
 from zero_jax._mesh import Axes, Names
 
 

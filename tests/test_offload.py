@@ -1,0 +1,85 @@
+"""State in pinned host memory gives the same numbers. Run on simulated devices."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from helpers import assert_close, assert_same_bits, layout, mesh, normal, train_step
+
+import zero_jax
+from zero_jax import Zero, master_params, metrics
+
+# The first two are large enough to be streamed in slices.
+PARAMS = {
+    "stack": normal(0, 4, 256, 256, scale=0.05),
+    "table": normal(1, 1024, 256),
+    "odd": normal(2, 17, 13),
+    "bias": normal(3, 256),
+    "gain": np.float32(2),
+}
+OPTIMIZERS = {"adamw": optax.adamw(0.01), "sgd": optax.sgd(0.1, 0.9), "lamb": optax.lamb(0.01)}
+
+
+def loss(p, batch):
+    x = p["table"][batch["ids"]] * batch["scale"] + p["bias"]
+    x, _ = jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, p["stack"])
+    return jnp.mean(jnp.sin(x[:, :17] @ p["odd"])) * p["gain"]
+
+
+def train(zero, name, microbatches):
+    """Takes a step, skips one, and takes another."""
+    tx = zero.optimizer(optax.chain(zero_jax.clip_by_global_norm(0.1), OPTIMIZERS[name]))
+    params = zero.shard(PARAMS, jnp.bfloat16)
+    state = zero_jax.seed_masters(tx.init(params), PARAMS)
+    grad_fn = zero.value_and_grad(loss, microbatches=microbatches)
+    step, first, norms = jax.jit(train_step(grad_fn, tx), donate_argnums=(0, 1)), layout((params, state)), []
+    for scale in (1, np.nan, 2):
+        batch = zero.shard_batch({"ids": np.arange(32) * 31, "scale": np.float32(scale)})
+        params, state, _ = jax.block_until_ready(step(params, state, batch))
+        norms.append(metrics(state).grad_norm)
+    assert layout((params, state)) == first
+    assert step._cache_size() == 1
+    assert metrics(state).skipped == 1
+    return params, state, norms[::2]
+
+
+def memory_kinds(tree):
+    return {x.sharding.memory_kind for x in jax.tree.leaves(tree) if x.ndim}
+
+
+@pytest.mark.parametrize(
+    ("stage", "offload", "name", "microbatches", "explicit"),
+    [
+        (0, "optimizer", "sgd", 1, False),
+        (1, "optimizer", "adamw", 2, False),
+        (2, "optimizer", "lamb", 1, True),
+        (3, "optimizer", "adamw", 4, False),
+        (3, "all", "sgd", 2, False),
+        (3, "all", "adamw", 1, True),
+    ],
+)
+def test_same_numbers_clipping_and_skipping(stage, offload, name, microbatches, explicit):
+    options = {"stage": stage, "mesh": mesh(explicit), "pad": stage == 3}
+    zero, plain = Zero(offload=offload, **options), Zero(**options)
+    params, state, norms = train(zero, name, microbatches)
+    assert memory_kinds((state.master, state.inner)) == {"pinned_host"}
+    assert memory_kinds(params) == {"pinned_host" if offload == "all" else "device"}
+
+    expected_params, expected_state, expected_norms = train(plain, name, microbatches)
+    assert min(norms) > 0.1
+    assert_close(norms, expected_norms)
+    assert_close(zero.unshard(master_params(state, params)), plain.unshard(master_params(expected_state, expected_params)))
+    assert_close(zero.unshard(state).inner, plain.unshard(expected_state).inner)
+
+
+def test_params_are_born_on_the_host_and_state_returns_there():
+    zero = Zero(3, offload="all")
+    params = zero.init(lambda: {"w": jnp.ones((16, 8))}, dtype=jnp.bfloat16)
+    state = zero.optimizer(optax.adam(0.1)).init(params)
+    assert memory_kinds(params) == {"pinned_host"}
+    restored = zero.shard(zero.unshard((params, state)))
+    assert layout(restored) == layout((params, state))
+    assert_same_bits(restored, (params, state))
+    grads = jax.jit(jax.grad(zero.apply(lambda p, x: (x @ p["w"]).sum())))(params, jnp.ones((8, 16)))
+    np.testing.assert_array_equal(grads["w"], 8)

@@ -1,0 +1,238 @@
+"""Runs an optimizer whose state is in host memory, a piece at a time.
+
+The update is traced as if everything were on the device. Where one weight's share of it is
+elementwise, as with Adam, it becomes a loop that fetches a slice, updates it and writes it back in
+place. Any other weight, as with LAMB or Muon, is fetched whole.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
+
+from zero_jax._jaxprs import ELEMENTWISE, Op, bind, shape_of, source_of
+from zero_jax._layout import Layout
+from zero_jax._mesh import is_on_host, to_device, to_host
+
+# A slice of one array is about this share of all that is offloaded, within these bounds in
+# elements: below them the loop costs more than it saves, and above them it gains no bandwidth.
+_SLICE_SHARE, _SLICE_BOUNDS = 1 / 256, (2**14, 2**22)
+# TPUs store the second-last dimension in tiles, which a slice of host memory must not split.
+_TILE_ROWS = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """Offloaded arrays of one layout: a weight's master and moments, and perhaps the weight.
+
+    Attributes:
+      layout: Their layout.
+      inputs: Their positions among the program's inputs.
+      outputs: For each output that goes to the host, the input that it replaces, if any.
+    """
+
+    layout: Layout
+    inputs: list[int]
+    outputs: dict[int, int | None]
+
+
+def run(closed: ClosedJaxpr, args: Sequence[Any], groups: Sequence[Group]) -> list[Any]:
+    """Evaluates a jaxpr without calls in it, where the arrays of `groups` are on the host."""
+    jaxpr = closed.jaxpr
+    env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *args], strict=True))
+    owners = _owners(closed, groups)
+
+    def read(atom: Var | Literal) -> Any:
+        return atom.val if isinstance(atom, Literal) else env[atom]
+
+    def evaluate(eqn: JaxprEqn) -> None:
+        with source_of(eqn):
+            results = bind(eqn, [to_device(read(atom)) for atom in eqn.invars])
+        env.update(zip(eqn.outvars, results, strict=True))
+
+    for eqn in jaxpr.eqns:
+        if not _owners_of(eqn, owners):
+            evaluate(eqn)
+    offloaded = sum(math.prod(_local_shape(g.layout)) * len(g.inputs) for g in groups)
+    size = min(max(offloaded * _SLICE_SHARE, _SLICE_BOUNDS[0]), _SLICE_BOUNDS[1])
+    program, streamed = _Program(closed, owners), set()
+    for index, group in enumerate(groups):
+        if (slicing := _slicing(group.layout, size)) and program.is_elementwise_for(index, group):
+            env.update(program.stream(index, group, slicing, env))
+            streamed.add(index)
+    for eqn in jaxpr.eqns:
+        if _owners_of(eqn, owners) and not any(owners[var] in streamed for var in eqn.outvars):
+            evaluate(eqn)
+    on_host = {i for group in groups for i in group.outputs}
+    return [(to_host if i in on_host else to_device)(read(x)) for i, x in enumerate(jaxpr.outvars)]
+
+
+def _owners(closed: ClosedJaxpr, groups: Sequence[Group]) -> dict[Var, int | None]:
+    """For each value that needs host memory: the one group that gives it elementwise, or None."""
+    invars = closed.jaxpr.invars
+    owners: dict[Var, int | None] = {invars[i]: n for n, g in enumerate(groups) for i in g.inputs}
+    for eqn in closed.jaxpr.eqns:
+        if sources := _owners_of(eqn, owners):
+            alone = len(sources) == 1 and _is_elementwise(eqn)
+            owners.update(dict.fromkeys(eqn.outvars, sources.pop() if alone else None))
+    return owners
+
+
+def _owners_of(eqn: JaxprEqn, owners: dict[Var, int | None]) -> set[int | None]:
+    return {owners[x] for x in eqn.invars if isinstance(x, Var) and x in owners}
+
+
+def _is_elementwise(eqn: JaxprEqn) -> bool:
+    if eqn.primitive.name not in ELEMENTWISE and eqn.primitive.name != "sharding_constraint":
+        return False
+    return all(shape_of(x) == shape_of(eqn.outvars[0]) or _is_scalar(x) for x in eqn.invars)
+
+
+def _is_scalar(atom: Var | Literal) -> bool:
+    return math.prod(shape_of(atom)) == 1
+
+
+def _local_shape(layout: Layout) -> tuple[int, ...]:
+    return layout.axes.sharding(layout.spec).shard_shape(layout.padded_shape)
+
+
+def _slicing(layout: Layout, size: float) -> tuple[int, int] | None:
+    """The dimension and length of the largest slice of a shard within `size`, or the smallest."""
+    shape = _local_shape(layout)
+    if not layout.even or math.prod(shape) <= size:
+        return None
+    slices = {
+        (dim, length): math.prod(shape) // shape[dim] * length
+        for dim in range(len(shape) - 1)
+        for length in range(1, shape[dim])
+        if shape[dim] % length == 0 and (dim < len(shape) - 2 or length % _TILE_ROWS == 0)
+    }
+    return min(slices, key=lambda s: (max(slices[s], size), s[0], -s[1]), default=None)
+
+
+class _Program:
+    """A jaxpr with its equations indexed."""
+
+    def __init__(self, closed: ClosedJaxpr, owners: dict[Var, int | None]):
+        self.jaxpr, self.owners = closed.jaxpr, owners
+        self.producers = {var: eqn for eqn in self.jaxpr.eqns for var in eqn.outvars}
+        # Values that something other than an elementwise equation of their own group reads.
+        self.escaping = {
+            x
+            for eqn in self.jaxpr.eqns
+            for x in eqn.invars
+            if isinstance(x, Var) and x in owners
+            if not eqn.outvars or owners[eqn.outvars[0]] is None
+        }
+
+    def is_elementwise_for(self, index: int, group: Group) -> bool:
+        outputs = [self.jaxpr.outvars[i] for i in group.outputs]
+        return not any(self.jaxpr.invars[i] in self.escaping for i in group.inputs) and all(
+            x in self.producers and self.owners.get(x) == index
+            for x in outputs
+            if isinstance(x, Var)
+        )
+
+    def stream(
+        self, index: int, group: Group, slicing: tuple[int, int], env: dict[Var, Any]
+    ) -> dict[Var, Any]:
+        """Computes, slice by slice, every value of a group that the rest of the program needs."""
+        jaxpr, layout, (dim, length) = self.jaxpr, group.layout, slicing
+        needed = self.escaping | {x for x in jaxpr.outvars if isinstance(x, Var)}
+        results = [x for x in self.producers if x in needed and self.owners.get(x) == index]
+        equations, roots = self._equations_for(results)
+
+        # Each result overwrites an array that the loop has finished reading, if one fits.
+        targets = {
+            jaxpr.outvars[o]: jaxpr.invars[i] for o, i in group.outputs.items() if i is not None
+        }
+        spare = [x for x in roots if x not in self.owners and not _is_scalar(x)]
+        for result in results:
+            fitting = [x for x in spare if x.aval.dtype == result.aval.dtype]  # type: ignore[attr-defined]
+            if result not in targets and fitting:
+                targets[result] = spare.pop(spare.index(fitting[0]))
+        roots = list(dict.fromkeys([*roots, *targets.values()]))
+
+        def body(i: jax.Array, buffers: list[Any], arrays: list[Any]) -> list[Any]:
+            current = dict(zip(roots, arrays, strict=True))
+            current |= {
+                targets[r]: x for r, x in zip(results, buffers, strict=True) if r in targets
+            }
+            values = {
+                var: x
+                if _is_scalar(var)
+                else to_device(lax.dynamic_slice_in_dim(x, i * length, length, dim))
+                for var, x in current.items()
+            }
+            shape = list(buffers[0].shape)
+            shape[dim] = length
+            _evaluate_slice(equations, values, tuple(shape))
+            return [
+                lax.dynamic_update_slice_in_dim(x, _beside(values[r], x), i * length, dim)
+                for r, x in zip(results, buffers, strict=True)
+            ]
+
+        def local(*arrays: Any) -> list[Any]:
+            shape = _local_shape(layout)
+            buffers = [
+                arrays[roots.index(targets[r])] if r in targets else jnp.zeros(shape, r.aval.dtype)  # type: ignore[attr-defined]
+                for r in results
+            ]
+            return lax.fori_loop(
+                0, shape[dim] // length, lambda i, xs: body(i, xs, list(arrays)), buffers
+            )
+
+        in_specs = tuple(jax.P() if _is_scalar(x) else layout.spec for x in roots)
+        loop = layout.axes.per_device(local, in_specs, layout.spec)
+        return dict(zip(results, loop(*(env[x] for x in roots)), strict=True))
+
+    def _equations_for(self, results: Sequence[Var]) -> tuple[list[JaxprEqn], list[Var]]:
+        """The elementwise equations behind `results` in order, and the values that they read."""
+        equations: list[JaxprEqn] = []
+        roots: list[Var] = []
+        seen: set[Var] = set()
+
+        def visit(var: Var | Literal) -> None:
+            if isinstance(var, Literal) or var in seen:
+                return
+            seen.add(var)
+            eqn = self.producers.get(var)
+            if eqn is None or not (var in self.owners or _can_repeat(eqn)):
+                roots.append(var)
+                return
+            for operand in eqn.invars:
+                visit(operand)
+            equations.append(eqn)
+
+        for result in results:
+            visit(result)
+        return equations, roots
+
+
+def _can_repeat(eqn: JaxprEqn) -> bool:
+    """Whether a device array, such as a clipped gradient, is cheaper to make slice by slice."""
+    if _is_scalar(eqn.outvars[0]) or eqn.primitive.name == "sharding_constraint":
+        return False
+    is_fill = eqn.primitive.name == "broadcast_in_dim" and _is_scalar(eqn.invars[0])
+    return is_fill or _is_elementwise(eqn)
+
+
+def _evaluate_slice(
+    equations: Sequence[JaxprEqn], values: dict[Var, Any], shape: tuple[int, ...]
+) -> None:
+    for eqn in equations:
+        operands = [x.val if isinstance(x, Literal) else values[x] for x in eqn.invars]
+        if eqn.primitive.name == "broadcast_in_dim":
+            operands = Op.of(eqn).updated(shape=shape)(*operands)
+        elif eqn.primitive.name != "sharding_constraint":
+            operands = Op.of(eqn)(*operands)
+        values[eqn.outvars[0]] = operands[0]
+
+
+def _beside(x: jax.Array, buffer: jax.Array) -> jax.Array:
+    return to_host(x) if is_on_host(buffer) else x
