@@ -16,6 +16,8 @@ class Config:
     width: int
     heads: int = 4
     dtype: Any = jnp.bfloat16
+    scan: bool = True
+    remat: bool = False
 
 
 class Block(nn.Module):
@@ -53,10 +55,18 @@ class GPT(nn.Module):
     def __call__(self, tokens: jax.Array) -> jax.Array:
         config = self.config
         embed = nn.Embed(config.vocabulary, config.width, dtype=config.dtype)
-        blocks = nn.scan(
-            Block, variable_axes={"params": 0}, split_rngs={"params": True}, length=config.layers
-        )
-        x, _ = blocks(config, name="blocks")(embed(tokens), None)
+        x, block = embed(tokens), nn.remat(Block) if config.remat else Block
+        if config.scan:
+            stack = nn.scan(
+                block,
+                variable_axes={"params": 0},
+                split_rngs={"params": True},
+                length=config.layers,
+            )
+            x, _ = stack(config, name="blocks")(x, None)
+        else:
+            for _ in range(config.layers):
+                x, _ = block(config)(x, None)
         return embed.attend(nn.RMSNorm(dtype=config.dtype)(x)).astype(jnp.float32)
 
     @nn.nowrap

@@ -33,7 +33,11 @@ def train(zero, name, microbatches):
     params = zero.shard(PARAMS, jnp.bfloat16)
     state = zero_jax.seed_masters(tx.init(params), PARAMS)
     grad_fn = zero.value_and_grad(loss, microbatches=microbatches)
-    step, first, norms = jax.jit(train_step(grad_fn, tx), donate_argnums=(0, 1)), layout((params, state)), []
+    step, first, norms = (
+        jax.jit(train_step(grad_fn, tx), donate_argnums=(0, 1)),
+        layout((params, state)),
+        [],
+    )
     for scale in (1, np.nan, 2):
         batch = zero.shard_batch({"ids": np.arange(32) * 31, "scale": np.float32(scale)})
         params, state, _ = jax.block_until_ready(step(params, state, batch))
@@ -69,7 +73,10 @@ def test_same_numbers_clipping_and_skipping(stage, offload, name, microbatches, 
     expected_params, expected_state, expected_norms = train(plain, name, microbatches)
     assert min(norms) > 0.1
     assert_close(norms, expected_norms)
-    assert_close(zero.unshard(master_params(state, params)), plain.unshard(master_params(expected_state, expected_params)))
+    assert_close(
+        zero.unshard(master_params(state, params)),
+        plain.unshard(master_params(expected_state, expected_params)),
+    )
     assert_close(zero.unshard(state).inner, plain.unshard(expected_state).inner)
 
 
@@ -78,8 +85,15 @@ def test_params_are_born_on_the_host_and_state_returns_there():
     params = zero.init(lambda: {"w": jnp.ones((16, 8))}, dtype=jnp.bfloat16)
     state = zero.optimizer(optax.adam(0.1)).init(params)
     assert memory_kinds(params) == {"pinned_host"}
+    abstract = zero.shard(jax.eval_shape(lambda: jnp.ones((16, 8))), jnp.bfloat16)
+    assert (abstract.sharding, jax.typeof(abstract)) == (
+        params["w"].sharding,
+        jax.typeof(params["w"]),
+    )
     restored = zero.shard(zero.unshard((params, state)))
     assert layout(restored) == layout((params, state))
     assert_same_bits(restored, (params, state))
-    grads = jax.jit(jax.grad(zero.apply(lambda p, x: (x @ p["w"]).sum())))(params, jnp.ones((8, 16)))
+    grads = jax.jit(jax.grad(zero.apply(lambda p, x: (x @ p["w"]).sum())))(
+        params, jnp.ones((8, 16))
+    )
     np.testing.assert_array_equal(grads["w"], 8)

@@ -20,3 +20,8 @@ def consts_as_inputs(closed_jaxpr: ClosedJaxpr) -> ClosedJaxpr:
     """Returns a jaxpr without constants, which takes them ahead of its other inputs."""
     jaxpr = closed_jaxpr.jaxpr
     return closed(jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars]))
+
+
+def manual_axes(eqn: JaxprEqn) -> frozenset[str]:
+    """Returns the axes that a `shard_map` equation makes manual."""
+    return eqn.params["newly_manual_axes" if "newly_manual_axes" in eqn.params else "manual_axes"]

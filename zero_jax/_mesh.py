@@ -129,6 +129,18 @@ class Axes:
             fn, mesh=self.auto_mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
         )
 
+    def per_data_device(self, fn: Callable[..., Any], in_specs: Any, out_specs: Any) -> Any:
+        """A `shard_map` that leaves tensor-parallel axes to the compiler."""
+        manual = {n for n in self.mesh.axis_names if n in self.data or self.mesh.shape[n] == 1}
+        return jax.shard_map(
+            fn,
+            mesh=self.auto_mesh,
+            in_specs=in_specs,
+            out_specs=out_specs,
+            axis_names=manual,
+            check_vma=False,
+        )
+
     def enter(self, tree: Any) -> Any:
         """Retypes arrays for Auto mode, moving no data."""
         if not self.explicit:

@@ -258,7 +258,12 @@ def _place(leaf: Leaf, layout: Layout, dtype: np.dtype | None) -> Any:
     if is_padded(x):
         x = x.array if x.array.shape == layout.padded_shape else unpad(x)
     if isinstance(x, jax.ShapeDtypeStruct):
-        x = x.update(shape=layout.padded_shape, dtype=dtype or x.dtype, sharding=layout.sharding)
+        x = jax.ShapeDtypeStruct(
+            layout.padded_shape,
+            x.dtype if dtype is None else dtype,
+            sharding=layout.sharding,
+            weak_type=x.weak_type,
+        )
     elif isinstance(x, jax.core.Tracer):
         x = _convert(axes.enter(x), layout, dtype)
     else:

@@ -10,7 +10,7 @@ import optax
 from jax.sharding import Mesh, PartitionSpec
 from jax.typing import DTypeLike
 
-from zero_jax import _options, _placement, _transforms
+from zero_jax import _options, _placement, _transforms, _ulysses
 from zero_jax._layout import Partitioner, Specs
 from zero_jax._loss_scale import DynamicLossScale
 from zero_jax._mesh import Axes, Names
@@ -232,3 +232,16 @@ class Zero:
             weight=weight,
             wrt=wrt,
         )
+
+    def ulysses(self, attention: Callable[..., Any]) -> Callable[..., Any]:
+        """Makes an attention function sequence-parallel over `sequence_axes` (arXiv:2309.14509).
+
+        An all-to-all gives each device whole sequences for a share of the heads, and another
+        brings the result back. Grouped-query attention works.
+
+        Args:
+          attention: `attention(query, key, value, ...)` on `[batch, length, heads, size]`, which
+            treats all heads alike. Pass what differs by head as a mask or bias of shape
+            `[batch or 1, heads or 1, length, length]`.
+        """
+        return _ulysses.ulysses(self._axes, attention)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.sharding import NamedSharding
 
@@ -16,6 +17,7 @@ from zero_jax._gather.dimensions import MOVEMENT, REDUCTIONS, divisible_dims
 from zero_jax._gather.lazy import Recipe, is_lazy
 from zero_jax._gather.lifetime import Lifetime, in_step
 from zero_jax._gather.reader import Form, Reader
+from zero_jax._gather.shard_maps import bind_widened
 from zero_jax._jaxprs import ELEMENTWISE, Op, bind, callee, interpret, shape_of, source_of
 
 # Only operations whose derivative is linear in the gradient may be deferred, since each device
@@ -97,7 +99,8 @@ class Interpreter:
         spec = aval.sharding.spec if self.reader.typed else jax.P()  # type: ignore[attr-defined]
         plan = use.Use(Op.of(eqn), use.operand_cuts(eqn, result), result, spec, self.lifetime)
         if eqn.primitive.name == "dot_general":
-            operands = [_promoted(x, eqn) for x in operands]
+            widest = max((var.aval.dtype for var in eqn.invars), key=lambda d: d.itemsize)  # type: ignore[attr-defined]
+            operands = [_widened(x, widest) for x in operands]
         if lazy.matrices(operands) and any(
             isinstance(x, jax.core.Tracer) for x in _closed_over(operands)
         ):
@@ -125,8 +128,12 @@ class Interpreter:
     def _unknown(self, eqn: JaxprEqn, operands: list[Any], form: Form) -> list[Any]:
         """Runs an equation as it was traced, and leaves its gradient's sum to the compiler."""
 
+        run = bind
+        if eqn.primitive.name == "shard_map":
+            run, operands = bind_widened, [_widened(x, self.reader.reduce_dtype) for x in operands]
+
         def compute(*operands: Any) -> list[Any]:
-            return bind(eqn, self._evaluate(operands, [var.aval for var in eqn.invars], form))
+            return run(eqn, self._evaluate(operands, [var.aval for var in eqn.invars], form))
 
         if eqn.effects:
             return compute(*operands)
@@ -180,11 +187,10 @@ def _closed_over(roots: Sequence[Any]) -> list[Any]:
     return [x for node in deferred for x in node.operands if not is_lazy(x)]
 
 
-def _promoted(x: Any, eqn: JaxprEqn) -> Any:
-    """Widens a weight in a matmul of mixed dtypes, which would round its gradient otherwise."""
-    widest = max((var.aval.dtype for var in eqn.invars), key=lambda dtype: dtype.itemsize)  # type: ignore[attr-defined]
-    if is_lazy(x) and x.step.dtype.itemsize == 2 and widest.itemsize > 2:
-        return lazy.cast(x, widest) or x
+def _widened(x: Any, dtype: np.dtype) -> Any:
+    """Widens a two-byte weight after its gather, so that its gradient is not rounded."""
+    if is_lazy(x) and x.step.dtype.itemsize == 2 < dtype.itemsize:
+        return lazy.cast(x, dtype) or x
     return x
 
 

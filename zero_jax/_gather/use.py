@@ -109,16 +109,8 @@ def _consume(reader: Reader, use: Use, *operands: Any) -> jax.Array:
         axes.spec([axes.data] if lazy else c.entries)
         for c, lazy in zip(use.operands, weights, strict=True)
     )
-    # Tensor-parallel axes stay with the compiler.
-    manual = {n for n in axes.mesh.axis_names if n in axes.data or axes.mesh.shape[n] == 1}
-    return jax.shard_map(
-        local,
-        mesh=axes.auto_mesh,
-        in_specs=in_specs,
-        out_specs=axes.spec(use.result.entries),
-        axis_names=manual,
-        check_vma=False,
-    )(*reader.evaluate(operands, Form.COPIES))
+    per_device = axes.per_data_device(local, in_specs, axes.spec(use.result.entries))
+    return per_device(*reader.evaluate(operands, Form.COPIES))
 
 
 def _unbroadcast(node: Lazy, division: Cut) -> Lazy:
