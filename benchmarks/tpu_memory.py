@@ -22,7 +22,6 @@ from jax.experimental import topologies
 import zero_jax
 
 OPTIMIZERS = {"adamw": optax.adamw, "lamb": optax.lamb}
-SETTINGS = [(1, None), (1, "optimizer"), (3, None), (3, "optimizer"), (3, "all")]
 MIB = 2**20
 
 
@@ -43,10 +42,11 @@ def compile_step(zero: zero_jax.Zero, model: GPT, inner: optax.GradientTransform
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, default=16)
+    parser.add_argument("--layers", type=int, default=8)
     parser.add_argument("--width", type=int, default=2048)
     parser.add_argument("--looped", action="store_true", help="unroll the layers; default: scan")
     parser.add_argument("--optimizer", choices=OPTIMIZERS, default="adamw")
+    parser.add_argument("--stage", type=int, choices=range(4), default=3)
     args = parser.parse_args()
 
     devices = topologies.get_topology_desc(platform="tpu", topology_name="v5e:2x4").devices
@@ -57,8 +57,8 @@ def main() -> None:
         f"{'stage':>5}{'offload':>11}{'device':>8}{'temporary':>11}{'host':>7}   saved / offloaded"
     )
     resident = 0
-    for stage, offload in SETTINGS:
-        zero = zero_jax.Zero(stage, mesh, offload=offload)
+    for offload in (None, "optimizer", "all")[: 3 if args.stage == 3 else 2]:
+        zero = zero_jax.Zero(args.stage, mesh, offload=offload)
         memory = compile_step(zero, model, OPTIMIZERS[args.optimizer](1e-3)).memory_analysis()
         temporary, host = memory.temp_size_in_bytes, memory.host_argument_size_in_bytes
         fresh_outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
@@ -66,7 +66,7 @@ def main() -> None:
         resident = resident if offload else device
         saved = f"{(resident - device) / host:>20.0%}" if offload else ""
         sizes = f"{device // MIB:>8}{temporary // MIB:>11}{host // MIB:>7}"
-        print(f"{stage:>5}{offload or '-':>11}{sizes}{saved}", flush=True)
+        print(f"{args.stage:>5}{offload or '-':>11}{sizes}{saved}", flush=True)
 
 
 if __name__ == "__main__":

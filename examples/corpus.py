@@ -74,7 +74,8 @@ class Corpus:
         if held_out <= context:
             raise CorpusError(
                 f"The text has {len(text):,} characters, and a context of {context} needs at least "
-                f"{round((context + 1) / _VALIDATION_SHARE):,}. Use more text, or a smaller --context."
+                f"{round((context + 1) / _VALIDATION_SHARE):,}. Use more text, or a smaller "
+                "--context."
             )
         points, ids = np.unique(
             np.frombuffer(text.encode("utf-32-le"), np.uint32), return_inverse=True

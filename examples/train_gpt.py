@@ -73,9 +73,7 @@ def train(zero: zero_jax.Zero, model: GPT, text: corpus.Corpus, args: argparse.N
                 )
                 losses.clear()
     if skipped := int(zero_jax.metrics(opt_state).skipped):
-        print(
-            f"{skipped} steps were skipped for gradients that were not finite. Lower --learning-rate."
-        )
+        print(f"{skipped} steps had non-finite gradients and were skipped. Lower --learning-rate.")
     return params
 
 

@@ -158,7 +158,7 @@ class NnxRecurrent(nnx.Module):
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """`init()` makes linen variables or an nnx module. A linen `loss` also returns new statistics."""
+    """`init()` makes linen variables or an nnx module. A linen `loss` also returns statistics."""
 
     init: Callable
     loss: Callable

@@ -1,4 +1,4 @@
-"""Whatever a model does with its weights, `apply` and `value_and_grad` give one device's numbers."""
+"""Whatever a model does with its weights, gathering at use gives one device's numbers."""
 
 import functools
 
@@ -298,5 +298,5 @@ def test_bad_functions(fn, options, message):
 
 
 def test_a_batch_that_does_not_divide_is_refused():
-    with pytest.raises(ValueError, match="has 12 rows.*multiple of 8, such as 16"):
+    with pytest.raises(ValueError, match=r"has 12 rows.*multiple of 8, such as 16"):
         Zero(3).value_and_grad(small)(PARAMS, X[:12])

@@ -219,9 +219,10 @@ def test_a_pallas_kernel_gets_no_collectives_around_it(stage):
         def run(*refs):
             refs[-1][...] = kernel(*(ref[...] for ref in refs[:-1]))
 
-        local = lambda *xs: pl.pallas_call(
-            run, jax.ShapeDtypeStruct(xs[0].shape, xs[0].dtype), interpret=True
-        )(*xs)  # noqa: E731
+        def local(*xs):
+            like = jax.ShapeDtypeStruct(xs[0].shape, xs[0].dtype)
+            return pl.pallas_call(run, like, interpret=True)(*xs)
+
         return jax.shard_map(
             local, mesh=zero.mesh, in_specs=P("data"), out_specs=P("data"), check_vma=False
         )(*arrays)

@@ -20,6 +20,7 @@ from zero_jax._gather import (
     stored,
     through_jaxpr,
 )
+from zero_jax._jaxprs import shape_of
 from zero_jax._layout import Layout, Partitioner
 from zero_jax._mesh import to_device
 from zero_jax._padding import Padded, is_padded, pad_to, unpad
@@ -57,15 +58,18 @@ class Execution:
             types.append(type_of(leaf, (shapes or {}).get(i)))
         program = call.trace(fn, axes, types)
 
-        def storage(leaf: Leaf, layout: Layout, dtype: np.dtype) -> Storage:
-            layout = layout.unpadded() if program.typed else layout
-            return Storage(layout, dtype, whole=partitioner.stored(leaf).dim is None)
-
-        storages = [storage(*pair, t.dtype) for *pair, t in zip(weights, layouts, types)]  # noqa: B905
-        *dims, const_dims = _batch_dims(call, types, program, len(axes.splits))
-        input_dims = [{} for _ in weights] + [known for argument in dims for known in argument]
+        storages = [
+            Storage(
+                layout.unpadded() if program.typed else layout,
+                types[i].dtype,
+                whole=partitioner.stored(weights[i]).dim is None,
+            )
+            for i, layout in enumerate(layouts)
+        ]
         reader = Reader(axes, reduce_dtype, program.typed)
-        return cls(partitioner, program, reader, storages, const_dims + input_dims)
+        return cls(
+            partitioner, program, reader, storages, _batch_dims(program, types, len(axes.splits))
+        )
 
     @property
     def operands(self) -> tuple[list[Any], list[Any]]:
@@ -73,8 +77,7 @@ class Execution:
         return [leaf.value for leaf in self.program.call.leaves], self.program.consts
 
     def mode(self) -> contextlib.AbstractContextManager[Any]:
-        axes = self.reader.axes
-        return axes.user_mode() if self.program.typed else axes.auto_mode()
+        return self.reader.axes.mode(self.program.typed)
 
     def enter(self, inputs: list[Any], consts: list[Any]) -> tuple[list[Any], list[Any]]:
         """Retypes the operands as the program was traced, and removes their padding."""
@@ -147,10 +150,10 @@ class Execution:
         def hand_back(i: int, x: Any) -> Any:
             if i in replaces and replaces[i] < len(self.storages):
                 leaf = self.program.call.leaves[replaces[i]]
-                return self._store(self._untyped(x), leaf, self.partitioner.stored(leaf))
+                return self._store(self.reader.untyped(x), leaf, self.partitioner.stored(leaf))
             if not needs_types:
                 return x
-            stacked = x.ndim - len(self.program.jaxpr.out_avals[i].shape)  # type: ignore[attr-defined]
+            stacked = x.ndim - len(shape_of(self.program.jaxpr.jaxpr.outvars[i]))
             known = {split: dim + stacked for split, dim in dims[i].items()}
             return axes.leave(x, axes.spec(cut(x.shape, known, axes).entries))
 
@@ -162,15 +165,12 @@ class Execution:
         def hand_back(i: int, leaf: Leaf) -> Any:
             layout = self.partitioner.state(leaf)
             if i in grads:
-                return self._store(self._untyped(grads[i]), leaf, layout)
+                return self._store(self.reader.untyped(grads[i]), leaf, layout)
             with self.reader.axes.auto_mode():
                 zeros = jnp.zeros(leaf.shape, self.storages[i].wire)
             return self._store(zeros, leaf, layout)
 
         return [hand_back(i, leaf) for i, leaf in enumerate(self.program.call.weights.leaves)]
-
-    def _untyped(self, x: Any) -> Any:
-        return self.reader.axes.enter(x) if self.program.typed else x
 
     def _store(self, x: jax.Array, leaf: Leaf, layout: Layout) -> Any:
         axes = self.reader.axes
@@ -199,14 +199,15 @@ def _weight_type(leaf: Leaf, layout: Layout) -> jax.ShapeDtypeStruct:
 
 
 def _batch_dims(
-    call: Call, types: Sequence[jax.ShapeDtypeStruct], program: Program, splits: int
-) -> list[list[BatchDims]]:
-    """Seeds each argument's batch dimensions, and last those of the closed-over arrays."""
-    remaining, scalar = iter(types[len(call.weights.leaves) :]), jax.ShapeDtypeStruct((), np.int32)
-    arguments = [
-        [(t, leaf) for leaf, t in zip(argument.leaves, remaining)]  # noqa: B905
-        for argument in call.arguments
-    ]
+    program: Program, types: Sequence[jax.ShapeDtypeStruct], splits: int
+) -> list[BatchDims]:
+    """Seeds the batch dimensions of the jaxpr's inputs. The batch may be in a closure, too."""
+    n_weights, scalar = len(program.call.weights.leaves), jax.ShapeDtypeStruct((), np.int32)
+    remaining = iter(types[n_weights:])
     # An nnx Variable is state, not data.
-    data = [[scalar if leaf.box is not None else t for t, leaf in pairs] for pairs in arguments]
-    return seed_batch_dims([*data, [jax.typeof(c) for c in program.consts]], splits)
+    data = [
+        [t if leaf.box is None else scalar for leaf, t in zip(part.leaves, remaining, strict=False)]
+        for part in program.call.arguments
+    ]
+    *arguments, closure = seed_batch_dims([*data, list(map(jax.typeof, program.consts))], splits)
+    return [*closure, *[{}] * n_weights, *(dims for argument in arguments for dims in argument)]

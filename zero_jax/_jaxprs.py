@@ -42,6 +42,11 @@ class Op:
         return list(result) if self.primitive.multiple_results else [result]
 
 
+def aval_of(atom: Var | Literal) -> Any:
+    """An atom's type, which for an array has a shape, a dtype and a sharding."""
+    return atom.aval
+
+
 def shape_of(atom: Var | Literal) -> tuple[int, ...]:
     return getattr(atom.aval, "shape", ())
 

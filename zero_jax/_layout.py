@@ -80,7 +80,7 @@ class Layout:
     def leave(self, x: jax.Array) -> jax.Array:
         """As `Axes.leave`, into this layout's memory."""
         x = self.axes.leave(x, self.spec)
-        with self.axes.user_mode():
+        with self.axes.mode(typed=True):
             return to_host(x) if self.host else x
 
     def whole(self) -> "Layout":
@@ -151,7 +151,7 @@ class Partitioner:
         """
 
         def layout_of(leaf: Leaf, owner: int | None) -> Layout:
-            layout = self.by_shape(leaf.shape) if owner is None else weights[owner][1]
+            layout = self._as_placed(leaf) if owner is None else weights[owner][1]
             if not is_inexact(leaf.value):
                 return layout.whole() if owner is None else layout
             return dataclasses.replace(layout, host=bool(self.offload and leaf.shape))
@@ -161,6 +161,20 @@ class Partitioner:
     def by_shape(self, shape: Shape) -> Layout:
         whole = Layout(self.axes, shape, ((),) * len(shape))
         return whole.sharded() if self._shards(shape) else whole
+
+    def _as_placed(self, leaf: Leaf) -> Layout:
+        """State whose weight is not at hand keeps the layout that it already has, if any."""
+        entries = [as_names(entry) for entry in _own_spec(leaf.value)]
+        dims = [dim for dim, names in enumerate(entries) if set(names) & set(self.axes.shard)]
+        layout = Layout(self.axes, leaf.shape, self._model_part(entries, leaf.shape))
+        if not self._shards(leaf.shape):
+            return layout
+        return layout.sharded(dims or None)
+
+    def _model_part(self, spec: Sequence[Any], shape: Shape) -> tuple[Names, ...]:
+        free = set(self.axes.mesh.axis_names) - set(self.axes.data)
+        model = [tuple(name for name in as_names(entry) if name in free) for entry in spec]
+        return (*model, *[()] * (len(shape) - len(model)))
 
     def _shards(self, shape: Shape) -> bool:
         return self.stage > 0 and math.prod(shape) >= self.min_size
@@ -190,9 +204,7 @@ class Partitioner:
         spec = self.declared_spec(leaf)
         if spec is None or len(spec) > len(leaf.shape):
             spec = _own_spec(leaf.value)
-        free = set(self.axes.mesh.axis_names) - set(self.axes.data)
-        model = [tuple(name for name in as_names(entry) if name in free) for entry in spec]
-        model += [()] * (len(leaf.shape) - len(model))
+        model = self._model_part(spec, leaf.shape)
         for size, names in zip(leaf.shape, model, strict=True):
             if size % self.axes.size(names):
                 raise ValueError(
@@ -200,7 +212,7 @@ class Partitioner:
                     f"dimension of {size} over {self.axes.size(names)} devices. Shard another "
                     "dimension, or leave this one whole."
                 )
-        return tuple(model)
+        return model
 
     def _check_model_spec(self, spec: Any, leaf: Leaf) -> None:
         returned = f"model_specs returned {spec!r} for {leaf.name!r}"

@@ -10,7 +10,7 @@ from jax import lax
 from zero_jax._checks import check_transform, check_update_arguments
 from zero_jax._norm import Total, plain_total, widen
 from zero_jax._state import MasterWeightsState
-from zero_jax._trees import Leaf, PyTree, check_same_leaves, flatten, is_inexact
+from zero_jax._trees import Leaf, PyTree, check_same_leaves, flatten, flatten_arrays, is_inexact
 
 _NONE = optax.MaskedNode()
 
@@ -61,7 +61,7 @@ def with_masters(
     ) -> tuple[PyTree, MasterWeightsState]:
         check_update_arguments(grads, params)
         check_masters(state.master, params)
-        visible, treedef = jax.tree.flatten(jax.tree.map(jnp.asarray, params))
+        visible, treedef = flatten_arrays(jax.tree.map(jnp.asarray, params))
         kept = treedef.flatten_up_to(state.master)
         masters = [current_master(p, m) for p, m in zip(visible, kept, strict=True)]
         wide_grads = [

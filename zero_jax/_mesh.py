@@ -104,18 +104,16 @@ class Axes:
     def sharding(self, spec: PartitionSpec) -> NamedSharding:
         return NamedSharding(self.mesh, spec)
 
-    def auto_mode(self) -> contextlib.AbstractContextManager[Any]:
-        """A context in which every axis is Auto."""
-        return self._mode(self.auto_mesh)
-
-    def user_mode(self) -> contextlib.AbstractContextManager[Any]:
-        """A context in which axes have the types that the user gave them."""
-        return self._mode(self.mesh)
-
-    def _mode(self, mesh: Mesh) -> contextlib.AbstractContextManager[Any]:
+    def mode(self, typed: bool) -> contextlib.AbstractContextManager[Any]:
+        """A context in which axes have the user's types if `typed`, and are all Auto otherwise."""
         if not self.explicit:
             return contextlib.nullcontext()
-        return jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
+        return jax.sharding.use_abstract_mesh(
+            (self.mesh if typed else self.auto_mesh).abstract_mesh
+        )
+
+    def auto_mode(self) -> contextlib.AbstractContextManager[Any]:
+        return self.mode(typed=False)
 
     def constrain(self, x: jax.Array, spec: PartitionSpec) -> jax.Array:
         """Fixes the layout of `x` in Auto mode. Dimensions need not divide evenly."""
@@ -155,5 +153,5 @@ class Axes:
             x = self.constrain(x, spec)
         if not self.explicit:
             return x
-        with self.user_mode():
+        with self.mode(typed=True):
             return jax.sharding.reshard(x, self.sharding(self.type_spec(spec)))

@@ -1,7 +1,7 @@
 """Reads and seeds an optimizer's state, wherever in a chain the library's links are."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -190,7 +190,7 @@ def _masters(opt_state: PyTree, weights: list[Leaf], name: str) -> dict[Path, ja
     return masters
 
 
-def _master_shapes(state: Any, masters: list[Leaf]) -> list[tuple[int, ...] | None]:
+def _master_shapes(state: Any, masters: list[Leaf]) -> Sequence[tuple[int, ...] | None]:
     """The masters' true shapes, or None where padding hides them under `jit`."""
     if not isinstance(state, ZeroState):
         return [leaf.shape for leaf in masters]
@@ -217,9 +217,9 @@ def _find(node: PyTree, path: Path, kinds: tuple[type, ...]) -> Iterator[tuple[P
 
 
 def _warn_if_always_resynced(streak: Any) -> None:
-    if isinstance(streak, jax.core.Tracer) or (
-        isinstance(streak, jax.Array) and not streak.is_ready()
-    ):
+    if isinstance(streak, jax.core.Tracer | jax.ShapeDtypeStruct):
+        return
+    if hasattr(streak, "is_ready") and not streak.is_ready():
         return
     if int(streak) >= _SUSPICIOUS_STREAK:
         warnings.warn(

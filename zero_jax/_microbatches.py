@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from zero_jax._batches import batch_entries, check_batch_divides
 from zero_jax._collectives import reduce_copies
 from zero_jax._execution import Execution
 from zero_jax._mesh import Axes
-from zero_jax._placement import batch_entries, check_batch_divides
 from zero_jax._tracing import Call
 from zero_jax._trees import PyTree, is_key, is_variable
 
@@ -98,7 +98,7 @@ def accumulate(
         state = {i: _like(outputs.pop(o), state[i]) for o, i in replaces.items()}
         return (loss, sums, state), outputs
 
-    loss_dtype = program.jaxpr.out_avals[0].dtype  # type: ignore[attr-defined]
+    loss_dtype = program.result.leaves[0].value.dtype
     sum_dtype = jnp.float64 if loss_dtype == jnp.float64 else jnp.float32
     shares = _shares(execution, split, weight, inputs, batches).astype(sum_dtype)
     init = (

@@ -17,7 +17,16 @@ from zero_jax._norm import Total, plain_total, widen
 from zero_jax._padding import is_padded, pad_to, trim_to, unpad
 from zero_jax._skip_nonfinite import guard
 from zero_jax._state import MasterWeightsState, SkipNonfiniteState, ZeroState, record_sizes
-from zero_jax._trees import Leaf, Path, PyTree, flatten, is_array, is_inexact, strip_variables
+from zero_jax._trees import (
+    Leaf,
+    Path,
+    PyTree,
+    flatten,
+    flatten_arrays,
+    is_array,
+    is_inexact,
+    strip_variables,
+)
 
 
 class _Weight(NamedTuple):
@@ -37,7 +46,7 @@ class _ExtraArgs:
 
     @classmethod
     def split(cls, extra_args: dict[str, Any]) -> tuple["_ExtraArgs", list[Any]]:
-        leaves, treedef = jax.tree.flatten(extra_args)
+        leaves, treedef = flatten_arrays(extra_args)
         traced = [x if is_array(x) or isinstance(x, float) else None for x in leaves]
         static = tuple(x if t is None else None for x, t in zip(leaves, traced, strict=True))
         return cls(treedef, static), traced
@@ -73,7 +82,7 @@ class ShardedOptimizer:
 
         arrays = jax.jit(create, out_shardings=[layout.sharding for layout in layouts])(params)
         # Bare arrays, or nnx would shard the state by the metadata of the params' Variables.
-        return jax.tree.structure(strip_variables(abstract)).unflatten(arrays)
+        return jax.tree.unflatten(jax.tree.structure(strip_variables(abstract)), arrays)
 
     def update(
         self, grads: PyTree, state: ZeroState, params: PyTree = None, **extra_args: Any
@@ -99,7 +108,7 @@ class ShardedOptimizer:
         axes, abstract = self._axes, self._abstract_state(params)
         layouts = self._state_layouts(weights, abstract)
         check_state(state, abstract, layouts)
-        param_arrays, params_def = jax.tree.flatten(params)
+        param_arrays, params_def = flatten_arrays(params)
         arrays = axes.enter([*param_arrays, *jax.tree.leaves(state)])
         n = len(weights)
         pairs = zip(jax.tree.leaves(grads, is_leaf=is_padded), param_arrays, strict=True)
@@ -109,7 +118,7 @@ class ShardedOptimizer:
         def step(*arrays: jax.Array) -> list[jax.Array]:
             pairs = zip(arrays[n:], layouts, strict=True)
             trimmed = [axes.constrain(trim_to(x, at.shape), at.spec) for x, at in pairs]
-            current = jax.tree.structure(abstract).unflatten(trimmed)
+            current = jax.tree.unflatten(jax.tree.structure(abstract), trimmed)
             params = params_def.unflatten(arrays[:n])
             updates, new = self._step(weights, grads, current, params, extras.merge(traced))
             return [*updates, *_stored(new, layouts)]
@@ -120,7 +129,9 @@ class ShardedOptimizer:
             program = _matmuls.spread(jax.make_jaxpr(step)(*types), self._partitioner.by_shape)
             results = _streaming.run(program, arrays, _offloaded(weights, abstract, all_layouts))
         results = [layout.leave(x) for x, layout in zip(results, all_layouts, strict=True)]
-        return params_def.unflatten(results[:n]), jax.tree.structure(state).unflatten(results[n:])
+        return params_def.unflatten(results[:n]), jax.tree.unflatten(
+            jax.tree.structure(state), results[n:]
+        )
 
     def _step(
         self,
@@ -131,7 +142,7 @@ class ShardedOptimizer:
         extra_args: dict[str, Any],
     ) -> tuple[list[jax.Array], ZeroState]:
         """One update on arrays that are on the device, with the state at its true shapes."""
-        shards, treedef = jax.tree.flatten(_shards(params, weights))
+        shards, treedef = flatten_arrays(_shards(params, weights))
         # Widened here, so that the norm is taken of the very arrays that a clip receives.
         grads = [
             jnp.zeros_like(shard)
@@ -184,7 +195,7 @@ class ShardedOptimizer:
 
 def _shards(params: PyTree, weights: tuple[_Weight, ...]) -> PyTree:
     """Each device's share of the params, at their true shapes."""
-    leaves, treedef = jax.tree.flatten(params, is_leaf=is_padded)
+    leaves, treedef = flatten_arrays(params, is_leaf=is_padded)
     return treedef.unflatten(
         w.state.axes.constrain(w.state.axes.constrain(unpad(x), w.stored.spec), w.state.spec)
         for x, w in zip(leaves, weights, strict=True)
@@ -232,7 +243,7 @@ def _offloaded(
 
 
 def _flat(state: SkipNonfiniteState, sizes: jax.Array) -> ZeroState:
-    return ZeroState(*state.inner, *state[1:], sizes)
+    return ZeroState(**state._asdict() | state.inner._asdict(), sizes=sizes)
 
 
 def _nested(state: ZeroState) -> SkipNonfiniteState:

@@ -57,7 +57,7 @@ def reduce_dtype(value: Any) -> np.dtype:
 def min_size(value: Any) -> int:
     if not _is_integer(value) or value < 0:
         raise ValueError(
-            f"min_size must be a whole number of elements, got {value!r}. Use 0 to shard every leaf."
+            f"min_size must be a whole number of elements, got {value!r}. Use 0 to shard them all."
         )
     return int(value)
 

@@ -1,6 +1,7 @@
 """Puts params, state and batches on the mesh, and brings them back."""
 
 import functools
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -13,20 +14,20 @@ from jax.experimental import multihost_utils
 
 from zero_jax._jaxprs import bind, interpret
 from zero_jax._layout import Layout, Partitioner, Specs
-from zero_jax._mesh import Axes, Names, to_device
+from zero_jax._mesh import to_device
 from zero_jax._padding import Padded, is_padded, pad_to, unpad
 from zero_jax._state import without_padding
-from zero_jax._tracing import ArraysOf, Call, type_of
+from zero_jax._tracing import Call, type_of
 from zero_jax._trees import (
+    ArraysOf,
     Graphs,
     Leaf,
     PyTree,
     Role,
     flatten,
-    is_array,
-    is_key,
-    path_name,
-    plain_key,
+    is_floating,
+    is_number,
+    is_numeric,
 )
 
 # Weights that stay whole are worth a warning once they add this much to a device's share.
@@ -53,7 +54,7 @@ def specs(partitioner: Partitioner, params: PyTree) -> Specs:
 def shard(partitioner: Partitioner, tree: PyTree, dtype: Any) -> PyTree:
     graphs = Graphs(tree)
     pure = without_padding(graphs.pure, keep=functools.partial(_is_padded_for, partitioner))
-    arrays = ArraysOf(pure, _is_numeric)
+    arrays = ArraysOf(pure, is_numeric)
     plans = _plan(partitioner, arrays.leaves, dtype)
     placed = [_place(leaf, *plan) for leaf, plan in zip(arrays.leaves, plans, strict=True)]
     return graphs.merge(arrays.rebuild(placed))[0]
@@ -71,7 +72,7 @@ def init(
     def create(_: None, *args: Any, **kwargs: Any) -> PyTree:
         graphs = Graphs(fn(*args, **kwargs))
         # A `TrainState` starts its step at a Python zero, which would compile the step twice.
-        numbers = jax.tree.map(lambda x: jnp.asarray(x) if _is_number(x) else x, graphs.pure)
+        numbers = jax.tree.map(lambda x: jnp.asarray(x) if is_number(x) else x, graphs.pure)
         return graphs.merge(numbers)[0]
 
     program = call.trace(create, axes, [type_of(leaf) for leaf in call.leaves])
@@ -80,10 +81,10 @@ def init(
 
     def run(operands: list[Any]) -> tuple[list[Any], dict[int, Any]]:
         operands = operands if program.typed else axes.enter(operands)
-        with axes.user_mode() if program.typed else axes.auto_mode():
+        with axes.mode(program.typed):
             outputs = interpret(program.jaxpr, operands, bind)
         outputs = axes.enter(outputs) if program.typed else outputs
-        results = [_convert(x, *plan) for x, plan in zip(outputs, plans)]  # noqa: B905
+        results = [_convert(outputs[i], *plan) for i, plan in enumerate(plans)]
         changed = program.wanted[len(leaves) :]
         return results, {i: axes.leave(outputs[i], jax.P()) for i in changed}
 
@@ -92,27 +93,6 @@ def init(
     results, changed = jax.jit(run, out_shardings=shardings)(operands)
     boxed = [_boxed(x, leaf, plan[0]) for x, leaf, plan in zip(results, leaves, plans, strict=True)]
     return program.finish(dict(enumerate(boxed)) | changed)
-
-
-def shard_batch(axes: Axes, batch: PyTree) -> PyTree:
-    _refuse_lists(batch)
-    arrays = ArraysOf(batch, _is_numeric)
-    rows = [leaf.shape != () and not is_key(leaf.value) for leaf in arrays.leaves]
-    for leaf, has_rows in zip(arrays.leaves, rows, strict=True):
-        if has_rows:
-            check_batch_divides(leaf, axes, processes=_processes(axes, leaf.value))
-
-    def place(x: Any, has_rows: bool) -> jax.Array:
-        spec = axes.spec(batch_entries(x.ndim, axes)) if has_rows else jax.P()
-        if isinstance(x, jax.core.Tracer):
-            return axes.leave(axes.enter(x), spec)
-        if isinstance(x, jax.ShapeDtypeStruct):
-            return x.update(sharding=axes.sharding(spec))
-        if has_rows and _processes(axes, x) > 1:
-            return jax.make_array_from_process_local_data(axes.sharding(spec), np.asarray(x))
-        return jax.device_put(x, axes.sharding(spec))
-
-    return arrays.rebuild([place(x.value, r) for x, r in zip(arrays.leaves, rows, strict=True)])
 
 
 def unshard(tree: PyTree) -> PyTree:
@@ -134,65 +114,6 @@ def unshard(tree: PyTree) -> PyTree:
     return graphs.merge(without_padding(host))[0]
 
 
-def batch_entries(ndim: int, axes: Axes) -> list[Names]:
-    return list(axes.splits[:ndim])
-
-
-def check_batch_divides(
-    leaf: Leaf, axes: Axes, *, microbatches: int = 1, processes: int = 1
-) -> None:
-    for dim, names in enumerate(batch_entries(len(leaf.shape), axes)):
-        size = leaf.shape[dim] * (processes if dim == 0 else 1)
-        parts = axes.size(names) * (microbatches if dim == 0 else 1)
-        if size % parts == 0 and (size or dim):
-            continue
-        unit = "rows" if dim == 0 else "positions"
-        into = f" times {microbatches} micro-batches" if microbatches > 1 and dim == 0 else ""
-        raise ValueError(
-            f"The batch does not divide: {leaf.name!r} has {size} {unit} (shape {leaf.shape}), "
-            f"for {axes.size(names)} devices on the mesh axes {names}{into}. Use a positive "
-            f"multiple of {parts}, such as {(size // parts + 1) * parts}, padding and masking a "
-            "short batch."
-        )
-
-
-def _refuse_lists(batch: PyTree) -> None:
-    """To JAX a list of numbers is a tree of scalars, which every device would get in full."""
-
-    def is_rows(x: Any) -> bool:
-        return (
-            isinstance(x, list)
-            and bool(x)
-            and all(np.isscalar(y) and not isinstance(y, str) for y in jax.tree.leaves(x))
-        )
-
-    for keys, x in jax.tree.leaves_with_path(batch, is_leaf=is_rows):
-        if is_rows(x):
-            raise TypeError(
-                f"The batch's {path_name(tuple(map(plain_key, keys)))!r} is a Python list of "
-                "numbers. Make it an array with np.asarray."
-            )
-
-
-def _processes(axes: Axes, x: Any) -> int:
-    """How many processes each bring different rows of `x`."""
-    if not axes.mesh.is_multi_process or isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct):
-        return 1
-    if isinstance(x, jax.Array) and not x.is_fully_addressable:
-        return 1
-    return math.prod(axes.mesh.shape[n] // axes.mesh.local_mesh.shape[n] for n in axes.splits[0])
-
-
-def _is_number(x: Any) -> bool:
-    return type(x) in (int, float)
-
-
-def _is_numeric(x: Any) -> bool:
-    if isinstance(x, np.ndarray | np.generic):
-        return x.dtype.kind not in "OSU"
-    return is_array(x) or _is_number(x)
-
-
 def _is_padded_for(partitioner: Partitioner, sizes: Any) -> bool:
     """Whether a state's padding can stay: it cannot be read, or it was made for this mesh."""
     if isinstance(sizes, jax.core.Tracer | jax.ShapeDtypeStruct):
@@ -202,24 +123,23 @@ def _is_padded_for(partitioner: Partitioner, sizes: Any) -> bool:
 
 def _plan(partitioner: Partitioner, leaves: Sequence[Leaf], dtype: Any) -> list[tuple[Layout, Any]]:
     """Returns each leaf's layout and its new dtype, if any, before anything is moved."""
-    dtype_of = _dtype_rule(dtype)
-    weights = [leaf for leaf in leaves if leaf.role is not Role.OPTIMIZER]
-    owners = [
-        (_below_params(leaf.path), partitioner.state(leaf))
-        for leaf in weights
-        if leaf.role is Role.PARAM
+    dtypes = list(map(_dtype_rule(dtype), leaves))
+    state = [leaf for leaf in leaves if leaf.role is Role.OPTIMIZER]
+    params = [leaf for leaf in leaves if leaf.role is Role.PARAM]
+    # The optimizer knows the params by their paths within whatever holds both.
+    levels = zip(*(leaf.path for leaf in params), strict=False)
+    root = len(list(itertools.takewhile(lambda keys: len(set(keys)) == 1, levels)))
+    owners = [(leaf.path[root:], partitioner.state(leaf)) for leaf in params]
+    state_layouts = iter(partitioner.optimizer_state(state, owners))
+    layouts = [
+        next(state_layouts) if leaf.role is Role.OPTIMIZER else partitioner.stored(leaf)
+        for leaf in leaves
     ]
-    state = iter(
-        partitioner.optimizer_state([x for x in leaves if x.role is Role.OPTIMIZER], owners)
-    )
-    layouts = [next(state) if x.role is Role.OPTIMIZER else partitioner.stored(x) for x in leaves]
-    plans = [(layout, dtype_of(leaf)) for layout, leaf in zip(layouts, leaves, strict=True)]
-    _warn_about_layouts(partitioner, weights)
-    return plans
-
-
-def _below_params(path: tuple[Any, ...]) -> tuple[Any, ...]:
-    return path[len(path) - path[::-1].index("params") :] if "params" in path else path
+    weights = [leaf for leaf in leaves if leaf.role is not Role.OPTIMIZER]
+    for warning in (_hidden_sharding(partitioner, weights), _undivided(partitioner, weights)):
+        if warning:
+            warnings.warn(warning, stacklevel=4)
+    return list(zip(layouts, dtypes, strict=True))
 
 
 def _dtype_rule(dtype: Any) -> Callable[[Leaf], np.dtype | None]:
@@ -228,15 +148,11 @@ def _dtype_rule(dtype: Any) -> Callable[[Leaf], np.dtype | None]:
     roles = (Role.PARAM, Role.COLLECTION) if is_rule else (Role.PARAM,)
 
     def dtype_of(leaf: Leaf) -> np.dtype | None:
-        if leaf.role not in roles or not is_array(leaf.value):
+        if leaf.role not in roles or not is_floating(leaf.value):
             return None
-        if not jnp.issubdtype(leaf.value.dtype, jnp.floating):
-            return None
-        return (
-            _floating(dtype(leaf.path, leaf.for_rules), f"The dtype of {leaf.name!r}")
-            if is_rule
-            else fixed
-        )
+        if not is_rule:
+            return fixed
+        return _floating(dtype(leaf.path, leaf.for_rules), f"The dtype of {leaf.name!r}")
 
     return dtype_of
 
@@ -294,37 +210,36 @@ def _boxed(x: Any, leaf: Leaf, layout: Layout) -> Any:
     return x if layout.even or leaf.role is Role.OPTIMIZER else Padded(x, layout.shape)
 
 
-def _warn_about_layouts(partitioner: Partitioner, weights: Sequence[Leaf]) -> None:
-    axes = partitioner.axes
-    unseen = [
+def _hidden_sharding(partitioner: Partitioner, weights: Sequence[Leaf]) -> str | None:
+    auto = set(partitioner.axes.mesh.auto_axes)
+    hidden = [
         leaf.name
         for leaf in weights
         if partitioner.declared_spec(leaf) is None
-        and any(n in axes.mesh.auto_axes for ns in partitioner.state(leaf).model for n in ns)
+        and any(auto.intersection(names) for names in partitioner.state(leaf).model)
     ]
-    if unseen:
-        warnings.warn(
-            f"These weights are sharded over Auto axes of your own: {_some(unseen)}. They stay so, "
-            "but code under `jit` cannot see that, and will gather them over those axes. Describe "
-            "their sharding with Zero(model_specs=...).",
-            stacklevel=5,
-        )
-    devices = axes.size(axes.shard)
-    whole = [
-        x
-        for x in weights
-        if partitioner.stored(x).dim is None and partitioner.state(x).dim is not None
-    ]
-    excess = sum(math.prod(leaf.shape) for leaf in whole) * (devices - 1)
-    if partitioner.stage == 3 and excess > _NOTICEABLE_EXCESS * sum(
-        math.prod(x.shape) for x in weights
-    ):
-        warnings.warn(
-            f"These weights stay whole on every device, since {devices} divides none of their "
-            f"dimensions: {_some([f'{leaf.name} {leaf.shape}' for leaf in whole])}. Their optimizer "
-            "state is still sharded. Pass Zero(pad=True) to shard them too.",
-            stacklevel=5,
-        )
+    if not hidden:
+        return None
+    return (
+        f"These weights are sharded over Auto axes of your own: {_some(hidden)}. They stay so, "
+        "but code under `jit` cannot see that, and will gather them over those axes. Describe "
+        "their sharding with Zero(model_specs=...)."
+    )
+
+
+def _undivided(partitioner: Partitioner, weights: Sequence[Leaf]) -> str | None:
+    def size(leaves: Sequence[Leaf]) -> int:
+        return sum(math.prod(leaf.shape) for leaf in leaves)
+
+    devices = partitioner.axes.size(partitioner.axes.shard)
+    whole = [x for x in weights if partitioner.stored(x).dim != partitioner.state(x).dim]
+    if partitioner.stage < 3 or size(whole) * (devices - 1) <= _NOTICEABLE_EXCESS * size(weights):
+        return None
+    return (
+        f"These weights stay whole on every device, since {devices} divides none of their "
+        f"dimensions: {_some([f'{leaf.name} {leaf.shape}' for leaf in whole])}. Their optimizer "
+        "state is still sharded. Pass Zero(pad=True) to shard them too."
+    )
 
 
 def _some(names: Sequence[str]) -> str:

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
-from zero_jax._jaxprs import ELEMENTWISE, Op, bind, shape_of, source_of
+from zero_jax._jaxprs import ELEMENTWISE, Op, aval_of, bind, shape_of, source_of
 from zero_jax._layout import Layout
 from zero_jax._mesh import is_on_host, to_device, to_host
 
@@ -153,7 +153,7 @@ class _Program:
         }
         spare = [x for x in roots if x not in self.owners and not _is_scalar(x)]
         for result in results:
-            fitting = [x for x in spare if x.aval.dtype == result.aval.dtype]  # type: ignore[attr-defined]
+            fitting = [x for x in spare if aval_of(x).dtype == aval_of(result).dtype]
             if result not in targets and fitting:
                 targets[result] = spare.pop(spare.index(fitting[0]))
         roots = list(dict.fromkeys([*roots, *targets.values()]))
@@ -180,7 +180,9 @@ class _Program:
         def local(*arrays: Any) -> list[Any]:
             shape = _local_shape(layout)
             buffers = [
-                arrays[roots.index(targets[r])] if r in targets else jnp.zeros(shape, r.aval.dtype)  # type: ignore[attr-defined]
+                arrays[roots.index(targets[r])]
+                if r in targets
+                else jnp.zeros(shape, aval_of(r).dtype)
                 for r in results
             ]
             return lax.fori_loop(

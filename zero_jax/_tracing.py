@@ -11,24 +11,10 @@ from flax import nnx
 from jax.extend.core import ClosedJaxpr
 
 from zero_jax import _compat
-from zero_jax._jaxprs import forwarded
+from zero_jax._jaxprs import forwarded, shape_of
 from zero_jax._mesh import Axes
 from zero_jax._padding import is_padded
-from zero_jax._trees import Graphs, Leaf, PyTree, flatten, is_array
-
-
-class ArraysOf:
-    """The array leaves of a tree, apart from its structure and its other leaves."""
-
-    def __init__(self, tree: PyTree, is_traced: Callable[[Any], bool] = is_array):
-        self._all, self._treedef = flatten(tree)
-        self._positions = [i for i, leaf in enumerate(self._all) if is_traced(leaf.value)]
-        self.leaves = [self._all[i] for i in self._positions]
-
-    def rebuild(self, arrays: Sequence[Any]) -> PyTree:
-        replaced = dict(zip(self._positions, arrays, strict=True))
-        values = [replaced.get(i, leaf.value) for i, leaf in enumerate(self._all)]
-        return self._treedef.unflatten(values)
+from zero_jax._trees import ArraysOf, Graphs, Leaf, PyTree, is_array
 
 
 class Call:
@@ -64,7 +50,7 @@ class Call:
             if not axes.explicit or not _is_about_axis_types(error):
                 raise
         try:
-            with axes.user_mode():
+            with axes.mode(typed=True):
                 return self._trace(fn, types, typed=True)
         except Exception as error:
             error.add_note(
@@ -164,8 +150,8 @@ class Program:
         pairs = [
             pair for c in self.changes if c.inputs for pair in zip(c.outputs, c.inputs, strict=True)
         ]
-        outputs, inputs = self.jaxpr.out_avals, self.jaxpr.in_avals[len(self.consts) :]
-        return {o: i for o, i in pairs if outputs[o].shape == inputs[i].shape}  # type: ignore[attr-defined]
+        outputs, inputs = self.jaxpr.jaxpr.outvars, self.jaxpr.jaxpr.invars[len(self.consts) :]
+        return {o: i for o, i in pairs if shape_of(outputs[o]) == shape_of(inputs[i])}
 
     def finish(self, outputs: Mapping[int, Any]) -> PyTree:
         """Updates the caller's nnx objects, and returns what the function returned."""

@@ -12,6 +12,7 @@ from flax import nnx
 from zero_jax import _microbatches
 from zero_jax._execution import Execution
 from zero_jax._layout import Partitioner
+from zero_jax._padding import is_padded
 from zero_jax._selection import select
 from zero_jax._tracing import Call
 from zero_jax._trees import PyTree, plain_key
@@ -108,7 +109,6 @@ def _gradient_tree(params: PyTree, call: Call, grads: list[Any], chosen: Sequenc
     tree = call.weights.rebuild(grads)
     paths = {call.weights.leaves[i].path for i in chosen}
     prefixes = {path[:end] for path in paths for end in range(len(path) + 1)}
-    pairs, treedef = jax.tree.flatten_with_path(params, is_leaf=_is_module)
 
     def part(keys: Any, original: Any, gradient: Any) -> Any:
         if not _is_module(original):
@@ -116,10 +116,9 @@ def _gradient_tree(params: PyTree, call: Call, grads: list[Any], chosen: Sequenc
         root = tuple(map(plain_key, keys))
         return nnx.filter_state(gradient, lambda path, _: (*root, *path) in prefixes)
 
-    if not any(_is_module(original) for _, original in pairs):
-        return tree
-    parts = zip(pairs, treedef.flatten_up_to(tree), strict=True)
-    return treedef.unflatten([part(keys, original, g) for (keys, original), g in parts])
+    return jax.tree.map_with_path(
+        part, params, tree, is_leaf=lambda x: _is_module(x) or is_padded(x)
+    )
 
 
 def _is_module(x: Any) -> bool:

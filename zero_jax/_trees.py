@@ -2,7 +2,7 @@
 
 import dataclasses
 import enum
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -64,8 +64,22 @@ def is_array(x: Any) -> bool:
     return isinstance(x, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct) or is_padded(x)
 
 
+def is_number(x: Any) -> bool:
+    return type(x) in (int, float)
+
+
+def is_numeric(x: Any) -> bool:
+    if isinstance(x, np.ndarray | np.generic):
+        return x.dtype.kind not in "OSU"
+    return is_array(x) or is_number(x)
+
+
 def is_inexact(x: Any) -> bool:
     return is_array(x) and jnp.issubdtype(x.dtype, jnp.inexact)
+
+
+def is_floating(x: Any) -> bool:
+    return is_array(x) and jnp.issubdtype(x.dtype, jnp.floating)
 
 
 def is_key(x: Any) -> bool:
@@ -81,14 +95,19 @@ def is_variable(x: Any) -> bool:
 
 def children(node: PyTree) -> list[tuple[str | int, PyTree]] | None:
     """Returns a node's keys and children, or None for a leaf."""
-    pairs, treedef = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
-    if is_padded(node) or (treedef.num_nodes == 1 and treedef.num_leaves == 1):
+    pairs = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
+    if is_padded(node) or (pairs and pairs[0][1] is node):
         return None
     return [(plain_key(key), child) for (key,), child in pairs]
 
 
 def plain_key(key: Any) -> str | int:
     return next(getattr(key, name) for name in ("key", "name", "idx") if hasattr(key, name))
+
+
+def flatten_arrays(tree: PyTree, is_leaf: Any = None) -> tuple[list[Any], Any]:
+    """`jax.tree.flatten`, whose own annotation hides the structure's methods from type checkers."""
+    return jax.tree.flatten(tree, is_leaf=is_leaf)
 
 
 def flatten(tree: PyTree) -> tuple[list[Leaf], Any]:
@@ -151,6 +170,20 @@ def check_same_leaves(tree: PyTree, name: str, like: PyTree, like_name: str, fix
         raise ValueError(f"The trees of {name} and {like_name} do not match: {cause}. {fix}")
 
 
+class ArraysOf:
+    """The array leaves of a tree, apart from its structure and its other leaves."""
+
+    def __init__(self, tree: PyTree, is_traced: Callable[[Any], bool] = is_array):
+        self._all, self._treedef = flatten(tree)
+        self._positions = [i for i, leaf in enumerate(self._all) if is_traced(leaf.value)]
+        self.leaves = [self._all[i] for i in self._positions]
+
+    def rebuild(self, arrays: Sequence[Any]) -> PyTree:
+        replaced = dict(zip(self._positions, arrays, strict=True))
+        values = [replaced.get(i, leaf.value) for i, leaf in enumerate(self._all)]
+        return self._treedef.unflatten(values)
+
+
 class Graphs:
     """A tree whose nnx objects are replaced by their state, keeping shared references.
 
@@ -164,9 +197,7 @@ class Graphs:
         def is_object(x: Any) -> bool:
             return isinstance(x, nnx.Pytree | nnx.Variable) and not isinstance(x, nnx.Optimizer)
 
-        parts, self._treedef = jax.tree.flatten(
-            tree, is_leaf=lambda x: is_object(x) or is_padded(x)
-        )
+        parts, self._treedef = flatten_arrays(tree, is_leaf=lambda x: is_object(x) or is_padded(x))
         self._positions = [i for i, part in enumerate(parts) if is_object(part)]
         self.objects = [parts[i] for i in self._positions]
         self._graphdef, state = nnx.split(self.objects, graph=True)

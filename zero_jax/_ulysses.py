@@ -11,8 +11,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from zero_jax._mesh import Axes, Names
-from zero_jax._tracing import ArraysOf
-from zero_jax._trees import is_key
+from zero_jax._trees import ArraysOf, is_key
 
 _POSITIONS, _HEADS = 1, 2
 
@@ -75,13 +74,14 @@ def _check_heads(query: Any, key: Any, value: Any, devices: int) -> None:
     shapes = [tuple(x.shape) for x in (query, key, value)]
     if any(len(shape) != 4 for shape in shapes):
         raise ValueError(
-            f"ulysses needs a query, key and value of shape [batch, length, heads, size], got {shapes}."
+            f"ulysses needs a query, key and value of shape [batch, length, heads, size], got "
+            f"{shapes}."
         )
     heads, shared = query.shape[_HEADS], key.shape[_HEADS]
     if heads % devices:
         raise ValueError(
             f"ulysses cannot divide {heads} attention heads among the {devices} devices of the "
-            f"sequence axes. Use a multiple of {devices} heads, or sequence axes whose size divides "
+            f"sequence axes. Use a multiple of {devices} heads, or axes whose size divides "
             f"{heads}."
         )
     if heads % shared or value.shape[_HEADS] != shared:

@@ -10,7 +10,7 @@ import optax
 from jax.sharding import Mesh, PartitionSpec
 from jax.typing import DTypeLike
 
-from zero_jax import _options, _placement, _transforms, _ulysses
+from zero_jax import _batches, _options, _placement, _transforms, _ulysses
 from zero_jax._layout import Partitioner, Specs
 from zero_jax._loss_scale import DynamicLossScale
 from zero_jax._mesh import Axes, Names
@@ -138,7 +138,7 @@ class Zero:
     def init(
         self, fn: Callable[..., Any], /, *args: Any, dtype: DTypeRule = None, **kwargs: Any
     ) -> PyTree:
-        """Returns `zero.shard(fn(*args, **kwargs), dtype)`, with each device making only its shards.
+        """Returns `zero.shard(fn(*args, **kwargs), dtype)`, each device making only its shards.
 
         Args:
           fn: Makes the params: linen's `model.init`, or a function that builds an nnx module.
@@ -154,7 +154,7 @@ class Zero:
         Args:
           batch: A tree of arrays. With several processes, each passes its own rows.
         """
-        return _placement.shard_batch(self._axes, batch)
+        return _batches.shard_batch(self._axes, batch)
 
     def unshard(self, tree: PyTree) -> PyTree:
         """Returns a tree's arrays whole, as NumPy arrays with their true shapes."""

@@ -166,10 +166,11 @@ def _by_layer(interpreter: Interpreter, x: Any, aval: Any) -> tuple[Any, Callabl
         return x, lambda layer: layer
     reader = interpreter.reader
     if x.step.storage is None:
-        x = interpreter.as_weight(interpreter.settle(x, aval), [x])
+        x = reader.computed_weight(interpreter.settle(x, aval), [x])
     x = lazy.with_first_dim_whole(x, uneven=not reader.typed)
     storage, layout = x.step.storage, x.step.storage.layout
-    if x.step.op is None:
+    # A TPU cannot slice a matrix of host memory by rows, so a stack of vectors is fetched at once.
+    if x.step.op is None and len(x.step.shape) > 2:
         value, handle = x.operands  # Any cast or fetch from the host can wait for its layer.
     else:
         recipe, arrays = Recipe.of([x])

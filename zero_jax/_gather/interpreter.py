@@ -18,7 +18,7 @@ from zero_jax._gather.lazy import Recipe, is_lazy
 from zero_jax._gather.lifetime import Lifetime, in_step
 from zero_jax._gather.reader import Form, Reader
 from zero_jax._gather.shard_maps import bind_widened
-from zero_jax._jaxprs import ELEMENTWISE, Op, bind, callee, interpret, shape_of, source_of
+from zero_jax._jaxprs import ELEMENTWISE, Op, aval_of, bind, callee, interpret, shape_of, source_of
 
 # Only operations whose derivative is linear in the gradient may be deferred, since each device
 # differentiates them with its own part of it. A `custom_vjp` need not be.
@@ -93,18 +93,18 @@ class Interpreter:
         ]
 
     def _use(self, eqn: JaxprEqn, operands: list[Any], dims: list[BatchDims]) -> Value:
-        axes, (known,), aval = self.reader.axes, batch.through(eqn, dims), eqn.outvars[0].aval
+        axes, (known,), aval = self.reader.axes, batch.through(eqn, dims), aval_of(eqn.outvars[0])
         chosen = use.choose_dims(eqn, operands, known, axes)
         result = use.cut(shape_of(eqn.outvars[0]), chosen, axes)
-        spec = aval.sharding.spec if self.reader.typed else jax.P()  # type: ignore[attr-defined]
+        spec = aval.sharding.spec if self.reader.typed else jax.P()
         plan = use.Use(Op.of(eqn), use.operand_cuts(eqn, result), result, spec, self.lifetime)
         if eqn.primitive.name == "dot_general":
-            widest = max((var.aval.dtype for var in eqn.invars), key=lambda d: d.itemsize)  # type: ignore[attr-defined]
+            widest = max((aval_of(var).dtype for var in eqn.invars), key=lambda d: d.itemsize)
             operands = [_widened(x, widest) for x in operands]
-        if lazy.matrices(operands) and any(
-            isinstance(x, jax.core.Tracer) for x in _closed_over(operands)
-        ):
-            operands = in_step(operands)  # The compiler sums their gradients, from whole ones.
+        # The compiler sums the gradients of these, and holds a whole gradient until it does.
+        unsummed = [x for x in _closed_over(operands) if isinstance(x, jax.core.Tracer)]
+        if unsummed and lazy.matrices(operands):
+            operands = in_step(operands)
         return Value(use.run(self.reader, plan, operands), chosen | known)
 
     def _weight_only(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
@@ -112,22 +112,13 @@ class Interpreter:
             results = lazy.derive(eqn, operands, uneven=not self.reader.typed)
             if all(map(_is_cheap, results)):
                 return results
-        results = self._unknown(eqn, operands, Form.SHARDS)
+        arrays = self._unknown(eqn, operands, Form.SHARDS)
         if eqn.primitive.name in REDUCTIONS:
-            return results
-        return [self.as_weight(x, operands) if jnp.ndim(x) else x for x in results]
-
-    def as_weight(self, x: jax.Array, sources: Sequence[Any]) -> lazy.Lazy:
-        """Treats an array that was computed from weights as a weight of its own."""
-        storage = self.reader.storage_like(x, sources)
-        x = self.reader.place(
-            self.reader.axes.enter(x) if self.reader.typed else x, storage.value_layout.spec
-        )
-        return self.reader.weight(x, storage)
+            return arrays
+        return [self.reader.computed_weight(x, operands) if x.ndim else x for x in arrays]
 
     def _unknown(self, eqn: JaxprEqn, operands: list[Any], form: Form) -> list[Any]:
         """Runs an equation as it was traced, and leaves its gradient's sum to the compiler."""
-
         run = bind
         if eqn.primitive.name == "shard_map":
             run, operands = bind_widened, [_widened(x, self.reader.reduce_dtype) for x in operands]

@@ -18,7 +18,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn, primitives
 
 from zero_jax._gather.dimensions import MOVEMENT, dimension_map
-from zero_jax._jaxprs import Op, shape_of
+from zero_jax._jaxprs import Op, aval_of, shape_of
 from zero_jax._layout import Layout
 from zero_jax._mesh import Names
 
@@ -115,7 +115,7 @@ def derive(eqn: JaxprEqn, operands: Sequence[Any], *, uneven: bool) -> list[Lazy
         operands = [with_first_dim_whole(first, uneven=uneven), *operands[1:]]
     return [
         Lazy(
-            Step(shape_of(var), var.aval.dtype, _view(eqn, operands, i), Op.of(eqn), i),  # type: ignore[attr-defined]
+            Step(shape_of(var), aval_of(var).dtype, _view(eqn, operands, i), Op.of(eqn), i),
             tuple(operands),
         )
         for i, var in enumerate(eqn.outvars)

@@ -156,6 +156,6 @@ def _join_primals(arrays: list[Any]) -> list[Any]:
     return lax.optimization_barrier(arrays)
 
 
-_join_primals.defjvp(
-    lambda primals, tangents: (_join_primals(*primals), *tangents), symbolic_zeros=True
-)
+@functools.partial(_join_primals.defjvp, symbolic_zeros=True)
+def _join_primals_jvp(primals: tuple[list[Any]], tangents: tuple[list[Any]]) -> tuple[Any, Any]:
+    return _join_primals(*primals), tangents[0]

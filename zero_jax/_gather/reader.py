@@ -43,6 +43,10 @@ class Reader:
     def grad_dtype(self, dtype: np.dtype) -> np.dtype:
         return self.reduce_dtype if jnp.issubdtype(dtype, jnp.floating) else dtype
 
+    def untyped(self, x: Any) -> Any:
+        """Brings an array of the surrounding program into Auto mode."""
+        return self.axes.enter(x) if self.typed else x
+
     def place(self, x: jax.Array, spec: PartitionSpec) -> jax.Array:
         """Lays out an Auto-mode array for the surrounding program."""
         return self.axes.leave(x, spec) if self.typed else self.axes.constrain(x, spec)
@@ -131,14 +135,15 @@ class Reader:
         value, handle = self.in_auto_mode(gather_once, arrays, specs)
         return stored(value, handle, held, node.step.dtype)
 
-    def storage_like(self, x: jax.Array, sources: Sequence[Any]) -> Storage:
-        """Chooses a storage for an array computed from the weights in `sources`."""
+    def computed_weight(self, x: jax.Array, sources: Sequence[Any]) -> Lazy:
+        """Treats an array that was computed from the weights in `sources` as a weight itself."""
         known = [node.step.storage for node in views(sources) if node.step.storage]
         layout = Layout(self.axes, x.shape, ((),) * x.ndim)
         if any(storage.layout.dim is not None for storage in known):
             layout = layout.sharded().unpadded()
         layout = next((s.layout for s in known if s.layout.shape == x.shape), layout)
-        return Storage(layout, x.dtype, whole=all(storage.whole for storage in known))
+        storage = Storage(layout, x.dtype, whole=all(storage.whole for storage in known))
+        return self.weight(self.place(self.untyped(x), storage.value_layout.spec), storage)
 
 
 def handle_spec(storage: Storage) -> PartitionSpec:

@@ -5,6 +5,7 @@ as an embedding that the first and last stages of a pipeline share, goes in wide
 again only by the operations that compute with it.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,7 +24,7 @@ def bind_widened(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
     """Runs a `shard_map` equation on operands that may be wider than it was traced for."""
     body = _compat.closed(eqn.params["jaxpr"])
     with eqn.ctx.manager:
-        return jax.shard_map(
+        results = jax.shard_map(
             lambda *args: tuple(_run(body, args)),
             mesh=eqn.params["mesh"],
             in_specs=tuple(eqn.params["in_specs"]),
@@ -31,6 +32,7 @@ def bind_widened(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
             axis_names=_compat.manual_axes(eqn),
             check_vma=eqn.params["check_vma"],
         )(*operands)
+    return list(results)
 
 
 def _run(body: ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
@@ -41,12 +43,10 @@ def _step(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
     name, avals = eqn.primitive.name, [var.aval for var in eqn.invars]
     if name in _KEEPS_WIDE or not any(map(_is_wide, operands, avals)):
         return bind(eqn, operands)
-    if name == "remat2":
-        return jax.checkpoint(lambda *xs: _run(callee(eqn), xs), policy=eqn.params["policy"])(
-            *operands
-        )  # type: ignore[arg-type]
     if (body := callee(eqn)) is not None:
-        return interpret(body, operands, _step)
+        if name != "remat2":
+            return interpret(body, operands, _step)
+        return jax.checkpoint(functools.partial(_run, body), policy=eqn.params["policy"])(operands)
     if name == "cond":
         branches = tuple(_retraced(branch, operands[1:]) for branch in eqn.params["branches"])
         return bind(eqn.replace(params=eqn.params | {"branches": branches}), operands)
@@ -61,7 +61,7 @@ def _step(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
 
 def _retraced(body: ClosedJaxpr, operands: Sequence[Any]) -> ClosedJaxpr:
     types = [
-        aval.update(dtype=x.dtype) if _is_wide(x, aval) else aval  # type: ignore[attr-defined]
+        aval.update(dtype=x.dtype) if _is_wide(x, aval) else aval
         for x, aval in zip(operands, body.in_avals, strict=True)
     ]
     return jax.make_jaxpr(lambda *args: _run(body, args))(*types)
