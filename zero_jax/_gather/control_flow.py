@@ -171,7 +171,7 @@ def _by_layer(interpreter: Interpreter, x: Any, aval: Any) -> tuple[Any, Callabl
     storage, layout = x.step.storage, x.step.storage.layout
     # A TPU cannot slice a matrix of host memory by rows, so a stack of vectors is fetched at once.
     if x.step.op is None and len(x.step.shape) > 2:
-        value, handle = x.operands  # Any cast or fetch from the host can wait for its layer.
+        value, handle = x.operands[:2]  # Any cast or fetch from the host can wait for its layer.
     else:
         recipe, arrays = Recipe.of([x])
         specs = [storage.value_layout.spec, handle_spec(storage)]
@@ -183,7 +183,8 @@ def _by_layer(interpreter: Interpreter, x: Any, aval: Any) -> tuple[Any, Callabl
     dim = None if layout.dim is None else layout.dim - 1
     layout = dataclasses.replace(layout, shape=layout.shape[1:], model=layout.model[1:], dim=dim)
     layer = dataclasses.replace(storage, layout=layout)
-    return (value, handle), lambda pair: lazy.stored(pair[0], pair[1], layer, x.step.dtype)
+    stacks = (value, handle, *_compat.bits_to_scan(value, reader.axes.on_cpu))
+    return stacks, lambda arrays: Lazy(lazy.Step(layout.shape, x.step.dtype, layer), arrays)
 
 
 def _held(body: ClosedJaxpr, operands: Sequence[Any]) -> dict[int, Any]:

@@ -58,7 +58,11 @@ class Step(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Lazy:
-    """A node of an expression. Its operands are lazy values or arrays, or (value, handle)."""
+    """A node of an expression.
+
+    Its operands are lazy values or arrays. Those of a stored weight are its value and its handle,
+    and perhaps the value's bits (see `_compat.bits_to_scan`).
+    """
 
     step: Step
     operands: tuple[Any, ...]

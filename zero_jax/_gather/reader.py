@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
+from zero_jax import _compat
 from zero_jax._collectives import copies_shape, copies_spec, gather, reduce_copies
 from zero_jax._gather.lazy import Lazy, Recipe, Storage, is_lazy, stored, views
 from zero_jax._layout import Layout
@@ -95,7 +96,8 @@ class Reader:
         step, storage = view.step, view.step.storage
         assert storage
         if step.op is None:
-            value, handle = view.operands
+            value, handle, *bits = view.operands
+            value = _compat.from_bits(value, *bits) if bits else value
             # Constrained first, or the compiler may cast after a gather of its own.
             value = self.axes.constrain(to_device(value), storage.value_layout.spec).astype(
                 storage.wire
