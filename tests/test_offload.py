@@ -23,7 +23,7 @@ OPTIMIZERS = {"adamw": optax.adamw(0.01), "sgd": optax.sgd(0.1, 0.9), "lamb": op
 
 def loss(p, batch):
     x = p["table"][batch["ids"]] * batch["scale"] + p["bias"]
-    x, _ = jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, p["stack"])
+    x, _ = jax.lax.scan(jax.checkpoint(lambda x, w: (jnp.tanh(x @ w), None)), x, p["stack"])
     return jnp.mean(jnp.sin(x[:, :17] @ p["odd"])) * p["gain"]
 
 

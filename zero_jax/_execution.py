@@ -112,13 +112,16 @@ class Execution:
         """
         storages = [dataclasses.replace(s, partial=partial) for s in self.storages]
 
+        # One barrier for all the weights would fetch them all, so offloaded ones get one each.
+        offloaded = self.partitioner.offload == "all"
+
         def evaluate(handles: dict[int, jax.Array]) -> tuple[jax.Array, dict[int, Any]]:
             lazy = {*self._lazy, *handles}
             weights = {i: stored(inputs[i], handles.get(i), storages[i]) for i in lazy}
-            if varying:
+            if varying and not offloaded:
                 tied = {i: inputs[i] for i in varying} | weights
                 weights = dict(zip(tied, after_the_rest(list(tied.values())), strict=True))
-            outputs = self._evaluate(weights, inputs, consts)
+            outputs = self._evaluate(weights, inputs, consts, tied=bool(varying) and offloaded)
             return outputs[0], outputs
 
         handles = {i: self.reader.blank_handle(storages[i]) for i in chosen}
@@ -132,9 +135,9 @@ class Execution:
         return [i for i, leaf in enumerate(leaves) if leaf.role is not Role.BUFFER]
 
     def _evaluate(
-        self, weights: Mapping[int, Any], inputs: list[Any], consts: list[Any]
+        self, weights: Mapping[int, Any], inputs: list[Any], consts: list[Any], tied: bool = False
     ) -> dict[int, Any]:
-        interpreter, jaxpr = Interpreter(self.reader), self.program.jaxpr
+        interpreter, jaxpr = Interpreter(self.reader).within(tied=tied), self.program.jaxpr
         args = [weights.get(i, x) for i, x in enumerate(inputs)]
         values = interpreter.run(jaxpr, consts + args, self.batch_dims)
         return {

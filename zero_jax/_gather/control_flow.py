@@ -21,6 +21,7 @@ from zero_jax._gather.lazy import Lazy, Recipe, is_lazy
 from zero_jax._gather.lifetime import after_the_rest, checkpointed, in_step
 from zero_jax._gather.reader import handle_spec
 from zero_jax._jaxprs import callee, forwarded, forwarded_by_scan, shape_of
+from zero_jax._mesh import is_on_host
 
 if TYPE_CHECKING:
     from zero_jax._gather.interpreter import Interpreter
@@ -49,7 +50,8 @@ def _remat(
     # Any other policy might save a gathered weight, so each use then gathers again for itself.
     saves_nothing = policy in (None, jax.checkpoint_policies.nothing_saveable)
     holds = saves_nothing and len(_held(body, operands)) == sum(map(is_lazy, operands))
-    inner = interpreter.within(regather=not holds)
+    offloaded = any(map(is_on_host, Recipe.of(operands)[1]))
+    inner = interpreter.within(regather=not holds, tied=offloaded or interpreter.lifetime.tied)
     repeats = _repeated_weights(forwarded(body), operands)
 
     def compute(*operands: Any) -> list[Any]:
@@ -70,7 +72,7 @@ def _scan(
     fixed = {*range(n_consts), *(n_consts + i for i in repeats if i < n_carry)}
     held = _held(body, [x if i in fixed else None for i, x in enumerate(operands)])
     stays = any(is_lazy(operands[i]) and i not in held for i in fixed)
-    inner = interpreter.within(regather=True, in_loop=stays or interpreter.lifetime.in_loop)
+    inner = interpreter.within(regather=True, tied=stays or interpreter.lifetime.tied)
 
     def compute(*operands: Any) -> list[Any]:
         hoisted = _hoist(interpreter, operands, held)

@@ -2,6 +2,9 @@
 
 JAX saves whatever the backward pass needs, the compiler merges two equal gathers, and both move a
 loop's constant work out of the loop. Each would leave the whole model in memory.
+
+Host arrays never share a barrier with device arrays, since the TPU compiler may then refuse the
+program.
 """
 
 import functools
@@ -16,6 +19,7 @@ from jax.extend.core import Primitive
 from jax.interpreters.ad import zeros_like_aval
 
 from zero_jax._gather.lazy import Recipe, is_lazy, matrices
+from zero_jax._mesh import is_on_host, to_device
 from zero_jax._trees import is_inexact
 
 Consumer = Callable[..., list[Any]]
@@ -27,17 +31,18 @@ class Lifetime(NamedTuple):
     Attributes:
       regather: Whether the backward pass gathers again. False within a `remat` of one layer, whose
         recomputation has just gathered.
-      in_loop: Whether weights are constants of a loop, so that their gathers must be held in it.
+      tied: Whether each gather waits for its consumer's activations. That holds it inside a loop
+        or a recomputation that no other barrier does.
     """
 
     regather: bool = True
-    in_loop: bool = False
+    tied: bool = False
 
     def call(self, fn: Consumer, operands: Sequence[Any]) -> list[Any]:
         """Calls a consumer of lazy weights."""
 
         def consume(*operands: Any) -> list[Any]:
-            return fn(*(after_the_rest(operands) if self.in_loop else operands))
+            return fn(*(after_the_rest(operands) if self.tied else operands))
 
         # A vector is smaller than any activation that it meets, so keeping it beats a gather.
         if self.regather and matrices(operands):
@@ -71,7 +76,7 @@ def _regathering(fn: Consumer, operands: Sequence[Any]) -> list[Any]:
         varied = [i for i, flag in enumerate(residuals[2]) if flag.shape[1]]
         given = {i: x for i, x in enumerate(cotangents) if not isinstance(x, SymbolicZero)}
         given = {i: x for i, x in given.items() if is_inexact(x)}
-        shards = {i: x for i, x in saved.items() if recipe.sharded[i]}
+        shards = {i: _fetched_anew(x) for i, x in saved.items() if recipe.sharded[i]}
         if shards:
             shards, given = lax.optimization_barrier((shards, given))
         inputs = saved | shards | {i: zeros_like_aval(handles[i]) for i in varied if i in handles}
@@ -87,6 +92,11 @@ def _regathering(fn: Consumer, operands: Sequence[Any]) -> list[Any]:
     call = jax.custom_vjp(lambda *arrays: run(dict(enumerate(arrays))))
     call.defvjp(forward, backward, symbolic_zeros=True)
     return call(*arrays)
+
+
+def _fetched_anew(shard: jax.Array) -> jax.Array:
+    """Fetches an offloaded shard in a way that is not merged with the forward pass's fetch."""
+    return to_device(lax.optimization_barrier(shard)) if is_on_host(shard) else shard
 
 
 def _inputs(saved: dict[int, Any], handles: dict[int, Any], flags: list[Any]) -> dict[int, Any]:
@@ -108,10 +118,13 @@ def checkpointed(
         is_weight = primitive.name in ("custom_vjp_call", "reshard", "sharding_constraint")
         return not is_weight and policy is not None and policy(primitive, *avals, **params)
 
+    barrier: Any = prevent_cse or any(recipe.sharded)
+    if barrier and any(map(is_on_host, arrays)):
+        barrier = tuple(not is_on_host(x) for x in arrays)
     return jax.checkpoint(
         lambda *arrays: fn(*recipe.build(arrays)),
         policy=None if policy is None else without_weights,
-        prevent_cse=prevent_cse or any(recipe.sharded),
+        prevent_cse=barrier,
     )(*arrays)
 
 
@@ -124,7 +137,7 @@ def after_the_rest(operands: Sequence[Any]) -> list[Any]:
     if not any(recipe.sharded):
         return list(operands)
     plain = {id(x) for x in operands if not is_lazy(x)}
-    tied = {i: x for i, x in enumerate(arrays) if recipe.sharded[i] or id(x) in plain}
+    tied = {i: to_device(x) for i, x in enumerate(arrays) if recipe.sharded[i] or id(x) in plain}
     tied = dict(zip(tied, _join_primals(list(tied.values())), strict=True))
     return recipe.build([tied.get(i, x) for i, x in enumerate(arrays)])
 
