@@ -57,6 +57,8 @@ def read(path: pathlib.Path, encoding: str | None = None) -> str:
         )
     # A byte-order mark can also be in the middle of files that were joined; ^Z ends DOS files.
     text = re.sub(r"\r+\n|\r", "\n", text.replace("\ufeff", "").removesuffix("\x1a"))
+    # Differences that a reader cannot see would be different characters to the model.
+    text = re.sub(r"[ \t]+$", "", text.replace("\xa0", " "), flags=re.MULTILINE)
     return unicodedata.normalize("NFC", text).strip("\n") + "\n"
 
 

@@ -45,6 +45,7 @@ def test_the_default_text_is_prose_without_repeats():
         (TEXT.replace("\n", "\r").encode(), None),
         (unicodedata.normalize("NFD", TEXT).encode(), None),
         (TEXT.strip().encode(), None),
+        (TEXT.replace(" ", "\xa0").replace("\n", " \n").encode(), None),
         (TEXT.encode("cp1252"), "cp1252"),
     ],
 )

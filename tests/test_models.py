@@ -17,20 +17,17 @@ from zero_jax import Zero
 STEPS = 3
 
 
-def sgd(clip):
+def sgd(zero):
     # SGD shows a wrongly scaled gradient, which Adam would hide.
-    return optax.chain(clip(1.0), optax.sgd(0.3, momentum=0.9))
+    clip = (zero_jax if zero else optax).clip_by_global_norm(1.0)
+    tx = optax.chain(clip, optax.sgd(0.3, momentum=0.9))
+    return zero.optimizer(tx) if zero else tx
 
 
 def train_linen(task, zero=None):
     """Returns the losses, the first gradients, and the last params and statistics."""
     variables = zero.init(task.init) if zero else jax.jit(task.init)()
-    tx = (
-        zero.optimizer(sgd(zero_jax.clip_by_global_norm))
-        if zero
-        else sgd(optax.clip_by_global_norm)
-    )
-    state = TrainState.create(apply_fn=None, params=variables.pop("params"), tx=tx)
+    state = TrainState.create(apply_fn=None, params=variables.pop("params"), tx=sgd(zero))
     carry = zero.shard((state, variables)) if zero else (state, variables)
     grad_fn = (zero or jax).value_and_grad(task.loss, has_aux=True)
 
@@ -54,12 +51,7 @@ def train_linen(task, zero=None):
 
 def train_nnx(task, zero=None):
     model = zero.init(task.init) if zero else nnx.jit(task.init)()
-    tx = (
-        zero.optimizer(sgd(zero_jax.clip_by_global_norm))
-        if zero
-        else sgd(optax.clip_by_global_norm)
-    )
-    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+    optimizer = nnx.Optimizer(model, sgd(zero), wrt=nnx.Param)
     optimizer = zero.shard(optimizer) if zero else optimizer
     traces = []
 

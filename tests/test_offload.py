@@ -97,3 +97,17 @@ def test_params_are_born_on_the_host_and_state_returns_there():
         params, jnp.ones((8, 16))
     )
     np.testing.assert_array_equal(grads["w"], 8)
+
+
+def test_streamed_masters_notice_loaded_weights():
+    zero = Zero(2, offload="optimizer")
+    tx = zero.optimizer(optax.sgd(0.1))
+    state, loaded = (
+        tx.init(zero.shard(PARAMS["stack"], jnp.bfloat16)),
+        zero.shard(np.full((4, 256, 256), 9, jnp.bfloat16)),
+    )
+    compiled = jax.jit(tx.update).lower(loaded, state, loaded).compile()
+    assert " while(" in compiled.as_text()
+    _, state = compiled(loaded, state, loaded)
+    assert metrics(state).resynced == loaded.size
+    np.testing.assert_allclose(state.master, 8.1, rtol=1e-6)

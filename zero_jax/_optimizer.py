@@ -159,7 +159,9 @@ class ShardedOptimizer:
         return [_update_for(*leaf) for leaf in leaves], _flat(new, state.sizes)
 
     def _parts(self, total: Total = plain_total) -> optax.GradientTransformationExtraArgs:
-        return guard(with_masters(self._tx, total), self._loss_scale, total)
+        # Plain sums can be taken slice by slice, as offloaded masters pass through the device.
+        count = plain_total if self._partitioner.offload else total
+        return guard(with_masters(self._tx, count), self._loss_scale, total)
 
     def _init(self, params: PyTree) -> ZeroState:
         state = self._parts().init(params)

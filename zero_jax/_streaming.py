@@ -66,7 +66,8 @@ def run(closed: ClosedJaxpr, args: Sequence[Any], groups: Sequence[Group]) -> li
             env.update(program.stream(index, group, slicing, env))
             streamed.add(index)
     for eqn in jaxpr.eqns:
-        if _owners_of(eqn, owners) and not any(owners[var] in streamed for var in eqn.outvars):
+        done = any(var in env or owners[var] in streamed for var in eqn.outvars)
+        if not done and _owners_of(eqn, owners):
             evaluate(eqn)
     on_host = {i for group in groups for i in group.outputs}
     return [(to_host if i in on_host else to_device)(read(x)) for i, x in enumerate(jaxpr.outvars)]
@@ -91,6 +92,10 @@ def _is_elementwise(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name not in ELEMENTWISE and eqn.primitive.name != "sharding_constraint":
         return False
     return all(shape_of(x) == shape_of(eqn.outvars[0]) or _is_scalar(x) for x in eqn.invars)
+
+
+def _is_total(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name == "reduce_sum" and shape_of(eqn.outvars[0]) == ()
 
 
 def _is_scalar(atom: Var | Literal) -> bool:
@@ -121,21 +126,20 @@ class _Program:
     def __init__(self, closed: ClosedJaxpr, owners: dict[Var, int | None]):
         self.jaxpr, self.owners = closed.jaxpr, owners
         self.producers = {var: eqn for eqn in self.jaxpr.eqns for var in eqn.outvars}
-        # Values that something other than an elementwise equation of their own group reads.
+        # Values that something reads other than a total or their group's elementwise equations.
         self.escaping = {
             x
             for eqn in self.jaxpr.eqns
             for x in eqn.invars
             if isinstance(x, Var) and x in owners
-            if not eqn.outvars or owners[eqn.outvars[0]] is None
+            if not eqn.outvars or (owners[eqn.outvars[0]] is None and not _is_total(eqn))
         }
 
     def is_elementwise_for(self, index: int, group: Group) -> bool:
         outputs = [self.jaxpr.outvars[i] for i in group.outputs]
         return not any(self.jaxpr.invars[i] in self.escaping for i in group.inputs) and all(
-            x in self.producers and self.owners.get(x) == index
+            isinstance(x, Var) and x in self.producers and self.owners.get(x) == index
             for x in outputs
-            if isinstance(x, Var)
         )
 
     def stream(
@@ -145,53 +149,63 @@ class _Program:
         jaxpr, layout, (dim, length) = self.jaxpr, group.layout, slicing
         needed = self.escaping | {x for x in jaxpr.outvars if isinstance(x, Var)}
         results = [x for x in self.producers if x in needed and self.owners.get(x) == index]
-        equations, roots = self._equations_for(results)
-
-        # Each result overwrites an array that the loop has finished reading, if one fits.
-        targets = {
-            jaxpr.outvars[o]: jaxpr.invars[i] for o, i in group.outputs.items() if i is not None
+        totals: dict[Var, Any] = {
+            eqn.outvars[0]: eqn.invars[0]
+            for eqn in jaxpr.eqns
+            if _is_total(eqn) and _owners_of(eqn, self.owners) == {index}
         }
+        equations, roots = self._equations_for([*results, *totals.values()])
+        targets = self._targets(group, results, roots)
+        roots = list(dict.fromkeys([*roots, *targets.values()]))
+        shape = _local_shape(layout)
+        slice_shape = (*shape[:dim], length, *shape[dim + 1 :])
+
+        def local(*arrays: Any) -> list[Any]:
+            given = dict(zip(roots, arrays, strict=True))
+
+            def body(i: jax.Array, carry: Any) -> Any:
+                buffers, sums = dict(zip(results, carry[0], strict=True)), carry[1]
+                values = given | {target: buffers[result] for result, target in targets.items()}
+                for var in (var for var in roots if not _is_scalar(var)):
+                    values[var] = to_device(
+                        lax.dynamic_slice_in_dim(values[var], i * length, length, dim)
+                    )
+                _evaluate_slice(equations, values, slice_shape)
+                return (
+                    [
+                        lax.dynamic_update_slice_in_dim(
+                            x, _beside(values[result], x), i * length, dim
+                        )
+                        for result, x in buffers.items()
+                    ],
+                    [x + values[var].sum() for x, var in zip(sums, totals.values(), strict=True)],
+                )
+
+            buffers = [
+                given[targets[r]] if r in targets else jnp.zeros(shape, aval_of(r).dtype)
+                for r in results
+            ]
+            zeros = [jnp.zeros((), aval_of(total).dtype) for total in totals]
+            buffers, sums = lax.fori_loop(0, shape[dim] // length, body, (buffers, zeros))
+            return [*buffers, *lax.psum(sums, sum(layout.entries, ()))]
+
+        in_specs = tuple(jax.P() if _is_scalar(x) else layout.spec for x in roots)
+        out_specs = [layout.spec] * len(results) + [jax.P()] * len(totals)
+        arrays = layout.axes.per_device(local, in_specs, out_specs)(*(env[x] for x in roots))
+        return dict(zip([*results, *totals], arrays, strict=True))
+
+    def _targets(
+        self, group: Group, results: Sequence[Var], roots: Sequence[Var]
+    ) -> dict[Any, Var]:
+        """For each result, an array that it can overwrite as the loop finishes reading it."""
+        outvars, invars = self.jaxpr.outvars, self.jaxpr.invars
+        targets = {outvars[o]: invars[i] for o, i in group.outputs.items() if i is not None}
         spare = [x for x in roots if x not in self.owners and not _is_scalar(x)]
         for result in results:
             fitting = [x for x in spare if aval_of(x).dtype == aval_of(result).dtype]
             if result not in targets and fitting:
                 targets[result] = spare.pop(spare.index(fitting[0]))
-        roots = list(dict.fromkeys([*roots, *targets.values()]))
-
-        def body(i: jax.Array, buffers: list[Any], arrays: list[Any]) -> list[Any]:
-            current = dict(zip(roots, arrays, strict=True))
-            current |= {
-                targets[r]: x for r, x in zip(results, buffers, strict=True) if r in targets
-            }
-            values = {
-                var: x
-                if _is_scalar(var)
-                else to_device(lax.dynamic_slice_in_dim(x, i * length, length, dim))
-                for var, x in current.items()
-            }
-            shape = list(buffers[0].shape)
-            shape[dim] = length
-            _evaluate_slice(equations, values, tuple(shape))
-            return [
-                lax.dynamic_update_slice_in_dim(x, _beside(values[r], x), i * length, dim)
-                for r, x in zip(results, buffers, strict=True)
-            ]
-
-        def local(*arrays: Any) -> list[Any]:
-            shape = _local_shape(layout)
-            buffers = [
-                arrays[roots.index(targets[r])]
-                if r in targets
-                else jnp.zeros(shape, aval_of(r).dtype)
-                for r in results
-            ]
-            return lax.fori_loop(
-                0, shape[dim] // length, lambda i, xs: body(i, xs, list(arrays)), buffers
-            )
-
-        in_specs = tuple(jax.P() if _is_scalar(x) else layout.spec for x in roots)
-        loop = layout.axes.per_device(local, in_specs, layout.spec)
-        return dict(zip(results, loop(*(env[x] for x in roots)), strict=True))
+        return targets
 
     def _equations_for(self, results: Sequence[Var]) -> tuple[list[JaxprEqn], list[Var]]:
         """The elementwise equations behind `results` in order, and the values that they read."""
