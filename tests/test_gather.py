@@ -289,6 +289,8 @@ def test_nnx_objects_in_other_arguments_and_new_variables():
         (lambda p, x: (p["gain"], x), {}, "got a tuple.*has_aux=True"),
         (lambda p, x: p["gain"], {"has_aux": True}, r"must return a pair \(loss, aux\)"),
         (small, {"wrt": "lora"}, "nothing to differentiate.*wrt='lora'"),
+        (small, {"wrt": ["w", "bb"]}, "nothing to differentiate.*wrt=.bb."),
+        (small, {"wrt": nnx.DiffState(0, nnx.Param)}, "the filter itself"),
         (small, {"wrt": {"w": True}}, "wrt has None for 'b'"),
     ],
 )
@@ -300,3 +302,21 @@ def test_bad_functions(fn, options, message):
 def test_a_batch_that_does_not_divide_is_refused():
     with pytest.raises(ValueError, match=r"has 12 rows.*multiple of 8, such as 16"):
         Zero(3).value_and_grad(small)(PARAMS, X[:12])
+
+
+def test_a_closure_that_an_explicit_mesh_cannot_trace_says_what_to_do():
+    zero = Zero(3, mesh(explicit=True))
+    ids = zero.shard_batch(np.arange(8))
+    with pytest.raises(Exception, match="pass such arrays as arguments"):
+        zero.value_and_grad(lambda p: p["w"][ids].sum())(zero.shard(PARAMS))
+
+
+def test_wrt_takes_an_nnx_filter():
+    zero, loss = Zero(3), lambda model, x: jnp.sin(model(x)).mean()
+    reference = nnx.LoRALinear(
+        D, D, lora_rank=8, b_initializer=nnx.initializers.ones, rngs=nnx.Rngs(0)
+    )
+    _, grads = zero.value_and_grad(loss, wrt=nnx.LoRAParam)(zero.shard(reference), X)
+    expected = nnx.grad(loss, argnums=nnx.DiffState(0, nnx.LoRAParam))(reference, X)
+    assert jax.tree.structure(grads) == jax.tree.structure(expected)
+    assert_close(grads, expected)

@@ -101,3 +101,9 @@ def test_bad_scale(value):
 def test_bad_dynamic_scale(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         DynamicLossScale(**options)
+
+
+def test_a_clip_of_scaled_gradients_is_refused():
+    tx = optax.chain(clip_by_global_norm(1.0), Zero(1).optimizer(optax.sgd(1.0), loss_scale=8.0))
+    with pytest.raises(ValueError, match=r"would clip scaled gradients\. Move it inside"):
+        metrics(tx.init(np.ones(8, np.float32)))

@@ -102,15 +102,42 @@ def test_traffic_and_accumulator(stage):
 def test_every_micro_batch_has_its_own_keys_and_aux_is_stacked(make_key):
     zero, closed_over = Zero(3), make_key(3)
 
-    def loss(w, batch, key):
-        draws = [jax.random.uniform(k) for k in (batch["key"], key, closed_over)]
+    def loss(w, batch, keys):
+        draws = [jax.random.uniform(k) for k in (batch["key"], keys[1], closed_over)]
         return jnp.mean(batch["x"] * w), (jnp.stack(draws), batch["x"])
 
     batch = {"x": normal(0, 32, 8), "key": make_key(1)}
     grad_fn = jax.jit(zero.value_and_grad(loss, has_aux=True, microbatches=4))
-    (_, (draws, rows)), _ = grad_fn(zero.shard(normal(1, 8)), zero.shard_batch(batch), make_key(2))
+    (_, (draws, rows)), _ = grad_fn(
+        zero.shard(normal(1, 8)), zero.shard_batch(batch), jax.random.split(make_key(2), 3)
+    )
     assert np.unique(draws).size == draws.size == 4 * 3
     np.testing.assert_array_equal(rows, [micro_batch(batch["x"], i, 4) for i in range(4)])
+
+
+def test_numbers_that_only_look_like_a_key_stay_as_they_are():
+    grad_fn = Zero(3).value_and_grad(lambda w, x, pair: (x * w).mean() * pair.sum(), microbatches=2)
+    _, grad = grad_fn(np.ones(8, np.float32), np.ones((16, 8), np.float32), np.uint32([3, 5]))
+    np.testing.assert_array_equal(grad, 1)
+
+
+def test_a_micro_batch_of_padding_leaves_statistics_alone():
+    zero, x, mask = Zero(3), normal(0, 16, 8), np.arange(16) % 2 == 0
+    reference = nnx.BatchNorm(8, momentum=0.5, rngs=nnx.Rngs(0))
+    model = zero.shard(reference)
+
+    def loss(model, batch):
+        return jnp.sum(model(batch["x"], mask=batch["mask"][:, None]) ** 2)
+
+    zero.value_and_grad(loss, microbatches=2, weight=tokens)(model, {"x": x, "mask": mask})
+    reference(x[mask])
+    assert_close(nnx.state(model, nnx.BatchStat), nnx.state(reference, nnx.BatchStat))
+
+
+def test_rows_outside_the_batch_draw_a_warning():
+    grad_fn = Zero(2).value_and_grad(lambda w, x, mask: w.sum() / mask.sum(), microbatches=2)
+    with pytest.warns(UserWarning, match=r"shape \(16,\).*put it in the batch"):
+        grad_fn(np.ones(8), np.ones((16, 8)), np.ones(16))
 
 
 @pytest.mark.parametrize(("name", "stage"), [("conv", 1), ("conv", 3), ("scanned", 2)])

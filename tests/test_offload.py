@@ -111,3 +111,17 @@ def test_streamed_masters_notice_loaded_weights():
     _, state = compiled(loaded, state, loaded)
     assert metrics(state).resynced == loaded.size
     np.testing.assert_allclose(state.master, 8.1, rtol=1e-6)
+
+
+def test_an_offloaded_base_can_be_frozen_and_its_state_placed_again():
+    zero = Zero(3, offload="all")
+    params = zero.shard({"base": np.ones((16, 8), jnp.bfloat16), "bias": np.zeros(8, np.float32)})
+    groups = {"base": optax.identity(), "bias": zero.optimizer(optax.sgd(1.0, 0.9))}
+    tx = optax.partition(groups, {name: name for name in groups})
+    params, state = zero.shard((params, tx.init(params)))
+    grad_fn = zero.value_and_grad(lambda p, x: (x @ p["base"] + p["bias"]).sum(), wrt="bias")
+    new, _, _ = jax.jit(train_step(grad_fn, tx))(params, state, np.ones((8, 16), np.float32))
+    assert layout(new) == layout(params)
+    assert_same_bits(
+        new, {"base": np.ones((16, 8), jnp.bfloat16), "bias": np.full(8, -8, np.float32)}
+    )

@@ -256,6 +256,7 @@ def test_works_inside_a_chain():
         optax.scale(0.5), clip_by_global_norm(3.0), zero.optimizer(optax.sgd(0.1, 0.9))
     )
     params, state = optimize(tx, zero.shard(tree(0)), grads)
+    assert layout(state) == layout(tx.init(params))
     reference = optax.chain(optax.scale(0.5), optax.clip_by_global_norm(3.0), optax.sgd(0.1, 0.9))
     assert_close(master_params(state, params), optimize(reference, as_float(tree(0)), grads)[0])
     assert float(metrics(state).grad_norm) == pytest.approx(norm(grads[1]) / 2, rel=1e-5)

@@ -18,6 +18,11 @@ def test_default_mesh_is_every_device_on_one_auto_axis():
     assert zero.mesh.auto_axes == ("data",)
 
 
+def test_an_active_mesh_is_the_default():
+    with jax.set_mesh(mesh(explicit=True, data=4, model=2)):
+        assert Zero(3).mesh == mesh(explicit=True, data=4, model=2)
+
+
 def test_is_a_frozen_hashable_value():
     zero = Zero(2, reduce_dtype="bfloat16", shard_axes=["data"])
     assert {zero: 1}[Zero(stage=2, reduce_dtype=jnp.bfloat16)] == 1

@@ -172,6 +172,16 @@ def test_init_builds_a_whole_train_state():
     assert state.opt_state.master["kernel"].sharding.spec == P(None, "data")
 
 
+def test_a_cast_that_would_leave_weights_without_masters_is_refused():
+    zero, params = Zero(2), {"w": jnp.ones(8)}
+    with pytest.raises(
+        ValueError, match=r"cast '0/w' from float32 to bfloat16.*then call `tx\.init`"
+    ):
+        zero.init(
+            lambda: (params, zero.optimizer(optax.adam(0.1)).init(params)), dtype=jnp.bfloat16
+        )
+
+
 def test_state_moves_between_meshes_through_the_host():
     params, grads = {"odd": normal(0, 17, 13)}, [{"odd": normal(i, 17, 13)} for i in (1, 2)]
     first, second = Zero(2), Zero(1, mesh(data=3))

@@ -171,7 +171,9 @@ class Execution:
                 return self._store(self.reader.untyped(grads[i]), leaf, layout)
             with self.reader.axes.auto_mode():
                 zeros = jnp.zeros(leaf.shape, self.storages[i].wire)
-            return self._store(zeros, leaf, layout)
+            # Passed on as updates, these must be in the same memory as their params.
+            host = self.partitioner.stored(leaf).host
+            return self._store(zeros, leaf, dataclasses.replace(layout, host=host))
 
         return [hand_back(i, leaf) for i, leaf in enumerate(self.program.call.weights.leaves)]
 
@@ -181,7 +183,7 @@ class Execution:
             with axes.auto_mode():
                 x = pad_to(x, leaf.value.array.shape)
             return Padded(layout.leave(x), leaf.shape)
-        if layout.even or axes.explicit:
+        if layout.even or layout.host or axes.explicit:
             return layout.unpadded().leave(x)
         # Within the caller's `jit` uneven shards are fine, and spare the optimizer a gather.
         return axes.constrain(x, layout.spec)

@@ -8,6 +8,7 @@ import optax
 from jax import lax
 
 from zero_jax._checks import check_transform, check_update_arguments
+from zero_jax._mesh import on_mesh_of
 from zero_jax._norm import Total, plain_total, widen
 from zero_jax._state import MasterWeightsState
 from zero_jax._trees import Leaf, PyTree, check_same_leaves, flatten, flatten_arrays, is_inexact
@@ -54,7 +55,9 @@ def with_masters(
         master = jax.tree.map(lambda p: widen(p) if needs_master(p) else _NONE, params)
         # Widened anew: some optimizers keep the params, and one buffer cannot be donated twice.
         inner = tx.init(jax.tree.map(lambda p: widen(p) if is_inexact(p) else _NONE, params))
-        return MasterWeightsState(inner, master, jnp.float32(0), jnp.int32(0))
+        return MasterWeightsState(
+            inner, master, *on_mesh_of(params, (jnp.float32(0), jnp.int32(0)))
+        )
 
     def update(
         grads: PyTree, state: MasterWeightsState, params: PyTree = None, **extra_args: Any

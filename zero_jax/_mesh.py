@@ -36,6 +36,15 @@ def to_device(x: Any) -> Any:
     return jax.device_put(x, jax.memory.Space.Device) if is_on_host(x) else x
 
 
+def on_mesh_of(params: Any, counters: Any) -> Any:
+    """Repeats a link's counters on the params' mesh, where its first update would put them."""
+    arrays = (x for x in jax.tree.leaves(params) if not isinstance(x, jax.core.Tracer))
+    sharding = next((x.sharding for x in arrays if isinstance(x, jax.Array)), None)
+    if not isinstance(sharding, NamedSharding):
+        return counters
+    return jax.device_put(counters, NamedSharding(sharding.mesh, PartitionSpec()))
+
+
 def retyped(x: Any, spec: PartitionSpec) -> Any:
     """Reshards an array whose type has Explicit axes, and returns anything else as it is."""
     if not isinstance(x, jax.Array) or not jax.typeof(x).sharding.mesh.explicit_axes:

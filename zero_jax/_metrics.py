@@ -77,6 +77,11 @@ def metrics(opt_state: PyTree) -> Metrics:
         _warn_if_always_resynced(state.resync_streak)
     guard = guards[0][1] if guards else None
     scale = guard.loss_scale if guard else None
+    if scale and isinstance(found[0][1], ClipByGlobalNormState):
+        raise ValueError(
+            "A clip comes before the loss scale is removed, so it would clip scaled gradients. "
+            "Move it inside: zero.optimizer(optax.chain(clip, ...), loss_scale=...)."
+        )
     return Metrics(
         # The first in the chain has seen the gradients before any clip.
         grad_norm=next((x.grad_norm for _, x in found if hasattr(x, "grad_norm")), None),

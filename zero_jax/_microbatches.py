@@ -1,6 +1,7 @@
 """Gradient accumulation as a scan over micro-batches."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,9 +12,10 @@ from jax import lax
 from zero_jax._batches import batch_entries, check_batch_divides
 from zero_jax._collectives import reduce_copies
 from zero_jax._execution import Execution
+from zero_jax._keys import find_keys, fold_in
 from zero_jax._mesh import Axes
 from zero_jax._tracing import Call
-from zero_jax._trees import PyTree, is_key, is_variable
+from zero_jax._trees import PyTree, is_inexact, is_key, is_variable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +63,13 @@ class Split:
             )
         for leaf in rows.values():
             check_batch_divides(leaf, axes, microbatches=count)
+        for leaf in (leaf for i, leaf in data if i not in rows and leaf.shape[0] in sizes):
+            warnings.warn(
+                f"An argument after the batch has shape {leaf.shape}, with as many rows as the "
+                "batch, but only the batch is divided into micro-batches. If it has an entry for "
+                "each example, put it in the batch: fn(params, (x, y)).",
+                stacklevel=3,
+            )
         return cls(count, {i: (x.shape[0] // count, *x.shape[1:]) for i, x in rows.items()})
 
 
@@ -78,16 +87,13 @@ def accumulate(
     storages = {i: dataclasses.replace(execution.storages[i], partial=partial) for i in chosen}
     batches = {i: _divide(execution, inputs[i], split.count) for i in split.shapes}
     replaces = program.replaces
-    # nnx's random streams advance by themselves.
-    keys = [
-        i for i, leaf in enumerate(program.call.leaves) if leaf.box is None and is_key(leaf.value)
-    ]
+    const_keys, keys = find_keys(program, split.shapes)
 
     def step(carry: Any, xs: Any) -> tuple[Any, dict[int, Any]]:
         (loss, sums, state), (index, share, batch) = carry, xs
-        fresh = {i: jax.random.fold_in(inputs[i], index) for i in keys}
+        fresh = {i: fold_in(inputs[i], index) for i in keys}
         args = [(batch | state | fresh).get(i, x) for i, x in enumerate(inputs)]
-        closure = [jax.random.fold_in(c, index) if is_key(jax.typeof(c)) else c for c in consts]
+        closure = [fold_in(c, index) if i in const_keys else c for i, c in enumerate(consts)]
         outputs, grads = execution.backward(
             args, closure, chosen, scale=share, partial=partial, varying=list(batch)
         )
@@ -95,7 +101,7 @@ def accumulate(
         counts = share != 0
         loss += jnp.where(counts, share * outputs.pop(0).astype(loss.dtype), 0)
         sums = {i: sums[i] + jnp.where(counts, grads[i], 0) for i in chosen}
-        state = {i: _like(outputs.pop(o), state[i]) for o, i in replaces.items()}
+        state = {i: _next_state(outputs.pop(o), state[i], counts) for o, i in replaces.items()}
         return (loss, sums, state), outputs
 
     loss_dtype = program.result.leaves[0].value.dtype
@@ -164,6 +170,6 @@ def _shares(
     return jnp.where(weights == 0, 0, weights / weights.sum())
 
 
-def _like(new: jax.Array, old: jax.Array) -> jax.Array:
-    """Keeps a carry's dtype, as when a bfloat16 statistic is updated in float32."""
-    return new if new.dtype == old.dtype else new.astype(old.dtype)
+def _next_state(new: jax.Array, old: jax.Array, counts: jax.Array) -> jax.Array:
+    """Statistics ignore a micro-batch that does not count. Random streams always advance."""
+    return jnp.where(counts, new.astype(old.dtype), old) if is_inexact(old) else new

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from zero_jax._mesh import on_mesh_of
 from zero_jax._state import ClipByGlobalNormState
 from zero_jax._trees import PyTree, is_inexact
 
@@ -98,7 +99,7 @@ def clip_by_global_norm(max_norm: float | jax.Array) -> optax.GradientTransforma
         )
 
     def init(params: PyTree) -> ClipByGlobalNormState:
-        return ClipByGlobalNormState(jnp.zeros((), jnp.float32))
+        return ClipByGlobalNormState(on_mesh_of(params, jnp.float32(0)))
 
     def update(
         grads: PyTree, state: ClipByGlobalNormState, params: PyTree = None

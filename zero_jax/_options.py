@@ -22,6 +22,8 @@ def stage(value: Any) -> int:
 
 
 def mesh(value: Any) -> Mesh:
+    if value is None and not jax.sharding.get_abstract_mesh().empty:
+        return jax.sharding.get_mesh()  # Under `jax.set_mesh`, no other mesh would work.
     if value is None:
         return jax.make_mesh((jax.device_count(),), ("data",), (jax.sharding.AxisType.Auto,))
     if not isinstance(value, Mesh) or value.empty or value.manual_axes:

@@ -13,7 +13,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from zero_jax._jaxprs import bind, interpret
-from zero_jax._layout import Layout, Partitioner, Specs
+from zero_jax._layout import Layout, Partitioner, Specs, find_owners
+from zero_jax._master_weights import needs_master
 from zero_jax._mesh import to_device
 from zero_jax._padding import Padded, is_padded, pad_to, unpad
 from zero_jax._state import without_padding
@@ -28,6 +29,7 @@ from zero_jax._trees import (
     is_floating,
     is_number,
     is_numeric,
+    is_typed_key,
 )
 
 # Weights that stay whole are worth a warning once they add this much to a device's share.
@@ -101,7 +103,7 @@ def unshard(tree: PyTree) -> PyTree:
             raise TypeError("unshard copies arrays to the host, so call it outside `jit`.")
         if not isinstance(x, jax.Array):
             return x
-        if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):  # NumPy has no such dtype.
+        if is_typed_key(x):  # NumPy has no such dtype.
             data = to_numpy(jax.random.key_data(x))
             return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
         # A copy, since on the CPU a view would pin a buffer that the next step donates.
@@ -124,12 +126,14 @@ def _is_padded_for(partitioner: Partitioner, sizes: Any) -> bool:
 def _plan(partitioner: Partitioner, leaves: Sequence[Leaf], dtype: Any) -> list[tuple[Layout, Any]]:
     """Returns each leaf's layout and its new dtype, if any, before anything is moved."""
     dtypes = list(map(_dtype_rule(dtype), leaves))
+    param_dtypes = [d for d, leaf in zip(dtypes, leaves, strict=True) if leaf.role is Role.PARAM]
     state = [leaf for leaf in leaves if leaf.role is Role.OPTIMIZER]
     params = [leaf for leaf in leaves if leaf.role is Role.PARAM]
     # The optimizer knows the params by their paths within whatever holds both.
     levels = zip(*(leaf.path for leaf in params), strict=False)
     root = len(list(itertools.takewhile(lambda keys: len(set(keys)) == 1, levels)))
     owners = [(leaf.path[root:], partitioner.state(leaf)) for leaf in params]
+    _check_masters_stay_valid(params, param_dtypes, state, owners)
     state_layouts = iter(partitioner.optimizer_state(state, owners))
     layouts = [
         next(state_layouts) if leaf.role is Role.OPTIMIZER else partitioner.stored(leaf)
@@ -140,6 +144,21 @@ def _plan(partitioner: Partitioner, leaves: Sequence[Leaf], dtype: Any) -> list[
         if warning:
             warnings.warn(warning, stacklevel=4)
     return list(zip(layouts, dtypes, strict=True))
+
+
+def _check_masters_stay_valid(
+    params: Sequence[Leaf], dtypes: Sequence[Any], state: Sequence[Leaf], owners: Sequence[Any]
+) -> None:
+    """Whether a weight has a master was settled by its dtype when `tx.init` saw it."""
+    if not any(leaf.path[-1:] == ("resync_streak",) for leaf in state):
+        return
+    for i in sorted({i for i in find_owners(state, owners) if i is not None}):
+        if dtypes[i] is not None and (dtypes[i].itemsize < 4) != needs_master(params[i].value):
+            raise ValueError(
+                f"dtype would cast {params[i].name!r} from {params[i].value.dtype} to {dtypes[i]}, "
+                "but the optimizer state beside it was made for the old dtype. Cast the params "
+                "first, with `zero.shard(params, dtype)`, and then call `tx.init`."
+            )
 
 
 def _dtype_rule(dtype: Any) -> Callable[[Leaf], np.dtype | None]:
@@ -185,7 +204,7 @@ def _place(leaf: Leaf, layout: Layout, dtype: np.dtype | None) -> Any:
     else:
         if np.shape(x) != layout.padded_shape:
             x = pad_to(np.asarray(x), layout.padded_shape)
-        x = _copy(layout.sharding)(jax.device_put(x, axes.sharding(layout.spec)), dtype)
+        x = _copy(layout.sharding)(jax.device_put(to_device(x), axes.sharding(layout.spec)), dtype)
     return _boxed(x, leaf, layout)
 
 

@@ -32,7 +32,17 @@ def select(params: PyTree, leaves: Sequence[Leaf], wrt: Any) -> list[int]:
 
 def _predicate(wrt: Any, leaves: Sequence[Leaf]) -> Any:
     if isinstance(wrt, str):
-        return nnx.Any(nnx.PathContains(wrt), wrt)
+        predicate = nnx.Any(nnx.PathContains(wrt), wrt)
+        if not any(predicate(leaf.path, leaf.for_rules) for leaf in leaves):
+            raise ValueError(
+                f"There is nothing to differentiate for wrt={wrt!r}: no path of the params has "
+                f"that key. Their first paths are {[leaf.name for leaf in leaves[:5]]}."
+            )
+        return predicate
+    if isinstance(wrt, nnx.DiffState):
+        raise TypeError(
+            f"wrt takes the filter itself, such as wrt={wrt.filter!r}, not a DiffState."
+        )
     if isinstance(wrt, Mapping) or _is_sequence_of_booleans(wrt):
         return _mask_predicate(wrt, leaves)
     if isinstance(wrt, list | tuple):

@@ -8,6 +8,7 @@ import optax
 
 from zero_jax import _loss_scale
 from zero_jax._checks import check_transform
+from zero_jax._mesh import on_mesh_of
 from zero_jax._norm import (
     Measured,
     Total,
@@ -55,9 +56,8 @@ def guard(
     tx = optax.with_extra_args_support(check_transform(tx))
 
     def init(params: PyTree) -> SkipNonfiniteState:
-        return SkipNonfiniteState(
-            tx.init(params), jnp.float32(0), jnp.int32(0), _loss_scale.start(rule)
-        )
+        counters = jnp.float32(0), jnp.int32(0), _loss_scale.start(rule)
+        return SkipNonfiniteState(tx.init(params), *on_mesh_of(params, counters))
 
     def update(
         grads: PyTree, state: SkipNonfiniteState, params: PyTree = None, **extra_args: Any

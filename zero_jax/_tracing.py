@@ -55,7 +55,7 @@ class Call:
         except Exception as error:
             error.add_note(
                 "zero_jax traced this function with Explicit sharding types, because it names "
-                "Explicit axes or closes over an array that is sharded over them. To use a model "
+                "Explicit axes or closes over an array on the Explicit mesh. To use a model "
                 "without sharding annotations, pass such arrays as arguments."
             )
             raise

@@ -82,9 +82,13 @@ def is_floating(x: Any) -> bool:
     return is_array(x) and jnp.issubdtype(x.dtype, jnp.floating)
 
 
+def is_typed_key(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
 def is_key(x: Any) -> bool:
-    """Whether `x` is one random key, typed or as made by `jax.random.PRNGKey`."""
-    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+    """Whether `x` looks like one random key, typed or as made by `jax.random.PRNGKey`."""
+    if is_typed_key(x):
         return x.ndim == 0
     return x.dtype == np.uint32 and x.shape == (2,)
 

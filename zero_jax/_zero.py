@@ -31,7 +31,8 @@ class Zero:
     Args:
       stage: What is sharded. 0: nothing. 1: masters and moments. 2: gradients too. 3: params too,
         which costs half as much traffic again.
-      mesh: An Auto or Explicit mesh. By default, every device on one Auto axis.
+      mesh: An Auto or Explicit mesh. By default the one of `jax.set_mesh`, or else every device
+        on one Auto axis.
       shard_axes: The axis or axes to shard over, slowest link first. They split the batch too.
       replica_axes: Axes that split the batch but repeat the shards. Gathers stay within a replica,
         and only a shard of each gradient crosses these axes.
@@ -209,8 +210,8 @@ class Zero:
           fn: `fn(params, batch, *rest)`, returning the loss of the whole batch.
           has_aux: Whether `fn` returns `(loss, aux)`.
           microbatches: Into how many parts to divide `batch`. They run one after another, each
-            with its own random keys and with the nnx state that the last one left. `aux` gains a
-            leading dimension.
+            with its own version of the random keys that `fn` is given or closes over, and with the
+            nnx state that the last one left. `aux` gains a leading dimension.
           weight: `weight(micro_batch)` giving its weight in the mean, such as its token count.
           wrt: What to differentiate: a key on the path, `fn(path, leaf)`, a tree of booleans or an
             nnx filter. Other leaves are still gathered at use. Their gradients are zeros, or
