@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import models
 import numpy as np
+import optax
 import pytest
 from flax import nnx
-from helpers import STAGES, assert_close, mesh, normal, whole_bytes
+from helpers import STAGES, assert_close, mesh, normal, train_step, whole_bytes
 
-from zero_jax import Zero
+from zero_jax import Zero, metrics
 
 every_stage = pytest.mark.parametrize("stage", STAGES)
 PARAMS = {"w": normal(0, 16, 32, scale=0.3), "b": normal(1, 32)}
@@ -46,6 +47,19 @@ def test_unequal_token_counts(stage, count):
     expected = jax.value_and_grad(masked_mean)(PARAMS, batch)
     assert_close(loss, expected[0])
     assert_close(grads, expected[1])
+
+
+@every_stage
+@pytest.mark.parametrize(("count", "offload"), [(1, "optimizer"), (2, None), (4, "optimizer")])
+def test_the_first_step_does_not_depend_on_the_split(stage, count, offload):
+    zero, batch = Zero(stage, offload=offload), {"x": normal(2, 32, 16), "mask": np.ones(32)}
+    params, tx = zero.shard(PARAMS), zero.optimizer(optax.sgd(1.0, momentum=0.9))
+    step = jax.jit(train_step(zero.value_and_grad(masked_mean, microbatches=count), tx))
+    params, state, _ = step(params, tx.init(params), zero.shard_batch(batch))
+    grads = jax.grad(masked_mean)(PARAMS, batch)
+    assert_close(state.inner[0].trace, grads)
+    assert_close(metrics(state).grad_norm, optax.tree.norm(grads))
+    assert_close(params, jax.tree.map(np.subtract, PARAMS, grads))
 
 
 @pytest.mark.parametrize(("stage", "explicit"), [(0, False), (1, True), (2, False), (3, True)])

@@ -75,13 +75,14 @@ def test_clipping_moves_the_masters_by_the_limit(stage):
 
 
 @every_stage
-def test_parameter_groups_share_one_norm(stage):
+@pytest.mark.parametrize("offload", [None, "optimizer"])
+def test_parameter_groups_share_one_norm(stage, offload):
     def grouped(clip):
         labels = {"kernel": "slow", "bias": "fast", "gain": "fast"}
         groups = optax.partition({"slow": optax.sgd(0.1), "fast": optax.sgd(1.0, 0.9)}, labels)
         return optax.chain(clip(1.0), groups)
 
-    zero, grads = Zero(stage), [tree(1), tree(2)]
+    zero, grads = Zero(stage, offload=offload), [tree(1), tree(2)]
     params, state = optimize(
         zero.optimizer(grouped(clip_by_global_norm)), zero.shard(tree(0)), grads
     )
