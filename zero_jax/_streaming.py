@@ -2,7 +2,7 @@
 
 The update is traced as if everything were on the device. Where one weight's share of it is
 elementwise, as with Adam, it becomes a loop that fetches a slice, updates it and writes it back in
-place. Any other weight, as with LAMB or Muon, is fetched whole.
+place. Any other array, such as a master under LAMB or Muon, is fetched whole.
 """
 
 import dataclasses
@@ -33,7 +33,7 @@ class Group:
     Attributes:
       layout: Their layout.
       inputs: Their positions among the program's inputs.
-      outputs: For each output that goes to the host, the input that it replaces, if any.
+      outputs: The output that goes with each input, and the input that it overwrites, if any.
     """
 
     layout: Layout
@@ -45,7 +45,15 @@ def run(closed: ClosedJaxpr, args: Sequence[Any], groups: Sequence[Group]) -> li
     """Evaluates a jaxpr without calls in it, where the arrays of `groups` are on the host."""
     jaxpr = closed.jaxpr
     env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *args], strict=True))
-    owners = _owners(closed, groups)
+    on_host = {i for group in groups for i in group.outputs}
+    offloaded = sum(math.prod(_local_shape(g.layout)) * len(g.inputs) for g in groups)
+    size = min(max(offloaded * _SLICE_SHARE, _SLICE_BOUNDS[0]), _SLICE_BOUNDS[1])
+    sliced = [group for group in groups if _slicing(group.layout, size)]
+    program = _Program(closed, sliced)
+    while (narrower := [program.elementwise_part(*x) for x in enumerate(sliced)]) != sliced:
+        sliced = narrower
+        program = _Program(closed, sliced)
+    owners = program.owners
 
     def read(atom: Var | Literal) -> Any:
         return atom.val if isinstance(atom, Literal) else env[atom]
@@ -58,18 +66,13 @@ def run(closed: ClosedJaxpr, args: Sequence[Any], groups: Sequence[Group]) -> li
     for eqn in jaxpr.eqns:
         if not _owners_of(eqn, owners):
             evaluate(eqn)
-    offloaded = sum(math.prod(_local_shape(g.layout)) * len(g.inputs) for g in groups)
-    size = min(max(offloaded * _SLICE_SHARE, _SLICE_BOUNDS[0]), _SLICE_BOUNDS[1])
-    program, streamed = _Program(closed, owners), set()
-    for index, group in enumerate(groups):
-        if (slicing := _slicing(group.layout, size)) and program.is_elementwise_for(index, group):
+    for index, group in enumerate(sliced):
+        if group.inputs and (slicing := _slicing(group.layout, size)):
             env.update(program.stream(index, group, slicing, env))
-            streamed.add(index)
     for eqn in jaxpr.eqns:
-        done = any(var in env or owners[var] in streamed for var in eqn.outvars)
+        done = any(var in env or owners[var] is not None for var in eqn.outvars)
         if not done and _owners_of(eqn, owners):
             evaluate(eqn)
-    on_host = {i for group in groups for i in group.outputs}
     return [(to_host if i in on_host else to_device)(read(x)) for i, x in enumerate(jaxpr.outvars)]
 
 
@@ -123,7 +126,8 @@ def _slicing(layout: Layout, size: float) -> tuple[int, int] | None:
 class _Program:
     """A jaxpr with its equations indexed."""
 
-    def __init__(self, closed: ClosedJaxpr, owners: dict[Var, int | None]):
+    def __init__(self, closed: ClosedJaxpr, groups: Sequence[Group]):
+        owners = _owners(closed, groups)
         self.jaxpr, self.owners = closed.jaxpr, owners
         self.producers = {var: eqn for eqn in self.jaxpr.eqns for var in eqn.outvars}
         # Values that something reads other than a total or their group's elementwise equations.
@@ -135,12 +139,17 @@ class _Program:
             if not eqn.outvars or (owners[eqn.outvars[0]] is None and not _is_total(eqn))
         }
 
-    def is_elementwise_for(self, index: int, group: Group) -> bool:
-        outputs = [self.jaxpr.outvars[i] for i in group.outputs]
-        return not any(self.jaxpr.invars[i] in self.escaping for i in group.inputs) and all(
-            isinstance(x, Var) and x in self.producers and self.owners.get(x) == index
-            for x in outputs
-        )
+    def elementwise_part(self, index: int, group: Group) -> Group:
+        """Drops from a group the arrays that something needs whole."""
+
+        def streams(input_: int, output: int) -> bool:
+            result = self.jaxpr.outvars[output]
+            made_here = isinstance(result, Var) and result in self.producers
+            whole = self.jaxpr.invars[input_] in self.escaping
+            return made_here and self.owners.get(result) == index and not whole  # type: ignore[arg-type]
+
+        kept = [pair for pair in zip(group.inputs, group.outputs, strict=True) if streams(*pair)]
+        return Group(group.layout, [i for i, _ in kept], {o: group.outputs[o] for _, o in kept})
 
     def stream(
         self, index: int, group: Group, slicing: tuple[int, int], env: dict[Var, Any]
@@ -201,6 +210,7 @@ class _Program:
         outvars, invars = self.jaxpr.outvars, self.jaxpr.invars
         targets = {outvars[o]: invars[i] for o, i in group.outputs.items() if i is not None}
         spare = [x for x in roots if x not in self.owners and not _is_scalar(x)]
+        spare = [x for x in spare if x not in invars]  # Some may be on the host.
         for result in results:
             fitting = [x for x in spare if aval_of(x).dtype == aval_of(result).dtype]
             if result not in targets and fitting:
