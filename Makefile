@@ -3,10 +3,16 @@ PYTHON ?= python3
 VENV ?= .venv-$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 BIN := $(VENV)/bin
 
+# The extra that lets JAX use this machine's accelerators. Override it with ACCELERATOR=cuda, tpu or
+# nothing. 0x1ae0 is Google's PCI vendor id.
+ACCELERATOR ?= $(shell if nvidia-smi -L >/dev/null 2>&1; then echo cuda; \
+	elif [ -e /dev/accel0 -o -e /dev/vfio/0 ] && grep -qs 0x1ae0 /sys/bus/pci/devices/*/vendor; \
+	then echo tpu; fi)
+
 .PHONY: demo test lint
 
 # Pass options with ARGS, as in: make demo ARGS="--text book.txt"
-demo: $(VENV)/.examples
+demo: $(VENV)/.examples $(addprefix $(VENV)/.,$(ACCELERATOR))
 	$(BIN)/python examples/train_gpt.py $(ARGS)
 
 test: $(VENV)/.test
