@@ -172,7 +172,7 @@ class Partitioner:
         return layout.sharded(dims or None)
 
     def _model_part(self, spec: Sequence[Any], shape: Shape) -> tuple[Names, ...]:
-        free = set(self.axes.mesh.axis_names) - set(self.axes.data)
+        free = self.axes.model
         model = [tuple(name for name in as_names(entry) if name in free) for entry in spec]
         return (*model, *[()] * (len(shape) - len(model)))
 
@@ -221,7 +221,7 @@ class Partitioner:
                 f"{returned}, which has shape {leaf.shape}. Return a PartitionSpec with at most "
                 f"{len(leaf.shape)} entries, or None."
             )
-        free = [name for name in self.axes.mesh.axis_names if name not in self.axes.data]
+        free = list(self.axes.model)
         for name in (name for entry in spec for name in as_names(entry) if name not in free):
             raise ValueError(
                 f"{returned}, but {name!r} is not a tensor-parallel axis. Use only the mesh axes "

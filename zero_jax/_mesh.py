@@ -75,6 +75,11 @@ class Axes:
         return self.replica + self.shard
 
     @property
+    def model(self) -> Names:
+        """The remaining axes, which are the user's for tensor parallelism."""
+        return tuple(name for name in self.mesh.axis_names if name not in self.data)
+
+    @property
     def splits(self) -> tuple[Names, ...]:
         """For each leading dimension of a batch, the axes that split it."""
         rows = tuple(name for name in self.data if name not in self.sequence)

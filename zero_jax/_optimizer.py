@@ -235,12 +235,9 @@ def _offloaded(
     groups: dict[int, _streaming.Group] = {}
     for i, (owner, layout) in enumerate(zip([*range(len(weights)), *owners], layouts, strict=True)):
         if layout.host:
-            group = groups.setdefault(
-                i if owner is None else owner, _streaming.Group(layout, [], {})
-            )
-            group.inputs.append(i)
+            group = groups.setdefault(i if owner is None else owner, _streaming.Group(layout, {}))
             # A param is not replaced by its update: the caller still has to add the two.
-            group.outputs[i] = i if i >= len(weights) else None
+            group.arrays[i] = i >= len(weights)
     return list(groups.values())
 
 

@@ -112,7 +112,7 @@ def check_combinations(options: Partitioner) -> None:
             f'offload="all" moves shards of the params, which stage {options.stage} keeps whole. '
             'Use stage=3, or offload="optimizer".'
         )
-    if options.model_specs and set(axes.mesh.axis_names) == set(axes.data):
+    if options.model_specs and not axes.model:
         raise ValueError(
             f"model_specs needs a mesh axis for tensor parallelism, but all of "
             f"{axes.mesh.axis_names} split the batch. Add an axis to the mesh, or drop model_specs."

@@ -20,7 +20,7 @@ from zero_jax._layout import Layout
 from zero_jax._mesh import is_on_host, to_device, to_host
 
 # A slice of one array is about this share of all that is offloaded, within these bounds in
-# elements: below them the loop costs more than it saves, and above them it gains no bandwidth.
+# elements: the lower spares small arrays a loop, and the upper caps the device memory of a slice.
 _SLICE_SHARE, _SLICE_BOUNDS = 1 / 256, (2**14, 2**22)
 # TPUs store the second-last dimension in tiles, which a slice of host memory must not split.
 _TILE_ROWS = 16
@@ -32,21 +32,20 @@ class Group:
 
     Attributes:
       layout: Their layout.
-      inputs: Their positions among the program's inputs.
-      outputs: The output that goes with each input, and the input that it overwrites, if any.
+      arrays: The position of each, among both the program's inputs and its outputs, and whether
+        the output may overwrite the input.
     """
 
     layout: Layout
-    inputs: list[int]
-    outputs: dict[int, int | None]
+    arrays: dict[int, bool]
 
 
 def run(closed: ClosedJaxpr, args: Sequence[Any], groups: Sequence[Group]) -> list[Any]:
     """Evaluates a jaxpr without calls in it, where the arrays of `groups` are on the host."""
     jaxpr = closed.jaxpr
     env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *args], strict=True))
-    on_host = {i for group in groups for i in group.outputs}
-    offloaded = sum(math.prod(_local_shape(g.layout)) * len(g.inputs) for g in groups)
+    on_host = {i for group in groups for i in group.arrays}
+    offloaded = sum(math.prod(_local_shape(g.layout)) * len(g.arrays) for g in groups)
     size = min(max(offloaded * _SLICE_SHARE, _SLICE_BOUNDS[0]), _SLICE_BOUNDS[1])
     sliced = [group for group in groups if _slicing(group.layout, size)]
     program = _Program(closed, sliced)
@@ -67,7 +66,7 @@ def run(closed: ClosedJaxpr, args: Sequence[Any], groups: Sequence[Group]) -> li
         if not _owners_of(eqn, owners):
             evaluate(eqn)
     for index, group in enumerate(sliced):
-        if group.inputs and (slicing := _slicing(group.layout, size)):
+        if group.arrays and (slicing := _slicing(group.layout, size)):
             env.update(program.stream(index, group, slicing, env))
     for eqn in jaxpr.eqns:
         done = any(var in env or owners[var] is not None for var in eqn.outvars)
@@ -79,7 +78,7 @@ def run(closed: ClosedJaxpr, args: Sequence[Any], groups: Sequence[Group]) -> li
 def _owners(closed: ClosedJaxpr, groups: Sequence[Group]) -> dict[Var, int | None]:
     """For each value that needs host memory: the one group that gives it elementwise, or None."""
     invars = closed.jaxpr.invars
-    owners: dict[Var, int | None] = {invars[i]: n for n, g in enumerate(groups) for i in g.inputs}
+    owners: dict[Var, int | None] = {invars[i]: n for n, g in enumerate(groups) for i in g.arrays}
     for eqn in closed.jaxpr.eqns:
         if sources := _owners_of(eqn, owners):
             alone = len(sources) == 1 and _is_elementwise(eqn)
@@ -142,14 +141,13 @@ class _Program:
     def elementwise_part(self, index: int, group: Group) -> Group:
         """Drops from a group the arrays that something needs whole."""
 
-        def streams(input_: int, output: int) -> bool:
-            result = self.jaxpr.outvars[output]
+        def streams(i: int) -> bool:
+            result = self.jaxpr.outvars[i]
             made_here = isinstance(result, Var) and result in self.producers
-            whole = self.jaxpr.invars[input_] in self.escaping
+            whole = self.jaxpr.invars[i] in self.escaping
             return made_here and self.owners.get(result) == index and not whole  # type: ignore[arg-type]
 
-        kept = [pair for pair in zip(group.inputs, group.outputs, strict=True) if streams(*pair)]
-        return Group(group.layout, [i for i, _ in kept], {o: group.outputs[o] for _, o in kept})
+        return Group(group.layout, {i: reuse for i, reuse in group.arrays.items() if streams(i)})
 
     def stream(
         self, index: int, group: Group, slicing: tuple[int, int], env: dict[Var, Any]
@@ -208,7 +206,7 @@ class _Program:
     ) -> dict[Any, Var]:
         """For each result, an array that it can overwrite as the loop finishes reading it."""
         outvars, invars = self.jaxpr.outvars, self.jaxpr.invars
-        targets = {outvars[o]: invars[i] for o, i in group.outputs.items() if i is not None}
+        targets = {outvars[i]: invars[i] for i, reuse in group.arrays.items() if reuse}
         spare = [x for x in roots if x not in self.owners and not _is_scalar(x)]
         spare = [x for x in spare if x not in invars]  # Some may be on the host.
         for result in results:
