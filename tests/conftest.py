@@ -9,6 +9,8 @@ os.environ["XLA_FLAGS"] = (
 )
 jax.config.update("jax_disable_most_optimizations", True)
 
+# With no thread to spare, collectives on simulated devices can hang on jax 0.10.2.
+os.environ.setdefault("PJRT_NPROC", "32")
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update(

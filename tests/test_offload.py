@@ -31,7 +31,7 @@ def train(zero, name, microbatches):
     """Takes a step, skips one, and takes another."""
     tx = zero.optimizer(optax.chain(zero_jax.clip_by_global_norm(0.1), OPTIMIZERS[name]))
     params = zero.shard(PARAMS, jnp.bfloat16)
-    state = zero_jax.seed_masters(tx.init(params), PARAMS)
+    state = jax.block_until_ready(zero_jax.seed_masters(tx.init(params), PARAMS))
     grad_fn = zero.value_and_grad(loss, microbatches=microbatches)
     step, first, norms = (
         jax.jit(train_step(grad_fn, tx), donate_argnums=(0, 1)),
