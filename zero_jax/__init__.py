@@ -1,5 +1,6 @@
 """ZeRO for JAX: sharded training of unmodified Flax models with optax."""
 
+from zero_jax._hosts import host_mesh
 from zero_jax._layout import Specs
 from zero_jax._loss_scale import DynamicLossScale
 from zero_jax._master_weights import master_weights
@@ -16,6 +17,7 @@ __all__ = [
     "Specs",
     "Zero",
     "clip_by_global_norm",
+    "host_mesh",
     "master_params",
     "master_weights",
     "metrics",
