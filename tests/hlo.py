@@ -5,10 +5,12 @@ import math
 import re
 
 import jax
+import numpy as np
 
 _KINDS = "all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute"
 _COLLECTIVE = re.compile(rf"= (?P<type>.*?) (?P<kind>{_KINDS})(?:-start)?\(")
 _ARRAY = re.compile(r"(\w+)\[([\d,]*)\]")
+_IOTA = r"\[([\d,]+)\](?:T\(([\d,]+)\))?"
 _CALLEE = re.compile(r"(body|condition|calls|to_apply|\w+_computations?)=(\{[^}]*\}|\S+)")
 
 # The CPU's default scheduler hoists every gather, and drops barriers before it schedules.
@@ -26,7 +28,11 @@ class Collective:
     dtype: str
     elements: int
     runs: int
-    group: int
+    members: tuple  # The positions in the mesh of the devices in the first group.
+
+    @property
+    def group(self):
+        return len(self.members)
 
     @property
     def bytes(self):
@@ -53,7 +59,7 @@ def collectives(compiled):
             if match := _COLLECTIVE.search(line):
                 for dtype, dims in _ARRAY.findall(match["type"]):
                     size = math.prod(int(d) for d in dims.split(",") if d)
-                    yield Collective(match["kind"], dtype, size, runs, _group_size(line))
+                    yield Collective(match["kind"], dtype, size, runs, _members(line))
             trips = re.search(r'known_trip_count":\{"n":"(\d+)', line)
             for role, callees in _CALLEE.findall(line):
                 for callee in re.findall(r"%([\w.-]+)", callees):
@@ -64,16 +70,45 @@ def collectives(compiled):
     return list(visit(entry, 1))
 
 
-def _group_size(line):
+def _members(line):
     if listed := re.search(r"replica_groups=\{\{([\d,]+)\}", line):
-        return listed[1].count(",") + 1
-    if iota := re.search(r"replica_groups=\[\d+,(\d+)\]", line):
-        return int(iota[1])
-    if mesh := re.search(r"replica_groups=mesh\[(.*?)\].*?\{(.*?)\}", line):
-        sizes = dict(re.findall(r"'(\w+)'=(\d+)", mesh[1]))
-        used = re.findall(r"'(\w+)'(?::\(\d+\)(\d+))?", mesh[2])
-        return math.prod(int(part or sizes[name]) for name, part in used)
-    return 0
+        return _numbers(listed[1])
+    if iota := re.search(r"replica_groups=\[\d+,(\d+)\]<=" + _IOTA, line):
+        return tuple(_iota(iota[2], iota[3])[: int(iota[1])])
+    if mesh := re.search(r"replica_groups=mesh\[(.*?)\](.*?)\{(.*?)\}", line):
+        sizes = {name: int(size) for name, size in re.findall(r"'(\w+)'=(\d+)", mesh[1])}
+        order = re.search(_IOTA, mesh[2])
+        ids = _iota(*order.groups()) if order else np.arange(math.prod(sizes.values()))
+        index = dict.fromkeys(sizes, np.zeros(1, int))
+        for name, before, part in re.findall(r"'(\w+)'(?::\((\d+)\)(\d+))?", mesh[3]):
+            count = int(part or sizes[name])
+            steps = np.arange(count) * (sizes[name] // int(before or 1) // count)
+            index[name] = np.add.outer(index[name], steps).ravel()
+        return tuple(ids.reshape(*sizes.values())[np.ix_(*index.values())].ravel())
+    return ()
+
+
+def _iota(shape, order):
+    ids = np.arange(math.prod(_numbers(shape))).reshape(_numbers(shape))
+    return (ids.transpose(_numbers(order)) if order else ids).ravel()
+
+
+def _numbers(text):
+    return tuple(map(int, text.split(",")))
+
+
+def bytes_between_hosts(compiled, per_host):
+    """The bytes from other hosts, for each device, if each collective is routed at its best.
+
+    That is, a value enters a host once, and terms are summed before they leave one.
+    """
+    total = 0
+    for c in collectives(compiled):
+        assert c.members, f"cannot tell where this goes: {c}"
+        hosts = len({member // per_host for member in c.members})
+        whole = c.bytes * {"reduce-scatter": c.group, "all-reduce": 2}.get(c.kind, 1)
+        total += whole * (hosts - 1) / c.group
+    return total
 
 
 def traffic(compiled):

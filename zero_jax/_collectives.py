@@ -6,6 +6,7 @@ gradient that one device's rows gave.
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +14,12 @@ from jax import lax
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
+import pallas_kernels
 from zero_jax._layout import Layout
-from zero_jax._mesh import Axes
+from zero_jax._link import EXACT, Link
+from zero_jax._mesh import Axes, Names
 from zero_jax._padding import pad_to, trim_to
+from zero_jax._trees import PyTree
 
 
 def copies_shape(layout: Layout) -> tuple[int, ...]:
@@ -26,39 +30,94 @@ def copies_spec(layout: Layout) -> PartitionSpec:
     return layout.axes.spec([layout.axes.data, *layout.model])
 
 
-def gather(x: jax.Array, layout: Layout, *, copies: bool = False) -> jax.Array:
+def secondary_spec(axes: Axes) -> PartitionSpec:
+    """Lays each device's own array below the last one's. Only that device reads it again."""
+    return axes.spec([axes.mesh.axis_names])
+
+
+def gather(x: jax.Array, layout: Layout, *, copies: bool = False, link: Link = EXACT) -> jax.Array:
     """All-gathers the shards of `x` in its own dtype, as a whole array or as copies."""
-    axes, dim = layout.axes, layout.dim
 
     def local(shard: jax.Array) -> jax.Array:
-        if dim is not None:
-            shard = _move(
-                lambda x: lax.all_gather(x, axes.shard, axis=dim, tiled=True), shard, axes
-            )
-            if not layout.even:
-                shard = lax.slice_in_dim(shard, 0, layout.shape[dim], axis=dim)
-        return shard[None] if copies else shard
+        return _last_hop(shard, layout, layout.axes.order, link, copies)
 
-    out_spec = copies_spec(layout) if copies else layout.whole().spec
     with jax.named_scope("zero_gather"):
-        return axes.per_device(local, layout.spec, out_spec)(pad_to(x, layout.padded_shape))
+        per_device = layout.axes.per_device(local, layout.spec, _gathered_spec(layout, copies))
+        return per_device(pad_to(x, layout.padded_shape))
 
 
-def reduce_copies(copies: jax.Array, layout: Layout, dtype: DTypeLike) -> jax.Array:
-    """Sums copies in `dtype`: a reduce-scatter to `layout`, or an all-reduce if that is whole."""
-    axes, dim = layout.axes, layout.dim
+def gather_slow(x: jax.Array, layout: Layout, link: Link) -> PyTree:
+    """Gathers over the slow axes only. Returns the secondary shards as they came off the wire."""
+    axes, dim, format = layout.axes, layout.dim, link.weight_format(layout)
+    assert dim is not None
 
-    def local(part: jax.Array) -> jax.Array:
-        part = part[0].astype(dtype)
+    def local(shard: jax.Array) -> PyTree:
+        if format:
+            quantized = pallas_kernels.quantize(shard, format, implementation=link.kernels)
+            return quantized.all_gather(axes.slow, axis=dim)
+        return lax.all_gather(_to_wire(shard, axes), axes.slow, axis=dim, tiled=True)
+
+    with jax.named_scope("zero_gather"):
+        per_device = axes.per_device(local, layout.spec, secondary_spec(axes))
+        return per_device(pad_to(x, layout.padded_shape))
+
+
+def gather_fast(
+    secondary: PyTree, layout: Layout, dtype: DTypeLike, *, copies: bool, link: Link
+) -> jax.Array:
+    """Finishes the gather that `gather_slow` began on an array of `dtype`."""
+    axes = layout.axes
+
+    def local(shard: PyTree) -> jax.Array:
+        shard = shard if link.weight_format(layout) else lax.bitcast_convert_type(shard, dtype)
+        return _last_hop(shard, layout, axes.fast, link, copies)
+
+    with jax.named_scope("zero_gather"):
+        specs = secondary_spec(axes), _gathered_spec(layout, copies)
+        return axes.per_device(local, *specs)(secondary)
+
+
+def rounding_seeds(weight: jax.Array, spec: PartitionSpec, axes: Axes) -> jax.Array:
+    """A checksum of each device's part of a weight.
+
+    It seeds the rounding of the weight's gradient, which so differs in each step with no key.
+    """
+
+    def local(x: jax.Array) -> jax.Array:
+        bits = lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
+        return bits.sum(dtype=jnp.uint32)[None]
+
+    return axes.per_device(local, spec, secondary_spec(axes))(lax.stop_gradient(weight))
+
+
+def reduce_copies(
+    copies: jax.Array,
+    layout: Layout,
+    dtype: DTypeLike,
+    link: Link = EXACT,
+    seeds: jax.Array | None = None,
+) -> jax.Array:
+    """Sums copies in `dtype`: a reduce-scatter to `layout`, or an all-reduce if that is whole.
+
+    A link that quantizes gradients needs `rounding_seeds`, and sums in float32.
+    """
+    axes, dim, format = layout.axes, layout.dim, link.grad_format(layout)
+
+    def local(part: jax.Array, seed: jax.Array) -> jax.Array:
         if dim is None:
-            return lax.psum(part, axes.data)
+            return lax.psum(part[0].astype(dtype), axes.data)
+        part = part[0]
         if not layout.even:
             part = pad_to(part, _with_size(part.shape, dim, layout.padded_shape[dim]))
-        shard = _reduce_scatter(part, dim, axes)
+        if format:
+            shard = _quantized_sum(part, dim, axes, format, link.kernels, seed[0]).astype(dtype)
+        else:
+            shard = _reduce_scatter(part.astype(dtype), dim, axes)
         return lax.psum(shard, axes.replica) if axes.replica else shard
 
     with jax.named_scope("zero_reduce"):
-        summed = axes.per_device(local, copies_spec(layout), layout.spec)(copies)
+        in_specs = copies_spec(layout), secondary_spec(axes)
+        summed = axes.per_device(local, in_specs, layout.spec)(copies, seeds)
         return axes.constrain(trim_to(summed, layout.shape), layout.spec)
 
 
@@ -78,15 +137,53 @@ def total(arrays: Sequence[jax.Array], layouts: Sequence[Layout], axes: Axes) ->
     return axes.per_device(local, ([layout.spec for layout in layouts],), jax.P())(padded)
 
 
+def _gathered_spec(layout: Layout, copies: bool) -> PartitionSpec:
+    return copies_spec(layout) if copies else layout.whole().spec
+
+
+def _last_hop(shard: Any, layout: Layout, over: Names, link: Link, copies: bool) -> jax.Array:
+    dim, format = layout.dim, link.weight_format(layout)
+    if dim is not None:
+        if format:
+            shard = pallas_kernels.quantized_all_gather(
+                shard, over, format, axis=dim, tiled=True, implementation=link.kernels
+            )
+        else:
+            shard = _move(
+                lambda x: lax.all_gather(x, over, axis=dim, tiled=True), shard, layout.axes
+            )
+        if not layout.even:
+            shard = lax.slice_in_dim(shard, 0, layout.shape[dim], axis=dim)
+    return shard[None] if copies else shard
+
+
+def _quantized_sum(
+    part: jax.Array, dim: int, axes: Axes, format: str, kernels: str, seed: jax.Array
+) -> jax.Array:
+    """Sums over the fast axes first, so that only that sum crosses the slow ones."""
+    for over in (axes.fast, axes.slow):
+        if axes.size(over) > 1:
+            part = pallas_kernels.quantized_psum_scatter(
+                part,
+                over,
+                format,
+                scatter_dimension=dim,
+                tiled=True,
+                seed=seed,
+                implementation=kernels,
+            )
+    return part
+
+
 def _reduce_scatter(part: jax.Array, dim: int, axes: Axes) -> jax.Array:
     if not _is_widened(part, axes):
-        return lax.psum_scatter(part, axes.shard, scatter_dimension=dim, tiled=True)
+        return lax.psum_scatter(part, axes.order, scatter_dimension=dim, tiled=True)
     # An all-to-all needs no arithmetic, so it can keep the narrow dtype on the wire.
-    count = axes.size(axes.shard)
+    count = axes.size(axes.order)
     pieces = part.reshape(
         *part.shape[:dim], count, part.shape[dim] // count, *part.shape[dim + 1 :]
     )
-    pieces = _move(lambda x: lax.all_to_all(x, axes.shard, dim, dim), pieces, axes)
+    pieces = _move(lambda x: lax.all_to_all(x, axes.order, dim, dim), pieces, axes)
     return pieces.astype(jnp.float32).sum(dim).astype(part.dtype)
 
 
@@ -98,7 +195,11 @@ def _is_widened(x: jax.Array, axes: Axes) -> bool:
 def _move(collective: Callable[[jax.Array], jax.Array], x: jax.Array, axes: Axes) -> jax.Array:
     if not _is_widened(x, axes):
         return collective(x)
-    return lax.bitcast_convert_type(collective(lax.bitcast_convert_type(x, jnp.uint16)), x.dtype)
+    return lax.bitcast_convert_type(collective(_to_wire(x, axes)), x.dtype)
+
+
+def _to_wire(x: jax.Array, axes: Axes) -> jax.Array:
+    return lax.bitcast_convert_type(x, jnp.uint16) if _is_widened(x, axes) else x
 
 
 def _with_size(shape: tuple[int, ...], dim: int, size: int) -> tuple[int, ...]:

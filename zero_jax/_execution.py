@@ -22,6 +22,7 @@ from zero_jax._gather import (
 )
 from zero_jax._jaxprs import shape_of
 from zero_jax._layout import Layout, Partitioner
+from zero_jax._link import Link
 from zero_jax._mesh import to_device
 from zero_jax._padding import Padded, is_padded, pad_to, unpad
 from zero_jax._tracing import Call, Program, type_of
@@ -46,6 +47,7 @@ class Execution:
         cls,
         partitioner: Partitioner,
         reduce_dtype: np.dtype,
+        link: Link,
         fn: Callable[..., Any],
         call: Call,
         shapes: Mapping[int, tuple[int, ...]] | None = None,
@@ -63,6 +65,7 @@ class Execution:
                 layout.unpadded() if program.typed else layout,
                 types[i].dtype,
                 whole=partitioner.stored(weights[i]).dim is None,
+                link=link.for_leaf(layout.shape, types[i].dtype),
             )
             for i, layout in enumerate(layouts)
         ]

@@ -55,7 +55,7 @@ class Layout:
     @property
     def entries(self) -> list[Names]:
         return [
-            names + self.axes.shard if dim == self.dim else names
+            names + self.axes.order if dim == self.dim else names
             for dim, names in enumerate(self.model)
         ]
 

@@ -62,12 +62,23 @@ class Axes:
       shard: Axes that ZeRO shards over.
       replica: Axes that split the batch and repeat the shards.
       sequence: Those of the above that split a batch's second dimension, not its first.
+      fast: The last of `shard`, if collectives cross them and the rest in separate hops.
     """
 
     mesh: Mesh
     shard: Names
     replica: Names = ()
     sequence: Names = ()
+    fast: Names = ()
+
+    @property
+    def slow(self) -> Names:
+        return tuple(name for name in self.shard if name not in self.fast)
+
+    @property
+    def order(self) -> Names:
+        """`shard` as it divides a weight. Fast axes lead, so each hop joins adjacent shards."""
+        return self.fast + self.slow
 
     @property
     def data(self) -> Names:

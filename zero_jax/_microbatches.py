@@ -12,6 +12,7 @@ from jax import lax
 from zero_jax._batches import batch_entries, check_batch_divides
 from zero_jax._collectives import reduce_copies
 from zero_jax._execution import Execution
+from zero_jax._gather import Reader, Storage, seeds_for
 from zero_jax._keys import find_keys, fold_in
 from zero_jax._mesh import Axes
 from zero_jax._tracing import Call
@@ -114,18 +115,18 @@ def accumulate(
     )
     (loss, grads, state), stacked = lax.scan(step, init, (jnp.arange(split.count), shares, batches))
     if partial:
-        layouts = [storages[i].layout for i in grads]
-        summed = reader.in_auto_mode(
-            lambda *sums: [
-                reduce_copies(x, at, x.dtype) for x, at in zip(sums, layouts, strict=True)
-            ],
-            list(grads.values()),
-            [layout.spec for layout in layouts],
-        )
-        grads = dict(zip(grads, summed, strict=True))
+        grads = {i: _summed(reader, storages[i], inputs[i], grads[i]) for i in grads}
     return {0: loss.astype(loss_dtype)} | stacked | {
         o: state[i] for o, i in replaces.items()
     }, grads
+
+
+def _summed(reader: Reader, storage: Storage, weight: jax.Array, copies: jax.Array) -> jax.Array:
+    def reduce(weight: jax.Array, copies: jax.Array) -> list[jax.Array]:
+        seeds = seeds_for(storage, weight)
+        return [reduce_copies(copies, storage.layout, copies.dtype, storage.link, seeds)]
+
+    return reader.in_auto_mode(reduce, [weight, copies], [storage.layout.spec])[0]
 
 
 def _divide(execution: Execution, x: jax.Array, count: int) -> jax.Array:

@@ -8,8 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+import pallas_kernels
 from zero_jax._layout import Partitioner
+from zero_jax._link import Link
 from zero_jax._mesh import Axes, Names, as_names
+
+_FORMATS = {"quantize_weights": ("int8", "int4", "fp8"), "quantize_grads": ("int8", "int4")}
 
 
 def stage(value: Any) -> int:
@@ -54,6 +58,13 @@ def reduce_dtype(value: Any) -> np.dtype:
     except TypeError:
         pass
     raise ValueError(f"reduce_dtype must be one of {', '.join(allowed)}, got {value!r}.")
+
+
+def format(value: Any, option: str) -> str | None:
+    if value is not None and not (isinstance(value, str) and value in _FORMATS[option]):
+        choices = ", ".join(map(repr, _FORMATS[option]))
+        raise ValueError(f"{option} must be None or one of {choices}, got {value!r}.")
+    return value
 
 
 def min_size(value: Any) -> int:
@@ -116,6 +127,41 @@ def check_combinations(options: Partitioner) -> None:
         raise ValueError(
             f"model_specs needs a mesh axis for tensor parallelism, but all of "
             f"{axes.mesh.axis_names} split the batch. Add an axis to the mesh, or drop model_specs."
+        )
+
+
+def check_link(link: Link, options: Partitioner) -> None:
+    """Refuses an option of ZeRO++ that could not run, or would have no effect."""
+    axes, stage = options.axes, options.stage
+    for option, value in {
+        "quantize_weights": link.weights,
+        "secondary_axes": link.secondary,
+    }.items():
+        if value and stage < 3:
+            raise ValueError(
+                f"{option} changes how weights are gathered at use, and stage {stage} keeps them "
+                f"whole. Use stage=3, or drop {option}."
+            )
+    if link.grads and stage == 0:
+        raise ValueError(
+            "quantize_grads changes the reduce-scatter of gradients, and stage 0 has none. Use "
+            "stage 1 or higher, or drop quantize_grads."
+        )
+    if link.secondary and (not axes.slow or axes.slow + axes.fast != axes.shard):
+        raise ValueError(
+            f"secondary_axes={axes.fast} must be the last of shard_axes={axes.shard}, and not all "
+            'of them. List the slowest link first, as in shard_axes=("host", "device"), '
+            'secondary_axes="device".'
+        )
+    pallas_kernels.check_implementation(link.kernels, axes.mesh.devices.flat[0])
+    if link.kernels != "auto" and not (link.weights or link.grads):
+        raise ValueError(
+            f"kernels={link.kernels!r} chooses how to quantize, and nothing is quantized. Set "
+            "quantize_weights or quantize_grads, or drop kernels."
+        )
+    if link.kernels == "tpu_ring" and not link.weights:
+        raise ValueError(
+            'kernels="tpu_ring" gathers quantized weights. Set quantize_weights, or use "tpu".'
         )
 
 

@@ -12,16 +12,19 @@ from flax import nnx
 from zero_jax import _microbatches
 from zero_jax._execution import Execution
 from zero_jax._layout import Partitioner
+from zero_jax._link import Link
 from zero_jax._padding import is_padded
 from zero_jax._selection import select
 from zero_jax._tracing import Call
 from zero_jax._trees import PyTree, plain_key
 
 
-def apply(partitioner: Partitioner, reduce_dtype: np.dtype, fn: Callable[..., Any]) -> Any:
+def apply(
+    partitioner: Partitioner, reduce_dtype: np.dtype, link: Link, fn: Callable[..., Any]
+) -> Any:
     @functools.wraps(fn)
     def applied(params: PyTree, *args: Any, **kwargs: Any) -> Any:
-        execution = Execution.trace(partitioner, reduce_dtype, fn, Call(params, args, kwargs))
+        execution = Execution.trace(partitioner, reduce_dtype, link, fn, Call(params, args, kwargs))
 
         def run(inputs: list[Any], consts: list[Any]) -> dict[int, Any]:
             inputs, consts = execution.enter(inputs, consts)
@@ -37,6 +40,7 @@ def apply(partitioner: Partitioner, reduce_dtype: np.dtype, fn: Callable[..., An
 def value_and_grad(
     partitioner: Partitioner,
     reduce_dtype: np.dtype,
+    link: Link,
     fn: Callable[..., Any],
     *,
     has_aux: bool,
@@ -58,7 +62,7 @@ def value_and_grad(
         chosen = select(params, call.weights.leaves, wrt)
         split = _microbatches.Split.of(call, partitioner.axes, microbatches)
         execution = Execution.trace(
-            partitioner, reduce_dtype, _checked(fn, has_aux), call, split.shapes
+            partitioner, reduce_dtype, link, _checked(fn, has_aux), call, split.shapes
         )
 
         def run(inputs: list[Any], consts: list[Any]) -> tuple[dict[int, Any], list[Any]]:

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from zero_jax import _batches, _options, _placement, _transforms, _ulysses
 from zero_jax._layout import Partitioner, Specs
+from zero_jax._link import Link
 from zero_jax._loss_scale import DynamicLossScale
 from zero_jax._mesh import Axes, Names
 from zero_jax._optimizer import ShardedOptimizer
@@ -36,12 +37,19 @@ class Zero:
       shard_axes: The axis or axes to shard over, slowest link first. They split the batch too.
       replica_axes: Axes that split the batch but repeat the shards. Gathers stay within a replica,
         and only a shard of each gradient crosses these axes.
+      secondary_axes: The last, fast axes of `shard_axes`. The backward pass gathers over these
+        alone, from a second copy of the weights that is sharded only over them (hpZ).
       sequence_axes: Those of the axes above that split a batch's second dimension, not its first.
       model_specs: `fn(path, shape)` giving a weight's tensor-parallel `PartitionSpec` or None.
         ZeRO keeps it and adds to it. Flax's partition metadata and Explicit types need no rule.
       shard_dims: `fn(path, shape)` giving the dimension to shard, or None to let `Zero` choose.
       reduce_dtype: The dtype in which gradients are summed, accumulated and returned. bfloat16
         halves their memory and traffic.
+      quantize_weights: `"int8"`, `"int4"` or `"fp8"`: the format in which stage 3 gathers weights
+        (qwZ). The model sees them rounded, and the stored weights stay exact.
+      quantize_grads: `"int8"` or `"int4"`: the format in which gradients travel, rounded without
+        bias and summed in float32 (qgZ). Only a sum over the fast axes crosses the slow ones.
+      kernels: The `implementation` of `pallas_kernels` for those two options.
       offload: `"optimizer"` keeps masters and moments in pinned host memory, and streams them
         through the device in each update. `"all"` does so with stage-3 params too.
       min_size: Leaves with fewer elements stay whole, which saves their small gathers.
@@ -59,10 +67,14 @@ class Zero:
     mesh: Mesh
     shard_axes: Names
     replica_axes: Names
+    secondary_axes: Names
     sequence_axes: Names
     model_specs: Callable[[Path, tuple[int, ...]], PartitionSpec | None] | None
     shard_dims: Callable[[Path, tuple[int, ...]], int | None] | None
     reduce_dtype: np.dtype
+    quantize_weights: str | None
+    quantize_grads: str | None
+    kernels: str
     offload: str | None
     min_size: int
     pad: bool
@@ -74,10 +86,14 @@ class Zero:
         *,
         shard_axes: str | Sequence[str] = "data",
         replica_axes: str | Sequence[str] = (),
+        secondary_axes: str | Sequence[str] = (),
         sequence_axes: str | Sequence[str] = (),
         model_specs: Callable[[Path, tuple[int, ...]], PartitionSpec | None] | None = None,
         shard_dims: Callable[[Path, tuple[int, ...]], int | None] | None = None,
         reduce_dtype: DTypeLike = jnp.float32,
+        quantize_weights: str | None = None,
+        quantize_grads: str | None = None,
+        kernels: str = "auto",
         offload: str | None = None,
         min_size: int = 0,
         pad: bool = False,
@@ -87,10 +103,14 @@ class Zero:
             "mesh": _options.mesh(mesh),
             "shard_axes": _options.names(shard_axes, "shard_axes"),
             "replica_axes": _options.names(replica_axes, "replica_axes"),
+            "secondary_axes": _options.names(secondary_axes, "secondary_axes"),
             "sequence_axes": _options.names(sequence_axes, "sequence_axes"),
             "model_specs": _options.rule(model_specs, "model_specs"),
             "shard_dims": _options.rule(shard_dims, "shard_dims"),
             "reduce_dtype": _options.reduce_dtype(reduce_dtype),
+            "quantize_weights": _options.format(quantize_weights, "quantize_weights"),
+            "quantize_grads": _options.format(quantize_grads, "quantize_grads"),
+            "kernels": kernels,
             "offload": offload,
             "min_size": _options.min_size(min_size),
             "pad": pad,
@@ -99,10 +119,17 @@ class Zero:
             object.__setattr__(self, name, value)
         _options.check_axes(self._axes)
         _options.check_combinations(self._partitioner)
+        _options.check_link(self._link, self._partitioner)
 
     @property
     def _axes(self) -> Axes:
-        return Axes(self.mesh, self.shard_axes, self.replica_axes, self.sequence_axes)
+        fast = self.secondary_axes or (self.shard_axes[1:] if self.quantize_grads else ())
+        return Axes(self.mesh, self.shard_axes, self.replica_axes, self.sequence_axes, fast)
+
+    @property
+    def _link(self) -> Link:
+        secondary = bool(self.secondary_axes)
+        return Link(self.quantize_weights, self.quantize_grads, secondary, self.kernels)
 
     @property
     def _partitioner(self) -> Partitioner:
@@ -189,7 +216,7 @@ class Zero:
         Args:
           fn: A function of the params, or of an nnx module, whose updates are kept.
         """
-        return _transforms.apply(self._partitioner, self.reduce_dtype, fn)
+        return _transforms.apply(self._partitioner, self.reduce_dtype, self._link, fn)
 
     def value_and_grad(
         self,
@@ -227,6 +254,7 @@ class Zero:
         return _transforms.value_and_grad(
             self._partitioner,
             self.reduce_dtype,
+            self._link,
             fn,
             has_aux=has_aux,
             microbatches=microbatches,

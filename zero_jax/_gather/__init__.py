@@ -5,6 +5,7 @@ from zero_jax._gather.interpreter import Interpreter
 from zero_jax._gather.lazy import Storage, stored
 from zero_jax._gather.lifetime import after_the_rest
 from zero_jax._gather.reader import Reader
+from zero_jax._gather.reads import seeds_for
 from zero_jax._gather.use import cut
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "after_the_rest",
     "cut",
     "seed_batch_dims",
+    "seeds_for",
     "stored",
     "through_jaxpr",
 ]

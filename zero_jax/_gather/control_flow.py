@@ -19,7 +19,7 @@ from zero_jax._gather.batch import BatchDims
 from zero_jax._gather.dimensions import MOVEMENT
 from zero_jax._gather.lazy import Lazy, Recipe, is_lazy
 from zero_jax._gather.lifetime import after_the_rest, checkpointed, in_step
-from zero_jax._gather.reader import handle_spec
+from zero_jax._gather.reads import handle_spec
 from zero_jax._jaxprs import callee, forwarded, forwarded_by_scan, shape_of
 from zero_jax._mesh import is_on_host
 

@@ -16,7 +16,8 @@ from zero_jax._gather.batch import BatchDims
 from zero_jax._gather.dimensions import MOVEMENT, REDUCTIONS, divisible_dims
 from zero_jax._gather.lazy import Recipe, is_lazy
 from zero_jax._gather.lifetime import Lifetime, in_step
-from zero_jax._gather.reader import Form, Reader
+from zero_jax._gather.reader import Reader
+from zero_jax._gather.reads import Form
 from zero_jax._gather.shard_maps import bind_widened
 from zero_jax._jaxprs import ELEMENTWISE, Op, aval_of, bind, callee, interpret, shape_of, source_of
 
@@ -128,7 +129,9 @@ class Interpreter:
 
         if eqn.effects:
             return compute(*operands)
-        return self.lifetime.call(compute, in_step(operands) if form is Form.WHOLE else operands)
+        if form is Form.WHOLE:
+            operands = self.reader.across_slow_axes(in_step(operands))
+        return self.lifetime.call(compute, operands)
 
     def _evaluate(self, operands: Sequence[Any], avals: Sequence[Any], form: Form) -> list[Any]:
         pending = [i for i, x in enumerate(operands) if is_lazy(x)]

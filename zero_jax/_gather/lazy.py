@@ -20,6 +20,7 @@ from jax.extend.core import JaxprEqn, primitives
 from zero_jax._gather.dimensions import MOVEMENT, dimension_map
 from zero_jax._jaxprs import Op, aval_of, shape_of
 from zero_jax._layout import Layout
+from zero_jax._link import EXACT, Link, is_matrix
 from zero_jax._mesh import Names
 
 COPY = Op(primitives.copy_p)
@@ -34,12 +35,16 @@ class Storage:
       wire: The dtype in which it is gathered.
       whole: Whether every device already has the value, as below stage 3.
       partial: Whether the handle is copies, which collect gradients with no communication.
+      link: How the value and the gradient travel.
+      secondary: The structure of the secondary shards, once the slow axes have been crossed.
     """
 
     layout: Layout
     wire: np.dtype
     whole: bool
     partial: bool = False
+    link: Link = EXACT
+    secondary: Any = None
 
     @property
     def value_layout(self) -> Layout:
@@ -61,7 +66,7 @@ class Lazy:
     """A node of an expression.
 
     Its operands are lazy values or arrays. Those of a stored weight are its value and its handle,
-    and perhaps the value's bits (see `_compat.bits_to_scan`).
+    and then any secondary shards, or else perhaps the value's bits (see `_compat.bits_to_scan`).
     """
 
     step: Step
@@ -71,10 +76,16 @@ class Lazy:
     def size(self) -> int:
         return math.prod(self.step.shape)
 
+    @property
+    def secondary(self) -> Any:
+        """The secondary shards of a stored weight, or None."""
+        structure = self.step.storage and self.step.storage.secondary
+        return None if structure is None else jax.tree.unflatten(structure, self.operands[2:])
+
 
 def matrices(roots: Sequence[Any]) -> int:
     """How many of the weights that an expression gathers are larger than vectors."""
-    return sum(sum(size > 1 for size in view.step.shape) > 1 for view in views(roots))
+    return sum(is_matrix(view.step.shape) for view in views(roots))
 
 
 def is_lazy(x: Any) -> bool:
@@ -233,10 +244,11 @@ class Recipe(NamedTuple):
         arrays = list({id(x): x for x in operands if x is not None and not is_lazy(x)}.values())
         position = {id(x): i for i, x in enumerate([None, *arrays, *order])}
         gathered = {
-            id(node.operands[0])
+            id(x)
             for node in order
             if node.step.op is None and node.step.storage
             if node.step.storage.value_layout.dim is not None
+            for x in jax.tree.leaves(node.secondary) or node.operands[:1]
         }
         steps = tuple((node.step, tuple(position[id(x)] for x in node.operands)) for node in order)
         sharded = tuple(id(x) in gathered for x in arrays)

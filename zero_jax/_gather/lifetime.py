@@ -24,6 +24,9 @@ from zero_jax._trees import is_inexact
 
 Consumer = Callable[..., list[Any]]
 
+# The checkpoint name of what has crossed the slow axes.
+SECONDARY = "zero_secondary"
+
 
 class Lifetime(NamedTuple):
     """What a region of the program asks of each use in it.
@@ -110,10 +113,16 @@ def checkpointed(
     policy: Callable[..., Any] | None,
     prevent_cse: bool = False,
 ) -> list[Any]:
-    """Calls `fn(*operands)` under `jax.checkpoint`, never saving a weight that it gathered."""
+    """Calls `fn(*operands)` under `jax.checkpoint`, never saving a weight that it gathered.
+
+    Secondary shards are always saved.
+    """
     recipe, arrays = Recipe.of(operands)
+    has_secondary = any(step.storage and step.storage.link.secondary for step, _ in recipe.steps)
 
     def without_weights(primitive: Primitive, *avals: Any, **params: Any) -> Any:
+        if primitive.name == "name" and params["name"] == SECONDARY:
+            return True
         # A gather is one `custom_vjp_call`, which Explicit types follow with a `reshard`.
         is_weight = primitive.name in ("custom_vjp_call", "reshard", "sharding_constraint")
         return not is_weight and policy is not None and policy(primitive, *avals, **params)
@@ -123,7 +132,7 @@ def checkpointed(
         barrier = tuple(not is_on_host(x) for x in arrays)
     return jax.checkpoint(
         lambda *arrays: fn(*recipe.build(arrays)),
-        policy=None if policy is None else without_weights,
+        policy=without_weights if policy is not None or has_secondary else None,
         prevent_cse=barrier,
     )(*arrays)
 

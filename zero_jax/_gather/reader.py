@@ -1,7 +1,7 @@
 """Turns lazy weights into arrays, and their gradients back into summed shards."""
 
+import contextlib
 import dataclasses
-import enum
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,21 +10,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
 
 from zero_jax import _compat
-from zero_jax._collectives import copies_shape, copies_spec, gather, reduce_copies
-from zero_jax._gather.lazy import Lazy, Recipe, Storage, is_lazy, stored, views
+from zero_jax._collectives import copies_shape, gather_slow, secondary_spec
+from zero_jax._gather.lazy import Lazy, Recipe, Step, Storage, is_lazy, stored, views
+from zero_jax._gather.lifetime import SECONDARY
+from zero_jax._gather.reads import Form, handle_spec, primal_only, read, seeds_for, spread
 from zero_jax._layout import Layout
+from zero_jax._link import is_matrix
 from zero_jax._mesh import Axes, to_device
-
-
-class Form(enum.Enum):
-    """The form in which a consumer wants a weight."""
-
-    COPIES = enum.auto()  # One copy a device. Their gradients are summed here.
-    WHOLE = enum.auto()  # Gathered. The compiler sums the gradient.
-    SHARDS = enum.auto()  # As stored. The compiler does whatever the consumer needs.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +79,8 @@ class Reader:
         def compute(node: Lazy) -> jax.Array:
             step = node.step
             if step.storage:
-                return _read(step.storage, form, step.dtype, self.reduce_dtype, *self.shards(node))
+                arrays = *self.shards(node), node.secondary
+                return read(step.storage, form, step.dtype, self.reduce_dtype, *arrays)
             assert step.op
             operands = [compute(x) if is_lazy(x) else x for x in node.operands]
             mapped = [form is Form.COPIES and is_lazy(x) for x in node.operands]
@@ -96,7 +93,7 @@ class Reader:
         step, storage = view.step, view.step.storage
         assert storage
         if step.op is None:
-            value, handle, *bits = view.operands
+            value, handle, *bits = view.operands[: 2 if storage.secondary is not None else 3]
             value = _compat.from_bits(value, *bits) if bits else value
             # Constrained first, or the compiler may cast after a gather of its own.
             value = self.axes.constrain(to_device(value), storage.value_layout.spec).astype(
@@ -116,6 +113,33 @@ class Reader:
         value = self.axes.constrain(value, storage.value_layout.spec)
         return value, None if handle is None else self.axes.constrain(handle, handle_spec(storage))
 
+    def across_slow_axes(self, roots: Sequence[Any]) -> list[Any]:
+        """Starts the gathers of the views that keep secondary shards (hpZ).
+
+        Call it outside what the backward pass repeats. A `remat` saves the shards by their name.
+        """
+
+        @functools.cache
+        def cross(node: Lazy) -> Lazy:
+            storage = node.step.storage
+            if storage is None:
+                return Lazy(node.step, tuple(cross(x) if is_lazy(x) else x for x in node.operands))
+            if not storage.link.keeps_secondary(storage.value_layout):
+                return node
+            recipe, arrays = Recipe.of([node])
+            with self.axes.auto_mode() if self.typed else contextlib.nullcontext():
+                value, handle = self.shards(*recipe.build(self.untyped(arrays)))
+                secondary = gather_slow(lax.stop_gradient(value), storage.layout, storage.link)
+                shards, structure = jax.tree.flatten(checkpoint_name(secondary, SECONDARY))
+            specs = [storage.layout.spec, handle_spec(storage)]
+            specs += [secondary_spec(self.axes)] * len(shards)
+            pairs = zip((value, handle, *shards), specs, strict=True)
+            operands = tuple(None if x is None else self.place(x, spec) for x, spec in pairs)
+            storage = dataclasses.replace(storage, secondary=structure)
+            return Lazy(Step(node.step.shape, node.step.dtype, storage), operands)
+
+        return [cross(x) if is_lazy(x) else x for x in roots]
+
     def hoist(self, node: Any) -> Any:
         """Gathers an expression's weights now, and defers summing their gradients until now."""
         if not is_lazy(node):
@@ -124,14 +148,15 @@ class Reader:
         if storage is None:
             return Lazy(node.step, tuple(map(self.hoist, node.operands)))
         held = dataclasses.replace(storage, whole=True, partial=True)
-        recipe, arrays = Recipe.of([node])
+        recipe, arrays = Recipe.of(self.across_slow_axes([node]))
 
         def gather_once(*arrays: Any) -> list[Any]:
-            value, handle = self.shards(*recipe.build(arrays))
-            value = _read(storage, Form.WHOLE, storage.wire, self.reduce_dtype, value, None)
+            (view,) = recipe.build(arrays)
+            (value, handle), secondary = self.shards(view), view.secondary
             if handle is not None and not storage.partial:
-                handle = _spread(storage.layout, handle)
-            return [value, handle]
+                handle = spread(storage, handle, seeds_for(storage, value, secondary))
+            dtypes = storage.wire, self.reduce_dtype
+            return [read(storage, Form.WHOLE, *dtypes, value, None, secondary), handle]
 
         specs = [held.value_layout.spec, handle_spec(held)]
         value, handle = self.in_auto_mode(gather_once, arrays, specs)
@@ -144,23 +169,10 @@ class Reader:
         if any(storage.layout.dim is not None for storage in known):
             layout = layout.sharded().unpadded()
         layout = next((s.layout for s in known if s.layout.shape == x.shape), layout)
-        storage = Storage(layout, x.dtype, whole=all(storage.whole for storage in known))
+        link = next((s.link for s in known if is_matrix(s.layout.shape)), known[0].link)
+        whole = all(storage.whole for storage in known)
+        storage = Storage(layout, x.dtype, whole, link=link.for_leaf(x.shape, x.dtype))
         return self.weight(self.place(self.untyped(x), storage.value_layout.spec), storage)
-
-
-def handle_spec(storage: Storage) -> PartitionSpec:
-    return copies_spec(storage.layout) if storage.partial else storage.layout.spec
-
-
-@jax.custom_jvp
-def primal_only(x: jax.Array) -> jax.Array:
-    """Stops the innermost derivative, which goes through a handle, and lets outer ones pass."""
-    return x
-
-
-@functools.partial(primal_only.defjvp, symbolic_zeros=True)
-def _primal_only_jvp(primals: tuple[jax.Array], _: Any) -> tuple[jax.Array, Any]:
-    return primals[0], jax.custom_derivatives.zero_from_primal(primals[0], symbolic_zeros=True)
 
 
 def _map_copies(op: Callable[..., Any], operands: Sequence[Any], mapped: Sequence[bool]) -> Any:
@@ -172,54 +184,3 @@ def _map_copies(op: Callable[..., Any], operands: Sequence[Any], mapped: Sequenc
 def _blank(storage: Storage, dtype: np.dtype) -> jax.Array:
     layout = storage.layout
     return jnp.zeros(copies_shape(layout) if storage.partial else layout.shape, dtype)
-
-
-def _read(
-    storage: Storage,
-    form: Form,
-    dtype: np.dtype,
-    reduce_dtype: np.dtype,
-    value: jax.Array,
-    handle: jax.Array | None,
-) -> jax.Array:
-    """Returns `value` in `form` and `dtype`. Its gradient is summed into that of `handle`."""
-    if handle is None:
-        storage, handle = dataclasses.replace(storage, partial=False), value
-    layout, axes, grad_dtype = storage.layout, storage.layout.axes, handle.dtype
-
-    @jax.custom_vjp
-    def read(value: jax.Array, handle: jax.Array) -> jax.Array:
-        if form is not Form.SHARDS:
-            value = gather(value, storage.value_layout, copies=form is Form.COPIES)
-        return value.astype(dtype)
-
-    def forward(value: jax.Array, handle: jax.Array) -> tuple[jax.Array, None]:
-        # Staying one call lets a checkpoint policy see it, and gives higher derivatives a path.
-        return _read(storage, form, dtype, reduce_dtype, value, None), None
-
-    def backward(_: None, gradient: jax.Array) -> tuple[None, jax.Array]:
-        with axes.auto_mode():
-            if form is Form.COPIES and not storage.partial:
-                real = jnp.issubdtype(gradient.dtype, jnp.floating)
-                gradient = reduce_copies(gradient, layout, reduce_dtype if real else grad_dtype)
-            elif form is not Form.COPIES and storage.partial:
-                first = lax.broadcasted_iota(jnp.int32, copies_shape(layout), 0) == 0
-                gradient = jnp.where(first, gradient[None], 0)
-            return None, axes.constrain(gradient.astype(grad_dtype), handle_spec(storage))
-
-    read.defvjp(forward, backward)
-    return read(value, handle)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _spread(layout: Layout, handle: jax.Array) -> jax.Array:
-    """Turns a handle into copies, whose gradients are summed when they flow back through it."""
-    return layout.axes.constrain(jnp.zeros(copies_shape(layout), handle.dtype), copies_spec(layout))
-
-
-def _spread_backward(layout: Layout, _: None, copies: jax.Array) -> tuple[jax.Array]:
-    with layout.axes.auto_mode():
-        return (reduce_copies(copies, layout, copies.dtype),)
-
-
-_spread.defvjp(lambda layout, handle: (_spread(layout, handle), None), _spread_backward)

@@ -1,5 +1,6 @@
 """One use of a weight: gather it, run its consumer on each device's rows, sum its gradient."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,7 +15,8 @@ from zero_jax._gather.batch import BatchDims
 from zero_jax._gather.dimensions import dimension_map, divisible_dims
 from zero_jax._gather.lazy import Lazy, Recipe, is_lazy
 from zero_jax._gather.lifetime import Lifetime
-from zero_jax._gather.reader import Form, Reader
+from zero_jax._gather.reader import Reader
+from zero_jax._gather.reads import Form
 from zero_jax._jaxprs import Op, shape_of
 from zero_jax._mesh import Axes, Names
 
@@ -90,7 +92,8 @@ def run(reader: Reader, use: Use, operands: Sequence[Any]) -> jax.Array:
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _run(reader: Reader, use: Use, recipe: Recipe, arrays: list[Any]) -> jax.Array:
     def in_auto_mode(*arrays: Any) -> list[jax.Array]:
-        return use.lifetime.call(lambda *xs: [_consume(reader, use, *xs)], recipe.build(arrays))
+        operands = dataclasses.replace(reader, typed=False).across_slow_axes(recipe.build(arrays))
+        return use.lifetime.call(lambda *xs: [_consume(reader, use, *xs)], operands)
 
     return reader.in_auto_mode(in_auto_mode, arrays, [use.result_type])[0]
 
