@@ -9,7 +9,7 @@ ACCELERATOR ?= $(shell if nvidia-smi -L >/dev/null 2>&1; then echo cuda; \
 	elif [ -e /dev/accel0 -o -e /dev/vfio/0 ] && grep -qs 0x1ae0 /sys/bus/pci/devices/*/vendor; \
 	then echo tpu; fi)
 
-.PHONY: demo test lint
+.PHONY: demo test test-compilers bench-kernels lint
 
 # Pass options with ARGS, as in: make demo ARGS="--text book.txt"
 demo: $(VENV)/.examples $(addprefix $(VENV)/.,$(ACCELERATOR))
@@ -17,6 +17,15 @@ demo: $(VENV)/.examples $(addprefix $(VENV)/.,$(ACCELERATOR))
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal $(ARGS)
+
+# Compiles for TPUs and an H100, and needs neither. The compilers get an environment of their own,
+# because JAX loads an installed one unless it is told not to.
+test-compilers:
+	$(MAKE) VENV=$(VENV)-compilers $(VENV)-compilers/.test $(VENV)-compilers/.compilers
+	$(VENV)-compilers/bin/python -m pytest tests/compilers --numprocesses=2 --dist=worksteal $(ARGS)
+
+bench-kernels: $(VENV)/.examples $(addprefix $(VENV)/.,$(ACCELERATOR))
+	$(BIN)/python benchmarks/kernels.py $(ARGS)
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -34,7 +34,8 @@ def quantize(
         _compat.output((groups, 1, padded), jnp.float32, blocks),
     )
     body = functools.partial(_quantize_tile, format, columns)
-    values, scales = _launch(body, outputs, interpret, blocks, *([] if seed is None else [seed]))
+    seeds = [] if seed is None else [seed]
+    values, scales = _launch("quantize", body, outputs, interpret, blocks, *seeds)
     return values[..., :columns], scales[..., :columns]
 
 
@@ -44,19 +45,21 @@ def dequantize(
     columns, values, scales = values.shape[2], pad_columns(values), pad_columns(scales)
     output = _compat.output((len(values), BLOCK, values.shape[2]), dtype, values)
     body = functools.partial(_dequantize_tile, format)
-    return _launch(body, output, interpret, values, scales)[..., :columns]
+    return _launch("dequantize", body, output, interpret, values, scales)[..., :columns]
 
 
-def _launch(body: Any, outputs: Any, interpret: Any, *operands: jax.Array) -> Any:
+def _launch(name: str, body: Any, outputs: Any, interpret: Any, *operands: jax.Array) -> Any:
     groups, _, columns = operands[0].shape
-    return plgpu.kernel(
+    kernel = plgpu.kernel(
         body,
         out_type=outputs,
         grid=(groups * (columns // LANES),),  # Only one dimension of a grid may exceed 65,535.
         grid_names=("tile",),
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Warpgroup),
         interpret=_compat.gpu_interpreter(interpret),
-    )(*operands)
+    )
+    with jax.named_scope(name):
+        return kernel(*operands)
 
 
 def _own_tile(ref: Any) -> tuple[jax.Array, jax.Array]:

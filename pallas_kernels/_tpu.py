@@ -87,7 +87,7 @@ def _quantize_tile(format: Format, columns: int, x_ref: Any, *refs: Any) -> None
     first_group, first_column = pl.program_id(0) * depth, pl.program_id(1) * width
 
     @pl.loop(0, depth)
-    def _(group: jax.Array) -> None:
+    def each_group(group: jax.Array) -> None:
         x = x_ref[group].astype(jnp.float32)
         scales = _formats.scale_of(_formats.magnitude(x).max(axis=0, keepdims=True), format)
         noise = None

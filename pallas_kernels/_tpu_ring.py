@@ -122,8 +122,9 @@ def _dequantize(
             start = [tile // across * depth, tile % across * width]
             start[joined_on] += place[joined_on] if stores else 0
             lanes = pl.ds(pl.multiple_of(jnp.int32(start[1]), LANES), width)
-            ends = refs[which].at[pl.ds(start[0], depth), :, lanes], buffers[which].at[turn]
-            return pltpu.make_async_copy(*ends[:: -1 if stores else 1], done.at[which, turn])
+            hbm, vmem = refs[which].at[pl.ds(start[0], depth), :, lanes], buffers[which].at[turn]
+            source, destination = (vmem, hbm) if stores else (hbm, vmem)
+            return pltpu.make_async_copy(source, destination, done.at[which, turn])
 
         def load(tile: Any) -> None:
             copy(0, tile).start()
