@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pytest
 
+import pallas_kernels
 import zero_jax
 
 ROOT = pathlib.Path(__file__).parents[1]
@@ -44,9 +45,11 @@ def test_readme():
 
 def test_docstrings():
     runner, finder = doctest.DocTestRunner(), doctest.DocTestFinder()
-    for name in zero_jax.__all__:
-        for test in finder.find(getattr(zero_jax, name), name, globs=preamble()):
-            runner.run(test)
+    names = preamble() | {"pallas_kernels": pallas_kernels}
+    for package in (zero_jax, pallas_kernels):
+        for name in package.__all__:
+            for test in finder.find(getattr(package, name), name, globs=names):
+                runner.run(test)
     assert runner.tries > 15
     assert runner.failures == 0
 

@@ -7,20 +7,27 @@ from zero_jax._master_weights import master_weights
 from zero_jax._metrics import Metrics, master_params, metrics, seed_masters
 from zero_jax._norm import clip_by_global_norm
 from zero_jax._padding import Padded
+from zero_jax._planning import Estimate, Plan, Report, estimate, plan, report
 from zero_jax._skip_nonfinite import skip_nonfinite
 from zero_jax._zero import Zero
 
 __all__ = [
     "DynamicLossScale",
+    "Estimate",
     "Metrics",
     "Padded",
+    "Plan",
+    "Report",
     "Specs",
     "Zero",
     "clip_by_global_norm",
+    "estimate",
     "host_mesh",
     "master_params",
     "master_weights",
     "metrics",
+    "plan",
+    "report",
     "seed_masters",
     "skip_nonfinite",
 ]

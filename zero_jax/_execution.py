@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from zero_jax._gather import (
+    AT_USE,
     BatchDims,
     Interpreter,
     Reader,
@@ -66,6 +67,7 @@ class Execution:
                 types[i].dtype,
                 whole=partitioner.stored(weights[i]).dim is None,
                 link=link.for_leaf(layout.shape, types[i].dtype),
+                names=(weights[i].name,),
             )
             for i, layout in enumerate(layouts)
         ]
@@ -142,9 +144,11 @@ class Execution:
     ) -> dict[int, Any]:
         interpreter, jaxpr = Interpreter(self.reader).within(tied=tied), self.program.jaxpr
         args = [weights.get(i, x) for i, x in enumerate(inputs)]
-        values = interpreter.run(jaxpr, consts + args, self.batch_dims)
+        with jax.named_scope(AT_USE):
+            values = interpreter.run(jaxpr, consts + args, self.batch_dims)
         return {
-            i: interpreter.settle(values[i].data, jaxpr.out_avals[i]) for i in self.program.wanted
+            i: interpreter.settle(values[i].data, jaxpr.out_avals[i], None)
+            for i in self.program.wanted
         }
 
     def leave(self, outputs: Mapping[int, Any]) -> dict[int, Any]:

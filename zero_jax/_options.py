@@ -116,13 +116,6 @@ def check_combinations(options: Partitioner) -> None:
             f"pad=True shards params, which stage {options.stage} keeps whole. Use stage=3, or "
             "drop pad: optimizer state is padded anyway."
         )
-    if options.offload not in (None, "optimizer", "all"):
-        raise ValueError(f'offload must be None, "optimizer" or "all", got {options.offload!r}.')
-    if options.offload == "all" and options.stage < 3:
-        raise ValueError(
-            f'offload="all" moves shards of the params, which stage {options.stage} keeps whole. '
-            'Use stage=3, or offload="optimizer".'
-        )
     if options.model_specs and not axes.model:
         raise ValueError(
             f"model_specs needs a mesh axis for tensor parallelism, but all of "
@@ -130,9 +123,15 @@ def check_combinations(options: Partitioner) -> None:
         )
 
 
-def check_link(link: Link, options: Partitioner) -> None:
-    """Refuses an option of ZeRO++ that could not run, or would have no effect."""
-    axes, stage = options.axes, options.stage
+def check_stage_allows(stage: int, offload: Any, link: Link) -> None:
+    """Refuses an option that acts on something which the stage does not shard."""
+    if offload not in (None, "optimizer", "all"):
+        raise ValueError(f'offload must be None, "optimizer" or "all", got {offload!r}.')
+    if offload == "all" and stage < 3:
+        raise ValueError(
+            f'offload="all" moves shards of the params, which stage {stage} keeps whole. '
+            'Use stage=3, or offload="optimizer".'
+        )
     for option, value in {
         "quantize_weights": link.weights,
         "secondary_axes": link.secondary,
@@ -147,6 +146,10 @@ def check_link(link: Link, options: Partitioner) -> None:
             "quantize_grads changes the reduce-scatter of gradients, and stage 0 has none. Use "
             "stage 1 or higher, or drop quantize_grads."
         )
+
+
+def check_link(link: Link, axes: Axes) -> None:
+    """Refuses an option of ZeRO++ that could not run on the mesh, or would have no effect."""
     if link.secondary and (not axes.slow or axes.slow + axes.fast != axes.shard):
         raise ValueError(
             f"secondary_axes={axes.fast} must be the last of shard_axes={axes.shard}, and not all "

@@ -119,7 +119,8 @@ class Zero:
             object.__setattr__(self, name, value)
         _options.check_axes(self._axes)
         _options.check_combinations(self._partitioner)
-        _options.check_link(self._link, self._partitioner)
+        _options.check_stage_allows(self.stage, self.offload, self._link)
+        _options.check_link(self._link, self._axes)
 
     @property
     def _axes(self) -> Axes:

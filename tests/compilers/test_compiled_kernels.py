@@ -96,10 +96,10 @@ def test_training_step(target, choice):
     compiled = jax.jit(train_step(zero.value_and_grad(model.loss), tx)).lower(*args).compile()
     # Six uses of matrices, each quantized once, and its gradient in two hops. Every use but the
     # lookup is gathered twice.
-    counts = kernels(compiled)
-    assert counts["quantize"] == 6 + 12
-    assert counts["ring_gather"] == (11 if choice == "tpu_ring" else 0)
-    assert counts["dequantize"] == (12 if choice == "tpu_ring" else 12 + 11)
+    expected = collections.Counter(quantize=6 + 12, dequantize=12)
+    expected["ring_gather" if choice == "tpu_ring" else "dequantize"] += 11
+    # The GPU compiler peels a step off the loop over layers, which repeats some kernels.
+    assert kernels(compiled) >= expected if target == "h100" else kernels(compiled) == expected
 
 
 @pytest.mark.parametrize(("target", "kernel"), KERNELS)

@@ -4,17 +4,22 @@ from zero_jax._gather.batch import BatchDims, seed_batch_dims, through_jaxpr
 from zero_jax._gather.interpreter import Interpreter
 from zero_jax._gather.lazy import Storage, stored
 from zero_jax._gather.lifetime import after_the_rest
+from zero_jax._gather.marks import AT_USE, Fallback, fallbacks_in, gathers_at_use
 from zero_jax._gather.reader import Reader
 from zero_jax._gather.reads import seeds_for
 from zero_jax._gather.use import cut
 
 __all__ = [
+    "AT_USE",
     "BatchDims",
+    "Fallback",
     "Interpreter",
     "Reader",
     "Storage",
     "after_the_rest",
     "cut",
+    "fallbacks_in",
+    "gathers_at_use",
     "seed_batch_dims",
     "seeds_for",
     "stored",

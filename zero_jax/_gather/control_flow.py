@@ -80,7 +80,7 @@ def _scan(
         init = [
             None
             if i in fixed
-            else interpreter.settle(operands[i], eqn.invars[i].aval, body_dims[i])
+            else interpreter.settle(operands[i], eqn.invars[i].aval, "a carry", body_dims[i])
             for i in range(n_consts, n_consts + n_carry)
         ]
         layers = [
@@ -126,14 +126,14 @@ def _while(
         return _run(interpreter, body, args, dims[n_test:n_consts] + carry_dims)
 
     triples = zip(operands[n_consts:], eqn.invars[n_consts:], carry_dims, strict=True)
-    init = [interpreter.settle(x, var.aval, known) for x, var, known in triples]
+    init = [interpreter.settle(x, var.aval, "a carry", known) for x, var, known in triples]
     return lax.while_loop(proceed, step, init)
 
 
 def _cond(
     interpreter: Interpreter, eqn: JaxprEqn, operands: list[Any], dims: list[BatchDims]
 ) -> list[Any]:
-    index = interpreter.settle(operands[0], eqn.invars[0].aval)
+    index = interpreter.settle(operands[0], eqn.invars[0].aval, "cond")
     inner, branches = interpreter.within(regather=True), eqn.params["branches"]
     return lax.switch(
         index,
@@ -151,7 +151,9 @@ def _run(
     """Evaluates a body to arrays, with None for the outputs in `skip`."""
     outputs = zip(interpreter.run(body, args, dims), body.out_avals, strict=True)
     return [
-        None if i in skip else interpreter.settle(value.data, aval)
+        None
+        if i in skip
+        else interpreter.settle(value.data, aval, "the result of a remat, loop or branch")
         for i, (value, aval) in enumerate(outputs)
     ]
 
@@ -168,7 +170,7 @@ def _by_layer(interpreter: Interpreter, x: Any, aval: Any) -> tuple[Any, Callabl
         return x, lambda layer: layer
     reader = interpreter.reader
     if x.step.storage is None:
-        x = reader.computed_weight(interpreter.settle(x, aval), [x])
+        x = reader.computed_weight(interpreter.settle(x, aval, "scan"), [x])
     x = lazy.with_first_dim_whole(x, uneven=not reader.typed)
     storage, layout = x.step.storage, x.step.storage.layout
     # A TPU cannot slice a matrix of host memory by rows, so a stack of vectors is fetched at once.
@@ -184,7 +186,7 @@ def _by_layer(interpreter: Interpreter, x: Any, aval: Any) -> tuple[Any, Callabl
         handle = jnp.moveaxis(handle, 1, 0)
     dim = None if layout.dim is None else layout.dim - 1
     layout = dataclasses.replace(layout, shape=layout.shape[1:], model=layout.model[1:], dim=dim)
-    layer = dataclasses.replace(storage, layout=layout)
+    layer = dataclasses.replace(storage, layout=layout, names=lazy.names_in([x]))
     stacks = (value, handle, *_compat.bits_to_scan(value, reader.axes.on_cpu))
     return stacks, lambda arrays: Lazy(lazy.Step(layout.shape, x.step.dtype, layer), arrays)
 

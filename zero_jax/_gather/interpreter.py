@@ -1,5 +1,6 @@
 """Decides, for each equation that touches a weight, whether to defer it or to run it, and how."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -11,11 +12,12 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.sharding import NamedSharding
 
-from zero_jax._gather import batch, control_flow, lazy, use
+from zero_jax._gather import batch, control_flow, lazy, marks, use
 from zero_jax._gather.batch import BatchDims
 from zero_jax._gather.dimensions import MOVEMENT, REDUCTIONS, divisible_dims
 from zero_jax._gather.lazy import Recipe, is_lazy
 from zero_jax._gather.lifetime import Lifetime, in_step
+from zero_jax._gather.marks import Effect
 from zero_jax._gather.reader import Reader
 from zero_jax._gather.reads import Form
 from zero_jax._gather.shard_maps import bind_widened
@@ -60,15 +62,19 @@ class Interpreter:
         values = [Value(*pair) for pair in zip(args, dims, strict=True)]
         return interpret(jaxpr, values, self._equation, lambda constant: Value(constant, {}))
 
-    def settle(self, x: Any, aval: Any, dims: BatchDims | None = None) -> Any:
-        """Makes an array of a lazy value: divided along `dims`, or else without gathering it."""
+    def settle(self, x: Any, aval: Any, place: str | None, dims: BatchDims | None = None) -> Any:
+        """Makes an array of a lazy value: divided along `dims`, or else without gathering it.
+
+        `place` says what needs the array, unless it is a result that the user asked for.
+        """
         if not is_lazy(x):
             return x
         if dims:
             cut = use.cut(x.step.shape, dims, self.reader.axes)
             plan = use.Use(lazy.COPY, (cut,), cut, aval.sharding.spec, self.lifetime)
             return use.run(self.reader, plan, [x])
-        return self.lifetime.call(lambda x: self._evaluate([x], [aval], Form.SHARDS), [x])[0]
+        with marks.fallback([x], place, Effect.COMPUTED) if place else contextlib.nullcontext():
+            return self.lifetime.call(lambda x: self._evaluate([x], [aval], Form.SHARDS), [x])[0]
 
     def _equation(self, eqn: JaxprEqn, values: list[Value]) -> list[Value]:
         operands, dims = [v.data for v in values], [v.dims for v in values]
@@ -87,7 +93,8 @@ class Interpreter:
             elif divisible_dims(eqn):
                 return [self._use(eqn, operands, dims)]
             else:
-                results = self._unknown(eqn, operands, Form.WHOLE)
+                with marks.fallback(operands, name, Effect.GATHERED):
+                    results = self._unknown(eqn, operands, Form.WHOLE)
         return [
             Value(x, {} if is_lazy(x) else known)
             for x, known in zip(results, batch.through(eqn, dims), strict=True)
@@ -106,16 +113,21 @@ class Interpreter:
         unsummed = [x for x in _closed_over(operands) if isinstance(x, jax.core.Tracer)]
         if unsummed and lazy.matrices(operands):
             operands = in_step(operands)
-        return Value(use.run(self.reader, plan, operands), chosen | known)
+        if any(result.entries) or axes.size(axes.data) == 1:
+            return Value(use.run(self.reader, plan, operands), chosen | known)
+        undivided = f"{eqn.primitive.name}, whose result the devices cannot divide"
+        with marks.fallback(operands, undivided, Effect.GATHERED):
+            return Value(use.run(self.reader, plan, operands), chosen | known)
 
     def _weight_only(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         if eqn.primitive.name in _DEFERRABLE:
             results = lazy.derive(eqn, operands, uneven=not self.reader.typed)
             if all(map(_is_cheap, results)):
                 return results
-        arrays = self._unknown(eqn, operands, Form.SHARDS)
         if eqn.primitive.name in REDUCTIONS:
-            return arrays
+            return self._unknown(eqn, operands, Form.SHARDS)
+        with marks.fallback(operands, eqn.primitive.name, Effect.COMPUTED):
+            arrays = self._unknown(eqn, operands, Form.SHARDS)
         return [self.reader.computed_weight(x, operands) if x.ndim else x for x in arrays]
 
     def _unknown(self, eqn: JaxprEqn, operands: list[Any], form: Form) -> list[Any]:

@@ -37,6 +37,7 @@ class Storage:
       partial: Whether the handle is copies, which collect gradients with no communication.
       link: How the value and the gradient travel.
       secondary: The structure of the secondary shards, once the slow axes have been crossed.
+      names: The weights that it comes from. They are not compared, so equal layers share a trace.
     """
 
     layout: Layout
@@ -45,6 +46,7 @@ class Storage:
     partial: bool = False
     link: Link = EXACT
     secondary: Any = None
+    names: tuple[str, ...] = dataclasses.field(default=(), compare=False)
 
     @property
     def value_layout(self) -> Layout:
@@ -119,6 +121,12 @@ def nodes(roots: Sequence[Any], *, into_views: bool = False) -> Iterator[Lazy]:
 def views(roots: Sequence[Any]) -> list[Lazy]:
     """The views that evaluating an expression gathers."""
     return [node for node in nodes(roots) if node.step.storage]
+
+
+def names_in(roots: Sequence[Any]) -> tuple[str, ...]:
+    """The weights that an expression reads."""
+    storages = (node.step.storage for node in nodes(roots, into_views=True))
+    return tuple(sorted({name for storage in storages if storage for name in storage.names}))
 
 
 def derive(eqn: JaxprEqn, operands: Sequence[Any], *, uneven: bool) -> list[Lazy]:

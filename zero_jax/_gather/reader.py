@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec
 
 from zero_jax import _compat
 from zero_jax._collectives import copies_shape, gather_slow, secondary_spec
-from zero_jax._gather.lazy import Lazy, Recipe, Step, Storage, is_lazy, stored, views
+from zero_jax._gather.lazy import Lazy, Recipe, Step, Storage, is_lazy, names_in, stored, views
 from zero_jax._gather.lifetime import SECONDARY
 from zero_jax._gather.reads import Form, handle_spec, primal_only, read, seeds_for, spread
 from zero_jax._layout import Layout
@@ -171,7 +171,8 @@ class Reader:
         layout = next((s.layout for s in known if s.layout.shape == x.shape), layout)
         link = next((s.link for s in known if is_matrix(s.layout.shape)), known[0].link)
         whole = all(storage.whole for storage in known)
-        storage = Storage(layout, x.dtype, whole, link=link.for_leaf(x.shape, x.dtype))
+        link = link.for_leaf(x.shape, x.dtype)
+        storage = Storage(layout, x.dtype, whole, link=link, names=names_in(sources))
         return self.weight(self.place(self.untyped(x), storage.value_layout.spec), storage)
 
 

@@ -1,0 +1,95 @@
+"""Compiles a Llama-style step at stage 3 for real targets, beside two forms of plain `jit`.
+
+It needs the `compilers` extra and no accelerator. Nothing is run. Each compile takes minutes.
+"""
+
+import argparse
+import dataclasses
+import os
+from typing import Any
+
+# Without these, libtpu asks a cloud metadata server which TPU it is on.
+os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
+
+import jax
+import jax.numpy as jnp
+import optax
+from llama import SIZES, Llama
+
+import zero_jax
+from zero_jax._planning import targets
+
+CASES = {"1B": "v5e-8", "7B": "v5e-256", "7B-gpu": "8xH100", "70B": "256xv5p"}
+VARIANTS = ("zero_jax", "plain", "annotated")
+TOKENS = 1024
+
+
+def measure(size: str, target: str, variant: str, flags: dict[str, Any]) -> zero_jax.Report:
+    """All variants have the same sharded params and optimizer, and sum gradients in bfloat16."""
+    mesh = targets.named(target).mesh()
+    zero = zero_jax.Zero(3, mesh, shard_axes=mesh.axis_names, reduce_dtype=jnp.bfloat16)
+    config, tokens = SIZES[size], jax.ShapeDtypeStruct((mesh.size, TOKENS + 1), jnp.int32)
+    params = zero.shard(jax.eval_shape(Llama(config).init, jax.random.key(0), tokens), jnp.bfloat16)
+    if variant == "annotated":
+        rows = jax.NamedSharding(mesh, jax.P(mesh.axis_names))
+        config = dataclasses.replace(
+            config, pin=lambda x: jax.lax.with_sharding_constraint(x, rows)
+        )
+    transform: Any = zero.value_and_grad if variant == "zero_jax" else jax.value_and_grad
+    tx = zero.optimizer(optax.chain(zero_jax.clip_by_global_norm(1.0), optax.adamw(1e-3)))
+
+    def step(params: Any, opt_state: Any, tokens: jax.Array) -> tuple[Any, Any, jax.Array]:
+        loss, grads = transform(Llama(config).loss)(params, tokens)
+        updates, opt_state = tx.update(grads, opt_state, params)
+        return optax.apply_updates(params, updates), opt_state, loss
+
+    args = params, zero.shard(jax.eval_shape(tx.init, params)), zero.shard_batch(tokens)
+    return zero_jax.report(
+        zero, jax.jit(step, donate_argnums=(0, 1)), *args, compiler_options=flags
+    )
+
+
+def flag(text: str) -> tuple[str, Any]:
+    name, _, value = text.partition("=")
+    return name, int(value) if value.isdecimal() else {"": True, "false": False, "true": True}.get(
+        value, value
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS)
+    parser.add_argument("--flags", nargs="+", type=flag, default=[], metavar="NAME[=VALUE]")
+    args = parser.parse_args()
+
+    print(f"jax {jax.__version__}, {TOKENS} tokens a chip, GiB on each chip, compiled and not run")
+    print(f"{'':26}{'peak':>8}{'temporary':>11}{'sent':>9}{'overlap':>9}")
+    for case in args.cases:
+        size, target, peaks = case.partition("-")[0], CASES[case], {}
+        if extra := targets.named(target).missing_compiler:
+            print(f"{size} on {target}: skipped, since the `{extra}` extra is not installed")
+            continue
+        for variant in args.variants:
+            label = f"{size} on {target}, {variant}"
+            try:
+                found = measure(size, target, variant, dict(args.flags))
+            except jax.errors.JaxRuntimeError as error:
+                if "RESOURCE_EXHAUSTED" not in str(error):
+                    raise
+                print(f"{label:26}{str(error).splitlines()[0]}", flush=True)
+                continue
+            peaks[variant] = found.memory.peak
+            sizes = (peaks[variant], found.memory.temporaries, sum(found.traffic.values()))
+            peak, temporary, sent = (count / 2**30 for count in sizes)
+            print(
+                f"{label:26}{peak:8.2f}{temporary:11.2f}{sent:9.2f}{found.overlap:9.0%}", flush=True
+            )
+        if (ours := peaks.pop("zero_jax", None)) and peaks:
+            print(
+                f"  zero_jax needs {ours / min(peaks.values()):.3f} times the better of the others"
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,248 @@
+"""`plan`: compiles a training step with each candidate setting, for hardware that is not there."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from flax import nnx
+
+from zero_jax._master_weights import master_weights
+from zero_jax._padding import is_padded
+from zero_jax._planning import formula, plans, targets
+from zero_jax._planning.plans import Candidate, Options, Plan
+from zero_jax._planning.reports import report
+from zero_jax._selection import select
+from zero_jax._trees import ArraysOf, Graphs, PyTree, Role, is_array
+from zero_jax._zero import Zero
+
+_OUT_OF_MEMORY = re.compile(r"Used ([\d.]+)([KMGT]) of [\d.]+[KMGT] hbm")
+
+
+def plan(
+    params: PyTree,
+    loss_fn: Callable[..., Any],
+    optimizer: optax.GradientTransformation,
+    target: str | None = None,
+    *,
+    batch: PyTree,
+    args: Sequence[Any] = (),
+    dtype: Any = None,
+    settings: Sequence[Options] | None = None,
+    mesh_shape: Mapping[str, int] | None = None,
+    memory: float | None = None,
+    compiler_options: dict[str, Any] | None = None,
+    **grad_options: Any,
+) -> Plan:
+    """Finds the peak memory and the traffic of a training step with each setting.
+
+    It allocates no array, and compiles once for each setting, which takes a minute or two for a
+    large model. Without the target's compiler it gives the formula, and says so.
+
+    Args:
+      params: The params, linen variables or nnx module, as from `jax.eval_shape`. Of real arrays
+        only the shapes and dtypes are read.
+      loss_fn: `loss_fn(params, batch, *args)`, as for `zero.value_and_grad`.
+      optimizer: The optax transform that `zero.optimizer` would wrap.
+      target: A Cloud TPU name such as "v5e-256", a count of chips such as "8xH100" or "256xv5p",
+        or None for the devices present.
+      batch: The whole batch of a step, over all devices. It may be abstract.
+      args: Further arguments of `loss_fn`, whole on every device.
+      dtype: What the params are cast to, as for `zero.shard`.
+      settings: The keyword arguments of each `Zero` to try, such as `{"stage": 3, "pad": True}`.
+        By default every stage, offload, and between hosts hybrid sharding and hpZ. None of those
+        changes the numbers.
+      mesh_shape: The size of each mesh axis, slowest first. By default "data", or on several GPU
+        hosts "host" and "device". ZeRO shards over all but one named "model".
+      memory: The bytes on each device, in place of the target's.
+      compiler_options: Flags for XLA, as for `jax.jit`.
+      **grad_options: `microbatches`, `has_aux`, `weight` or `wrt`, for `zero.value_and_grad`.
+
+    Examples:
+      >>> found = zero_jax.plan(
+      ...     jax.ShapeDtypeStruct((4096, 4096), jnp.bfloat16),
+      ...     lambda w, x: jnp.mean(jnp.tanh(x @ w)),
+      ...     optax.adam(1e-3),
+      ...     batch=jax.ShapeDtypeStruct((8, 4096), jnp.bfloat16),
+      ...     settings=[{"stage": 0}, {"stage": 1}],
+      ... )
+      >>> found.recommended.code
+      'zero_jax.Zero(stage=1)'
+    """
+    for name in sorted(set(grad_options) - {"microbatches", "has_aux", "weight", "wrt"}):
+        raise TypeError(
+            f"plan got an unexpected argument {name!r}. Options of Zero go in settings, as in "
+            f"settings=[{{'stage': 3, {name!r}: ...}}]."
+        )
+    with targets.offline():
+        hardware = _hardware(target, mesh_shape, memory)
+        job = _Job(
+            *_abstract((params, batch, tuple(args))), loss_fn, optimizer, dtype, grad_options
+        )
+        model, passes = job.model(), grad_options.get("microbatches", 1)
+        options = [plans.completed(s, hardware.sizes) for s in _settings(settings, hardware)]
+        candidates = [plans.by_formula(model, hardware, each, passes) for each in options]
+        if extra := hardware.missing_compiler:
+            note = (
+                "These figures are the formula's, which leaves out activations, because the "
+                f"compiler for {hardware.name} is not installed. Install zero_jax's `{extra}` "
+                "extra to compile the step."
+            )
+        else:
+            mesh = hardware.mesh()
+            zeros = [Zero(mesh=mesh, **each) for each in options]  # Checked before any compiles.
+            candidates = [
+                _compiled(job, zero, candidate, hardware.memory, compiler_options)
+                for zero, candidate in zip(zeros, candidates, strict=True)
+            ]
+            note = f"Compiled for {hardware.name} with jax {jax.__version__}, and not run."
+    return Plan(
+        hardware.name, hardware.sizes, hardware.memory, int(model.weights), candidates, note
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    """A training step, apart from how it is sharded."""
+
+    params: PyTree
+    batch: PyTree
+    args: tuple[Any, ...]
+    loss_fn: Callable[..., Any]
+    optimizer: optax.GradientTransformation
+    dtype: Any
+    grad_options: Mapping[str, Any]
+
+    def trained(self, params: PyTree) -> PyTree:
+        """What the optimizer is given: for a module, only what is differentiated."""
+        if not isinstance(params, nnx.Module):
+            return params
+        leaves = ArraysOf(Graphs(params).pure).leaves
+        paths = {leaves[i].path for i in select(params, leaves, self.grad_options.get("wrt"))}
+        return nnx.state(params, lambda path, _: path in paths)
+
+    def model(self) -> formula.Model:
+        one = jax.sharding.Mesh(np.array(jax.local_devices()[:1]), ("data",))
+        params = Zero(0, one).shard(self.params, self.dtype)
+        leaves = [x for x in ArraysOf(Graphs(params).pure).leaves if x.role is not Role.BUFFER]
+        weights, trained = _size([leaf.value for leaf in leaves]), self.trained(params)
+        if not weights:
+            raise ValueError(
+                "params holds no weights. Pass what jax.eval_shape(model.init) returns."
+            )
+        state = jax.eval_shape(master_weights(self.optimizer).init, trained)
+        param_bytes, trainable = (
+            _size([leaf.value for leaf in leaves], in_bytes=True),
+            _size(trained),
+        )
+        state_bytes = _size(state, in_bytes=True) / trainable
+        return formula.Model(weights, trainable, param_bytes / weights, state_bytes)
+
+    def step(self, zero: Zero) -> tuple[Any, tuple[Any, ...]]:
+        """Returns the step, and its abstract arguments on the mesh."""
+        tx = zero.optimizer(self.optimizer)
+        grad_fn = zero.value_and_grad(self.loss_fn, **self.grad_options)
+
+        def step(params: PyTree, opt_state: PyTree, batch: PyTree, *args: Any) -> tuple[Any, ...]:
+            value, grads = grad_fn(params, batch, *args)
+            trained = self.trained(params)
+            updates, opt_state = tx.update(grads, opt_state, trained)
+            if not isinstance(params, nnx.Module):
+                return optax.apply_updates(params, updates), opt_state, value
+            nnx.update(params, optax.apply_updates(trained, updates))
+            return params, opt_state, value
+
+        params = zero.shard(self.params, self.dtype)
+        trained = self.trained(params)
+        _, opt_state = zero.shard((trained, jax.eval_shape(tx.init, trained)))
+        static = [i for i, x in enumerate(self.args, 3) if isinstance(x, bool | str | int)]
+        jitted = jax.jit(step, donate_argnums=(0, 1), static_argnums=static)
+        return jitted, (params, opt_state, zero.shard_batch(self.batch), *self.args)
+
+
+def _compiled(
+    job: _Job, zero: Zero, estimate: Candidate, memory: int | None, options: dict[str, Any] | None
+) -> Candidate:
+    """Replaces a candidate's figures by the compiler's, unless its arguments alone do not fit."""
+    held = estimate.parts["params"] + estimate.parts["optimizer"]
+    if memory is not None and held > memory:
+        return estimate
+    step, args = job.step(zero)
+    try:
+        found = report(zero, step, *args, compiler_options=options)
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        return _refused(estimate, str(error))
+    weights = sorted({name for fallback in found.fallbacks for name in fallback.weights})
+    return dataclasses.replace(
+        estimate,
+        parts=found._parts,
+        host=sum(leaf.bytes for leaf in found.leaves if leaf.offloaded),
+        traffic=found.traffic,
+        fits=None if memory is None else found.memory.peak <= memory,
+        source="compiler",
+        note=f"{', '.join(weights)} fell back from gather at use." if weights else "",
+    )
+
+
+def _refused(estimate: Candidate, message: str) -> Candidate:
+    """A TPU's compiler returns no program that does not fit, but says how much it needed."""
+    used = _OUT_OF_MEMORY.search(message)
+    if not used:
+        return dataclasses.replace(estimate, fits=False, note=message.partition("\n")[0][:300])
+    peak = round(float(used[1]) * 1024 ** (1 + "KMGT".index(used[2])))
+    parts = {name: estimate.parts[name] for name in ("params", "optimizer")}
+    parts["temporaries"] = peak - sum(parts.values())
+    note = "The compiler ran out of memory, so the traffic is the formula's."
+    return dataclasses.replace(estimate, parts=parts, fits=False, source="compiler", note=note)
+
+
+def _hardware(
+    name: str | None, mesh_shape: Mapping[str, int] | None, memory: float | None
+) -> targets.Target:
+    target = targets.present() if name is None else targets.named(name)
+    if mesh_shape is not None:
+        sizes = {axis: formula.count(n, f"mesh_shape[{axis!r}]") for axis, n in mesh_shape.items()}
+        if math.prod(sizes.values()) != target.count:
+            raise ValueError(
+                f"mesh_shape={dict(mesh_shape)} has {math.prod(sizes.values())} devices, and "
+                f"{target.name} has {target.count}. Make their product match."
+            )
+        target = dataclasses.replace(target, sizes=sizes)
+    if memory is not None:
+        target = dataclasses.replace(target, memory=int(formula.amount(memory, "memory", least=1)))
+    return target
+
+
+def _settings(settings: Sequence[Options] | None, target: targets.Target) -> Sequence[Options]:
+    if settings is None:
+        return plans.usual_settings(target.sizes)
+    known = {field.name for field in dataclasses.fields(Zero)} - {"mesh"}
+    for setting in settings or [None]:  # type: ignore[list-item]
+        if not isinstance(setting, Mapping) or "stage" not in setting or set(setting) - known:
+            raise TypeError(
+                "settings must be a list of dicts, each with a stage and other options of Zero "
+                f"than the mesh, such as [{{'stage': 3, 'pad': True}}]. Got {setting!r}."
+            )
+    return settings
+
+
+def _abstract(tree: PyTree) -> PyTree:
+    """Keeps only shapes and dtypes, so that nothing is moved and no other mesh shows through."""
+
+    def shape_of(x: Any) -> Any:
+        if not is_array(x):
+            return x
+        dtype = jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True)
+        return jax.ShapeDtypeStruct(x.shape, dtype)
+
+    return jax.tree.map(shape_of, tree, is_leaf=is_padded)
+
+
+def _size(tree: PyTree, in_bytes: bool = False) -> int:
+    return sum(x.size * (x.dtype.itemsize if in_bytes else 1) for x in jax.tree.leaves(tree))

@@ -1,0 +1,203 @@
+"""`Plan`: candidate settings side by side, and the one to use."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from zero_jax._mesh import as_names
+from zero_jax._planning import formula
+from zero_jax._planning.display import Result, Table, size
+from zero_jax._planning.targets import Target
+
+Options = Mapping[str, Any]
+_HOST_MESH = ("host", "device")
+
+
+@dataclasses.dataclass(frozen=True)
+class Candidate:
+    """One setting on the target. Sizes are bytes on each device.
+
+    Attributes:
+      options: The keyword arguments for `Zero`, but for the mesh.
+      code: The same as a `Zero` to paste.
+      parts: What the peak is made of.
+      host: What is offloaded.
+      traffic: For each mesh axis, what a device sends in a step.
+      fits: Whether the peak fits a device's memory, or None if that is unknown.
+      source: "compiler", or "formula", which leaves out activations.
+      note: Anything else to know about these figures.
+    """
+
+    options: dict[str, Any]
+    code: str
+    parts: dict[str, int]
+    host: int
+    traffic: dict[str, int]
+    fits: bool | None
+    source: str
+    note: str = ""
+
+    @property
+    def peak(self) -> int:
+        return sum(self.parts.values())
+
+    @property
+    def name(self) -> str:
+        """The options that tell it from other candidates."""
+        rest = {k: v for k, v in self.options.items() if k not in ("stage", "shard_axes")}
+        return ", ".join([f"stage {self.options['stage']}", *_keywords(rest)])
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Plan(Result):
+    """Whether each setting fits some hardware.
+
+    Attributes:
+      target: The hardware's name.
+      mesh: The size of each mesh axis, slowest first.
+      memory: The bytes on each device, if known.
+      n_params: The number of weights.
+      candidates: For each setting: `.options`, `.code`, `.peak` and its `.parts`, `.host`,
+        `.traffic`, `.fits`, `.source` and `.note`.
+      note: What the figures come from.
+    """
+
+    target: str
+    mesh: dict[str, int]
+    memory: int | None
+    n_params: int
+    candidates: list[Candidate]
+    note: str
+
+    @property
+    def recommended(self) -> Candidate | None:
+        """The candidate with the least traffic that fits, or None.
+
+        Traffic between hosts counts first, and offloaded bytes count as sent and fetched. Within
+        1%, the earlier candidate wins.
+        """
+        fitting = [c for c in self.candidates if c.fits]
+        for cost in (
+            lambda c: c.traffic.get("host", 0),
+            lambda c: sum(c.traffic.values()) + 2 * c.host,
+        ):
+            least = min(map(cost, fitting), default=0)
+            fitting = [c for c in fitting if cost(c) <= 1.01 * least]
+        return next(iter(fitting), None)
+
+    def to_dict(self) -> dict[str, Any]:
+        def plain(c: Candidate) -> dict[str, Any]:
+            options = {name: _plain(name, value) for name, value in c.options.items()}
+            return vars(c) | {"options": options, "name": c.name, "peak": c.peak}
+
+        best = self.recommended
+        return vars(self) | {
+            "candidates": list(map(plain, self.candidates)),
+            "recommended": plain(best) if best else None,
+        }
+
+    def _sections(self) -> list[Table | str]:
+        best, verdicts = self.recommended, {True: "yes", False: "no", None: "?"}
+        rows = [
+            (
+                "* " * (c is best) + c.name,
+                size(c.peak),
+                size(c.host) if c.host else "",
+                *(size(c.traffic[axis]) for axis in self.mesh),
+                verdicts[c.fits],
+                c.source,
+            )
+            for c in self.candidates
+        ]
+        header = (
+            "setting",
+            "memory",
+            "on host",
+            *(f"sent: {a}" for a in self.mesh),
+            "fits",
+            "from",
+        )
+        each = f", {size(self.memory)} each" if self.memory else ""
+        title = f"{self.n_params:,} weights on {self.target}{each}. Sizes are for one device."
+        sections: list[Table | str] = [Table(title, header, f"<>>{'>' * len(self.mesh)}<<", rows)]
+        sections += [self.note, *(f"{c.name}: {c.note}" for c in self.candidates if c.note)]
+        if best:
+            return [*sections, "The least traffic that fits (*):", f"  zero = {best.code}"]
+        if self.memory is None:
+            return [*sections, "Name a target or a device's memory to learn what fits."]
+        advice = (
+            "Try more devices, fewer rows or more micro-batches, remat, or a smaller optimizer."
+        )
+        return [*sections, f"Nothing fits. {advice}"]
+
+    def _bars(self) -> tuple[dict[str, dict[str, int]], int | None]:
+        return {c.name: c.parts for c in self.candidates}, self.memory
+
+
+def usual_settings(sizes: Mapping[str, int]) -> list[Options]:
+    """The settings that keep one device's numbers, from the simplest on."""
+    settings: list[Options] = [{"stage": stage} for stage in range(4)]
+    if max(sizes.values()) == 1:
+        settings = settings[:1]
+    elif tuple(sizes)[:2] == _HOST_MESH:
+        settings += [{"stage": 3, "replica_axes": "host"}, {"stage": 3, "secondary_axes": "device"}]
+    return [*settings, {"stage": 3, "offload": "optimizer"}, {"stage": 3, "offload": "all"}]
+
+
+def completed(setting: Options, sizes: Mapping[str, int]) -> dict[str, Any]:
+    """Shards over every axis that the setting gives no other job, but for one named "model"."""
+    taken = (*as_names(setting.get("replica_axes")), "model")
+    free = tuple(axis for axis in sizes if axis not in taken)
+    options = {
+        "stage": setting["stage"],
+        "shard_axes": free[0] if len(free) == 1 else free,
+        **setting,
+    }
+    for option in ("shard_axes", "replica_axes", "secondary_axes"):
+        if unknown := set(as_names(options.get(option))) - set(sizes):
+            raise ValueError(
+                f"{option} names {min(unknown)!r}, but the mesh has the axes {tuple(sizes)}. Use "
+                "those, or pass mesh_shape."
+            )
+    return {k: v for k, v in options.items() if (k, v) != ("shard_axes", "data")}
+
+
+def by_formula(
+    model: formula.Model, target: Target, options: dict[str, Any], microbatches: int
+) -> Candidate:
+    found = formula.on_mesh(model, target.sizes, options, microbatches)
+    fits = None if target.memory is None else found.total <= target.memory
+    code = _code(options, target.sizes)
+    return Candidate(options, code, found._parts, found.host, found.traffic, fits, "formula")
+
+
+def _code(options: Options, sizes: Mapping[str, int]) -> str:
+    arguments = _keywords(options)
+    if tuple(sizes) == _HOST_MESH:
+        arguments.insert(1, "mesh=zero_jax.host_mesh()")
+    elif tuple(sizes) != ("data",):
+        arguments.insert(1, f"mesh=jax.make_mesh({tuple(sizes.values())}, {_quoted(tuple(sizes))})")
+    return f"zero_jax.Zero({', '.join(arguments)})"
+
+
+def _keywords(options: Options) -> list[str]:
+    def spelled(name: str, value: Any) -> str:
+        is_rule = callable(value) and name != "reduce_dtype"
+        return _plain(name, value) if is_rule else _quoted(_plain(name, value))
+
+    return [f"{name}={spelled(name, value)}" for name, value in options.items()]
+
+
+def _plain(name: str, value: Any) -> Any:
+    if name == "reduce_dtype":
+        return jnp.dtype(value).name
+    if callable(value):
+        own = getattr(value, "__name__", "")
+        return own if own.isidentifier() else name
+    return value.item() if hasattr(value, "item") else value
+
+
+def _quoted(value: str | Sequence[str]) -> str:
+    return repr(value).replace("'", '"')

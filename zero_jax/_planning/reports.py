@@ -1,0 +1,184 @@
+"""`report`: what a real step holds, what it sends, and where it fell back."""
+
+import dataclasses
+import inspect
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from zero_jax._gather import Fallback, fallbacks_in, gathers_at_use
+from zero_jax._planning import leaves, routes, traffic
+from zero_jax._planning.display import Result, Table, by_axis, size
+from zero_jax._planning.memory import Memory
+from zero_jax._zero import Zero
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report(Result):
+    """What a compiled step does. Sizes are bytes on each device.
+
+    Attributes:
+      leaves: Each array in the arguments: `.name`, `.role`, `.shape`, `.dtype`, `.spec`, `.bytes`,
+        `.offloaded` and `.why_whole`.
+      fallbacks: Each use of weights that was left to the compiler: `.weights`, `.operation` and
+        `.effect`.
+      collectives: Grouped by `.kind`, `.dtype` and `.axes`, with their `.count`, the `.bytes` that
+        a device sends, those that are `.overlapped`, and whether the count is `.exact`.
+      traffic: For each mesh axis, the bytes that a device sends in a step.
+      memory: The `.peak`, made of `.arguments`, `.outputs`, `.temporaries` and `.code`.
+    """
+
+    leaves: list[leaves.LeafReport]
+    fallbacks: list[Fallback]
+    collectives: list[traffic.Collective]
+    traffic: dict[str, int]
+    memory: Memory
+
+    @property
+    def overlap(self) -> float:
+        """The share of the traffic that the schedule runs beside a matmul or a kernel."""
+        return sum(c.overlapped for c in self.collectives) / max(sum(self.traffic.values()), 1)
+
+    def to_dict(self) -> dict[str, Any]:
+        result = dataclasses.asdict(self) | {"overlap": self.overlap}
+        result["memory"]["peak"] = self.memory.peak
+        for fields, collective in zip(result["collectives"], self.collectives, strict=True):
+            fields["bytes"] = collective.bytes
+        return result
+
+    def _sections(self) -> list[Table | str]:
+        arrays = [
+            (
+                leaf.name,
+                f"{leaf.dtype}[{', '.join(map(str, leaf.shape))}]",
+                ", ".join("+".join(axes) or "-" for axes in leaf.spec),
+                size(leaf.bytes) + " on host" * leaf.offloaded,
+                leaf.why_whole or "",
+            )
+            for leaf in self.leaves
+        ]
+        fallbacks = [(", ".join(f.weights), f.operation, f.effect) for f in self.fallbacks]
+        sent = [
+            (
+                c.kind,
+                c.dtype,
+                "+".join(c.axes),
+                f"{c.count}{'' if c.exact else '?'}",
+                size(c.bytes),
+                f"{c.overlapped / c.bytes:.0%}",
+            )
+            for c in self.collectives
+        ]
+        parts = ", ".join(f"{name} {size(n)}" for name, n in self._parts.items() if n)
+        summary = (
+            f"Peak memory is {size(self.memory.peak)}: {parts}. In a step each device sends "
+            f"{by_axis(self.traffic)}, and {self.overlap:.0%} of that overlaps with compute."
+        )
+        if not all(c.exact for c in self.collectives):
+            summary += " A count with ? takes each branch, and a loop of unknown length, once."
+        return [
+            Table(
+                "Arguments", ("array", "type", "axes", "a device", "whole because"), "<<<><", arrays
+            ),
+            Table("Fell back from gather at use", ("weights", "in", "effect"), "<<<", fallbacks)
+            if fallbacks
+            else "Nothing fell back from gather at use.",
+            Table(
+                "Collectives", ("kind", "dtype", "axes", "count", "sent", "overlap"), "<<<>>>", sent
+            )
+            if sent
+            else "There are no collectives.",
+            summary,
+        ]
+
+    @property
+    def _parts(self) -> dict[str, int]:
+        held = [leaf for leaf in self.leaves if not leaf.offloaded]
+        params, optimizer = (
+            sum(leaf.bytes for leaf in held if leaf.role == role) for role in ("param", "optimizer")
+        )
+        return {
+            "params": params,
+            "optimizer": optimizer,
+            "other arguments": max(self.memory.arguments - params - optimizer, 0),
+            "outputs": self.memory.outputs,
+            "temporaries": self.memory.temporaries,
+            "code": self.memory.code,
+        }
+
+    def _bars(self) -> tuple[dict[str, dict[str, int]], None]:
+        return {"peak": self._parts}, None
+
+
+def report(
+    zero: Zero,
+    step: Callable[..., Any],
+    /,
+    *args: Any,
+    strict: bool = False,
+    compiler_options: dict[str, Any] | None = None,
+    **kwargs: Any,
+) -> Report:
+    """Compiles `step(*args, **kwargs)` and describes it. Nothing is run or donated.
+
+    Args:
+      zero: The `Zero` that the step uses.
+      step: A function under `jax.jit` or `nnx.jit`. Any other is put under `jax.jit`.
+      *args: Its arguments, the params or what holds them first. They may be abstract.
+      strict: Whether to raise a `ValueError` if any weight falls back from gather at use.
+      compiler_options: Flags for XLA, as for `jax.jit`.
+      **kwargs: Its keyword arguments.
+
+    Examples:
+      >>> step = jax.jit(zero.value_and_grad(lambda w, x: jnp.mean(jnp.tanh(x @ w))))
+      >>> args = zero.shard(jnp.ones((64, 8))), zero.shard_batch(jnp.ones((8, 64)))
+      >>> found = zero_jax.report(zero, step, *args, strict=True)
+      >>> found.leaves[0].spec, found.leaves[0].bytes
+      ((('data',), ()), 256)
+    """
+    if not isinstance(zero, Zero) or not callable(step):
+        raise TypeError(
+            "Call report(zero, step, *args) with a Zero and the step function itself, got a "
+            f"{type(zero).__name__} and a {type(step).__name__}."
+        )
+    jitted: Any = step if hasattr(step, "trace") else jax.jit(step)
+    named = [*zip(_argument_names(step), args, strict=False), *kwargs.items()]
+    arrays = [
+        leaf
+        for i, (name, tree) in enumerate(named)
+        for leaf in leaves.describe(zero._partitioner, name, tree, first=i == 0)
+    ]
+    traced = jitted.trace(*args, **kwargs)
+    fallbacks = _fallbacks(zero, getattr(traced, "traced", traced).jaxpr, arrays)
+    if strict and fallbacks:
+        causes = "; ".join(
+            f"{', '.join(f.weights)} in {f.operation}: {f.effect}" for f in fallbacks
+        )
+        raise ValueError(
+            f"Weights fell back from gather at use. {causes}. The numbers are still right. Rewrite "
+            "those uses, or drop strict=True."
+        )
+    compiled = traced.lower().compile(compiler_options)
+    compiled, sizes = getattr(compiled, "compiled", compiled), dict(zero.mesh.shape)
+    found = traffic.collectives(compiled.as_text(), sizes)
+    total = routes.total((c.traffic for c in found), sizes)
+    return Report(arrays, fallbacks, found, total, Memory.of(compiled))
+
+
+def _fallbacks(zero: Zero, jaxpr: Any, arrays: Sequence[leaves.LeafReport]) -> list[Fallback]:
+    sharded = any(leaf.role == "param" and not leaf.why_whole for leaf in arrays)
+    if (sharded or zero.quantize_grads) and not gathers_at_use(jaxpr):
+        effect = "the compiler places every collective; use zero.value_and_grad or zero.apply"
+        return [Fallback(("all",), "the step", effect)]
+    return fallbacks_in(jaxpr)
+
+
+def _argument_names(step: Callable[..., Any]) -> Any:
+    try:
+        parameters = list(inspect.signature(step).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return itertools.chain(names, (f"args[{i}]" for i in itertools.count(len(names))))

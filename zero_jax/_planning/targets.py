@@ -1,0 +1,207 @@
+"""Hardware to plan for: the devices present, or others that a compiler can stand in for."""
+
+import contextlib
+import dataclasses
+import importlib.util
+import math
+import os
+import pathlib
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.experimental import mesh_utils, topologies
+from jax.sharding import Mesh
+
+_GIB = 2**30
+_GPUS_IN_A_HOST = 8
+_FLAT = ("1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16")
+_CUBIC = (
+    "2x2x1",
+    "2x2x2",
+    "2x2x4",
+    "2x4x4",
+    "4x4x4",
+    "4x4x8",
+    "4x8x8",
+    "8x8x8",
+    "8x8x16",
+    "8x16x16",
+)
+
+
+class Tpu(NamedTuple):
+    """A generation of TPU. Cloud names count `cores`, of which older chips have two."""
+
+    memory: int
+    cores: int
+    topologies: tuple[str, ...]
+
+    @property
+    def slices(self) -> dict[int, str]:
+        return {math.prod(map(int, shape.split("x"))): shape for shape in self.topologies}
+
+
+class Gpu(NamedTuple):
+    """A model of GPU, with what XLA's cost model asks about it."""
+
+    memory: int
+    description: str
+    major: int
+    cores: int
+    gigahertz: float
+    bandwidth: float
+    l2_mib: int
+
+
+# A TPU's memory is what its runtime leaves to programs.
+TPUS = {
+    "v4": Tpu(int(30.75 * _GIB), 2, _CUBIC),
+    "v5e": Tpu(int(15.75 * _GIB), 1, _FLAT),
+    "v5p": Tpu(95 * _GIB, 2, _CUBIC),
+    "v6e": Tpu(int(31.25 * _GIB), 1, _FLAT),
+}
+GPUS = {
+    "A100": Gpu(80 * 10**9, "NVIDIA A100-SXM4-80GB", 8, 108, 1.41, 2.039e12, 40),
+    "H100": Gpu(80 * 10**9, "NVIDIA H100 80GB HBM3", 9, 132, 1.98, 3.352e12, 50),
+    "H200": Gpu(141 * 10**9, "NVIDIA H200", 9, 132, 1.98, 4.8e12, 50),
+    "B200": Gpu(180 * 10**9, "NVIDIA B200", 10, 148, 1.965, 7.7e12, 126),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """Some devices.
+
+    Attributes:
+      name: How to speak of them.
+      sizes: The mesh: "data", or "host" and "device" where the links between hosts are slower.
+      memory: The bytes on each, if known.
+      chip: A key of `TPUS` or `GPUS`, or None for the devices present.
+    """
+
+    name: str
+    sizes: dict[str, int]
+    memory: int | None
+    chip: str | None = None
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.sizes.values())
+
+    @property
+    def missing_compiler(self) -> str | None:
+        """The extra to install, if this machine cannot compile for the target."""
+        if self.chip in TPUS:
+            return None if importlib.util.find_spec("libtpu") else "tpu"
+        plugins = (importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (13, 12))
+        return "compilers" if self.chip in GPUS and not any(plugins) else None
+
+    def mesh(self) -> Mesh:
+        """Call it within `offline`."""
+        devices, sizes = self._devices(), self.sizes
+        if devices[0].platform == "tpu":  # Neighbours on the mesh should be so on the torus.
+            grid = mesh_utils.create_device_mesh(
+                tuple(sizes.values()), devices, allow_split_physical_axes=True
+            )
+        else:
+            grid = np.reshape(devices, tuple(sizes.values()))
+        return Mesh(grid, tuple(sizes))
+
+    def _devices(self) -> list[Any]:
+        if self.chip is None:
+            return sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
+        if self.chip in GPUS:
+            local = min(self.count, _GPUS_IN_A_HOST)
+            options = {"target_config": _gpu_config(GPUS[self.chip])}
+            options["topology"] = f"1x{self.count // local}x{local}"
+            return topologies.get_topology_desc(platform="cuda", **options).devices
+        tpu = TPUS[self.chip]
+        extra: dict[str, Any] = {"chip_config_name": "megacore"} if tpu.cores == 2 else {}
+        if self.count == 1:
+            extra["chips_per_host_bounds"] = (1, 1, 1)
+        name = f"{self.chip}:{tpu.slices[self.count]}"
+        return topologies.get_topology_desc(name, platform="tpu", **extra).devices
+
+
+def named(name: str) -> Target:
+    """Reads a name such as "v5e-256", "256xv5p" or "8xH100"."""
+    chips = {chip.lower(): chip for chip in (*TPUS, *GPUS)} | {"v5litepod": "v5e"}
+    text = re.sub(r"\s", "", name.lower()) if isinstance(name, str) else ""
+    cloud = re.fullmatch(r"(?P<chip>v\w+)-(?P<count>\d{1,7})", text)
+    match = cloud or re.fullmatch(r"(?:(?P<count>\d{1,7})[x\u00d7])?(?P<chip>\w+)", text)
+    if not match or match["chip"] not in chips:
+        raise ValueError(
+            f"Unknown target {name!r}. The known ones are {', '.join(f'{c}-N' for c in TPUS)}, as "
+            f"Cloud TPU names them, and {', '.join(f'Nx{c}' for c in (*GPUS, *TPUS))} for N chips."
+        )
+    chip, count = chips[match["chip"]], int(match["count"] or 1)
+    if chip in GPUS:
+        hosts, rest = divmod(count, _GPUS_IN_A_HOST)
+        if not count or (hosts and rest):
+            raise ValueError(f"{name!r} must have 1 to 8 GPUs, or whole hosts of 8.")
+        sizes = {"host": hosts, "device": _GPUS_IN_A_HOST} if hosts > 1 else {"data": count}
+        return Target(f"{count}x{chip}", sizes, GPUS[chip].memory, chip)
+    tpu = TPUS[chip]
+    counts = {chips * (tpu.cores if cloud else 1): chips for chips in tpu.slices}
+    if count not in counts:
+        known = ", ".join(f"{chip}-{n}" if cloud else f"{n}x{chip}" for n in counts)
+        raise ValueError(f"Unknown target {name!r}. The known slices of {chip} are {known}.")
+    return Target(f"{chip}-{counts[count] * tpu.cores}", {"data": counts[count]}, tpu.memory, chip)
+
+
+def present() -> Target:
+    devices, local = jax.devices(), jax.local_devices()
+    hosts, first = len(devices) // len(local), local[0]
+    memory = (first.memory_stats() or {}).get("bytes_limit")
+    if memory is None and hasattr(os, "sysconf"):  # Simulated devices share the machine's memory.
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // len(local)
+    two_levels = first.platform != "tpu" and 1 < hosts < len(devices) == hosts * len(local)
+    sizes = {"host": hosts, "device": len(local)} if two_levels else {"data": len(devices)}
+    return Target(f"{len(devices)}x{first.device_kind}", sizes, memory)
+
+
+@contextlib.contextmanager
+def offline() -> Iterator[None]:
+    """Keeps libtpu from asking a cloud metadata server which TPU this machine is.
+
+    A machine with a TPU is left alone, since its runtime needs the answer.
+    """
+    wanted = {"TPU_SKIP_MDS_QUERY": "1", "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}
+    before = {} if _has_tpu() else {name: os.environ.get(name) for name in wanted}
+    os.environ.update({name: wanted[name] for name in before})
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+def _has_tpu() -> bool:
+    # Google's other PCI devices, such as its network card, get neither of these nodes.
+    if not any(pathlib.Path(node).exists() for node in ("/dev/accel0", "/dev/vfio/0")):
+        return False
+    vendors = pathlib.Path("/sys/bus/pci/devices").glob("*/vendor")
+    return any(vendor.read_text().strip() == "0x1ae0" for vendor in vendors)
+
+
+def _gpu_config(gpu: Gpu) -> str:
+    shared_kib, fpus = (228, 128) if gpu.major >= 9 else (164, 64)
+    return f"""
+    gpu_device_info {{
+      threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
+      block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+      registers_per_core_limit: 65536 registers_per_block_limit: 65536
+      shared_memory_per_block: 49152 shared_memory_per_core: {shared_kib * 1024}
+      shared_memory_per_block_optin: {(shared_kib - 1) * 1024}
+      core_count: {gpu.cores} fpus_per_core: {fpus} clock_rate_ghz: {gpu.gigahertz}
+      memory_bandwidth: {int(gpu.bandwidth)} l2_cache_size: {gpu.l2_mib * 2**20}
+      device_memory_size: {gpu.memory} cuda_compute_capability {{ major: {gpu.major} }}
+    }}
+    platform_name: "CUDA" device_description_str: "{gpu.description}"
+    """
