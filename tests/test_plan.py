@@ -1,0 +1,183 @@
+"""`plan`, on the devices present and by formula. `tests/compilers` has it on other targets."""
+
+import importlib.util
+import json
+import os
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from helpers import device_bytes, train_step
+
+import zero_jax
+from zero_jax import Zero, estimate, plan
+from zero_jax._planning import targets
+
+
+def shaped(*shape, dtype=jnp.bfloat16):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def product(params, x):
+    return jnp.tanh(x @ params).astype(jnp.float32).mean()
+
+
+@pytest.fixture
+def no_compilers(monkeypatch):
+    find = importlib.util.find_spec
+    hidden = ("libtpu", "jax_cuda")
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda n: None if n.startswith(hidden) else find(n)
+    )
+
+
+def test_figures_are_those_of_the_real_step():
+    model, x = nn.Sequential([nn.Dense(256), nn.tanh, nn.Dense(64)]), np.ones((16, 64), np.float32)
+
+    def loss(params, x, key, training):
+        return (model.apply(params, x) * jax.random.normal(key) if training else 0).sum()
+
+    shapes, key = jax.eval_shape(model.init, jax.random.key(0), x), jax.random.key(1)
+    (found,) = plan(
+        shapes,
+        loss,
+        optax.adam(1.0),
+        batch=x,
+        args=(key, True),
+        dtype=jnp.bfloat16,
+        settings=[{"stage": 3, "reduce_dtype": jnp.bfloat16}],
+        microbatches=2,
+    ).candidates
+    zero = eval(found.code, {"zero_jax": zero_jax})
+    params, tx = zero.init(model.init, key, x, dtype=jnp.bfloat16), zero.optimizer(optax.adam(1.0))
+    step = train_step(zero.value_and_grad(loss, microbatches=2), tx)
+    step = jax.jit(step, donate_argnums=(0, 1), static_argnums=4)
+    args = params, tx.init(params), zero.shard_batch(x), key, True
+    memory = step.lower(*args).compile().memory_analysis()
+    assert (found.source, found.fits) == ("compiler", True)
+    assert (found.parts["params"], found.parts["optimizer"]) == tuple(map(device_bytes, args[:2]))
+    assert found.parts["temporaries"] == memory.temp_size_in_bytes
+
+
+def test_it_allocates_nothing_and_recommends_what_fits():
+    before = sum(x.nbytes for x in jax.live_arrays())
+    found = plan(  # A terabyte of state.
+        shaped(64, 2**15, 2**15),
+        lambda p, x: jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, p)[0].sum(),
+        optax.adam(1.0),
+        batch=shaped(8, 2**15),
+        settings=[{"stage": 0}, {"stage": 3}, {"stage": 3, "offload": "optimizer"}],
+        memory=400e9,
+    )
+    assert sum(x.nbytes for x in jax.live_arrays()) - before < 1000
+    assert [(c.fits, c.source) for c in found.candidates[:2]] == [
+        (False, "formula"),
+        (True, "compiler"),
+    ]
+    assert found.candidates[2].host == 12 * 2**36 / 8
+    assert found.recommended.options == {"stage": 3}
+
+
+def test_a_module_with_frozen_weights_and_a_model_axis():
+    model = nnx.eval_shape(lambda: nnx.LoRALinear(64, 64, lora_rank=8, rngs=nnx.Rngs(0)))
+
+    def columns(path, shape):
+        return jax.P(None, "model") if path[-1] == "kernel" else None
+
+    found = plan(
+        model,
+        lambda m, x: jnp.sin(m(x)).sum(),
+        optax.adam(1.0),
+        batch=shaped(8, 64),
+        settings=[{"stage": 3, "model_specs": columns}],
+        mesh_shape={"data": 4, "model": 2},
+        wrt=nnx.LoRAParam,
+    )
+    (candidate,) = found.candidates
+    assert candidate.parts["optimizer"] == pytest.approx(2 * 2 * 64 * 8 * 4 / 4, rel=0.05)
+    zero = eval(candidate.code, {"zero_jax": zero_jax, "jax": jax, "columns": columns})
+    assert zero == Zero(3, jax.make_mesh((4, 2), ("data", "model")), model_specs=columns)
+    assert json.loads(found.to_json())["recommended"]["options"]["model_specs"] == "columns"
+
+
+@pytest.mark.parametrize(
+    ("target", "extra", "code"),
+    [
+        ("v5e-256", "tpu", "zero_jax.Zero(stage=3)"),
+        (
+            "16xH100",
+            "compilers",
+            'zero_jax.Zero(stage=1, mesh=zero_jax.host_mesh(), shard_axes=("host", "device"))',
+        ),
+    ],
+)
+def test_without_the_compiler_it_gives_the_formula(no_compilers, target, extra, code):
+    found = plan(shaped(2**17, 2**16), product, optax.adam(1.0), target, batch=shaped(256, 2**17))
+    expected = estimate(2**33, np.prod(list(found.mesh.values())), 3, reduce_dtype=jnp.float32)
+    assert {c.source for c in found.candidates} == {"formula"}
+    assert found.candidates[3].peak == pytest.approx(expected.total, rel=1e-6)
+    assert f"`{extra}` extra" in str(found)
+    assert found.recommended.code == code
+    assert f"<pre>zero = {code[:21]}" in found._repr_html_()
+    pytest.importorskip("matplotlib").use("agg")
+    assert len(found.plot().get_yticklabels()) == len(found.candidates)
+
+
+def test_when_nothing_fits(no_compilers):
+    found = plan(shaped(2**20, 2**20), product, optax.adam(1.0), "v5e-1", batch=shaped(1, 2**20))
+    assert found.recommended is None
+    assert "Nothing fits" in str(found)
+
+
+def test_libtpu_is_told_not_to_ask_a_metadata_server(monkeypatch):
+    def describe(*args, **kwargs):
+        raise InterruptedError(os.environ["TPU_SKIP_MDS_QUERY"])
+
+    monkeypatch.delenv("TPU_SKIP_MDS_QUERY", raising=False)
+    monkeypatch.setattr(targets.Target, "missing_compiler", None)
+    monkeypatch.setattr(targets.topologies, "get_topology_desc", describe)
+    with pytest.raises(InterruptedError, match="1"):
+        plan(shaped(8, 8), product, optax.sgd(1.0), "v5e-8", batch=shaped(8, 8))
+    assert "TPU_SKIP_MDS_QUERY" not in os.environ
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        ("v5e-256", {"data": 256}),
+        ("V5LITEPOD-8", {"data": 8}),
+        ("v5p-512", {"data": 256}),
+        ("256xv5p", {"data": 256}),
+        ("v4-8", {"data": 4}),
+        ("h100", {"data": 1}),
+        ("32 x H100", {"host": 4, "device": 8}),
+    ],
+)
+def test_target_names(name, sizes):
+    assert targets.named(name).sizes == sizes
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"target": "v9-8"}, "known ones are v4-N, v5e-N.*NxH100"),
+        ({"target": "v5e-12"}, "v5e-8, v5e-16"),
+        ({"target": "12xH100"}, "whole hosts of 8"),
+        ({"settings": []}, "list of dicts"),
+        ({"settings": {"stage": 3}}, "list of dicts"),
+        ({"settings": [{"stage": 3, "ofload": "all"}]}, "list of dicts"),
+        ({"settings": [{"stage": 3, "replica_axes": "host"}]}, "pass mesh_shape"),
+        ({"settings": [{"stage": 1, "offload": "all"}]}, "Use stage=3"),
+        ({"mesh_shape": {"data": 3}}, "has 3 devices, and 8xcpu has 8"),
+        ({"memory": "80GB"}, "memory must be a number"),
+        ({"offload": "all"}, "Options of Zero go in settings"),
+        ({"batch": shaped(3, 8)}, "The batch does not divide"),
+    ],
+)
+def test_bad_input(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        plan(shaped(8, 8), product, optax.sgd(1.0), **{"batch": shaped(8, 8)} | options)

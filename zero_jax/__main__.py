@@ -1,0 +1,3 @@
+from zero_jax._cli import main
+
+main()

@@ -1,0 +1,155 @@
+"""The `zero-jax` command."""
+
+import argparse
+import dataclasses
+import decimal
+import math
+import os
+import re
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from zero_jax._deepspeed import Settings, read_settings
+from zero_jax._planning import formula, plans, targets
+from zero_jax.weights._headers import read_headers
+
+_DTYPES = ("bfloat16", "float16", "float32")
+_NUMBER = r"(\d{1,3}(?:,\d{3})+|\d[\d_]*\.?\d*|\.\d+)(e\+?\d{1,2})?"
+_COUNTS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
+_BYTES = {"mb": 10**6, "gb": 10**9, "tb": 10**12, "mib": 2**20, "gib": 2**30, "tib": 2**40}
+_MOMENTS = {"Lion": 1, "Adagrad": 1, "Muon": 1}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {' '.join(message.split())}\n")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = _Parser(prog="zero-jax", description="ZeRO for JAX.")
+    about = "Shows which settings fit, by formula. For activations too, call zero_jax.plan."
+    command = parser.add_subparsers(required=True, metavar="COMMAND").add_parser(
+        "plan", help=about, description=about
+    )
+    command.add_argument("model", help="a count such as 7.5B, or a safetensors file or folder")
+    where = command.add_mutually_exclusive_group(required=True)
+    where.add_argument("--devices", type=int, metavar="N", help="how many devices")
+    where.add_argument("--target", metavar="NAME", help="such as v5e-256 or 8xH100")
+    command.add_argument("--memory", help="of each device, such as 80GB; default: the target's")
+    command.add_argument("--deepspeed", metavar="CONFIG", help="a DeepSpeed config to plan for")
+    command.add_argument("--dtype", choices=_DTYPES, help="of the weights; default: bfloat16")
+    command.add_argument("--reduce-dtype", choices=_DTYPES, help="of gradients; default: float32")
+    command.add_argument("--json", action="store_true", help="print JSON")
+    args = parser.parse_args(argv)
+    try:
+        plan = _plan(args)
+    except (ValueError, OSError) as error:
+        command.error(str(error))
+    print(plan.to_json() if args.json else plan)
+
+
+def _plan(args: argparse.Namespace) -> plans.Plan:
+    target, sizes = _target(args), _weight_sizes(args.model)
+    dtype, reduce_dtype, moments, passes = args.dtype or "bfloat16", args.reduce_dtype, 2, 1
+    own: dict[str, Any] = {}
+    if args.deepspeed is not None:
+        config = _read_config(args, target.count)
+        target, own = _setting_of(config, target)
+        dtype, reduce_dtype = config.precision.param_dtype, config.precision.reduce_dtype
+        moments, passes = _moments(config), config.batch.microbatches
+    model = formula.Model.with_adam(sum(sizes), dtype, moments)
+    shared = {} if reduce_dtype in (None, "float32") else {"reduce_dtype": reduce_dtype}
+
+    def candidate(setting: plans.Options) -> plans.Candidate:
+        whole = sum(size for size in sizes if size < setting.get("min_size", 0))
+        options = plans.completed({**setting, **shared}, target.sizes)
+        return plans.by_formula(model._replace(whole=whole), target, options, passes)
+
+    candidates = list(map(candidate, plans.usual_settings(target.sizes)))
+    if own:
+        first = dataclasses.replace(candidate(own), note="This is the config's setting.")
+        candidates = [first, *(c for c in candidates if c.options != first.options)]
+    note = (
+        f"By formula, for {dtype} weights, {reduce_dtype or 'float32'} gradients and {moments} "
+        "float32 moments. Activations come on top: zero_jax.plan compiles your step to find them."
+    )
+    return plans.Plan(target.name, target.sizes, target.memory, sum(sizes), candidates, note)
+
+
+def _target(args: argparse.Namespace) -> targets.Target:
+    if args.target is None:
+        count = formula.count(args.devices, "--devices")
+        target = targets.Target(f"{count} device{'s' * (count > 1)}", {"data": count}, None)
+    else:
+        target = targets.named(args.target)
+    if args.memory is None:
+        return target
+    memory = _quantity(args.memory, _BYTES)
+    if memory is None or memory < 1:
+        raise ValueError(f"--memory must be a size such as 80GB or 16GiB, got {args.memory!r}.")
+    return dataclasses.replace(target, memory=int(memory))
+
+
+def _weight_sizes(model: str) -> list[int]:
+    """The elements of each floating-point tensor in a file, or else the one count."""
+    count = _quantity(model, _COUNTS)
+    is_path = os.sep in model or model.endswith((".safetensors", ".json"))
+    if os.path.exists(model) or (count is None and is_path):
+        headers = read_headers(model).values()
+        sizes = [math.prod(h.shape) for h in headers if h.dtype.startswith(("F", "BF"))]
+        if not sum(sizes):
+            raise ValueError(f"{model} holds no floating-point weights. Pass their count instead.")
+        return sizes
+    if count is None or not 1 <= count <= 10**18 or count % 1:
+        raise ValueError(
+            f"{model!r} is neither a whole, positive count of weights nor a file. Pass a count "
+            "such as 7.5B, 350M or 7.5e9, or a safetensors file or folder."
+        )
+    return [int(count)]
+
+
+def _quantity(text: str, units: dict[str, int]) -> decimal.Decimal | None:
+    match = re.fullmatch(rf"{_NUMBER}\s*([a-z]*)", text.strip().lower())
+    if not match or match[3] not in units:
+        return None
+    return decimal.Decimal(re.sub("[,_]", "", match[1]) + (match[2] or "")) * units[match[3]]
+
+
+def _read_config(args: argparse.Namespace, devices: int) -> Settings:
+    """Fills each "auto" that has no default and no bearing on memory with any valid value."""
+    dtype = args.dtype or "bfloat16"
+    keywords = {"bf16": dtype == "bfloat16", "fp16": dtype == "float16"}
+    schedule = {"lr": 1e-3, "warmup_max_lr": 1e-3, "total_num_steps": 10**9}
+    config = read_settings(args.deepspeed, devices, keywords | schedule)
+    for flag, given, actual in [
+        ("--dtype", args.dtype, config.precision.param_dtype),
+        ("--reduce-dtype", args.reduce_dtype, config.precision.reduce_dtype),
+    ]:
+        if given not in (None, actual):
+            raise ValueError(f"{flag} is {given}, but the config says {actual}. Drop {flag}.")
+    return config
+
+
+def _setting_of(config: Settings, target: targets.Target) -> tuple[targets.Target, dict[str, Any]]:
+    """Returns the config's options of `Zero`, and the target with the mesh that they need."""
+    sharding = config.sharding
+    names = ("offload", "min_size", "quantize_weights", "quantize_grads")
+    setting = {"stage": sharding.stage} | {n: v for n in names if (v := getattr(sharding, n))}
+    replicas, fast = target.count // sharding.shard_size, sharding.secondary_size or 1
+    groups = {"replica": replicas, "data": sharding.shard_size // fast, "secondary": fast}
+    groups = {role: size for role, size in groups.items() if size > 1 or role == "data"}
+    axes = dict(zip(groups, groups, strict=True))
+    if list(groups.values()) == list(target.sizes.values()):
+        axes = dict(zip(groups, target.sizes, strict=True))
+    elif len(groups) > 1:
+        target = dataclasses.replace(target, sizes=groups)
+    return target, setting | {f"{role}_axes": axes[role] for role in groups if role != "data"}
+
+
+def _moments(config: Settings) -> int:
+    """A config with no optimizer is taken to use Adam."""
+    if config.optimizer is None:
+        return 2
+    if config.optimizer.name == "SGD":
+        return int(bool(config.optimizer.params["momentum"]))
+    return _MOMENTS.get(config.optimizer.name, 2)
