@@ -1,5 +1,6 @@
 """ZeRO for JAX: sharded training of unmodified Flax models with optax."""
 
+from zero_jax._deepspeed import DeepSpeedSetup, from_deepspeed
 from zero_jax._hosts import host_mesh
 from zero_jax._layout import Specs
 from zero_jax._loss_scale import DynamicLossScale
@@ -12,6 +13,7 @@ from zero_jax._skip_nonfinite import skip_nonfinite
 from zero_jax._zero import Zero
 
 __all__ = [
+    "DeepSpeedSetup",
     "DynamicLossScale",
     "Estimate",
     "Metrics",
@@ -22,6 +24,7 @@ __all__ = [
     "Zero",
     "clip_by_global_norm",
     "estimate",
+    "from_deepspeed",
     "host_mesh",
     "master_params",
     "master_weights",

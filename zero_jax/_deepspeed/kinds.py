@@ -1,0 +1,73 @@
+"""The kinds of value in a config. Each converts one, or raises a `ValueError` naming the kind."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+Kind = Callable[[Any], Any]
+
+
+def flag(value: Any) -> bool:
+    spellings = {"true": True, "false": False, "1": True, "0": False}
+    if (spelling := str(value).strip().lower()) not in spellings:
+        raise ValueError("true or false")
+    return spellings[spelling]
+
+
+def number(value: Any) -> float:
+    if not 0 <= (result := _real(value)) < math.inf:
+        raise ValueError("a number of at least 0")
+    return result
+
+
+def fraction(value: Any) -> float:
+    if not 0 <= (result := _real(value)) < 1:
+        raise ValueError("a number of at least 0 and below 1")
+    return result
+
+
+def betas(value: Any) -> tuple[float, float]:
+    if isinstance(value, list | tuple | np.ndarray) and len(value) == 2:
+        with contextlib.suppress(ValueError):
+            return fraction(value[0]), fraction(value[1])
+    raise ValueError("two numbers of at least 0 and below 1, such as [0.9, 0.999]")
+
+
+def integer(least: int, most: float = math.inf) -> Kind:
+    def convert(value: Any) -> int:
+        if not ((result := _real(value)).is_integer() and least <= result <= most):
+            span = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+            raise ValueError(f"a whole number {span}")
+        return int(result)
+
+    return convert
+
+
+def choice(options: Iterable[str] | Mapping[str, str]) -> Kind:
+    """One of some names in any letter case. A mapping gives what each name stands for."""
+    meanings = options if isinstance(options, Mapping) else {name: name for name in options}
+
+    def convert(value: Any) -> str:
+        for name, meaning in meanings.items():
+            if str(value).strip().lower() == name.lower():
+                return meaning
+        raise ValueError(f"one of {', '.join(meanings)}")
+
+    return convert
+
+
+def dtype(value: Any) -> str:
+    names = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+    names |= {name: name for name in names.values()} | {"float": "float32", "half": "float16"}
+    return choice(names)(str(value).removeprefix("torch."))
+
+
+def _real(value: Any) -> float:
+    """NaN, which fails every range check, for what is not a number or the text of one."""
+    try:
+        return math.nan if isinstance(value, bool | np.bool_) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
