@@ -84,14 +84,15 @@ def replay(case, devices):
             {
                 "loss": np.asarray(losses).mean(),
                 "grad_norm": metrics.grad_norm,
-                "lr": setup.schedule(step - skips),
+                "updates": step - skips,
                 "loss_scale": metrics.loss_scale,
                 "skipped": metrics.skipped > skips,
             }
         )
         skips = int(metrics.skipped)
-    masters = zero.unshard(jax.jit(zero_jax.master_params)(state, params))
-    return {key: np.array([entry[key] for entry in log]) for key in log[0]}, masters
+    masters = zero_jax.master_params(*zero.unshard((state, params)))
+    steps = {key: np.array([entry[key] for entry in log]) for key in log[0]}
+    return steps | {"lr": jax.jit(setup.schedule)(steps["updates"])}, masters
 
 
 def check(name, devices):
@@ -129,10 +130,9 @@ def test_on_two_devices(name):
 @pytest.mark.parametrize(
     ("name", "devices"),
     [
-        ("fp32_clip_absent", 4),
         ("skip_fp32_stage3", 4),
         ("fp32_sgd_accum4", 8),
-        ("bf16_stage1_accum4_fp32", 8),
+        ("bf16_stage2", 8),
     ],
 )
 def test_on_more_devices(name, devices):

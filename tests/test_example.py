@@ -1,10 +1,14 @@
 """The example GPT trains, and reads text however it was saved."""
 
 import codecs
+import json
 import re
 import unicodedata
 
 import corpus
+import gpt
+import jax
+import jax.numpy as jnp
 import pytest
 import train_gpt
 
@@ -26,6 +30,56 @@ def test_a_short_run_on_the_users_text(tmp_path, capsys):
     table = re.findall(r"([\d,]+) +([\d,]+) = \d+Ψ", out.replace(",", ""))
     assert len(table) == 4
     assert all(int(measured) <= 1.03 * int(paper) for measured, paper in table)
+
+
+def test_a_short_run_by_a_deepspeed_config(tmp_path, capsys):
+    config = {
+        "train_micro_batch_size_per_gpu": "auto",
+        "gradient_accumulation_steps": 2,
+        "fp16": {"enabled": True, "initial_scale_power": 20, "hysteresis": 1},
+        "bf16": {"enabled": "auto"},
+        "scheduler": {
+            "type": "WarmupDecayLR",
+            "params": {"warmup_max_lr": "auto", "warmup_num_steps": "auto"},
+        },
+        "zero_optimization": {"stage": 2},
+    }
+    (tmp_path / "book.txt").write_text(TEXT * 40, encoding="utf-8")
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    files = ["--text", str(tmp_path / "book.txt"), "--deepspeed", str(tmp_path / "config.json")]
+    text, args = train_gpt.parse([*files, "--steps=40", "--context=16", "--learning-rate=0.02"])
+    model = gpt.GPT(gpt.Config(len(text.alphabet), 1, 32, dtype=args.setup.param_dtype, scan=False))
+    params = train_gpt.train(args.setup.zero, model, text, args)
+    out = capsys.readouterr().out
+
+    assert (args.setup.zero.stage, args.setup.batch_size) == (2, 2 * 2 * 8)
+    assert args.setup.schedule(3) == pytest.approx(0.02)
+    assert {x.dtype for x in jax.tree.leaves(params)} == {jnp.dtype(jnp.float16)}
+    # The first scale overflows, which it could not if the loss were not multiplied by it.
+    assert re.search(r"^[1-9] steps had non-finite", out, re.MULTILINE)
+    losses = [float(x) for x in re.findall(r"train loss (\S+)", out)]
+    assert losses[-1] < losses[0] / 2 < 2
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "message"),
+    [
+        (None, [], "Cannot read .*config.json: No such file"),
+        ('{\n"train_batch_size" 8}', [], "Broken syntax on line 2"),
+        ('{"train_batch_size": 8}', ["--rows=4"], "--rows has no effect"),
+        (
+            '{"train_batch_size": 8, "optimizer": {"type": "Adam"}}',
+            ["--learning-rate=0.1"],
+            "--learning-rate has no effect",
+        ),
+    ],
+)
+def test_a_bad_config_ends_with_a_message(tmp_path, capsys, config, options, message):
+    if config is not None:
+        (tmp_path / "config.json").write_text(config)
+    with pytest.raises(SystemExit, match="2"):
+        train_gpt.parse(["--deepspeed", str(tmp_path / "config.json"), *options])
+    assert re.search(message, capsys.readouterr().err)
 
 
 def test_the_default_text_is_prose_without_repeats():

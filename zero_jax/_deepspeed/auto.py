@@ -20,7 +20,7 @@ DEFAULTS = {
 }
 # Accepted with any config, so that one script can serve them all.
 _COMMON = (*DEFAULTS, "train_batch_size", "warmup_max_lr", "total_num_steps", "hidden_size")
-_FROM_TRANSFORMERS = {
+FROM_TRANSFORMERS = {
     "per_device_train_batch_size": "train_micro_batch_size_per_gpu",
     "max_grad_norm": "gradient_clipping",
     "learning_rate": "lr",
@@ -76,7 +76,7 @@ class Keywords:
     def check(self) -> None:
         """Raises if an argument has an unknown name, or if any are still needed."""
         for name in (name for name in self._names if name not in self.known):
-            match = _FROM_TRANSFORMERS.get(name) or closest(name, self.known)
+            match = FROM_TRANSFORMERS.get(name) or closest(name, self.known)
             raise TypeError(
                 f"Unexpected keyword argument {name!r}. "
                 + (f"Did you mean {match!r}? " if match else "")

@@ -56,6 +56,8 @@ def _parse(data: bytes) -> dict[str, Any]:
         raise _syntax_error(text, text.find(str(error)), "The number is too large") from None
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
+    if not parsed:
+        raise ValueError("The config is empty.")
     if not isinstance(parsed, _Pairs):
         raise ValueError('Line 1 should start an object, such as {"train_batch_size": 32}.')
     return _plain(parsed, (), text)

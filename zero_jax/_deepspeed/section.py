@@ -91,7 +91,9 @@ class Section:
     def type(self, names: Collection[str], otherwise: str) -> str:
         """Returns which of `names` an optimizer or a scheduler is. `otherwise` is the way out."""
         if "type" not in self:
-            raise ValueError(f"{self._path} has {', '.join(self._values)}, but needs a type too.")
+            self.raw("params")
+            self.close()  # The key may be misspelt.
+            raise ValueError(f"{self._path} needs a type: one of {', '.join(names)}.")
         try:
             return convert(self.raw("type"), choice(list(names)), self.name("type"))
         except ValueError as error:
@@ -129,6 +131,9 @@ class Section:
           elsewhere: The full names of keys in other sections, for one that was misplaced.
         """
         homes = {name.rpartition(".")[2]: name for name in elsewhere}
+        homes |= {
+            theirs: key for theirs, key in auto.FROM_TRANSFORMERS.items() if key in self._known
+        }
         for key in (key for key in self._values if key not in self._known):
             name, match = self.name(key), homes.get(key) or auto.closest(key, self._known)
             hint = f" Did you mean {match}?" if match else ""

@@ -50,7 +50,10 @@ def read_settings(
       devices: How many devices split the batch.
       keywords: The values for "auto", by the names that `from_deepspeed` takes.
     """
-    root = Section(files.load(config), auto.Keywords(keywords or {}), {})
+    values = files.load(config)
+    if values.get("gradient_clipping", 0) is None:
+        raise ValueError("gradient_clipping is null. Write 0 for none. Without the key it is 1.0.")
+    root = Section(values, auto.Keywords(keywords or {}), {})
     root.ignore_all(keys.IGNORED)
     _refuse_what_we_lack(root)
     sizes = batch.read(root, devices)
