@@ -45,7 +45,7 @@ def make_problem(spec: Json) -> tuple[Weights, np.ndarray]:
     """Initial weights (exact in bfloat16) and tokens that follow a noisy permutation."""
     rng = np.random.default_rng(spec["seed"])
     vocab, dim, hidden = spec["vocab"], spec["dim"], spec["hidden"]
-    weights = {"embed.weight": rng.normal(0, 0.25, (vocab, dim))}
+    weights: Weights = {"embed.weight": rng.normal(0, 0.25, (vocab, dim))}
     for i in range(spec["blocks"]):
         weights[f"blocks.{i}.g"] = rng.normal(1, 0.1, dim)
         weights[f"blocks.{i}.w1"] = rng.normal(0, dim**-0.5, (hidden, dim))

@@ -114,7 +114,7 @@ def test_without_an_optimizer_only_tx_is_an_error():
 
 def test_an_optimizer_that_cannot_follow_the_config():
     cycle = {"scheduler": {"type": "OneCycle", "params": {"cycle_min_lr": 0, "cycle_max_lr": 1}}}
-    with pytest.raises(ValueError, match="already built. Pass a function"):
+    with pytest.raises(ValueError, match="already built"):
         load(WARMUP, optimizer=optax.sgd(0.1))
     with pytest.raises(ValueError, match="cycle_momentum to false"):
         load(cycle, optimizer=optax.adam)

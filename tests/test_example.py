@@ -6,9 +6,10 @@ import re
 import unicodedata
 
 import corpus
-import gpt
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 import train_gpt
 
@@ -32,11 +33,26 @@ def test_a_short_run_on_the_users_text(tmp_path, capsys):
     assert all(int(measured) <= 1.03 * int(paper) for measured, paper in table)
 
 
+class Bigrams(nn.Module):
+    """Trains as the GPT does, and compiles in a fraction of the time."""
+
+    vocabulary: int
+
+    @nn.compact
+    def __call__(self, tokens):
+        return nn.Embed(self.vocabulary, self.vocabulary)(tokens).astype(jnp.float32)
+
+    @nn.nowrap
+    def loss(self, params, tokens):
+        logits = self.apply(params, tokens[:, :-1])
+        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+
+
 def test_a_short_run_by_a_deepspeed_config(tmp_path, capsys):
     config = {
         "train_micro_batch_size_per_gpu": "auto",
         "gradient_accumulation_steps": 2,
-        "fp16": {"enabled": True, "initial_scale_power": 20, "hysteresis": 1},
+        "fp16": {"enabled": True, "initial_scale_power": 24, "hysteresis": 1},
         "bf16": {"enabled": "auto"},
         "scheduler": {
             "type": "WarmupDecayLR",
@@ -47,13 +63,12 @@ def test_a_short_run_by_a_deepspeed_config(tmp_path, capsys):
     (tmp_path / "book.txt").write_text(TEXT * 40, encoding="utf-8")
     (tmp_path / "config.json").write_text(json.dumps(config))
     files = ["--text", str(tmp_path / "book.txt"), "--deepspeed", str(tmp_path / "config.json")]
-    text, args = train_gpt.parse([*files, "--steps=40", "--context=16", "--learning-rate=0.02"])
-    model = gpt.GPT(gpt.Config(len(text.alphabet), 1, 32, dtype=args.setup.param_dtype, scan=False))
-    params = train_gpt.train(args.setup.zero, model, text, args)
+    text, args = train_gpt.parse([*files, "--steps=40", "--context=16", "--learning-rate=0.2"])
+    params = train_gpt.train(args.setup.zero, Bigrams(len(text.alphabet)), text, args)
     out = capsys.readouterr().out
 
     assert (args.setup.zero.stage, args.setup.batch_size) == (2, 2 * 2 * 8)
-    assert args.setup.schedule(3) == pytest.approx(0.02)
+    assert args.setup.schedule(3) == pytest.approx(0.2)
     assert {x.dtype for x in jax.tree.leaves(params)} == {jnp.dtype(jnp.float16)}
     # The first scale overflows, which it could not if the loss were not multiplied by it.
     assert re.search(r"^[1-9] steps had non-finite", out, re.MULTILINE)

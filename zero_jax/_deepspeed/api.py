@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,7 +19,7 @@ from zero_jax._loss_scale import LossScale
 from zero_jax._norm import clip_by_global_norm
 from zero_jax._zero import Zero
 
-OwnOptimizer = (
+OwnOptimizer: TypeAlias = (
     optax.GradientTransformation | Callable[[optax.Schedule], optax.GradientTransformation] | None
 )
 
@@ -136,10 +136,10 @@ def _zero(settings: Settings, mesh: Mesh) -> Zero:
         mesh,
         shard_axes=shard_axes,
         replica_axes=replica_axes,
-        # PP secondary_axes=secondary_axes,
+        secondary_axes=secondary_axes,
         reduce_dtype=settings.precision.reduce_dtype,
-        # PP quantize_weights=sharding.quantize_weights,
-        # PP quantize_grads=sharding.quantize_grads,
+        quantize_weights=sharding.quantize_weights,
+        quantize_grads=sharding.quantize_grads,
         offload=sharding.offload,
         min_size=sharding.min_size,
         pad=sharding.stage == 3,  # DeepSpeed shards a weight whatever its shape.

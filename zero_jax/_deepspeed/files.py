@@ -13,12 +13,37 @@ Config = str | os.PathLike[str] | Mapping[str, Any]
 _MAX_BYTES = 1_000_000
 _MAX_DEPTH = 32
 _TOO_DEEP = f"The config is nested over {_MAX_DEPTH} levels deep. DeepSpeed's keys need under 10."
-# Punctuation of JSON, and the typographic quotes that word processors put in its place.
-_PUNCTUATION = re.compile(r""",$|[{}\[\]"'\u2018\u2019\u201c\u201d]|,\s|\s(#|//|/\*)""")
+# Straight quotes, and the typographic ones that word processors put in their place.
+_QUOTE = re.compile("[\"'\u2018\u2019\u201c\u201d]")
+_PUNCTUATION = re.compile(rf"{_QUOTE.pattern}|[{{}}\[\],]|\s(#|//|/\*)")
 
 
 class _Pairs(list[tuple[Any, Any]]):
     """An object as it was parsed, in which a key may still come twice."""
+
+
+class _Decoder(hjson.HjsonDecoder):
+    """Hjson is what DeepSpeed parses with.
+
+    It takes whatever it does not understand for text without quotes, up to the end of the line.
+    That would swallow a mistake such as `True},` and report it far away, or not at all.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(object_pairs_hook=_Pairs)
+        self.parse_tfnns = self._unquoted
+        self.scan_once, self.scan_object_once = hjson.decoder.make_scanner(self)
+
+    @staticmethod
+    def _unquoted(context: Any, text: str, start: int) -> tuple[Any, int]:
+        try:
+            value, end = hjson.decoder.scantfnns(context, text, start)
+        except OverflowError:
+            raise hjson.HjsonDecodeError("The number is too large", text, start) from None
+        if isinstance(value, str) and _PUNCTUATION.search(value):
+            expected = "Expected a number, true, false, null or text in straight quotes"
+            raise hjson.HjsonDecodeError(expected, text, start)
+        return value, end
 
 
 def load(config: Config) -> dict[str, Any]:
@@ -43,17 +68,16 @@ def _parse(data: bytes) -> dict[str, Any]:
     text = data.decode(json.detect_encoding(data), errors="replace")
     text = re.sub(r"\r\n?", "\n", text).replace("\xa0", " ")
     try:
-        # Hjson is what DeepSpeed parses with, so every file that it reads is read here too.
-        parsed = hjson.loads(text, object_pairs_hook=_Pairs, parse_float=_finite)
+        parsed = _Decoder().decode(text)
     except hjson.HjsonDecodeError as error:
+        if error.msg.startswith(("Invalid control", "Unterminated")):
+            raise _syntax_error(text, max(error.pos - 1, 0), "A quote is not closed") from None
         unfinished = error.pos >= len(text.rstrip())
         cause = "The file ends before a bracket is closed" if unfinished else error.msg
-        raise _syntax_error(text, error.pos, cause.replace(" %r", "").removesuffix(" at")) from None
+        raise _syntax_error(text, error.pos, cause) from None
     except IndexError:  # The parser ran off the end of the text.
         start = max(text.rfind("/*"), text.rfind("'''"), 0)
         raise _syntax_error(text, start, "A comment or a string is never closed") from None
-    except OverflowError as error:
-        raise _syntax_error(text, text.find(str(error)), "The number is too large") from None
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
     if not parsed:
@@ -63,40 +87,29 @@ def _parse(data: bytes) -> dict[str, Any]:
     return _plain(parsed, (), text)
 
 
-def _finite(literal: str) -> float:
-    if abs(number := float(literal)) == float("inf"):
-        raise OverflowError(literal)
-    return number
-
-
 def _plain(value: Any, path: tuple[str, ...], text: str | None) -> Any:
-    """Copies a value, checking its depth and its keys, and its strings against the file's text."""
+    """Copies a value, checking its depth and its keys. `text` is the file that it came from."""
     if len(path) > _MAX_DEPTH:
         raise ValueError(_TOO_DEEP)
     if isinstance(value, _Pairs | Mapping):
         result = {}
         for key, child in value.items() if isinstance(value, Mapping) else value:
-            key = _plain(str(key), path, text)
+            key = str(key)
+            if text is not None:
+                _check_quotes(key, text)
             if key in result:
                 raise ValueError(f"The key {'.'.join((*path, key))} is given twice. Keep one.")
             result[key] = _plain(child, (*path, key), text)
         return result
     if isinstance(value, list | tuple):
         return [_plain(child, (*path, str(i)), text) for i, child in enumerate(value)]
-    if isinstance(value, str) and text is not None:
-        _check_quoted(value, text)
     return value
 
 
-def _check_quoted(string: str, text: str) -> None:
-    """Hjson takes whatever else it finds for a string without quotes, which hides mistakes."""
-    if not _PUNCTUATION.search(string):
-        return
-    if any(quoted in text for quoted in (f'"{string}"', f"'{string}'")) or "\n" in string:
-        return
-    if (start := text.find(string)) >= 0:  # Otherwise it was written with escapes, so in quotes.
-        cause = "Expected a number, true, false, null or text in straight quotes"
-        raise _syntax_error(text, start, cause)
+def _check_quotes(key: str, text: str) -> None:
+    """Hjson's keys need no quotes, so one that has lost a quote still parses."""
+    if _QUOTE.search(key) and (unquoted := re.search(rf"(?<=[\s{{,]){re.escape(key)}\s*:", text)):
+        raise _syntax_error(text, unquoted.start(), "A key needs a straight quote on each side")
 
 
 def _syntax_error(text: str, position: int, cause: str) -> ValueError:
