@@ -1,5 +1,6 @@
 """Every key of a DeepSpeed config is used, listed as ignored, or refused."""
 
+import collections
 import copy
 import dataclasses
 
@@ -173,6 +174,15 @@ def test_a_mesh_whose_axes_fit_is_kept():
         with pytest.raises(ValueError, match=r"sizes \(4, 2\), but jax.set_mesh"):
             load(zero(zero_hpz_partition_size=2))
     assert (made.mesh, made.shard_axes, made.secondary_axes) == (hosts, ("host", "chip"), ("chip",))
+
+
+def test_quantized_gradients_are_summed_within_each_host_first():
+    device = collections.namedtuple("Device", "id process_index platform device_kind")
+    devices = np.empty(6, object)
+    devices[:] = [device(i, i // 3, "cpu", "cpu") for i in range(6)]
+    made = load(zero(zero_quantized_gradients=True), mesh=jax.sharding.Mesh(devices, "data")).zero
+    assert ranks(made, made.shard_axes[1:]) == [[0, 1, 2], [3, 4, 5]]
+    assert made.secondary_axes == ()
 
 
 def test_a_model_axis_does_not_split_the_batch():

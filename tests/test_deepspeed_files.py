@@ -98,6 +98,7 @@ def test_punctuation_within_quotes_is_no_mistake(read):
 REFUSED = {
     r"zero_optimization\.stage is given twice": CLEAN.replace('"stage": 3,', '"stage": 3,' * 2),
     "over 1 MB": CLEAN + " " * 1_000_000,
+    "over 2,000 keys": json.dumps(dict.fromkeys(range(2001))),
     "nested over 32 levels": '{"a":' * 40 + "1" + "}" * 40,
     "nested over 32 levels deep": "[" * 900_000,
     "should start an object": "[1, 2]",

@@ -11,6 +11,7 @@ import hjson  # type: ignore[import-untyped]
 Config = str | os.PathLike[str] | Mapping[str, Any]
 
 _MAX_BYTES = 1_000_000
+_MAX_KEYS = 2_000
 _MAX_DEPTH = 32
 _TOO_DEEP = f"The config is nested over {_MAX_DEPTH} levels deep. DeepSpeed's keys need under 10."
 # Straight quotes, and the typographic ones that word processors put in their place.
@@ -30,9 +31,18 @@ class _Decoder(hjson.HjsonDecoder):
     """
 
     def __init__(self) -> None:
-        super().__init__(object_pairs_hook=_Pairs)
+        super().__init__(object_pairs_hook=self._object)
+        self._keys = 0
         self.parse_tfnns = self._unquoted
         self.scan_once, self.scan_object_once = hjson.decoder.make_scanner(self)
+
+    def _object(self, pairs: list[tuple[str, Any]]) -> _Pairs:
+        self._keys += len(pairs)
+        if self._keys > _MAX_KEYS:
+            raise ValueError(
+                f"The file has over {_MAX_KEYS:,} keys, unlike a config. Check the path."
+            )
+        return _Pairs(pairs)
 
     @staticmethod
     def _unquoted(context: Any, text: str, start: int) -> tuple[Any, int]:

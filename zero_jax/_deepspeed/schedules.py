@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from zero_jax._deepspeed import auto, kinds
+from zero_jax._deepspeed import kinds
 from zero_jax._deepspeed.optimizers import Optimizer
 from zero_jax._deepspeed.section import REQUIRED, Section
 
@@ -84,11 +84,10 @@ def read(root: Section, optimizer: Optimizer | None) -> tuple[Scheduler | None, 
     """Returns the scheduler, and the rate of the optimizer or else of the keyword `lr`."""
     section = root.section("scheduler")
     lr = optimizer.params["lr"] if optimizer else None
-    # A config may leave the optimizer, and so its rate, to the caller.
-    outside = Section({}, root.keywords, root.ignored, "optimizer.params")
+    of_optimizer = root.section("optimizer").section("params")  # Empty if there is none.
     if not section:
         if not optimizer and "lr" in root.keywords.given:
-            lr = outside.get("lr", kinds.number)
+            lr = of_optimizer.get("lr", kinds.number)
         return None, lr
     name = section.type(_PARAMS, "remove the section and pass optimizer= with a schedule")
     given = section.section("params")
@@ -98,7 +97,7 @@ def read(root: Section, optimizer: Optimizer | None) -> tuple[Scheduler | None, 
         raise given.refuse("last_batch_iteration", advice)
 
     # To Transformers, a warmup_max_lr of "auto" means the learning rate, wherever that is given.
-    keywords, has_lr = root.keywords.given, "lr" in root.section("optimizer").section("params")
+    keywords, has_lr = root.keywords.given, "lr" in of_optimizer
     peak: dict[str, Any] = {}
     if "warmup_max_lr" not in keywords:
         peak = {"fill": lr} if has_lr or (optimizer and "lr" not in keywords) else {"keyword": "lr"}
@@ -108,24 +107,19 @@ def read(root: Section, optimizer: Optimizer | None) -> tuple[Scheduler | None, 
     }
     follows_lr = name == "WarmupCosineLR" or (name == "WarmupLR" and "warmup_max_lr" not in given)
     if follows_lr and not optimizer:
-        lr = outside.get("lr", kinds.number)
-    if optimizer and not follows_lr and not auto.is_auto(given.raw("warmup_max_lr")):
-        _note_overwritten(root, ["lr", "muon_lr", "adam_lr"], params.get("warmup_max_lr"), name)
+        lr = of_optimizer.get("lr", kinds.number)
+    if optimizer and not follows_lr:
+        for key, param in [("lr", "lr"), ("muon_lr", "lr"), ("adam_lr", "adam_lr")]:
+            if optimizer.params.get(param) != params.get("warmup_max_lr"):
+                of_optimizer.ignore(key, f"As in DeepSpeed, {name} overwrites it.")
     if name == "OneCycle":
-        _settle_momentum(root, given, params, optimizer)
+        _settle_momentum(of_optimizer, given, params, optimizer)
     given.close()
     return Scheduler(name, params), lr
 
 
-def _note_overwritten(root: Section, names: list[str], same: Any, scheduler: str) -> None:
-    """Lists those of the optimizer's params that a scheduler replaces with other values."""
-    section = root.section("optimizer").section("params")
-    for key in (key for key in names if section.raw(key) != same):
-        section.ignore(key, f"As in DeepSpeed, {scheduler} overwrites it.")
-
-
 def _settle_momentum(
-    root: Section, given: Section, params: Params, optimizer: Optimizer | None
+    of_optimizer: Section, given: Section, params: Params, optimizer: Optimizer | None
 ) -> None:
     if optimizer and not optimizer.has_betas:
         params["cycle_momentum"] = False
@@ -134,7 +128,7 @@ def _settle_momentum(
     elif not params["cycle_momentum"]:
         given.ignore_all(dict.fromkeys(list(_MOMENTUM)[1:], "cycle_momentum is false."))
     else:
-        _note_overwritten(root, ["betas"], None, "OneCycle")
+        of_optimizer.ignore("betas", "As in DeepSpeed, OneCycle overwrites them.")
 
 
 def rate(scheduler: Scheduler | None, lr: Any) -> optax.Schedule:
