@@ -1,6 +1,5 @@
 """Every key of a DeepSpeed config is used, listed as ignored, or refused."""
 
-import collections
 import copy
 import dataclasses
 
@@ -177,9 +176,9 @@ def test_a_mesh_whose_axes_fit_is_kept():
 
 
 def test_quantized_gradients_are_summed_within_each_host_first():
-    device = collections.namedtuple("Device", "id process_index platform device_kind")
-    devices = np.empty(6, object)
-    devices[:] = [device(i, i // 3, "cpu", "cpu") for i in range(6)]
+    fields = ["id", "process_index", "platform", "device_kind"]
+    device = dataclasses.make_dataclass("Device", fields, frozen=True)
+    devices = np.array([device(i, i // 3, "cpu", "cpu") for i in range(6)])
     made = load(zero(zero_quantized_gradients=True), mesh=jax.sharding.Mesh(devices, "data")).zero
     assert ranks(made, made.shard_axes[1:]) == [[0, 1, 2], [3, 4, 5]]
     assert made.secondary_axes == ()

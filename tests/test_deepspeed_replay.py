@@ -24,6 +24,10 @@ TOLERANCES = {
     "bfloat16": {"loss": 1e-2, "grad_norm": 2e-2, "update": 5e-2},
 }
 
+# Compiling is most of a replay. jax 0.10 has an older code generator that takes a third as long.
+OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
+jit = functools.partial(jax.jit, compiler_options=OPTIONS)
+
 
 def load_weights(path):
     """PyTorch's kernels are (outputs, inputs). Muon tells the two apart, so they become Flax's."""
@@ -51,10 +55,10 @@ def loss_fn(w, batch):
 @functools.cache
 def gradient(zero, microbatches):
     """Compiled once for all the cases that differ only in their optimizer."""
-    return jax.jit(zero.value_and_grad(loss_fn, has_aux=True, microbatches=microbatches))
+    return jit(zero.value_and_grad(loss_fn, has_aux=True, microbatches=microbatches))
 
 
-apply_updates = jax.jit(optax.apply_updates)
+apply_updates = jit(optax.apply_updates)
 
 
 def replay(case, devices):
@@ -63,7 +67,7 @@ def replay(case, devices):
     zero, parts = setup.zero, setup.microbatches
     assert (zero.stage, setup.batch_size) == (config["zero_optimization"]["stage"], 8 * parts)
     params = zero.shard(load_weights(DATA / "tiny_init.npz"), dtype=setup.param_dtype)
-    state = setup.tx.init(params)
+    state, update = setup.tx.init(params), jit(setup.tx.update)
     with np.load(DATA / "tiny_tokens.npz") as file:
         all_tokens = file["tokens"]
 
@@ -77,7 +81,7 @@ def replay(case, devices):
         batch = zero.shard_batch((tokens.reshape(-1, 13), factors.ravel()))
 
         (_, losses), grads = jax.block_until_ready(gradient(zero, parts)(params, batch))
-        updates, state = jax.block_until_ready(setup.tx.update(grads, state, params))
+        updates, state = jax.block_until_ready(update(grads, state, params))
         params = apply_updates(params, updates)
         metrics = jax.device_get(zero_jax.metrics(state))
         log.append(

@@ -34,7 +34,7 @@ class DeepSpeedSetup:
     Attributes:
       zero: The stage, the mesh and the options.
       schedule: The learning rate of an update, from the number applied before it. `tx` already
-        follows it. None if the config has neither an optimizer nor a scheduler.
+        follows it. None if there is no rate, or if your own transform brought its own.
       param_dtype: The `dtype` for `zero.init` or `zero.shard`.
       microbatches: The `microbatches` for `zero.value_and_grad`.
       batch_size: The rows of one optimizer step, over all devices and micro-batches.
