@@ -1,7 +1,7 @@
 """Reads and seeds an optimizer's state, wherever in a chain the library's links are."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -107,14 +107,14 @@ def master_params(opt_state: PyTree, params: PyTree) -> PyTree:
       float32. `zero.unshard` brings the result to the host.
     """
     leaves, treedef = flatten(_as_tree(params))
-    masters = _masters(opt_state, leaves, "params")
+    masters = find_masters(opt_state, leaves, "params")
 
     def full_precision(leaf: Leaf) -> Any:
         if not is_inexact(leaf.value):
             return leaf.value
         param = to_device(leaf.value.array if is_padded(leaf.value) else leaf.value)
         if leaf.path in masters and needs_master(param):
-            master = to_device(masters[leaf.path])
+            master = to_device(masters[leaf.path].value)
             if master.shape != param.shape:
                 param, master = trim_to(param, leaf.shape), trim_to(master, leaf.shape)
             param = current_master(retyped(param, jax.typeof(master).sharding.spec), master)
@@ -128,7 +128,7 @@ def seed_masters(opt_state: PyTree, weights: PyTree) -> PyTree:
     """Returns `opt_state` with its masters set from full-precision weights.
 
     `tx.init` can only copy the masters from the params, which have lost a pretrained model's low
-    bits in the cast to bfloat16. This puts them back.
+    bits in the cast to bfloat16. This puts them back. `weights.load_masters` does so from a file.
 
     Args:
       opt_state: The state of a chain with `zero.optimizer` or `master_weights` in it.
@@ -143,8 +143,8 @@ def seed_masters(opt_state: PyTree, weights: PyTree) -> PyTree:
       [1] [1.001]
     """
     leaves = flatten(_as_tree(weights))[0]
-    _masters(opt_state, leaves, "weights")
-    by_path = {leaf.path: leaf for leaf in leaves}
+    masters = find_masters(opt_state, leaves, "weights")
+    by_path = {masters[leaf.path].path: leaf for leaf in leaves if leaf.path in masters}
 
     def seeded(old: Leaf) -> jax.Array:
         new = by_path[old.path].value
@@ -158,32 +158,40 @@ def seed_masters(opt_state: PyTree, weights: PyTree) -> PyTree:
         new = jnp.where(jnp.isnan(new), to_device(old.value), new)
         return to_host(new) if is_on_host(old.value) else new
 
+    return replace_masters(opt_state, seeded)
+
+
+def replace_masters(opt_state: PyTree, new: Callable[[Leaf], jax.Array]) -> PyTree:
+    """Returns `opt_state` with `new(master)` in place of each master."""
+
     def has_masters(node: Any) -> bool:
         return isinstance(node, ZeroState | MasterWeightsState)
 
-    def seed(node: Any) -> Any:
+    def replace(node: Any) -> Any:
         if not has_masters(node):
             return node
         masters, treedef = flatten(node.master)
-        return node._replace(master=treedef.unflatten(map(seeded, masters)))
+        return node._replace(master=treedef.unflatten(map(new, masters)))
 
-    return jax.tree.map(seed, opt_state, is_leaf=has_masters)
+    return jax.tree.map(replace, opt_state, is_leaf=has_masters)
 
 
 def _as_tree(params: PyTree) -> PyTree:
     return nnx.state(params, nnx.Param) if isinstance(params, nnx.Module) else params
 
 
-def _masters(opt_state: PyTree, weights: list[Leaf], name: str) -> dict[Path, jax.Array]:
-    """Finds every master by its path, and checks that `weights` has a leaf for it."""
+def find_masters(opt_state: PyTree, weights: list[Leaf], name: str) -> dict[Path, Leaf]:
+    """Returns every master by the path of its leaf in `weights`, which must have one."""
     states = _require(
         opt_state, (ZeroState, MasterWeightsState), "zero.optimizer or master_weights"
     )
     shapes, masters = {leaf.path: leaf.shape for leaf in weights}, {}
     for _, state in states:
         leaves = flatten(state.master)[0]
+        # Of linen's variables, an optimizer often sees only this one collection.
+        root = () if any(leaf.path in shapes for leaf in leaves) else ("params",)
         for leaf, expected in zip(leaves, _master_shapes(state, leaves), strict=True):
-            shape = shapes.get(leaf.path)
+            shape = shapes.get((*root, *leaf.path))
             if shape is None or (expected is not None and shape != expected):
                 raise ValueError(
                     f"The optimizer has a master of shape {expected or leaf.shape} for "
@@ -191,7 +199,7 @@ def _masters(opt_state: PyTree, weights: list[Leaf], name: str) -> dict[Path, ja
                     f"{'no such leaf' if shape is None else f'shape {shape} there'}. Pass a tree "
                     "like the one that `tx.init` was given."
                 )
-            masters[leaf.path] = leaf.value
+            masters[(*root, *leaf.path)] = leaf
     return masters
 
 

@@ -1,0 +1,176 @@
+"""Loads safetensors into params, and into the masters of their optimizer."""
+
+import difflib
+import fnmatch
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from zero_jax._metrics import find_masters, replace_masters
+from zero_jax._padding import Padded, is_padded
+from zero_jax._trees import ArraysOf, Graphs, Leaf, PyTree
+from zero_jax.weights import _dtypes, _on_device
+from zero_jax.weights._headers import Header, PathLike, local_path, read_headers
+from zero_jax.weights._names import Arrangement, NameRule, arrange
+from zero_jax.weights._processes import failing_together
+from zero_jax.weights._slices import read_like
+
+
+def load(
+    path: PathLike,
+    like: PyTree,
+    *,
+    names: NameRule | None = None,
+    ignore: str | Sequence[str] = (),
+) -> PyTree:
+    """Reads safetensors straight into shards, one tensor at a time.
+
+    Every name, shape and file is checked before any data is read, and `like` is never changed.
+    With several processes, all of them call this, and each reads only its own slices.
+
+    Args:
+      path: A safetensors file, the index of a sharded set, or a folder with either.
+      like: Params, linen variables or an nnx module, which gives each leaf's dtype and layout. It
+        may be abstract, as from `zero.shard(jax.eval_shape(model.init, ...), dtype)`. A leaf with
+        no sharding is read into a NumPy array. Random streams are kept as they are.
+      names: `fn(path, leaf)` giving the name of a leaf's tensor, a `Tensor`, or None to keep the
+        value in `like`. By default a name is the keys of the path, joined by dots.
+      ignore: Names or shell patterns of tensors that the model may leave unused.
+
+    Returns:
+      A tree like `like`, with the file's values.
+
+    Raises:
+      FileNotFoundError: If a file is missing.
+      ValueError: If a file is damaged, or its tensors are not the model's.
+    """
+    graphs = Graphs(like)
+    arrays = ArraysOf(graphs.pure)
+    with failing_together(arrays.leaves):
+        arrangements, headers = arrange(arrays.leaves, names), read_headers(path)
+        _check_stored(path, arrangements, headers)
+        _check_used(path, arrangements, headers, [ignore] if isinstance(ignore, str) else ignore)
+        _check_kept(arrays.leaves, arrangements)
+        loaded = {x.leaf.path: _read(x, headers) for x in arrangements}
+    values = [loaded.get(leaf.path, leaf.value) for leaf in arrays.leaves]
+    return graphs.merge(arrays.rebuild(values))[0]
+
+
+def load_masters(
+    path: PathLike, opt_state: PyTree, params: PyTree, *, names: NameRule | None = None
+) -> PyTree:
+    """Returns `opt_state` with its float32 masters read from the file that `params` came from.
+
+    `tx.init` can only copy the masters from the params, which have lost a float32 file's low bits
+    in the cast to bfloat16. This puts them back, shard by shard.
+
+    Args:
+      path: As for `load`.
+      opt_state: The state of a chain with `zero.optimizer` or `master_weights` in it, or a
+        `TrainState` or `nnx.Optimizer` that holds one.
+      params: What `load` returned.
+      names: As for `load`. A leaf without a tensor keeps its master.
+
+    Raises:
+      ValueError: As for `load`, or if the file's weights do not round to `params`.
+    """
+    leaves = ArraysOf(Graphs(params).pure).leaves
+    with failing_together(leaves):
+        masters = find_masters(opt_state, leaves, "params")
+        arrangements, headers = arrange(leaves, names), read_headers(path)
+        _check_stored(path, arrangements, headers)
+        arrangements = [x for x in arrangements if x.leaf.path in masters]
+        _on_device.check_concrete([x.leaf for x in arrangements], "params")
+        loaded = {
+            x.leaf.path: read_like(masters[x.leaf.path].value, x, headers) for x in arrangements
+        }
+    for arrangement in arrangements:
+        leaf = arrangement.leaf
+        if not _on_device.rounds_to(loaded[leaf.path], leaf):
+            raise ValueError(
+                f"The param {leaf.name!r} did not come from {local_path(path)}, so its master "
+                "would be discarded at the first step. Pass the path and names that `load` had, "
+                "or have `names` return None for a leaf that you have changed since."
+            )
+    new = {masters[leaf_path].path: array for leaf_path, array in loaded.items()}
+    return replace_masters(opt_state, lambda old: new.get(old.path, old.value))
+
+
+def _read(arrangement: Arrangement, headers: Mapping[str, Header]) -> Any:
+    like = arrangement.leaf.value
+    if is_padded(like):
+        return Padded(read_like(like.array, arrangement, headers), like.shape)
+    return read_like(like, arrangement, headers)
+
+
+def _check_stored(
+    path: PathLike, arrangements: Sequence[Arrangement], headers: Mapping[str, Header]
+) -> None:
+    wanted = {name for x in arrangements for name in x.names}
+    for arrangement in arrangements:
+        for name in arrangement.names:
+            if name in headers:
+                _check_fits(name, headers[name], arrangement)
+                continue
+            nearest = difflib.get_close_matches(name, headers.keys() - wanted, n=3, cutoff=0)
+            raise ValueError(
+                f"{local_path(path)} has no tensor {name!r} for {arrangement.leaf.name!r}, and "
+                f"lacks {len(wanted - headers.keys())} of the model's {len(wanted)} in all. "
+                + (f"Its nearest unused names are {nearest}. " if nearest else "")
+                + "If these are the right weights, give each leaf its tensor with `names`."
+            )
+
+
+def _check_fits(name: str, header: Header, arrangement: Arrangement) -> None:
+    leaf, shape, where = arrangement.leaf, arrangement.tensor_shape, f"{name!r} in {header.file}"
+    if header.dtype not in _dtypes.BY_CODE:
+        raise ValueError(
+            f"{where} is {header.dtype}, which cannot be read. Use unquantized weights."
+        )
+    if not _dtypes.same_kind(_dtypes.BY_CODE[header.dtype], leaf.value.dtype):
+        raise ValueError(
+            f"{where} is {_dtypes.BY_CODE[header.dtype]}, but {leaf.name!r} is {leaf.value.dtype}. "
+            "Use unquantized weights of this model."
+        )
+    if header.shape != shape:
+        rearranged = sorted(header.shape) == sorted(shape) or len(header.shape) != len(shape)
+        raise ValueError(
+            f"{where} has shape {header.shape}, but {leaf.name!r} needs {shape}. "
+            + (
+                "If only the order or grouping of axes differs, say how with Tensor(name, axes)."
+                if rearranged
+                else "Check that these are the weights of this model."
+            )
+        )
+
+
+def _check_used(
+    path: PathLike,
+    arrangements: Sequence[Arrangement],
+    stored: Iterable[str],
+    ignore: Sequence[str],
+) -> None:
+    """A deeper model's file has every tensor that a shallower one asks for."""
+    unused = sorted(
+        name
+        for name in set(stored).difference(*(x.names for x in arrangements))
+        if not any(name == pattern or fnmatch.fnmatchcase(name, pattern) for pattern in ignore)
+    )
+    if unused:
+        raise ValueError(
+            f"The model has no leaf for {len(unused)} of the tensors in {local_path(path)}, such "
+            f"as {unused[:3]}. Check that these are the weights of this model, or list what it "
+            "does not need in `ignore`."
+        )
+
+
+def _check_kept(leaves: Sequence[Leaf], arrangements: Sequence[Arrangement]) -> None:
+    stored = {x.leaf.path for x in arrangements}
+    for leaf in leaves:
+        abstract = isinstance(_on_device.bare(leaf), jax.ShapeDtypeStruct)
+        if abstract and leaf.path not in stored:
+            raise ValueError(
+                f"{leaf.name!r} is not read from the file, and is abstract in `like`, so it would "
+                "have no value. Make `like` with `zero.init`, or fill in that leaf first."
+            )

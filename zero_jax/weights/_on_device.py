@@ -1,0 +1,99 @@
+"""The small programs that compare and gather one weight at a time."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from zero_jax._master_weights import current_master
+from zero_jax._mesh import Axes, is_on_host
+from zero_jax._padding import Shape, is_padded
+from zero_jax._trees import Leaf
+from zero_jax.weights._names import Arrangement
+
+
+def bare(leaf: Leaf) -> Any:
+    """A leaf's array, with any padding still on it."""
+    return leaf.value.array if is_padded(leaf.value) else leaf.value
+
+
+def check_concrete(leaves: Sequence[Leaf], argument: str) -> None:
+    for leaf in leaves:
+        if isinstance(bare(leaf), jax.ShapeDtypeStruct):
+            raise TypeError(f"{leaf.name!r} is abstract in `{argument}`. Pass the real arrays.")
+
+
+def rounds_to(master: Any, leaf: Leaf) -> bool:
+    """Whether the optimizer would accept `master` for a param."""
+    mesh, (param, master) = _on_auto_mesh(bare(leaf), master)
+    with jax.set_mesh(mesh):
+        return bool(_rounds_to(param, master, leaf.shape))
+
+
+def tensors(arrangement: Arrangement, master: Any) -> Iterator[np.ndarray]:
+    """Yields each of a leaf's tensors on the host, from its master if one is given."""
+    leaf = arrangement.leaf
+    if master is None and not isinstance(bare(leaf), jax.Array):  # JAX would narrow 64-bit arrays.
+        whole = np.asarray(bare(leaf))[(*map(slice, leaf.shape), ...)].transpose(arrangement.order)
+        yield from whole.reshape(len(arrangement.names), *arrangement.tensor_shape)
+        return
+    mesh, (param, master) = _on_auto_mesh(bare(leaf), master)
+    gather = mesh is not None and mesh.is_multi_process
+    for layer in range(len(arrangement.names)):
+        with jax.set_mesh(mesh):
+            tensor = _tensor(
+                param, master, layer, leaf.shape, arrangement.order, arrangement.layer_axis, gather
+            )
+        # Rebound, so that the devices' copy is freed before the caller makes one more.
+        tensor = np.asarray(tensor).reshape(arrangement.tensor_shape)
+        yield tensor
+        del tensor
+
+
+def _on_auto_mesh(*arrays: Any) -> tuple[Any, list[Any]]:
+    """Brings arrays to device memory, on Auto axes, where any dimension can be sliced."""
+    mesh, moved = None, []
+    for x in arrays:
+        if isinstance(x, jax.Array) and isinstance(x.sharding, jax.NamedSharding):
+            mesh = Axes(x.sharding.mesh, ()).auto_mesh  # type: ignore[arg-type]
+            sharding = jax.NamedSharding(mesh, x.sharding.spec)
+            x = jax.device_put(x, x.sharding.with_memory_kind("device")) if is_on_host(x) else x
+            x = jax.device_put(x, sharding)
+        moved.append(x)
+    return mesh, moved
+
+
+def _trimmed(x: jax.Array, shape: Shape) -> jax.Array:
+    return lax.slice(x, (0,) * len(shape), shape)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _rounds_to(param: jax.Array, master: jax.Array, shape: Shape) -> jax.Array:
+    param, master = _trimmed(param, shape), _trimmed(master, shape)
+    return jnp.all((current_master(param, master) == master) | jnp.isnan(master))
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
+def _tensor(
+    param: jax.Array,
+    master: jax.Array | None,
+    layer: int,
+    shape: Shape,
+    order: tuple[int, ...],
+    layer_axis: int | None,
+    gather: bool,
+) -> jax.Array:
+    def part(x: jax.Array) -> jax.Array:
+        if layer_axis is None:
+            return _trimmed(x, shape)
+        one_layer = (*shape[:layer_axis], 1, *shape[layer_axis + 1 :])
+        return _trimmed(lax.dynamic_index_in_dim(x, layer, layer_axis), one_layer)
+
+    tensor = part(param) if master is None else current_master(part(param), part(master))
+    tensor = tensor.transpose(order)
+    # Within one process the host can collect the shards itself, with no copy on each device.
+    return lax.with_sharding_constraint(tensor, jax.P()) if gather else tensor

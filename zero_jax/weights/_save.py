@@ -1,0 +1,140 @@
+"""Exports params, or their masters, as safetensors."""
+
+import contextlib
+import math
+import numbers
+import pathlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from zero_jax._master_weights import needs_master
+from zero_jax._metrics import find_masters
+from zero_jax._trees import ArraysOf, Graphs, Leaf, PyTree, is_floating
+from zero_jax.weights import _dtypes, _on_device
+from zero_jax.weights._headers import SUFFIX, PathLike, local_path
+from zero_jax.weights._names import Arrangement, NameRule, arrange
+from zero_jax.weights._processes import failing_together, spans_processes
+from zero_jax.weights._writer import Entry, Writer
+
+_MAX_FILE_SIZE = 5 * 10**9
+# Transformers 4 refuses a file that does not say this.
+_METADATA = {"format": "pt"}
+
+
+def save(
+    path: PathLike,
+    params: PyTree,
+    opt_state: PyTree = None,
+    *,
+    names: NameRule | None = None,
+    dtype: DTypeLike | None = jnp.float32,
+    max_file_size: int | None = None,
+    metadata: Mapping[str, str] | None = None,
+    overwrite: bool = False,
+) -> None:
+    """Writes weights as safetensors with their true shapes, gathering one tensor at a time.
+
+    The files appear only when all are complete, so a failure leaves earlier weights whole. With
+    several processes, all of them call this, and process 0 writes.
+
+    Args:
+      path: A file that ends in ".safetensors", or else a folder. A folder gets "model.safetensors",
+        or a sharded set with an index, and its other files are left alone.
+      params: Params, linen variables or an nnx module. Random streams are left out.
+      opt_state: The optimizer's state, or a `TrainState` or `nnx.Optimizer` that holds one. With
+        it, a weight that has a float32 master is written from that.
+      names: As for `load`. A leaf for which it returns None is left out.
+      dtype: The dtype of floating-point tensors, or None for that of each leaf in `params`.
+      max_file_size: The most bytes of tensors in one file of a folder, 5 GB by default. A larger
+        tensor gets a file of its own.
+      metadata: Text for each file's header, added to `{"format": "pt"}`.
+      overwrite: Whether to replace weights that are already there.
+
+    Raises:
+      FileExistsError: If there are weights at `path`, and `overwrite` is false.
+      OSError: If the files cannot be written, as on a full disk.
+    """
+    leaves = ArraysOf(Graphs(params).pure).leaves
+    writes = not spans_processes(leaves) or jax.process_index() == 0
+    path, dtype = local_path(path), _checked_dtype(dtype)
+    arrangements = arrange(leaves, names)
+    _on_device.check_concrete([x.leaf for x in arrangements], "params")
+    masters = {} if opt_state is None else find_masters(opt_state, leaves, "params")
+    entries = _entries(arrangements, dtype)
+    writer = Writer(path, entries, _file_size(path, max_file_size), _checked_metadata(metadata))
+
+    with contextlib.closing(writer):
+        with failing_together(leaves):
+            if writes:
+                writer.start(overwrite)
+        for arrangement in arrangements:
+            leaf, stored = arrangement.leaf, _stored_dtype(arrangement.leaf, dtype)
+            # A param is its master, rounded, so in its own dtype it has nothing to gain.
+            gains = leaf.path in masters and needs_master(leaf.value) and stored != leaf.value.dtype
+            tensors = _on_device.tensors(arrangement, masters[leaf.path].value if gains else None)
+            for name in arrangement.names:
+                tensor = next(tensors)
+                with failing_together([leaf]):
+                    if writes:
+                        writer.write(name, _dtypes.cast(tensor, stored, name))
+                del tensor
+        with failing_together(leaves):
+            if writes:
+                writer.commit()
+
+
+def _entries(arrangements: Sequence[Arrangement], dtype: np.dtype | None) -> list[Entry]:
+    entries, owners = [], {"__metadata__": "the file's metadata"}
+    for arrangement in arrangements:
+        leaf, stored = arrangement.leaf, _stored_dtype(arrangement.leaf, dtype)
+        if stored not in _dtypes.CODES:
+            raise ValueError(f"{leaf.name!r} is {stored}, which cannot be written. Cast it first.")
+        for name in arrangement.names:
+            if name in owners:
+                raise ValueError(
+                    f"Both {owners[name]} and {leaf.name!r} would be written as {name!r}. Have "
+                    "`names` give each its own name, or None for one of two tied weights."
+                )
+            owners[name] = repr(leaf.name)
+            entries.append(Entry(name, stored, arrangement.tensor_shape))
+    return entries
+
+
+def _stored_dtype(leaf: Leaf, dtype: np.dtype | None) -> np.dtype:
+    return dtype if dtype is not None and is_floating(leaf.value) else np.dtype(leaf.value.dtype)
+
+
+def _checked_dtype(dtype: Any) -> np.dtype | None:
+    if dtype is None:
+        return None
+    with contextlib.suppress(TypeError):
+        if jnp.dtype(dtype) in _dtypes.CODES and jnp.issubdtype(dtype, jnp.floating):
+            return jnp.dtype(dtype)
+    raise ValueError(
+        f"dtype must be float32, bfloat16, float16 or float64, or None to keep each leaf's, got "
+        f"{dtype!r}."
+    )
+
+
+def _file_size(path: pathlib.Path, max_file_size: Any) -> float:
+    if max_file_size is None:
+        return math.inf if path.suffix == SUFFIX else _MAX_FILE_SIZE
+    if path.suffix == SUFFIX:
+        raise ValueError(f"max_file_size needs a folder to write into, but {path} names one file.")
+    if not isinstance(max_file_size, numbers.Real) or not float(max_file_size) > 0:
+        raise ValueError(
+            f"max_file_size must be a positive number of bytes, got {max_file_size!r}."
+        )
+    return float(max_file_size)
+
+
+def _checked_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:
+    for item in (metadata or {}).items():
+        if not all(isinstance(part, str) for part in item):
+            raise TypeError(f"metadata must map strings to strings, got {item!r}. Use `str` on it.")
+    return {**_METADATA, **(metadata or {})}

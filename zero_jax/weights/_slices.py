@@ -1,0 +1,72 @@
+"""Builds a sharded array from a file, reading only the slices that this process holds."""
+
+import collections
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors
+
+from zero_jax.weights._dtypes import cast
+from zero_jax.weights._headers import Header
+from zero_jax.weights._names import Arrangement
+
+Box = tuple[range, ...]
+
+
+def read_like(like: Any, arrangement: Arrangement, headers: Mapping[str, Header]) -> Any:
+    """Reads a leaf with the dtype, sharding and padding of the bare array `like`."""
+    sharding = getattr(like, "sharding", None)
+    if sharding is None:
+        return _read_shard(tuple(map(range, like.shape)), like.dtype, arrangement, headers)
+    holders = collections.defaultdict(list)
+    for device, index in sharding.addressable_devices_indices_map(like.shape).items():
+        box = tuple(range(size)[part] for size, part in zip(like.shape, index, strict=True))
+        holders[box].append(
+            jax.sharding.make_single_device_sharding(device, memory_kind=sharding.memory_kind)
+        )
+    shards = []
+    for box, devices in holders.items():
+        shard = _read_shard(box, like.dtype, arrangement, headers)
+        # Awaited, or host copies would pile up behind their transfers.
+        shards += jax.block_until_ready([jax.device_put(shard, device) for device in devices])
+    return jax.make_array_from_single_device_arrays(like.shape, sharding, shards, dtype=like.dtype)
+
+
+def _read_shard(
+    box: Box, dtype: np.dtype, arrangement: Arrangement, headers: Mapping[str, Header]
+) -> np.ndarray:
+    shard = np.zeros(tuple(map(len, box)), dtype)
+    # What lies beyond the true shape is padding, and stays zero.
+    sizes = zip(box, arrangement.leaf.shape, strict=True)
+    box = tuple(range(part.start, min(part.stop, size)) for part, size in sizes)
+    if not all(box):
+        return shard
+    view = shard[(*(slice(len(part)) for part in box), ...)].transpose(arrangement.order)
+    if arrangement.layer_axis is None:
+        view, layers = view[None], range(1)
+    else:
+        layers = box[arrangement.layer_axis]
+    for i, layer in enumerate(layers):
+        name = arrangement.names[layer]
+        view[i] = cast(_read_slice(headers[name], name, box, arrangement), dtype, name)
+    return shard
+
+
+def _read_slice(header: Header, name: str, box: Box, arrangement: Arrangement) -> np.ndarray:
+    """Reads one tensor's part of `box`, with its merged dimensions split again."""
+    on_disk, unmerged, wanted = [], [], []
+    for group in arrangement.groups:
+        if not group:
+            on_disk.append(slice(0, 1))
+            continue
+        # Of merged axes, only the outermost is a plain range in the file.
+        outer, inner = box[group[0]], [arrangement.leaf.shape[axis] for axis in group[1:]]
+        on_disk.append(slice(outer.start * math.prod(inner), outer.stop * math.prod(inner)))
+        unmerged += [len(outer), *inner]
+        wanted += [slice(None), *(slice(box[axis].start, box[axis].stop) for axis in group[1:])]
+    # Opened for each read, since the pages of a mapped file stay resident until it is closed.
+    with safetensors.safe_open(header.file, "numpy") as tensors:
+        return tensors.get_slice(name)[tuple(on_disk)].reshape(unmerged)[(*wanted, ...)]

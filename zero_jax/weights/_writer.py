@@ -1,0 +1,174 @@
+"""Writes safetensors one tensor at a time, and shows them to readers only once all are on disk.
+
+The safetensors library's own writer needs all of a file's tensors in memory at once.
+"""
+
+import contextlib
+import glob
+import json
+import math
+import os
+import pathlib
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from zero_jax.weights._dtypes import CODES
+from zero_jax.weights._headers import INDEX_FILE, SINGLE_FILE, SUFFIX
+
+_SHARD = re.compile(r"model-\d{5}-of-\d{5}(-\d+)?\.safetensors")
+
+
+class Entry(NamedTuple):
+    """A tensor that is to be written."""
+
+    name: str
+    dtype: np.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Writer:
+    """Stages files beside their destination: `start`, `write` each entry, `commit` and `close`."""
+
+    def __init__(
+        self,
+        path: pathlib.Path,
+        entries: Sequence[Entry],
+        max_file_size: float,
+        metadata: Mapping[str, str],
+    ):
+        self._path, self._entries, self._metadata = path, entries, metadata
+        self._is_file = path.suffix == SUFFIX
+        self._folder = path.parent if self._is_file else path
+        self._single = path.name if self._is_file else SINGLE_FILE
+        self._groups = _grouped(entries, max_file_size)
+        self._places: dict[str, tuple[pathlib.Path, int]] = {}
+        self._staging: pathlib.Path | None = None
+
+    def start(self, overwrite: bool) -> None:
+        existing = self._existing()
+        if existing and not overwrite:
+            raise FileExistsError(
+                f"{existing[0]} exists. Choose another path, or pass overwrite=True to replace it."
+            )
+        with self._explained():
+            self._folder.mkdir(parents=True, exist_ok=True)
+            prefix = f".{self._single}.partial-"
+            for abandoned in self._folder.glob(glob.escape(prefix) + "*"):
+                shutil.rmtree(abandoned, ignore_errors=True)
+            self._staging = pathlib.Path(tempfile.mkdtemp(prefix=prefix, dir=self._folder))
+            for name, group in zip(self._file_names(existing), self._groups, strict=True):
+                header, offsets = _header(group, self._metadata)
+                file = self._staging / name
+                file.write_bytes(header)
+                self._places |= {k: (file, len(header) + at) for k, at in offsets.items()}
+
+    def write(self, name: str, tensor: np.ndarray) -> None:
+        file, offset = self._places[name]
+        with self._explained(), file.open("r+b") as stream:
+            stream.seek(offset)
+            stream.write(np.ascontiguousarray(tensor).reshape(-1).view(np.uint8).data)
+
+    def commit(self) -> None:
+        """Readers see the old weights until one rename or removal, and the new ones after it."""
+        assert self._staging
+        files = sorted({file for file, _ in self._places.values()})
+        with self._explained():
+            if len(files) > 1:
+                files.append(self._staging / INDEX_FILE)
+                files[-1].write_text(json.dumps(self._index(), indent=2, sort_keys=True) + "\n")
+            for file in files:
+                _sync(file)
+        new = [self._folder / file.name for file in files]
+        for file, destination in zip(files, new, strict=True):
+            file.replace(destination)
+        _sync(self._folder)
+        for old in self._existing():
+            if old not in new:
+                old.unlink()
+
+    def close(self) -> None:
+        if self._staging:
+            shutil.rmtree(self._staging, ignore_errors=True)
+
+    def _existing(self) -> list[pathlib.Path]:
+        """The files that these weights would replace, starting with those that readers open."""
+        named = (
+            [self._path] if self._is_file else [self._path / SINGLE_FILE, self._path / INDEX_FILE]
+        )
+        shards = [] if self._is_file else sorted(self._path.glob("model-*"))
+        return [*filter(os.path.lexists, named), *(x for x in shards if _SHARD.fullmatch(x.name))]
+
+    def _file_names(self, existing: Sequence[pathlib.Path]) -> list[str]:
+        count, taken = len(self._groups), {file.name for file in existing}
+        if count == 1:
+            return [self._single]
+        # An older set must stay whole until its index is replaced, so its names are avoided.
+        tags = ["", *(f"-{i + 2}" for i in range(len(taken)))]
+        sets = ([f"model-{i + 1:05}-of-{count:05}{t}{SUFFIX}" for i in range(count)] for t in tags)
+        return next(names for names in sets if taken.isdisjoint(names))
+
+    def _index(self) -> dict[str, Any]:
+        return {
+            "metadata": {"total_size": sum(entry.nbytes for entry in self._entries)},
+            "weight_map": {name: file.name for name, (file, _) in self._places.items()},
+        }
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            size = sum(entry.nbytes for entry in self._entries)
+            raise OSError(
+                error.errno,
+                f"Cannot write {size:,} bytes of weights to {self._path}: {error.strerror}. "
+                "Nothing there was replaced. Make room, or choose another path.",
+            ) from error
+
+
+def _grouped(entries: Sequence[Entry], max_file_size: float) -> list[list[Entry]]:
+    groups: list[list[Entry]] = [[]]
+    size = 0
+    for entry in entries:
+        if groups[-1] and size + entry.nbytes > max_file_size:
+            groups.append([])
+            size = 0
+        groups[-1].append(entry)
+        size += entry.nbytes
+    return groups
+
+
+def _header(entries: Sequence[Entry], metadata: Mapping[str, str]) -> tuple[bytes, dict[str, int]]:
+    """Returns the start of a file, and where each tensor begins after it."""
+    header: dict[str, Any] = {"__metadata__": dict(metadata)}
+    offsets, end = {}, 0
+    # With the widest dtypes first and the header padded, every tensor is aligned.
+    for entry in sorted(entries, key=lambda entry: -entry.dtype.itemsize):
+        offsets[entry.name], end = end, end + entry.nbytes
+        header[entry.name] = {
+            "dtype": CODES[entry.dtype],
+            "shape": entry.shape,
+            "data_offsets": [offsets[entry.name], end],
+        }
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text, offsets
+
+
+def _sync(path: pathlib.Path) -> None:
+    if os.name == "nt" and path.is_dir():  # Windows cannot open a folder.
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
