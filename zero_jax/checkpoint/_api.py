@@ -1,0 +1,68 @@
+"""The calls that users make."""
+
+import os
+
+from zero_jax._trees import PyTree
+from zero_jax.checkpoint._destination import absolute
+from zero_jax.checkpoint._handler import Handler, Restore, Save
+from zero_jax.checkpoint._saving import PendingSave
+
+__all__ = ["Restore", "Save", "restore", "save", "save_async"]
+
+
+def save(path: str | os.PathLike[str], tree: PyTree, *, overwrite: bool = False) -> None:
+    """Saves a tree with its true shapes, so that it can be restored in any layout.
+
+    The checkpoint appears whole or not at all. With several processes, all make this call with a
+    path on a file system that they share, and each writes only its own shards.
+
+    Args:
+      path: A new or empty directory.
+      tree: Any tree of arrays, random keys, Python numbers and strings: params, optimizer state, a
+        `TrainState`, nnx modules and optimizers.
+      overwrite: Whether to replace a checkpoint at `path`. It stays until the new one is whole.
+
+    Raises:
+      FileExistsError: If something is at `path` already.
+      OSError: If writing fails, as on a full disk. Nothing that existed has then changed.
+
+    Examples:
+      >>> import tempfile
+      >>> params = zero.shard({"w": jnp.arange(16.0)})
+      >>> like = zero_jax.Zero(stage=1).shard(jax.eval_shape(lambda: params))
+      >>> with tempfile.TemporaryDirectory() as path:
+      ...     zero_jax.checkpoint.save(path, params)
+      ...     restored = zero_jax.checkpoint.restore(path, like)
+      >>> print(restored["w"][:4], restored["w"].is_fully_replicated)
+      [0. 1. 2. 3.] True
+    """
+    save_async(path, tree, overwrite=overwrite).result()
+
+
+def save_async(
+    path: str | os.PathLike[str], tree: PyTree, *, overwrite: bool = False
+) -> PendingSave:
+    """As `save`, but returns once the shards are on the host, when `tree` may be donated.
+
+    Returns:
+      An object whose `result()` waits for the checkpoint and raises any error. If it has not been
+      called, the next save or restore calls it. The program does not end before the save does.
+    """
+    return PendingSave(absolute(path), tree, overwrite)
+
+
+def restore(path: str | os.PathLike[str], like: PyTree, *, partial: bool = False) -> PyTree:
+    """Returns a saved tree in the layout of `like`, each process loading only its own shards.
+
+    Args:
+      path: The checkpoint's directory.
+      like: A tree with the structure, shapes and dtypes that were saved, at any stage and on any
+        mesh. It is not changed. `zero.shard(jax.eval_shape(...))` makes one that takes no memory.
+      partial: Whether `like` may leave out some of what was saved, such as the optimizer's state.
+
+    Raises:
+      FileNotFoundError: If there is no checkpoint at `path`.
+      ValueError: If it is damaged, has a newer format or does not match `like`.
+    """
+    PendingSave.wait_for_last()
+    return Handler().restore(absolute(path), Restore(like, partial=partial))

@@ -1,0 +1,143 @@
+"""A tree as a checkpoint sees it: leaves by name, with their true shapes."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from zero_jax._padding import Padded, Shape, is_padded
+from zero_jax._state import ZeroState, true_shapes
+from zero_jax._trees import (
+    Graphs,
+    Leaf,
+    Path,
+    PyTree,
+    children,
+    flatten,
+    is_array,
+    is_numeric,
+    path_name,
+    strip_variables,
+)
+from zero_jax.checkpoint._manifest import ArrayType, Manifest, Value
+
+
+class Contents:
+    """The leaves of a tree to save, or of one to restore into.
+
+    Attributes:
+      values: Each leaf by name. An array is as it lies in memory, with any padding.
+      manifest: Their description.
+      maybe_padded: The names of optimizer state whose true shape the tree does not tell. The
+        manifest has their padded shapes.
+    """
+
+    def __init__(self, tree: PyTree):
+        self._graphs = Graphs(tree)
+        leaves, self._treedef = flatten(self._graphs.pure)
+        self._leaves = {_name(leaf.path): leaf for leaf in leaves}
+        if len(self._leaves) < len(leaves):
+            twice = next(x for x in leaves if self._leaves[_name(x.path)] is not x)
+            raise ValueError(f"Two leaves have the path {twice.name!r}. Rename one.")
+        self.values = {name: _checked(leaf) for name, leaf in self._leaves.items()}
+        shapes = _state_shapes(tree)
+        self.maybe_padded = {
+            name
+            for state in _hidden_states(leaves, shapes)
+            for name, leaf in self._leaves.items()
+            if leaf.path[: len(state)] == state
+        }
+        self.manifest = Manifest(
+            {name: _describe(leaf, shapes) for name, leaf in self._leaves.items()},
+            dict(_links(self._graphs.pure, ())),
+        )
+
+    def check_can_be_saved(self) -> None:
+        for name, x in self.values.items():
+            if isinstance(x, jax.ShapeDtypeStruct):
+                raise TypeError(f"{name!r} is a ShapeDtypeStruct, which has no data to save.")
+            if isinstance(x, jax.Array) and x.is_deleted():
+                raise ValueError(
+                    f"{name!r} has been deleted, most likely by donating it to a step. Save what "
+                    "the step returned."
+                )
+        if self.maybe_padded:
+            raise ValueError(
+                f"The optimizer state around {min(self.maybe_padded)!r} has been turned into "
+                "dictionaries, which hides its padding. Save the state or the nnx.Optimizer "
+                "itself, not its `nnx.state` or `to_state_dict`."
+            )
+
+    def rebuild(self, values: Mapping[str, Any]) -> PyTree:
+        """Returns a new tree like the original, with these values."""
+        leaves = [
+            Padded(values[name], leaf.shape) if is_padded(leaf.value) else values[name]
+            for name, leaf in self._leaves.items()
+        ]
+        return self._graphs.merge(self._treedef.unflatten(leaves))[0]
+
+
+def _name(path: Path) -> str:
+    """Escapes keys, so that `{"a/b": x}` and `{"a": {"b": x}}` differ."""
+    keys = (str(key).replace("%", "%25").replace("/", "%2F") or "%" for key in path)
+    return path_name(tuple(keys))
+
+
+def _checked(leaf: Leaf) -> Any:
+    x = leaf.value.array if is_padded(leaf.value) else leaf.value
+    if isinstance(x, jax.core.Tracer):
+        raise TypeError(f"{leaf.name!r} is being traced. Save and restore outside `jit`.")
+    if not is_numeric(x) and type(x) not in (bool, str):
+        raise TypeError(
+            f"{leaf.name!r} is a {type(x).__name__}. A checkpoint holds arrays of numbers, Python "
+            "numbers and strings, and pickles nothing. Convert this leaf, or leave it out."
+        )
+    return x
+
+
+def _describe(leaf: Leaf, shapes: Mapping[int, Shape]) -> ArrayType | Value:
+    if not is_array(leaf.value):
+        return leaf.value
+    return ArrayType(shapes.get(id(leaf.value), leaf.shape), str(leaf.value.dtype))
+
+
+def _state_shapes(tree: PyTree) -> dict[int, Shape]:
+    """The true shapes in each `ZeroState`, by `id`, since nnx dissolves one within a module."""
+    shapes = {}
+    for state in jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, ZeroState)):
+        if isinstance(state, ZeroState) and _is_readable(sizes := strip_variables(state.sizes)):
+            arrays = jax.tree.leaves((state.inner, state.master))
+            shapes |= dict(zip(map(id, arrays), true_shapes(state), strict=True))
+            shapes[id(sizes)] = sizes.shape
+    return shapes
+
+
+def _hidden_states(leaves: list[Leaf], shapes: Mapping[int, Shape]) -> Iterator[Path]:
+    """Yields the paths of the parts of a `ZeroState` that may have padding not told by `shapes`."""
+    paths = {leaf.path for leaf in leaves}
+    for sizes in leaves:
+        root, key = sizes.path[:-1], sizes.path[-1:]
+        if key != ("sizes",) or (*root, "resync_streak") not in paths or id(sizes.value) in shapes:
+            continue
+        parts = [(*root, "inner"), (*root, "master")]
+        dims = sum(sum(x.shape) for x in leaves if x.path[: len(root) + 1] in parts)
+        if not _is_readable(sizes.value) or np.asarray(sizes.value).sum() != dims:
+            yield from parts
+
+
+def _is_readable(x: Any) -> bool:
+    if isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct):
+        return False
+    return not (isinstance(x, jax.Array) and x.is_deleted())
+
+
+def _links(node: PyTree, path: Path) -> Iterator[tuple[str, str]]:
+    """Yields the states of optax links, since AdaBelief's arrays, say, look just like Adam's."""
+    is_link = type(node).__module__.partition(".")[0] in ("optax", "zero_jax")
+    if is_link and isinstance(node, tuple) and not isinstance(node, optax.MaskedNode):
+        # Optax has renamed states without fields from one release to the next.
+        yield _name(path), type(node).__name__ if len(node) else "EmptyState"
+    for key, child in children(node) or ():
+        yield from _links(child, (*path, key))

@@ -1,0 +1,94 @@
+"""One save, from its start to the moment when every process knows how it ended."""
+
+import contextlib
+import errno
+import itertools
+import logging
+import os
+import threading
+from typing import ClassVar
+
+import orbax.checkpoint as ocp
+from etils import epath
+
+from zero_jax._trees import PyTree
+from zero_jax.checkpoint import _destination
+from zero_jax.checkpoint._handler import Checked, Handler, Save
+from zero_jax.checkpoint._processes import from_each, is_primary, shared, together
+
+# Orbax gives up after ten minutes, which a large state on a slow disk can need.
+_TIMEOUT_SECONDS = 6 * 60 * 60
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+_numbers = itertools.count()
+
+
+class PendingSave:
+    """A save that goes on in the background."""
+
+    _unawaited: ClassVar["PendingSave | None"] = None
+
+    def __init__(self, path: epath.Path, tree: PyTree, overwrite: bool):
+        self.wait_for_last()
+        checked, in_place = Checked.of(tree), False
+        with together():
+            if is_primary():
+                in_place = _destination.prepare(path, overwrite)
+        self._path, self._in_place = path, from_each(in_place)[0]
+        self._error: Exception | None = None
+        self._barrier: str | None = f"zero_jax_save_{next(_numbers)}"
+        options = ocp.AsyncOptions(_TIMEOUT_SECONDS, barrier_sync_fn=self._wait_for_writers)
+        checkpointer = ocp.AsyncCheckpointer(Handler(), async_options=options)
+        checkpointer.save(_destination.target(path, self._in_place), args=Save(checked))
+        # Not a daemon, so that the save is finished even if the program ends first.
+        self._thread = threading.Thread(target=self._finish, args=(checkpointer,), daemon=False)
+        self._thread.start()
+        PendingSave._unawaited = self
+
+    @classmethod
+    def wait_for_last(cls) -> None:
+        if cls._unawaited is not None:
+            cls._unawaited.result()
+
+    def result(self) -> None:
+        """Waits for the checkpoint to be complete, or raises why it is not. All processes call it."""
+        self._thread.join()
+        if PendingSave._unawaited is self:
+            PendingSave._unawaited = None
+            self._error = shared(self._error)
+        if self._error is not None:
+            raise self._error
+
+    def _wait_for_writers(
+        self, *, key: str = "", timeout_ms: int = 1000 * _TIMEOUT_SECONDS
+    ) -> None:
+        """Orbax's barrier before the commit. `result` stands in for the one after it."""
+        barrier, self._barrier = self._barrier, None
+        if barrier is not None:
+            ocp.multihost.get_barrier_sync_fn()(key=barrier, timeout_ms=timeout_ms)
+
+    def _finish(self, checkpointer: ocp.AsyncCheckpointer) -> None:
+        try:
+            checkpointer.close()
+            if is_primary():
+                _destination.commit(self._path, self._in_place)
+        except Exception as error:
+            self._error = _explained(error, self._path)
+            logging.getLogger("zero_jax").error("%s", self._error)  # In case nobody asks.
+            self._wait_for_writers()  # Or the others would wait for this one until they time out.
+            if is_primary():
+                with contextlib.suppress(OSError):
+                    _destination.discard(self._path, self._in_place)
+
+
+def _explained(error: Exception, path: epath.Path) -> OSError:
+    """TensorStore reports a failed write as a `ValueError`, with the cause deep in its text."""
+    code = next((code for code in _NO_ROOM if os.strerror(code) in str(error)), None)
+    outcome = f"The checkpoint was not saved to {path}, and earlier ones are untouched"
+    if code is None:
+        explained = OSError(f"{outcome}: {error}")
+    else:
+        fix = "Free some space or choose another disk, and save again"
+        explained = OSError(code, f"{os.strerror(code)}. {outcome}. {fix}.")
+    explained.__cause__ = error
+    return explained
