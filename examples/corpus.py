@@ -1,4 +1,4 @@
-"""Text to train on, as characters: the user's own file, or the prose that ships with Python."""
+"""Text to train on: the user's own file, or the prose that ships with Python."""
 
 import codecs
 import dataclasses

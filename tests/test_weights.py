@@ -1,4 +1,4 @@
-"""Safetensors go into shards and masters, and come out again. The library's own I/O is the judge."""
+"""Safetensors go into shards and masters, and come out as the safetensors library reads them."""
 
 import json
 
@@ -203,6 +203,8 @@ def test_adapters_and_random_streams_keep_their_values(tmp_path):
     assert_file_holds(tmp_path / "all.safetensors", TIED | {"adapter": np.full(8, 0.5, np.float32)})
     with pytest.raises(ValueError, match=r"'adapter' is not read from the file.*zero\.init"):
         weights.load(tmp_path, nnx.eval_shape(lambda: Tied(True)), names=base, ignore="*")
+    with pytest.raises(ValueError, match=r"on which devices 'again/kernel' belongs.*zero\.shard"):
+        weights.load(tmp_path, nnx.eval_shape(Tied), ignore="*")
 
 
 def test_masters_of_a_frozen_base_and_of_a_new_head(tmp_path):

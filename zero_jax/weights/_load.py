@@ -13,7 +13,7 @@ from zero_jax._trees import ArraysOf, Graphs, Leaf, PyTree
 from zero_jax.weights import _dtypes, _on_device
 from zero_jax.weights._headers import Header, PathLike, local_path, read_headers
 from zero_jax.weights._names import Arrangement, NameRule, arrange
-from zero_jax.weights._processes import failing_together
+from zero_jax.weights._processes import failing_together, has_devices
 from zero_jax.weights._slices import read_like
 
 
@@ -32,8 +32,8 @@ def load(
     Args:
       path: A safetensors file, the index of a sharded set, or a folder with either.
       like: Params, linen variables or an nnx module, which gives each leaf's dtype and layout. It
-        may be abstract, as from `zero.shard(jax.eval_shape(model.init, ...), dtype)`. A leaf with
-        no sharding is read into a NumPy array. Random streams are kept as they are.
+        may be abstract, as from `zero.shard(jax.eval_shape(model.init, ...), dtype)`. NumPy
+        leaves are read into NumPy arrays. Random streams are kept as they are.
       names: `fn(path, leaf)` giving the name of a leaf's tensor, a `Tensor`, or None to keep the
         value in `like`. By default a name is the keys of the path, joined by dots.
       ignore: Names or shell patterns of tensors that the model may leave unused.
@@ -51,7 +51,7 @@ def load(
         arrangements, headers = arrange(arrays.leaves, names), read_headers(path)
         _check_stored(path, arrangements, headers)
         _check_used(path, arrangements, headers, [ignore] if isinstance(ignore, str) else ignore)
-        _check_kept(arrays.leaves, arrangements)
+        _check_abstract(arrays.leaves, arrangements)
         loaded = {x.leaf.path: _read(x, headers) for x in arrangements}
     values = [loaded.get(leaf.path, leaf.value) for leaf in arrays.leaves]
     return graphs.merge(arrays.rebuild(values))[0]
@@ -165,12 +165,19 @@ def _check_used(
         )
 
 
-def _check_kept(leaves: Sequence[Leaf], arrangements: Sequence[Arrangement]) -> None:
+def _check_abstract(leaves: Sequence[Leaf], arrangements: Sequence[Arrangement]) -> None:
     stored = {x.leaf.path for x in arrangements}
     for leaf in leaves:
-        abstract = isinstance(_on_device.bare(leaf), jax.ShapeDtypeStruct)
-        if abstract and leaf.path not in stored:
+        like = _on_device.bare(leaf)
+        if not isinstance(like, jax.ShapeDtypeStruct):
+            continue
+        if leaf.path not in stored:
             raise ValueError(
                 f"{leaf.name!r} is not read from the file, and is abstract in `like`, so it would "
                 "have no value. Make `like` with `zero.init`, or fill in that leaf first."
+            )
+        if not has_devices(like) and jax.device_count() > 1:
+            raise ValueError(
+                f"`like` does not say on which devices {leaf.name!r} belongs. Give an abstract "
+                "tree its layout with `zero.shard(like)`."
             )

@@ -1,42 +1,27 @@
-"""Lets the processes of a job fail together, so that none is left waiting for another."""
+"""Whether a load or an export involves other processes."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import jax
-import numpy as np
-from jax.experimental import multihost_utils
 
 from zero_jax._trees import Leaf
-
-_MESSAGE_BYTES = 1024
+from zero_jax.checkpoint._processes import together
 
 
 def spans_processes(leaves: Sequence[Leaf]) -> bool:
     arrays = jax.tree.leaves([leaf.value for leaf in leaves])
     if any(isinstance(x, jax.core.Tracer) for x in arrays):
         raise TypeError("Weights are read and written by the host, so call this outside `jit`.")
-    shardings = (getattr(x, "sharding", None) for x in arrays)
-    return any(sharding and not sharding.is_fully_addressable for sharding in shardings)
+    return any(has_devices(x) and not x.sharding.is_fully_addressable for x in arrays)
 
 
-@contextlib.contextmanager
-def failing_together(leaves: Sequence[Leaf]) -> Iterator[None]:
+def has_devices(x: object) -> bool:
+    sharding = getattr(x, "sharding", None)
+    mesh = getattr(sharding, "mesh", None)
+    return sharding is not None and not isinstance(mesh, jax.sharding.AbstractMesh)
+
+
+def failing_together(leaves: Sequence[Leaf]) -> contextlib.AbstractContextManager[None]:
     """If the block raises in one of the processes that hold `leaves`, it raises in all."""
-    if not spans_processes(leaves):
-        yield
-        return
-    try:
-        yield
-    except Exception as error:
-        _exchange(f"{type(error).__name__}: {error}")
-        raise
-    for process, message in enumerate(_exchange("")):
-        if message:
-            raise RuntimeError(f"Process {process} failed with {message}")
-
-
-def _exchange(message: str) -> list[str]:
-    padded = message.encode(errors="replace")[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES)
-    rows = multihost_utils.process_allgather(np.frombuffer(padded, np.uint8))
-    return [row.tobytes().decode(errors="ignore").strip() for row in rows]
+    return together() if spans_processes(leaves) else contextlib.nullcontext()

@@ -12,16 +12,17 @@ import safetensors
 from zero_jax.weights._dtypes import cast
 from zero_jax.weights._headers import Header
 from zero_jax.weights._names import Arrangement
+from zero_jax.weights._processes import has_devices
 
 Box = tuple[range, ...]
 
 
 def read_like(like: Any, arrangement: Arrangement, headers: Mapping[str, Header]) -> Any:
     """Reads a leaf with the dtype, sharding and padding of the bare array `like`."""
-    sharding = getattr(like, "sharding", None)
-    if sharding is None:
-        return _read_shard(tuple(map(range, like.shape)), like.dtype, arrangement, headers)
-    holders = collections.defaultdict(list)
+    if not has_devices(like):
+        whole = _read_shard(tuple(map(range, like.shape)), like.dtype, arrangement, headers)
+        return jax.device_put(whole) if isinstance(like, jax.ShapeDtypeStruct) else whole
+    sharding, holders = like.sharding, collections.defaultdict(list)
     for device, index in sharding.addressable_devices_indices_map(like.shape).items():
         box = tuple(range(size)[part] for size, part in zip(like.shape, index, strict=True))
         holders[box].append(

@@ -1,0 +1,129 @@
+"""Llama, the architecture of SmolLM2, in ordinary Flax. Nothing here knows about ZeRO or devices.
+
+LoRA adapters (Hu et al., arXiv:2106.09685) live in a collection of their own, "lora".
+"""
+
+import dataclasses
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    vocabulary: int
+    layers: int
+    width: int
+    hidden: int
+    heads: int
+    key_value_heads: int
+    head_size: int
+    frequencies: tuple[float, ...]  # Of the rotary embedding, one for each pair in a head.
+    epsilon: float
+    tied: bool
+    lora_rank: int = 0
+    dtype: Any = jnp.bfloat16
+
+
+class Linear(nn.Module):
+    features: int
+    config: Config
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        rank, dtype, init = self.config.lora_rank, self.config.dtype, nn.initializers.lecun_normal()
+        y = x @ self.param("kernel", init, (x.shape[-1], self.features)).astype(dtype)
+        if not rank:
+            return y
+        a = self.variable("lora", "a", lambda: init(self.make_rng("params"), (x.shape[-1], rank)))
+        b = self.variable("lora", "b", jnp.zeros, (rank, self.features))
+        return y + x @ a.value.astype(dtype) @ b.value.astype(dtype)
+
+
+class Attention(nn.Module):
+    config: Config
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        config = self.config
+
+        def project(name: str, heads: int) -> jax.Array:
+            y = Linear(heads * config.head_size, config, name=name)(x)
+            return y.reshape(*x.shape[:2], heads, config.head_size)
+
+        query = rotate(project("q_proj", config.heads), config.frequencies)
+        key = rotate(project("k_proj", config.key_value_heads), config.frequencies)
+        value = project("v_proj", config.key_value_heads)
+        attended = jax.nn.dot_product_attention(query, key, value, is_causal=True)
+        return Linear(config.width, config, name="o_proj")(attended.reshape(*x.shape[:2], -1))
+
+
+def rotate(x: jax.Array, frequencies: tuple[float, ...]) -> jax.Array:
+    """Rotary position embedding of `[batch, length, heads, size]`."""
+    angles = jnp.arange(x.shape[1])[:, None, None] * np.array(frequencies, np.float32)
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    a, b = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], axis=-1).astype(x.dtype)
+
+
+class MLP(nn.Module):
+    config: Config
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        gate = Linear(self.config.hidden, self.config, name="gate_proj")(x)
+        up = Linear(self.config.hidden, self.config, name="up_proj")(x)
+        return Linear(self.config.width, self.config, name="down_proj")(nn.silu(gate) * up)
+
+
+def norm(config: Config, name: str) -> nn.RMSNorm:
+    return nn.RMSNorm(config.epsilon, config.dtype, name=name)
+
+
+class Block(nn.Module):
+    config: Config
+
+    @nn.compact
+    def __call__(self, x: jax.Array, _: None) -> tuple[jax.Array, None]:
+        config = self.config
+        x += Attention(config, name="self_attn")(norm(config, "input_layernorm")(x))
+        return x + MLP(config, name="mlp")(norm(config, "post_attention_layernorm")(x)), None
+
+
+class Llama(nn.Module):
+    config: Config
+
+    @nn.compact
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        config = self.config
+        embed = nn.Embed(config.vocabulary, config.width, config.dtype, name="embed_tokens")
+        stack = nn.scan(
+            nn.remat(Block, prevent_cse=False),
+            variable_axes={"params": 0, "lora": 0},
+            split_rngs={"params": True},
+            length=config.layers,
+        )
+        x, _ = stack(config, name="layers")(embed(tokens), None)
+        x = norm(config, "norm")(x)
+        if config.tied:
+            return embed.attend(x).astype(jnp.float32)
+        head = nn.Dense(config.vocabulary, use_bias=False, dtype=config.dtype, name="lm_head")
+        return head(x).astype(jnp.float32)
+
+    @nn.nowrap
+    def loss(self, variables: Any, tokens: jax.Array) -> jax.Array:
+        """The mean cross-entropy, in nats, of each token given those before it."""
+        logits = self.apply(variables, tokens[:, :-1])
+        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+
+
+def merge_lora(params: Any, lora: Any) -> Any:
+    """Returns params that compute what `params` and their adapters do. The sums are float32."""
+    if "kernel" in params:
+        update = jnp.matmul(lora["a"], lora["b"], precision="highest")
+        return {"kernel": params["kernel"].astype(jnp.float32) + update}
+    return {k: merge_lora(x, lora[k]) if k in lora else x for k, x in params.items()}

@@ -1,0 +1,209 @@
+"""The fine-tuning example, on a tiny Llama in the folder layout of Hugging Face."""
+
+import json
+import re
+import shutil
+
+import finetune
+import jax
+import jax.numpy as jnp
+import llama
+import numpy as np
+import pytest
+from helpers import assert_close, assert_same_bits, mesh, normal
+from pretrained import Pretrained
+from safetensors.numpy import load_file, save_file
+
+import zero_jax
+
+WORDS = "the quick brown fox jumps over a lazy dog and runs away".split()  # noqa: SIM905
+VOCABULARY, WIDTH, HIDDEN, HEADS, KV_HEADS, SIZE, LAYERS = 13, 20, 27, 4, 2, 6, 2
+SETTINGS = {
+    "model_type": "llama",
+    "vocab_size": VOCABULARY,
+    "hidden_size": WIDTH,
+    "intermediate_size": HIDDEN,
+    "num_attention_heads": HEADS,
+    "num_key_value_heads": KV_HEADS,
+    "head_dim": SIZE,
+    "num_hidden_layers": LAYERS,
+    "rms_norm_eps": 1e-2,
+    "rope_theta": 50,
+    "tie_word_embeddings": True,
+    "torch_dtype": "float32",
+}
+BLOCK = {
+    "input_layernorm": (WIDTH,),
+    "self_attn.q_proj": (HEADS * SIZE, WIDTH),
+    "self_attn.k_proj": (KV_HEADS * SIZE, WIDTH),
+    "self_attn.v_proj": (KV_HEADS * SIZE, WIDTH),
+    "self_attn.o_proj": (WIDTH, HEADS * SIZE),
+    "post_attention_layernorm": (WIDTH,),
+    "mlp.gate_proj": (HIDDEN, WIDTH),
+    "mlp.up_proj": (HIDDEN, WIDTH),
+    "mlp.down_proj": (WIDTH, HIDDEN),
+}
+SHAPES = {
+    "model.embed_tokens.weight": (VOCABULARY, WIDTH),
+    "model.norm.weight": (WIDTH,),
+    **{f"model.layers.{i}.{k}.weight": x for i in range(LAYERS) for k, x in BLOCK.items()},
+}
+TENSORS = {k: normal(i, *x, scale=0.2) + (len(x) == 1) for i, (k, x) in enumerate(SHAPES.items())}
+IDS = np.tile(np.arange(1, 13), 20)
+
+
+def write_model(folder, tensors=TENSORS, **settings):
+    folder.mkdir(exist_ok=True)
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(SETTINGS | settings))
+    vocabulary = {word: i for i, word in enumerate(["?", *WORDS])}
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [],
+        "truncation": {"max_length": 5, "strategy": "LongestFirst", "stride": 0},
+        "pre_tokenizer": {"type": "Whitespace"},
+        "model": {"type": "WordLevel", "vocab": vocabulary, "unk_token": "?"},
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+
+
+def reference_logits(tensors, ids):
+    """Llama on one row in float64 NumPy, straight from the file's tensors."""
+
+    def w(name):
+        return tensors[f"model.{name}.weight"].astype(np.float64)
+
+    def norm(x, name):
+        return w(name) * x / np.sqrt(np.mean(x**2, -1, keepdims=True) + 1e-2)
+
+    def heads(x, name, rotated):
+        y = (x @ w(name).T).reshape(len(ids), -1, SIZE).transpose(1, 0, 2)
+        if rotated:
+            turns = np.exp(1j * np.outer(range(len(ids)), 50.0 ** -(np.arange(0, SIZE, 2) / SIZE)))
+            z = (y[..., : SIZE // 2] + 1j * y[..., SIZE // 2 :]) * turns
+            y = np.concatenate([z.real, z.imag], -1)
+        return np.repeat(y, HEADS // len(y), axis=0)
+
+    x = w("embed_tokens")[ids]
+    for layer in (f"layers.{i}" for i in range(LAYERS)):
+        h = norm(x, f"{layer}.input_layernorm")
+        q, k, v = (heads(h, f"{layer}.self_attn.{c}_proj", rotated=c != "v") for c in "qkv")
+        scores = np.tril(np.exp(q @ k.mT / np.sqrt(SIZE)))
+        attended = np.hstack(scores / scores.sum(-1, keepdims=True) @ v)
+        x = x + attended @ w(f"{layer}.self_attn.o_proj").T
+        h = norm(x, f"{layer}.post_attention_layernorm")
+        gate, up = (h @ w(f"{layer}.mlp.{name}_proj").T for name in ("gate", "up"))
+        x = x + (gate / (1 + np.exp(-gate)) * up) @ w(f"{layer}.mlp.down_proj").T
+    return norm(x, "norm") @ tensors.get("lm_head.weight", w("embed_tokens")).T
+
+
+def reference_loss(tensors):
+    """The mean loss on the batch that the example validates on."""
+    losses = []
+    for row in finetune.split(IDS, 8, 8)[1][0]:
+        logits = reference_logits(tensors, row[:-1])
+        losses.append(np.log(np.exp(logits).sum(-1)) - logits[range(8), row[1:]])
+    return np.mean(losses)
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Runs the example in a folder with a model and a text. Returns the validation losses."""
+    monkeypatch.chdir(tmp_path)
+    write_model(tmp_path / "tiny")
+    (tmp_path / "book.txt").write_text((" ".join(WORDS) + "\n") * 20)
+
+    def run(*options):
+        fixed = ["--model=./tiny", "--text=book.txt", "--output=out", "--context=8"]
+        finetune.main([*fixed, "--learning-rate=0.03", *options])
+        return [float(x) for x in re.findall(r"validation loss (\S+)", capsys.readouterr().out)]
+
+    return run
+
+
+def assert_refused(run, capsys, message, *options):
+    with pytest.raises(SystemExit, match="2"):
+        run(*options)
+    assert re.search(message, capsys.readouterr().err)
+
+
+def test_the_flax_model_computes_what_the_file_describes(tmp_path):
+    tensors = TENSORS | {"lm_head.weight": normal(99, VOCABULARY, WIDTH)}
+    write_model(tmp_path, tensors, tie_word_embeddings=False)
+    source, zero = Pretrained.open(str(tmp_path)), zero_jax.Zero(3, mesh(data=1))
+    model = llama.Llama(llama.Config(**vars(source.config) | {"dtype": jnp.float32}))
+    ids = np.random.default_rng(0).integers(VOCABULARY, size=(2, 9))
+    logits = jax.jit(model.apply)({"params": source.load(zero, jnp.float32)}, ids)
+    assert_close(logits, np.stack([reference_logits(tensors, row) for row in ids]))
+
+
+def test_a_full_run_resumes_to_the_same_bits_and_exports_its_masters(
+    run, tmp_path, monkeypatch, capsys
+):
+    save = finetune.Run.save
+
+    def keeping_step_six(self, path, settings):
+        save(self, path, settings)
+        if self.step == 6:
+            shutil.copytree("out", "stopped")
+
+    monkeypatch.setattr(finetune.Run, "save", keeping_step_six)
+    first, middle, last = run("--steps=12", "--save-every=6")
+    exported = load_file("out/model/model.safetensors")
+    assert {k: (x.shape, x.dtype) for k, x in exported.items()} == {
+        k: (x.shape, x.dtype) for k, x in TENSORS.items()
+    }
+    assert all(np.any(x != x.astype(jnp.bfloat16)) for x in exported.values())
+    assert last < first / 4
+    # The run computes in bfloat16, with 8 bits.
+    assert [first, last] == pytest.approx([*map(reference_loss, (TENSORS, exported))], abs=0.02)
+    assert Pretrained.open("out/model").encode("quick fox").tolist() == [2, 4]
+
+    assert run("--steps=12", "--output=stopped", "--resume") == [middle, last]
+    assert_same_bits(load_file("stopped/model/model.safetensors"), exported)
+
+    assert_refused(run, capsys, "out holds a run. Pass --resume")
+    assert_refused(run, capsys, "has --lora 0, not 4", "--resume", "--lora=4")
+    assert_refused(run, capsys, "has made 12 steps", "--resume", "--steps=3")
+    write_model(tmp_path / "tiny", exported)
+    assert_refused(run, capsys, "has --model with hash", "--resume")
+    assert_same_bits(load_file("out/model/model.safetensors"), exported)
+
+
+def test_lora_changes_each_kernel_by_its_rank_and_nothing_else(run):
+    first, last = run("--steps=12", "--lora=3")
+    exported = load_file("out/model/model.safetensors")
+    assert last < first / 2
+    assert [first, last] == pytest.approx([*map(reference_loss, (TENSORS, exported))], abs=0.02)
+    for name, before in TENSORS.items():
+        if "proj" in name:
+            assert np.linalg.matrix_rank(exported[name] - before, tol=1e-5) == 3
+        else:
+            assert_same_bits(exported[name], before)
+
+    assert run("--steps=12", "--lora=3", "--resume", "--export-dtype=bfloat16") == [last]
+    rounded = {name: x.astype(jnp.bfloat16) for name, x in exported.items()}
+    assert_same_bits(load_file("out/model/model.safetensors"), rounded)
+    assert Pretrained.open("out/model").settings["dtype"] == "bfloat16"
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "message"),
+    [
+        ({"model_type": "gpt2"}, [], "a 'gpt2' model, and the example implements 'llama'"),
+        ({"attention_bias": True}, [], "has attention_bias=True"),
+        ({"rope_scaling": {"rope_type": "yarn"}}, [], "'yarn' rotary scaling"),
+        ({"vocab_size": 9}, [], "gives the id 12, but the model has 9 tokens"),
+        ({"num_hidden_layers": 1}, [], r"no leaf for 9 of the tensors.*model\.layers\.1\."),
+        ({}, ["--model=./absent"], "folder absent does not exist"),
+        ({}, ["--model=."], "Cannot read config.json"),
+        ({}, ["--text=absent"], "Cannot read absent: No such file"),
+        ({}, ["--context=120"], "has 240 tokens.*at least 242"),
+        ({}, ["--batch=12"], "multiple of the 8 devices"),
+        ({}, ["--resume"], "no run to resume in out"),
+    ],
+)
+def test_bad_input_ends_with_a_message(run, tmp_path, capsys, settings, options, message):
+    write_model(tmp_path / "tiny", **settings)
+    assert_refused(run, capsys, message, *options)
+    assert not list(tmp_path.glob("out/*"))
