@@ -11,7 +11,7 @@ from jax import lax
 
 from zero_jax._master_weights import current_master
 from zero_jax._mesh import Axes, is_on_host
-from zero_jax._padding import Shape, is_padded
+from zero_jax._padding import Shape, is_padded, unpad
 from zero_jax._trees import Leaf
 from zero_jax.weights._names import Arrangement
 
@@ -38,7 +38,7 @@ def tensors(arrangement: Arrangement, master: Any) -> Iterator[np.ndarray]:
     """Yields each of a leaf's tensors on the host, from its master if one is given."""
     leaf = arrangement.leaf
     if master is None and not isinstance(bare(leaf), jax.Array):  # JAX would narrow 64-bit arrays.
-        whole = np.asarray(bare(leaf))[(*map(slice, leaf.shape), ...)].transpose(arrangement.order)
+        whole = np.asarray(unpad(leaf.value)).transpose(arrangement.order)
         yield from whole.reshape(len(arrangement.names), *arrangement.tensor_shape)
         return
     mesh, (param, master) = _on_auto_mesh(bare(leaf), master)

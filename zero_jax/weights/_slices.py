@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import safetensors
 
+from zero_jax._padding import trim_to
 from zero_jax.weights._dtypes import cast
 from zero_jax.weights._headers import Header
 from zero_jax.weights._names import Arrangement
@@ -45,7 +46,7 @@ def _read_shard(
     box = tuple(range(part.start, min(part.stop, size)) for part, size in sizes)
     if not all(box):
         return shard
-    view = shard[(*(slice(len(part)) for part in box), ...)].transpose(arrangement.order)
+    view = trim_to(shard, tuple(map(len, box))).transpose(arrangement.order)
     if arrangement.layer_axis is None:
         view, layers = view[None], range(1)
     else:
