@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from helpers import normal, train_step
 
 import zero_jax
-from helpers import normal, train_step
 
 SHAPES = {"embed": (17, 13), "hidden": {"kernel": (13, 24), "bias": (24,)}, "gain": ()}
 
@@ -46,6 +46,17 @@ class Run:
     def abstract(self):
         return self.zero.shard(jax.eval_shape(self.start))
 
+    def numbered(self, first=1):
+        """A state whose elements can be told apart, made with no training."""
+        rng, state = np.random.default_rng(first), self.zero.unshard(self.start())
+
+        def fill(x):
+            return (first + rng.integers(100, size=x.shape)).astype(x.dtype)
+
+        filled = jax.tree.map(fill, state)
+        filled["opt_state"] = filled["opt_state"]._replace(sizes=state["opt_state"].sizes)
+        return self.zero.shard(filled)
+
     def train(self, state, steps, rows=slice(None)):
         for step in steps:
             own = self.zero.shard_batch({name: x[rows] for name, x in batch(step).items()})
@@ -57,13 +68,3 @@ class Run:
         step = train_step(self.zero.value_and_grad(loss_fn), self.tx)
         params, opt_state, _ = step(state["params"], state["opt_state"], batch, scale)
         return {"params": params, "opt_state": opt_state}
-
-
-def numbered(tree):
-    """A tree like this one, in which every element can be told from its position."""
-
-    def fill(i, x):
-        return (np.arange(x.size).reshape(x.shape) % 101 + i + 1).astype(x.dtype)
-
-    leaves, treedef = jax.tree.flatten(tree)
-    return treedef.unflatten(fill(i, x) for i, x in enumerate(leaves))

@@ -17,6 +17,7 @@ from zero_jax._layout import Layout, Partitioner, Specs, find_owners
 from zero_jax._master_weights import needs_master
 from zero_jax._mesh import to_device
 from zero_jax._padding import Padded, is_padded, pad_to, unpad
+from zero_jax._processes import check_same_everywhere, is_own, put
 from zero_jax._state import without_padding
 from zero_jax._tracing import Call, type_of
 from zero_jax._trees import (
@@ -27,6 +28,7 @@ from zero_jax._trees import (
     Role,
     flatten,
     is_floating,
+    is_key,
     is_number,
     is_numeric,
     is_typed_key,
@@ -58,6 +60,14 @@ def shard(partitioner: Partitioner, tree: PyTree, dtype: Any) -> PyTree:
     pure = without_padding(graphs.pure, keep=functools.partial(_is_padded_for, partitioner))
     arrays = ArraysOf(pure, is_numeric)
     plans = _plan(partitioner, arrays.leaves, dtype)
+    check_same_everywhere(
+        partitioner.axes.mesh,
+        {
+            leaf.name: leaf.value.array if is_padded(leaf.value) else leaf.value
+            for leaf in arrays.leaves
+        },
+        "Every process must pass the same values to `shard`: use one seed, or load the same file.",
+    )
     placed = [_place(leaf, *plan) for leaf, plan in zip(arrays.leaves, plans, strict=True)]
     return graphs.merge(arrays.rebuild(placed))[0]
 
@@ -92,6 +102,14 @@ def init(
 
     shardings = [layout.sharding for layout, _ in plans], axes.sharding(jax.P())
     operands = [*program.consts, *(leaf.value for leaf in call.leaves)]
+    check_same_everywhere(
+        partitioner.axes.mesh,
+        {
+            f"random key {i}": x
+            for i, x in enumerate(x for x in operands if is_own(x) and is_key(x))
+        },
+        "Every process must pass the same key to `init`, which still gives each different shards.",
+    )
     results, changed = jax.jit(run, out_shardings=shardings)(operands)
     boxed = [_boxed(x, leaf, plan[0]) for x, leaf, plan in zip(results, leaves, plans, strict=True)]
     return program.finish(dict(enumerate(boxed)) | changed)
@@ -204,7 +222,7 @@ def _place(leaf: Leaf, layout: Layout, dtype: np.dtype | None) -> Any:
     else:
         if np.shape(x) != layout.padded_shape:
             x = pad_to(np.asarray(x), layout.padded_shape)
-        x = _copy(layout.sharding)(jax.device_put(to_device(x), axes.sharding(layout.spec)), dtype)
+        x = _copy(layout.sharding)(put(to_device(x), axes.sharding(layout.spec)), dtype)
     return _boxed(x, leaf, layout)
 
 

@@ -12,6 +12,7 @@ import tensorstore as ts
 from etils import epath
 
 from zero_jax._padding import Shape, pad_to
+from zero_jax._processes import is_own, put
 from zero_jax._trees import is_array, is_typed_key
 from zero_jax.checkpoint._contents import Contents
 from zero_jax.checkpoint._manifest import ArrayType, Manifest
@@ -28,8 +29,8 @@ def to_store(contents: Contents) -> dict[str, Any]:
     def storable(x: Any) -> Any:
         x = jax.random.key_data(x) if is_typed_key(x) else x
         # Orbax refuses an array that each of several processes has for itself, such as a new key.
-        is_own = isinstance(x, jax.Array) and x.is_fully_addressable and jax.process_count() > 1
-        return np.asarray(x) if is_own or isinstance(x, np.generic) else x
+        to_host = isinstance(x, np.generic) or (is_own(x) and jax.process_count() > 1)
+        return np.asarray(x) if to_host else x
 
     return {name: storable(x) for name, x in contents.values.items() if is_array(x) and x.size}
 
@@ -133,4 +134,5 @@ def _as_like(x: Any, like: Any) -> Any:
     x = pad_to(np.asarray(x, like.dtype), like.shape)
     if isinstance(like, np.ndarray | np.generic):
         return x if isinstance(like, np.ndarray) else x[()]
-    return jax.device_put(x.item() if _is_weak_scalar(like) else x, _sharding(like))
+    x, sharding = x.item() if _is_weak_scalar(like) else x, _sharding(like)
+    return jax.device_put(x) if sharding is None else put(x, sharding)

@@ -105,7 +105,7 @@ def _describe(leaf: Leaf, shapes: Mapping[int, Shape]) -> ArrayType | Value:
 
 def _state_shapes(tree: PyTree) -> dict[int, Shape]:
     """The true shapes in each `ZeroState`, by `id`, since nnx dissolves one within a module."""
-    shapes = {}
+    shapes: dict[int, Shape] = {}
     for state in jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, ZeroState)):
         if isinstance(state, ZeroState) and _is_readable(sizes := strip_variables(state.sizes)):
             arrays = jax.tree.leaves((state.inner, state.master))

@@ -3,22 +3,20 @@
 import asyncio
 import dataclasses
 import json
-import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
 from zero_jax._padding import Shape
+from zero_jax._processes import first_difference, is_own, is_primary, together
 from zero_jax._trees import PyTree
 from zero_jax.checkpoint import _arrays, _files, _manifest
 from zero_jax.checkpoint._contents import Contents
 from zero_jax.checkpoint._manifest import ArrayType, Manifest
 from zero_jax.checkpoint._matching import check_fits
-from zero_jax.checkpoint._processes import from_each, is_primary, together
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +41,12 @@ class Checked:
             if not contents.values:
                 raise ValueError(f"This {type(tree).__name__} has no leaves to save.")
         manifest, arrays = contents.manifest, _arrays.to_store(contents)
-        _check_same_everywhere(manifest, arrays)
+        own = {name: x for name, x in arrays.items() if is_own(x)}
+        if name := first_difference({**manifest.leaves, **own}):
+            raise ValueError(
+                f"{name!r} is not the same in every process, and a checkpoint holds one value. "
+                "To keep each one's, gather them with `multihost_utils.process_allgather`."
+            )
         padded = {
             name: x.shape
             for name, x in manifest.leaves.items()
@@ -121,30 +124,6 @@ class Restore(ocp.args.CheckpointArgs):
     partial: bool = dataclasses.field(default=False, kw_only=True)
 
 
-def _check_same_everywhere(manifest: Manifest, arrays: Mapping[str, Any]) -> None:
-    """Only the first process's copy of a host value is saved, so the others' must equal it."""
-    if jax.process_count() == 1:
-        return
-
-    def digest(name: str) -> int:
-        x = arrays.get(name)
-        data = x.tobytes() if isinstance(x, np.ndarray) else b""
-        return zlib.crc32(data, _manifest.checksum([name, str(manifest.leaves[name])]))
-
-    def differs(value: Any) -> bool:
-        return any(other != value for other in from_each(value))
-
-    digests = {name: digest(name) for name in manifest.leaves}
-    if differs(_manifest.checksum(list(digests))):
-        raise ValueError("The processes passed trees with different leaves. Pass the same in all.")
-    if differs(_manifest.checksum(digests)):
-        name = next(name for name, value in digests.items() if differs(value))
-        raise ValueError(
-            f"{name!r} differs from one process to another, and a checkpoint holds one value. "
-            "Gather each process's own with `multihost_utils.process_allgather`."
-        )
-
-
 def _receipt(directory: epath.Path, process: int) -> epath.Path:
     return directory / f"receipt-{process}.json"
 
@@ -160,7 +139,7 @@ async def _write_receipt(
 
 
 def _collect_receipts(directory: epath.Path) -> _files.Inventory:
-    files = {}
+    files: dict[str, tuple[int, int]] = {}
     for process in range(jax.process_count()):
         receipt = _receipt(directory, process)
         if not receipt.exists():

@@ -51,7 +51,7 @@ class Manifest:
 
 def write(directory: epath.Path, manifest: Manifest) -> None:
     content = dataclasses.asdict(manifest)
-    document = {"format": FORMAT, "checksum": checksum(content), **content}
+    document = {"format": FORMAT, "checksum": _checksum(content), **content}
     (directory / FILE).write_text(json.dumps(document) + "\n")
     _files.flush(directory / FILE)
     _files.flush(directory)
@@ -72,7 +72,7 @@ def read(directory: epath.Path) -> Manifest:
             f"The checkpoint at {directory} has format version {version}, and this zero_jax reads "
             f"versions up to {FORMAT}. Upgrade zero_jax."
         )
-    if content.pop("checksum", None) != checksum(content):
+    if content.pop("checksum", None) != _checksum(content):
         raise _files.damaged(file, "does not match its checksum")
     leaves = {
         name: ArrayType(tuple(x["shape"]), x["dtype"]) if isinstance(x, dict) else x
@@ -81,7 +81,7 @@ def read(directory: epath.Path) -> Manifest:
     return Manifest(leaves, content["links"], content["directory"], content["files"])
 
 
-def checksum(content: Any) -> int:
+def _checksum(content: Any) -> int:
     return zlib.crc32(json.dumps(content, sort_keys=True).encode())
 
 

@@ -16,6 +16,12 @@ _SHOWN = 5
 
 def check_fits(path: epath.Path, saved: Manifest, like: Contents, partial: bool) -> None:
     """Raises unless every leaf of `like` can be restored, naming the first few that cannot."""
+    for name, x in like.values.items():
+        if isinstance(x, jax.ShapeDtypeStruct) and not _has_devices(x) and jax.device_count() > 1:
+            raise ValueError(
+                f"`like` does not say on which devices {name!r} belongs. Give an abstract tree its "
+                "layout with `zero.shard(like)`."
+            )
     extra = [] if partial else [name for name in saved.leaves if name not in like.values]
     causes = [
         *_leaf_differences(saved, like),
@@ -32,12 +38,6 @@ def check_fits(path: epath.Path, saved: Manifest, like: Contents, partial: bool)
             "dtypes and optimizer that were saved. To restore only a part, such as the params, "
             "leave the rest out of `like` and pass partial=True."
         )
-    for name, x in like.values.items():
-        if isinstance(x, jax.ShapeDtypeStruct) and not _has_devices(x) and jax.device_count() > 1:
-            raise ValueError(
-                f"`like` does not say on which devices {name!r} belongs. Give an abstract tree its "
-                "layout with `zero.shard(like)`."
-            )
 
 
 def _leaf_differences(saved: Manifest, like: Contents) -> Iterator[str]:
@@ -83,7 +83,7 @@ def _scalar_type(leaf: ArrayType | Value) -> type | None:
         return type(leaf)
     if leaf.shape or leaf.dtype.startswith("key"):
         return None
-    kinds = {bool: jnp.bool_, int: jnp.integer, float: jnp.floating}
+    kinds: dict[type, Any] = {bool: jnp.bool_, int: jnp.integer, float: jnp.floating}
     return next((k for k, dtype in kinds.items() if jnp.issubdtype(leaf.dtype, dtype)), None)
 
 

@@ -8,13 +8,14 @@ import os
 import threading
 from typing import ClassVar
 
+import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
+from zero_jax._processes import from_each, is_primary, shared, together
 from zero_jax._trees import PyTree
 from zero_jax.checkpoint import _destination
 from zero_jax.checkpoint._handler import Checked, Handler, Save
-from zero_jax.checkpoint._processes import from_each, is_primary, shared, together
 
 # Orbax gives up after ten minutes, which a large state on a slow disk can need.
 _TIMEOUT_SECONDS = 6 * 60 * 60
@@ -30,6 +31,11 @@ class PendingSave:
 
     def __init__(self, path: epath.Path, tree: PyTree, overwrite: bool):
         self.wait_for_last()
+        if len(set(paths := from_each(os.fspath(path)))) > 1:
+            raise ValueError(
+                f"The processes passed different paths: {sorted(set(paths))[:2]}. Pass one, on a "
+                "file system that they all share."
+            )
         checked, in_place = Checked.of(tree), False
         with together():
             if is_primary():
@@ -38,7 +44,9 @@ class PendingSave:
         self._error: Exception | None = None
         self._barrier: str | None = f"zero_jax_save_{next(_numbers)}"
         options = ocp.AsyncOptions(_TIMEOUT_SECONDS, barrier_sync_fn=self._wait_for_writers)
-        checkpointer = ocp.AsyncCheckpointer(Handler(), async_options=options)
+        # Naming the processes keeps Orbax's barriers off the devices, where they need equal hosts.
+        everyone = ocp.options.MultiprocessingOptions(active_processes=set(range(jax.process_count())))
+        checkpointer = ocp.AsyncCheckpointer(Handler(), async_options=options, multiprocessing_options=everyone)
         checkpointer.save(_destination.target(path, self._in_place), args=Save(checked))
         # Not a daemon, so that the save is finished even if the program ends first.
         self._thread = threading.Thread(target=self._finish, args=(checkpointer,), daemon=False)
@@ -51,7 +59,7 @@ class PendingSave:
             cls._unawaited.result()
 
     def result(self) -> None:
-        """Waits for the checkpoint to be complete, or raises why it is not. All processes call it."""
+        """Waits for the checkpoint, or raises why there is none. Every process must call it."""
         self._thread.join()
         if PendingSave._unawaited is self:
             PendingSave._unawaited = None
