@@ -11,13 +11,9 @@ import traceback
 import jax
 from jaxlib import _jax
 
-_TIMEOUT_SECONDS = 50
-_INHERITED = (
-    "jax_platforms",
-    "jax_disable_most_optimizations",
-    "jax_compilation_cache_dir",
-    "jax_persistent_cache_min_compile_time_secs",
-)
+_TIMEOUT_SECONDS = 60
+# Not the compilation cache: with a warm one, a step across CPU processes hangs.
+_INHERITED = ("jax_platforms", "jax_disable_most_optimizations")
 
 # Importing takes longer than most of the work, so a server does it once and forks.
 _context = multiprocessing.get_context("forkserver")

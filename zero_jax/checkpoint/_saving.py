@@ -45,8 +45,12 @@ class PendingSave:
         self._barrier: str | None = f"zero_jax_save_{next(_numbers)}"
         options = ocp.AsyncOptions(_TIMEOUT_SECONDS, barrier_sync_fn=self._wait_for_writers)
         # Naming the processes keeps Orbax's barriers off the devices, where they need equal hosts.
-        everyone = ocp.options.MultiprocessingOptions(active_processes=set(range(jax.process_count())))
-        checkpointer = ocp.AsyncCheckpointer(Handler(), async_options=options, multiprocessing_options=everyone)
+        everyone = ocp.options.MultiprocessingOptions(
+            active_processes=set(range(jax.process_count()))
+        )
+        checkpointer = ocp.AsyncCheckpointer(
+            Handler(), async_options=options, multiprocessing_options=everyone
+        )
         checkpointer.save(_destination.target(path, self._in_place), args=Save(checked))
         # Not a daemon, so that the save is finished even if the program ends first.
         self._thread = threading.Thread(target=self._finish, args=(checkpointer,), daemon=False)

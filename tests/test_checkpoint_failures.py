@@ -1,0 +1,209 @@
+"""A save that is killed, or that fills the disk, leaves the previous checkpoint whole."""
+
+import errno
+import itertools
+import multiprocessing.connection
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import processes
+import pytest
+from helpers import assert_same_bits, normal
+from training import Run
+
+from zero_jax import Zero, checkpoint
+
+CHANGES = ("os.mkdir", "os.rename", "os.remove", "os.rmdir")
+
+
+def arrange_death(moment):
+    """Has this process killed within a write, or just before its n-th change to any file.
+
+    Returns the list that the changes are added to.
+    """
+    kind, n = moment
+    if kind == "byte":  # Python does not see TensorStore's writes, but the kernel does.
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (n, n))
+    changes, numbers = [], itertools.count()
+
+    def hook(event, args):
+        if event in CHANGES or (event == "open" and args[2] & os.O_WRONLY):
+            changes.append((event, str(args[0])))
+            if kind == "change" and next(numbers) == n:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.dont_write_bytecode = True
+    sys.addaudithook(hook)
+    return changes
+
+
+def overwrite(path, state):
+    checkpoint.save(path, state, overwrite=True)
+
+
+def add_step(path, state):
+    with manager(path) as steps:
+        steps.save(steps.latest_step() + 1, args=checkpoint.Save(state))
+
+
+def manager(path):
+    return ocp.CheckpointManager(path, options=ocp.CheckpointManagerOptions(max_to_keep=1))
+
+
+def latest_step(path, like):
+    with manager(path) as steps:
+        return steps.restore(steps.latest_step(), args=checkpoint.Restore(like))
+
+
+def save_and_die(save, path, source, shapes, victim, moment):
+    state = checkpoint.restore(source, Zero(3).shard(shapes))
+    changes = arrange_death(moment) if jax.process_index() == victim else None
+    save(path, state)
+    return changes
+
+
+class Kills:
+    """Kills saves of the state after step 1, with that after step 0 on disk."""
+
+    def __init__(self, directory):
+        # An even model, so that its abstract state is the same on any number of devices.
+        shapes = {"embed": (17, 8), "hidden": {"kernel": (8, 24), "bias": (24,)}, "gain": ()}
+        self.run, self.directory = Run(Zero(3), shapes=shapes), directory
+        self.states = [self.run.train(self.run.start(), range(n)) for n in (1, 2, 3)]
+        self.shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self.states[0])
+        checkpoint.save(directory / "next", self.states[1])
+        checkpoint.save(directory / "overwrite", self.states[0])
+        with manager(directory / "add_step") as steps:
+            steps.save(0, args=checkpoint.Save(self.states[0]))
+
+    def _arguments(self, save, victim, moment):
+        path = self.directory / "run"
+        shutil.rmtree(path, ignore_errors=True)
+        shutil.copytree(self.directory / save.__name__, path)
+        return save, path, self.directory / "next", self.shapes, victim, moment
+
+    def changes(self, save, devices):
+        """What the first process does to files in a save that nothing disturbs."""
+        arguments = self._arguments(save, 0, ("never", 0))
+        return processes.run(save_and_die, *arguments, devices=devices)[0]
+
+    def survivor(self, save, restore, devices, victim, moment):
+        """Returns which state the kill left, having resumed from it and saved again."""
+        arguments = self._arguments(save, victim, moment)
+        with processes.started(save_and_die, *arguments, devices=devices) as workers:
+            process, pipe = workers[victim]
+            multiprocessing.connection.wait([pipe])
+            with pytest.raises(EOFError):
+                print(moment, pipe.recv())
+            process.join()
+            assert process.exitcode in (-signal.SIGKILL, -signal.SIGXFSZ)
+        path = arguments[1]
+        state = restore(path, self.states[0])
+        done = int(state["opt_state"].inner[1][0].count)
+        assert_same_bits(state, self.states[done - 1])
+        save(path, self.run.train(state, range(done, 3)))
+        assert_same_bits(restore(path, self.states[0]), self.states[2])
+        return {1: "previous", 2: "new"}[done]
+
+
+@pytest.fixture(scope="module")
+def kills(tmp_path_factory):
+    return Kills(tmp_path_factory.mktemp("kills"))
+
+
+def spread(changes, count):
+    """Moments from the first change on, leaving out most of the old checkpoint's deletion."""
+    last = max(i for i, (event, _) in enumerate(changes) if event == "os.rename") + 2
+    moments = sorted({round(x) for x in np.linspace(0, last, count)})
+    assert len(moments) == count
+    return [("change", n) for n in moments]
+
+
+def test_killed_at_20_moments(kills):
+    moments = [("byte", n) for n in (0, 100, 400, 1500, 4000)]
+    moments += spread(kills.changes(overwrite, (4,)), 15)
+    left = [kills.survivor(overwrite, checkpoint.restore, (4,), 0, moment) for moment in moments]
+    assert left[:18] == ["previous"] * 18
+    assert left[-1] == "new"
+
+
+def test_one_of_two_processes_killed_at_20_moments(kills):
+    """These go through Orbax's manager, which deletes the previous step after each save."""
+    deaths = [(1, ("byte", n)) for n in (0, 100, 400, 1000, 2000)] + [(1, ("change", 0))]
+    deaths += [(0, ("byte", n)) for n in (400, 2000)]
+    deaths += [(0, moment) for moment in spread(kills.changes(add_step, (2, 2)), 12)]
+    left = [kills.survivor(add_step, latest_step, (2, 2), *death) for death in deaths]
+    assert left[:18] == ["previous"] * 18
+    assert left[-1] == "new"
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """A file system of 1 MiB. It is mounted in a process of its own, which needs no privileges."""
+    script = 'mount -t tmpfs -o size=1m none "$0" && echo mounted && read -r _'
+    if not shutil.which("unshare"):
+        pytest.skip("there is no unshare to mount a small file system with")
+    command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, tmp_path]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        if not holder.stdout.readline():
+            pytest.skip("this user may not mount a small file system")
+        yield type(tmp_path)(f"/proc/{holder.pid}/root{tmp_path}")
+
+
+def files(directory):
+    return {file: file.is_file() and file.read_bytes() for file in directory.rglob("*")}
+
+
+def test_a_full_disk(small_disk):
+    old, new = (Zero(3).shard({"w": normal(seed, 256, 256)}) for seed in range(2))
+    checkpoint.save(small_disk / "old", old)
+    before, filler = files(small_disk), small_disk / "filler"
+    # Room for nothing, for some of the arrays, and for more and more of what follows them.
+    for kilobytes, name in itertools.product((0, 128, 264, 272, 280), ("new", "old")):
+        filler.write_bytes(b"")
+        filler.write_bytes(bytes(shutil.disk_usage(small_disk).free - 1024 * kilobytes))
+        with pytest.raises(OSError, match=r"No space left.*not saved.*Free some space") as failure:
+            checkpoint.save(small_disk / name, new, overwrite=True)
+        assert failure.value.errno == errno.ENOSPC
+        assert {k: v for k, v in files(small_disk).items() if k != filler} == before
+    checkpoint.save_async(small_disk / "new", new)
+    with pytest.raises(OSError, match="No space left"):  # Though nobody asked for its result.
+        checkpoint.save(small_disk / "new", new)
+    filler.unlink()
+    checkpoint.save(small_disk / "new", new)
+    assert_same_bits([checkpoint.restore(small_disk / k, old) for k in ("old", "new")], [old, new])
+
+
+def run_out_of_room(path):
+    zero, errors = Zero(3), []
+    old, new = (zero.shard({"w": normal(seed, 256, 256)}) for seed in range(2))
+    checkpoint.save(path, old)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    for victim in range(2):
+        if jax.process_index() == victim:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+        try:
+            checkpoint.save(path, new, overwrite=True)
+        except OSError as error:
+            errors.append((error.errno, "earlier ones are untouched" in str(error)))
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    kept = zero.unshard(checkpoint.restore(path, old))
+    checkpoint.save(path, new, overwrite=True)
+    return errors, kept
+
+
+def test_both_processes_learn_that_one_has_no_room(tmp_path):
+    for errors, kept in processes.run(run_out_of_room, tmp_path / "run"):
+        assert errors == [(errno.EFBIG, True)] * 2
+        assert_same_bits(kept, normal(0, 256, 256))
+    new = checkpoint.restore(tmp_path / "run", {"w": np.zeros((256, 256), np.float32)})
+    assert_same_bits(new, normal(1, 256, 256))
