@@ -115,7 +115,7 @@ def main() -> None:
         "save fp32",
         "save bf16",
     ]
-    print("".join(f"{column:>14}" for column in columns))
+    rows, within_bound = [columns], True
     for layers in (3, 36):
         with tempfile.TemporaryDirectory() as folder:
             file = pathlib.Path(folder, "model.safetensors")
@@ -127,8 +127,10 @@ def main() -> None:
                     f"{processes} x {devices}",
                     *(f"{x / MB:.0f}" for x in figures),
                 ]
-                print("".join(f"{cell:>14}" for cell in cells), flush=True)
-                assert max(figures[1:]) <= figures[0] + LARGEST_TENSOR
+                rows.append(cells)
+                within_bound &= max(figures[1:]) <= figures[0] + LARGEST_TENSOR
+    print("\n".join("".join(f"{cell:>14}" for cell in row) for row in rows))
+    assert within_bound, "A call took more than the process's shards and the largest tensor."
 
 
 if __name__ == "__main__":

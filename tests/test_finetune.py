@@ -5,13 +5,14 @@ import re
 import shutil
 
 import finetune
+import huggingface_hub
 import jax
 import jax.numpy as jnp
 import llama
 import numpy as np
 import pytest
 from helpers import assert_close, assert_same_bits, mesh, normal
-from pretrained import Pretrained
+from pretrained import ModelError, Pretrained
 from safetensors.numpy import load_file, save_file
 
 import zero_jax
@@ -207,3 +208,25 @@ def test_bad_input_ends_with_a_message(run, tmp_path, capsys, settings, options,
     write_model(tmp_path / "tiny", **settings)
     assert_refused(run, capsys, message, *options)
     assert not list(tmp_path.glob("out/*"))
+
+
+def test_a_model_that_cannot_be_used_is_refused_before_its_weights_are_fetched(
+    tmp_path, monkeypatch
+):
+    fetched = []
+
+    def download(name, allow_patterns):
+        fetched.extend(allow_patterns)
+        if name != "org/tiny":
+            raise ConnectionError("no route")
+        return str(tmp_path)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    write_model(tmp_path, model_type="gpt2")
+    with pytest.raises(ModelError, match="'gpt2' model"):
+        Pretrained.open("org/tiny")
+    assert fetched == ["config.json"]
+    with pytest.raises(ModelError, match=r"'org/other' is not a folder, and could not .* no route"):
+        Pretrained.open("org/other")
+    write_model(tmp_path)
+    assert Pretrained.open("org/tiny").folder == tmp_path

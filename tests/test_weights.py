@@ -1,12 +1,15 @@
 """Safetensors go into shards and masters, and come out as the safetensors library reads them."""
 
+import doctest
 import json
+import resource
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import processes
 import pytest
 import safetensors
 from flax import nnx
@@ -16,6 +19,7 @@ from safetensors.numpy import load_file, save_file
 
 import zero_jax
 from zero_jax import Zero, weights
+from zero_jax.weights import _slices
 
 BF16 = jnp.bfloat16
 LAYERS = [f"layers.{i}.weight" for i in range(3)]
@@ -283,3 +287,70 @@ def test_wide_tensors_are_narrowed_but_never_overflow(tmp_path):
     with pytest.raises(ValueError, match="'w' has bfloat16 values beyond the range of float16"):
         weights.save(tmp_path / "out", load(np.int32, BF16), dtype=np.float16)
     assert not list((tmp_path / "out").iterdir())
+
+
+def test_padded_weights_within_flaxs_boxes(tmp_path):
+    file = {"w.weight": normal(0, 13, 17)}
+    save_file(file, tmp_path / "model.safetensors")
+    zero, shapes = Zero(3, pad=True), []
+
+    def transposed(path, leaf):
+        shapes.append(leaf.shape)
+        return weights.Tensor(f"{path[0]}.weight", axes=(1, 0))
+
+    w = jax.ShapeDtypeStruct((17, 13), np.float32)
+    for like in ({"w": nn.Partitioned(w, (None, None))}, nnx.Dict(w=nnx.Param(w))):
+        params = weights.load(tmp_path, zero.shard(like), names=transposed)
+        assert type(params["w"]) is type(like["w"])
+        assert_same_bits(zero.unshard(params), file["w.weight"].T)
+        weights.save(tmp_path / "out", params, names=transposed, overwrite=True)
+        assert_file_holds(tmp_path / "out/model.safetensors", file)
+    assert set(shapes) == {(17, 13)}
+
+
+def load_and_export(file, folder):
+    """Runs in each of two processes. Returns how many elements it read for the params."""
+    rank, zero = jax.process_index(), Zero(3, mesh(explicit=True, data=4), pad=True, offload="all")
+    like, sizes, read = zero.shard(abstract(PARAMS), BF16), [], _slices._read_slice
+    with pytest.raises(FileNotFoundError, match="absent does not exist"):
+        weights.load([file, folder / "absent"][rank], like, names=names)
+
+    def counting(*args):
+        sizes.append((part := read(*args)).size)
+        return part
+
+    _slices._read_slice = counting
+    params = weights.load(file, like, names=names)
+    _slices._read_slice = read
+    state = zero.optimizer(optax.sgd(0.1)).init(params)
+    state = weights.load_masters(file, state, params, names=names)
+    out = folder / f"process{rank}"
+    weights.save(out, params, state, names=names)
+    weights.save(out / "bf16.safetensors", params, state, names=names, dtype=BF16)
+
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        weights.save(out, params, names=names)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))  # Part of the way through.
+    with pytest.raises(OSError, match=r"Cannot write .* Make room"):
+        weights.save(out, params, names=names, overwrite=True)
+    return sum(sizes)
+
+
+def test_two_processes_read_their_own_slices_and_fail_together(file, tmp_path):
+    counts = processes.run(load_and_export, file, tmp_path)
+    total = sum(x.size for x in FILE.values())
+    assert sum(counts) == total + 1  # Both hold the scalar.
+    assert max(counts) < 0.6 * total
+    assert_file_holds(tmp_path / "process0/model.safetensors", FILE)
+    assert_file_holds(tmp_path / "process0/bf16.safetensors", rounded(FILE))
+    assert len(list(tmp_path.glob("process*/*"))) == 2
+
+
+def test_docstrings():
+    runner = doctest.DocTestRunner()
+    globs = {"jax": jax, "jnp": jnp, "np": np, "zero_jax": zero_jax, "zero": Zero(3)}
+    for name in weights.__all__:
+        for test in doctest.DocTestFinder().find(getattr(weights, name), name, globs=globs):
+            runner.run(test)
+    assert runner.tries > 5
+    assert runner.failures == 0

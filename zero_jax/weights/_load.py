@@ -44,10 +44,20 @@ def load(
     Raises:
       FileNotFoundError: If a file is missing.
       ValueError: If a file is damaged, or its tensors are not the model's.
+
+    Examples:
+      >>> import tempfile
+      >>> like = zero.shard({"w": jax.ShapeDtypeStruct((16, 4), jnp.float32)}, jnp.bfloat16)
+      >>> with tempfile.TemporaryDirectory() as folder:
+      ...     zero_jax.weights.save(folder, {"w": np.ones((16, 4), np.float32)})
+      ...     params = zero_jax.weights.load(folder, like)
+      >>> params["w"].dtype, params["w"].addressable_shards[0].data.shape  # On 8 devices.
+      (dtype(bfloat16), (2, 4))
     """
     graphs = Graphs(like)
     arrays = ArraysOf(graphs.pure)
-    with failing_together(arrays.leaves):
+    together = failing_together(arrays.leaves)
+    with together():
         arrangements, headers = arrange(arrays.leaves, names), read_headers(path)
         _check_stored(path, arrangements, headers)
         _check_used(path, arrangements, headers, [ignore] if isinstance(ignore, str) else ignore)
@@ -76,7 +86,8 @@ def load_masters(
       ValueError: As for `load`, or if the file's weights do not round to `params`.
     """
     leaves = ArraysOf(Graphs(params).pure).leaves
-    with failing_together(leaves):
+    together = failing_together(leaves)
+    with together():
         masters = find_masters(opt_state, leaves, "params")
         arrangements, headers = arrange(leaves, names), read_headers(path)
         _check_stored(path, arrangements, headers)

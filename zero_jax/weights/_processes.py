@@ -1,12 +1,13 @@
 """Whether a load or an export involves other processes."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 
+from zero_jax._processes import together
 from zero_jax._trees import Leaf
-from zero_jax.checkpoint._processes import together
 
 
 def spans_processes(leaves: Sequence[Leaf]) -> bool:
@@ -22,6 +23,6 @@ def has_devices(x: object) -> bool:
     return sharding is not None and not isinstance(mesh, jax.sharding.AbstractMesh)
 
 
-def failing_together(leaves: Sequence[Leaf]) -> contextlib.AbstractContextManager[None]:
-    """If the block raises in one of the processes that hold `leaves`, it raises in all."""
-    return together() if spans_processes(leaves) else contextlib.nullcontext()
+def failing_together(leaves: Sequence[Leaf]) -> Callable[[], Any]:
+    """Returns a context that raises in every process that holds `leaves`, if it does in one."""
+    return together if spans_processes(leaves) else contextlib.nullcontext

@@ -61,6 +61,7 @@ def save(
     """
     leaves = ArraysOf(Graphs(params).pure).leaves
     writes = not spans_processes(leaves) or jax.process_index() == 0
+    together = failing_together(leaves)
     path, dtype = local_path(path), _checked_dtype(dtype)
     arrangements = arrange(leaves, names)
     _on_device.check_concrete([x.leaf for x in arrangements], "params")
@@ -69,7 +70,7 @@ def save(
     writer = Writer(path, entries, _file_size(path, max_file_size), _checked_metadata(metadata))
 
     with contextlib.closing(writer):
-        with failing_together(leaves):
+        with together():
             if writes:
                 writer.start(overwrite)
         for arrangement in arrangements:
@@ -79,11 +80,11 @@ def save(
             tensors = _on_device.tensors(arrangement, masters[leaf.path].value if gains else None)
             for name in arrangement.names:
                 tensor = next(tensors)
-                with failing_together([leaf]):
+                with together():
                     if writes:
                         writer.write(name, _dtypes.cast(tensor, stored, name))
                 del tensor
-        with failing_together(leaves):
+        with together():
             if writes:
                 writer.commit()
 
