@@ -5,6 +5,7 @@ a process's resident memory during a call, less what it held before and the shar
 """
 
 import concurrent.futures
+import functools
 import multiprocessing
 import os
 import pathlib
@@ -39,7 +40,8 @@ def shapes_of(layers: int) -> Any:
 
 
 def write_model(file: pathlib.Path, layers: int) -> int:
-    rng, tensors = np.random.default_rng(0), {}
+    rng = np.random.default_rng(0)
+    tensors: dict[str, np.ndarray] = {}
     for keys, leaf in jax.tree.leaves_with_path(shapes_of(layers)):
         name = tensor_of(tuple(key.key for key in keys), leaf).name
         names, shape = ([name], leaf.shape) if isinstance(name, str) else (name, leaf.shape[:0:-1])
@@ -80,11 +82,9 @@ def measure(file: pathlib.Path, layers: int, devices: int, job: tuple[str, int, 
     fresh = jax.block_until_ready(zero.optimizer(optax.sgd(0.1)).init(params))
     state, seeding = peak_of(lambda: weights.load_masters(file, fresh, params, names=tensor_of))
     extras = [loading - own_bytes(params), seeding - own_bytes(state.master)]
+    save = functools.partial(weights.save, file.parent / "out", params, state, names=tensor_of)
     for dtype in (jnp.float32, jnp.bfloat16):
-        options: Any = {"names": tensor_of, "dtype": dtype, "overwrite": True}
-        extras.append(
-            peak_of(lambda o=options: weights.save(file.parent / "out", params, state, **o))[1]
-        )
+        extras.append(peak_of(functools.partial(save, dtype=dtype, overwrite=True))[1])
     return [own_bytes((params, state.master)), *extras]
 
 

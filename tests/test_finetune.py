@@ -3,9 +3,9 @@
 import json
 import re
 import shutil
+import types
 
 import finetune
-import huggingface_hub
 import jax
 import jax.numpy as jnp
 import llama
@@ -101,7 +101,7 @@ def reference_logits(tensors, ids):
 def reference_loss(tensors):
     """The mean loss on the batch that the example validates on."""
     losses = []
-    for row in finetune.split(IDS, 8, 8)[1][0]:
+    for row in finetune.split(IDS, 6, 8)[1][0]:
         logits = reference_logits(tensors, row[:-1])
         losses.append(np.log(np.exp(logits).sum(-1)) - logits[range(8), row[1:]])
     return np.mean(losses)
@@ -116,7 +116,8 @@ def run(tmp_path, monkeypatch, capsys):
 
     def run(*options):
         fixed = ["--model=./tiny", "--text=book.txt", "--output=out", "--context=8"]
-        finetune.main([*fixed, "--learning-rate=0.03", *options])
+        with jax.set_mesh(mesh(data=3)):  # Pads the embedding, and compiles sooner than 8 devices.
+            finetune.main([*fixed, "--batch=6", "--learning-rate=0.03", *options])
         return [float(x) for x in re.findall(r"validation loss (\S+)", capsys.readouterr().out)]
 
     return run
@@ -200,7 +201,7 @@ def test_lora_changes_each_kernel_by_its_rank_and_nothing_else(run):
         ({}, ["--model=."], "Cannot read config.json"),
         ({}, ["--text=absent"], "Cannot read absent: No such file"),
         ({}, ["--context=120"], "has 240 tokens.*at least 242"),
-        ({}, ["--batch=12"], "multiple of the 8 devices"),
+        ({}, ["--batch=8"], "multiple of the 3 devices"),
         ({}, ["--resume"], "no run to resume in out"),
     ],
 )
@@ -221,7 +222,8 @@ def test_a_model_that_cannot_be_used_is_refused_before_its_weights_are_fetched(
             raise ConnectionError("no route")
         return str(tmp_path)
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    hub = types.SimpleNamespace(snapshot_download=download)
+    monkeypatch.setattr("pretrained.huggingface_hub", hub)
     write_model(tmp_path, model_type="gpt2")
     with pytest.raises(ModelError, match="'gpt2' model"):
         Pretrained.open("org/tiny")

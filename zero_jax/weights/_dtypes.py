@@ -26,7 +26,7 @@ def cast(x: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
         return x
     if jnp.issubdtype(dtype, jnp.integer):
         result = x.astype(dtype)
-        overflowed = np.any(result != x)
+        overflowed = bool(np.any(result != x))
     else:
         with np.errstate(over="ignore", invalid="ignore"):
             # By way of float32, so that a param is exactly its rounded master.
@@ -34,7 +34,7 @@ def cast(x: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
                 dtype, copy=False
             )
             narrower = jnp.finfo(dtype).nexp < jnp.finfo(x.dtype).nexp
-            overflowed = narrower and np.any(np.isfinite(x) & ~np.isfinite(result))
+            overflowed = narrower and bool(np.any(np.isfinite(x) & ~np.isfinite(result)))
     if overflowed:
         raise ValueError(
             f"{name!r} has {x.dtype} values beyond the range of {dtype}. Choose a dtype with a "
