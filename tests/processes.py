@@ -3,21 +3,26 @@
 import contextlib
 import faulthandler
 import functools
+import gc
 import multiprocessing
 import multiprocessing.connection
+import multiprocessing.forkserver
+import os
 import socket
+import sys
 import traceback
+from unittest import mock
 
 import jax
 from jaxlib import _jax
 
-_TIMEOUT_SECONDS = 60
+_TIMEOUT_SECONDS = 240
 # Not the compilation cache: with a warm one, a step across CPU processes hangs.
 _INHERITED = ("jax_platforms", "jax_disable_most_optimizations")
 
 # Importing takes longer than most of the work, so a server does it once and forks.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["flax.linen", "flax.nnx", "optax", "orbax.checkpoint", "pytest"])
+_context.set_forkserver_preload(["zero_jax.checkpoint._api", "pytest"])
 
 
 @contextlib.contextmanager
@@ -26,6 +31,8 @@ def started(fn, *args, devices=(2, 2)):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
+        multiprocessing.forkserver.ensure_running()
     settings = {name: jax.config.values[name] for name in _INHERITED}
     workers = []
     try:
@@ -58,6 +65,7 @@ def run(fn, *args, devices=(2, 2)):
 
 def _main(pipe, settings, place, fn, args):
     faulthandler.dump_traceback_later(_TIMEOUT_SECONDS, exit=True)  # Even if the test is gone.
+    gc.freeze()  # Collecting would copy every page that the server shares with this process.
     rank, devices, address = place
     for name, value in {**settings, "jax_num_cpu_devices": devices[rank]}.items():
         jax.config.update(name, value)

@@ -14,7 +14,7 @@ import pytest
 from flax import nnx
 from flax.training.train_state import TrainState
 from helpers import assert_close, assert_same_bits, layout, mesh, normal
-from training import Run, adamw, weights
+from training import Run, adamw, arrays_of, weights
 
 import zero_jax
 from zero_jax import Zero, checkpoint
@@ -112,7 +112,7 @@ def test_export_is_a_plain_float32_tree(run, saved):
 def test_orbax_alone_reads_true_shapes(saved):
     path, state = saved
     arrays = ocp.PyTreeCheckpointer().restore(
-        path / "arrays",
+        arrays_of(path),
         {"opt_state/master/embed": 0},
         {"opt_state/master/embed": ocp.RestoreArgs(restore_type=np.ndarray)},
         transforms={},

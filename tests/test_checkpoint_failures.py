@@ -11,12 +11,13 @@ import subprocess
 import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 import orbax.checkpoint as ocp
 import processes
 import pytest
-from helpers import assert_same_bits, normal
-from training import Run
+from helpers import assert_same_bits, normal, train_step
 
 from zero_jax import Zero, checkpoint
 
@@ -64,32 +65,41 @@ def latest_step(path, like):
         return steps.restore(steps.latest_step(), args=checkpoint.Restore(like))
 
 
-def save_and_die(save, path, source, shapes, victim, moment):
-    state = checkpoint.restore(source, Zero(3).shard(shapes))
+def save_and_die(save, path, state, victim, moment):
+    def place(x, abstract):  # As `zero.shard` would, but with nothing to compile.
+        return jax.make_array_from_callback(x.shape, abstract.sharding, x.__getitem__)
+
+    state = jax.tree.map(place, state, Zero(3).shard(jax.eval_shape(lambda: state)))
     changes = arrange_death(moment) if jax.process_index() == victim else None
     save(path, state)
     return changes
 
 
 class Kills:
-    """Kills saves of the state after step 1, with that after step 0 on disk."""
+    """Kills saves of the state after two steps, with that after one on disk."""
 
     def __init__(self, directory):
-        # An even model, so that its abstract state is the same on any number of devices.
-        shapes = {"embed": (17, 8), "hidden": {"kernel": (8, 24), "bias": (24,)}, "gain": ()}
-        self.run, self.directory = Run(Zero(3), shapes=shapes), directory
-        self.states = [self.run.train(self.run.start(), range(n)) for n in (1, 2, 3)]
-        self.shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self.states[0])
-        checkpoint.save(directory / "next", self.states[1])
-        checkpoint.save(directory / "overwrite", self.states[0])
+        self.zero, self.directory = Zero(3), directory
+        self.tx = self.zero.optimizer(optax.adam(0.1))
+        params = self.zero.shard({"w": normal(0, 64, 32)}, jnp.bfloat16)
+        self.step = jax.jit(
+            train_step(jax.value_and_grad(lambda p: jnp.sin(p["w"]).sum()), self.tx)
+        )
+        self.states = {n: self.train((params, self.tx.init(params)), n) for n in (1, 2, 3)}
+        checkpoint.save(directory / "overwrite", self.states[1])
         with manager(directory / "add_step") as steps:
-            steps.save(0, args=checkpoint.Save(self.states[0]))
+            steps.save(0, args=checkpoint.Save(self.states[1]))
+
+    def train(self, state, steps):
+        for _ in range(steps):
+            state = jax.block_until_ready(self.step(*state)[:2])
+        return state
 
     def _arguments(self, save, victim, moment):
         path = self.directory / "run"
         shutil.rmtree(path, ignore_errors=True)
         shutil.copytree(self.directory / save.__name__, path)
-        return save, path, self.directory / "next", self.shapes, victim, moment
+        return save, path, self.zero.unshard(self.states[2]), victim, moment
 
     def changes(self, save, devices):
         """What the first process does to files in a save that nothing disturbs."""
@@ -107,11 +117,11 @@ class Kills:
             process.join()
             assert process.exitcode in (-signal.SIGKILL, -signal.SIGXFSZ)
         path = arguments[1]
-        state = restore(path, self.states[0])
-        done = int(state["opt_state"].inner[1][0].count)
-        assert_same_bits(state, self.states[done - 1])
-        save(path, self.run.train(state, range(done, 3)))
-        assert_same_bits(restore(path, self.states[0]), self.states[2])
+        state = restore(path, self.states[1])
+        done = int(state[1].inner[0].count)
+        assert_same_bits(state, self.states[done])
+        save(path, self.train(state, 3 - done))
+        assert_same_bits(restore(path, self.states[1]), self.states[3])
         return {1: "previous", 2: "new"}[done]
 
 
@@ -163,6 +173,8 @@ def files(directory):
     return {file: file.is_file() and file.read_bytes() for file in directory.rglob("*")}
 
 
+# Orbax stops listening at the first failed write, and TensorStore remarks on that for the others.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_a_full_disk(small_disk):
     old, new = (Zero(3).shard({"w": normal(seed, 256, 256)}) for seed in range(2))
     checkpoint.save(small_disk / "old", old)

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 import pytest
 from helpers import assert_same_bits, mesh
-from training import SHAPES, Run
+from training import SHAPES, Run, arrays_of
 
 import zero_jax
 from zero_jax import Zero, checkpoint
@@ -65,7 +65,7 @@ def flip_a_bit(file):
 )
 def test_any_damaged_file_is_named(state, path, damage, cause):
     needed = {path / "zero_jax.json": (path / "zero_jax.json").read_bytes()} | files(
-        path / "arrays"
+        arrays_of(path)
     )
     assert len(needed) > 4
     for file, data in needed.items():
@@ -158,7 +158,7 @@ def test_a_checkpoint_is_replaced_only_when_asked(run, state, path):
     assert (path / "notes.txt").read_text() == "mine"
 
 
-@pytest.mark.parametrize("name", ["thesis.tex", "arrays/mine.npy"])
+@pytest.mark.parametrize("name", ["thesis.tex", "arrays-12345678/mine.npy"])
 def test_other_files_are_never_replaced(state, tmp_path, name):
     (file := tmp_path / name).parent.mkdir(exist_ok=True)
     file.write_text("mine")

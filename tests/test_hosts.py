@@ -14,7 +14,7 @@ import pytest
 from flax import nnx
 from helpers import assert_close, assert_same_bits, normal, train_step
 from jax.sharding import AxisType
-from training import Run, batch, loss_fn, weights
+from training import Run, arrays_of, batch, loss_fn, weights
 
 import zero_jax
 from zero_jax import Zero, checkpoint, host_mesh
@@ -136,7 +136,7 @@ def directory(tmp_path_factory):
     checkpoint.save(directory / "one", Run(Zero(1)).numbered())
     extras = {"key": jax.random.key(5), "order": np.arange(3), "epoch": 2}
     checkpoint.save(directory / "damaged", extras)
-    (directory / "damaged/arrays/_METADATA").unlink()
+    (arrays_of(directory / "damaged") / "_METADATA").unlink()
     return directory
 
 
@@ -189,7 +189,7 @@ def test_a_checkpoint_of_one_process_opens_on_two(results):
 
 def test_each_process_writes_only_its_shards(results, directory):
     for rank in range(2):
-        files = (directory / f"large/arrays/ocdbt.process_{rank}").rglob("*")
+        files = (arrays_of(directory / "large") / f"ocdbt.process_{rank}").rglob("*")
         written = sum(file.stat().st_size for file in files if file.is_file())
         assert 0.5 <= written / (512 * 512 * 4) < 0.52
 

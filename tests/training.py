@@ -30,6 +30,11 @@ def adamw():
     return optax.chain(zero_jax.clip_by_global_norm(1.0), optax.adamw(1e-2))
 
 
+def arrays_of(checkpoint):
+    (directory,) = checkpoint.glob("arrays-*")
+    return directory
+
+
 class Run:
     """AdamW on bfloat16 weights, with a loss scale that doubles every other step."""
 

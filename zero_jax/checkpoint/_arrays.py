@@ -64,8 +64,8 @@ def read(directory: epath.Path, saved: Manifest, like: Contents) -> dict[str, An
     options = {name: _how_to_read(x) for name, x in wanted.items()}
     values = {}
     if wanted:
-        # Orbax counts whole chunks, which come to less than twice an array.
-        handler = _handler(2 * max(_bytes(x) for x in wanted.values()))
+        stored = _handler(0).metadata(directory)
+        handler = _handler(max(_largest_read(stored[name], x) for name, x in options.items()))
         args = ocp.args.PyTreeRestore(dict.fromkeys(wanted, 0), options, partial_restore=True)
         values = handler.restore(directory, args=args)
     for name, x in like.values.items():
@@ -95,8 +95,18 @@ def _has_shards_here(x: Any) -> bool:
     return isinstance(x, jax.Array) and bool(x.sharding.addressable_devices)
 
 
-def _bytes(x: Any) -> int:
-    return x.size * x.dtype.itemsize if is_array(x) else 0
+def _largest_read(stored: ocp.metadata.ArrayMetadata, how: ocp.RestoreArgs) -> int:
+    """The bytes in the chunks that one shard touches, for which Orbax's limit must have room."""
+    if not isinstance(how, ocp.ArrayRestoreArgs):
+        return 0
+
+    def span(index: slice, size: int, chunk: int) -> int:
+        start, stop, _ = index.indices(size)
+        return (-(-stop // chunk) - start // chunk) * chunk
+
+    shards = how.sharding.addressable_devices_indices_map(how.global_shape).values()
+    sizes = (math.prod(map(span, x, stored.shape, stored.storage.chunk_shape)) for x in shards)
+    return max(sizes, default=0) * stored.dtype.itemsize
 
 
 def _sharding(like: Any) -> jax.sharding.Sharding | None:

@@ -5,8 +5,6 @@ is committed inside the old checkpoint, its arrays are moved beside the old ones
 the manifest switches from those to these.
 """
 
-import dataclasses
-import itertools
 import os
 import re
 
@@ -42,6 +40,7 @@ def prepare(path: epath.Path, overwrite: bool) -> bool:
                 "overwrite=True."
             )
     else:
+        # Unless a save was under way, arrays are those of a checkpoint that lost its manifest.
         ours = [*_leftovers(path), *(_arrays(path) if (path / _STAGING).exists() else [])]
         if others := sorted(set(path.iterdir()) - set(ours)):
             raise FileExistsError(
@@ -67,11 +66,8 @@ def commit(path: epath.Path, in_place: bool) -> None:
         return _files.flush(path.parent)
     staging, old = path / _STAGING, _arrays(path)
     manifest = _manifest.read(staging)
-    names = itertools.chain([manifest.directory], (f"arrays-{n}" for n in itertools.count(1)))
-    name = next(name for name in names if path / name not in old)
-    _manifest.write(staging, dataclasses.replace(manifest, directory=name))
     if manifest.files:
-        (staging / manifest.directory).rename(path / name)
+        (staging / manifest.directory).rename(path / manifest.directory)
     _files.flush(path)
     (staging / _manifest.FILE).replace(path / _manifest.FILE)
     _files.flush(path)
@@ -91,4 +87,4 @@ def _leftovers(path: epath.Path) -> list[epath.Path]:
 
 
 def _arrays(path: epath.Path) -> list[epath.Path]:
-    return [child for child in path.iterdir() if re.fullmatch(r"arrays(-\d+)?", child.name)]
+    return [child for child in path.iterdir() if re.fullmatch(r"arrays-[0-9a-f]{8}", child.name)]

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import json
+import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from zero_jax._padding import Shape
-from zero_jax._processes import first_difference, is_own, is_primary, together
+from zero_jax._processes import first_difference, from_each, is_own, is_primary, together
 from zero_jax._trees import PyTree
 from zero_jax.checkpoint import _arrays, _files, _manifest
 from zero_jax.checkpoint._contents import Contents
@@ -52,7 +53,9 @@ class Checked:
             for name, x in manifest.leaves.items()
             if isinstance(x, ArrayType) and x.shape != contents.values[name].shape
         }
-        return cls(manifest, arrays, padded)
+        # A name of its own, so that no straggling write of a failed save can land among these.
+        directory = f"arrays-{from_each(secrets.token_hex(4))[0]}"
+        return cls(dataclasses.replace(manifest, directory=directory), arrays, padded)
 
 
 class Handler(ocp.AsyncCheckpointHandler):

@@ -45,7 +45,7 @@ class Manifest:
 
     leaves: Mapping[str, ArrayType | Value]
     links: Mapping[str, str]
-    directory: str = "arrays"
+    directory: str = ""
     files: _files.Inventory = dataclasses.field(default_factory=dict)
 
 
