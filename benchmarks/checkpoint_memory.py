@@ -75,7 +75,13 @@ def main() -> None:
     parser.add_argument("--widths", type=int, nargs="+", default=[768, 2432])
     jax.config.update("jax_platforms", "cpu")
     print("Weights  Call                 Own shards  Largest tensor  Extra (MiB)  Seconds")
-    cases = [("save", (2, 2)), ("restore", (2, 2)), ("restore", (1, 1, 1)), ("restore", (1,)), ("save", (1,))]
+    cases = [
+        ("save", (2, 2)),
+        ("restore", (2, 2)),
+        ("restore", (1, 1, 1)),
+        ("restore", (1,)),
+        ("save", (1,)),
+    ]
     fits = True
     for width in parser.parse_args().widths:
         largest = 4 * (8 * width + 1) * width

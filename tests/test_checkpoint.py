@@ -111,12 +111,7 @@ def test_export_is_a_plain_float32_tree(run, saved):
 
 def test_orbax_alone_reads_true_shapes(saved):
     path, state = saved
-    arrays = ocp.PyTreeCheckpointer().restore(
-        arrays_of(path),
-        {"opt_state/master/embed": 0},
-        {"opt_state/master/embed": ocp.RestoreArgs(restore_type=np.ndarray)},
-        transforms={},
-    )
+    arrays = ocp.PyTreeCheckpointer().restore(arrays_of(path))
     assert_same_bits(arrays["opt_state/master/embed"], state["opt_state"].master["embed"])
 
 
@@ -139,6 +134,25 @@ def test_factored_moments_and_shards_of_nothing_but_padding(tmp_path):
     restored = checkpoint.restore(tmp_path, target.abstract())
     assert layout(restored) == layout(target.start())
     assert_same_bits(target.zero.unshard(restored), source.zero.unshard(state))
+
+
+@pytest.mark.parametrize("shape", [(4099, 601), (9, 300_007)], ids=str)
+def test_arrays_of_many_chunks(shape, tmp_path):
+    """Neither layout's shards begin where the other's chunks do, and some hold only padding."""
+    x, source = normal(0, *shape), Zero(3, pad=True, shard_dims=lambda path, shape: 0)
+    checkpoint.save(tmp_path, source.shard(x))
+    for dim in range(2):
+        target = Zero(3, mesh(data=7), pad=True, shard_dims=lambda path, shape, dim=dim: dim)
+        like = target.shard(jax.ShapeDtypeStruct(shape, x.dtype))
+        widths = [(0, padded - size) for padded, size in zip(like.array.shape, shape, strict=True)]
+        assert_same_bits(checkpoint.restore(tmp_path, like).array, np.pad(x, widths))
+
+
+def test_large_restored_arrays_can_be_donated(tmp_path):
+    like = Zero(0).shard(x := normal(0, 512, 256))
+    checkpoint.save(tmp_path, like)
+    result = jax.jit(lambda x: x + 1, donate_argnums=0)(checkpoint.restore(tmp_path, like))
+    assert_same_bits([shard.data for shard in result.addressable_shards], [x + 1] * 8)
 
 
 def test_linen_train_state(tmp_path):

@@ -173,8 +173,6 @@ def files(directory):
     return {file: file.is_file() and file.read_bytes() for file in directory.rglob("*")}
 
 
-# Orbax stops listening at the first failed write, and TensorStore remarks on that for the others.
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_a_full_disk(small_disk):
     old, new = (Zero(3).shard({"w": normal(seed, 256, 256)}) for seed in range(2))
     checkpoint.save(small_disk / "old", old)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import assert_same_bits, mesh
+from helpers import assert_same_bits, mesh, normal
 from training import SHAPES, Run, arrays_of
 
 import zero_jax
@@ -46,22 +46,15 @@ def path(original, tmp_path):
     return shutil.copytree(original, tmp_path / "run")
 
 
-def flip_a_bit(file):
-    data = bytearray(file.read_bytes())
-    data[len(data) // 2] ^= 1
-    file.write_bytes(data)
-
-
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
         (lambda file: file.unlink(), "is missing"),
         (lambda file: file.write_bytes(file.read_bytes()[:-2]), "is truncated"),
         (lambda file: file.write_bytes(b""), "is truncated"),
-        (flip_a_bit, "(does not match its checksum|.* is not a manifest)"),
         (lambda file: file.write_bytes(pickle.dumps(print)), "(is truncated|has grown)"),
     ],
-    ids=["missing", "truncated", "empty", "one bit", "a pickle"],
+    ids=["missing", "truncated", "empty", "a pickle"],
 )
 def test_any_damaged_file_is_named(state, path, damage, cause):
     needed = {path / "zero_jax.json": (path / "zero_jax.json").read_bytes()} | files(
@@ -76,6 +69,19 @@ def test_any_damaged_file_is_named(state, path, damage, cause):
             checkpoint.restore(path, state)
         file.write_bytes(data)
     assert_same_bits(checkpoint.restore(path, state), state)
+
+
+def test_one_changed_bit_is_noticed(tmp_path):
+    tree = {"a": normal(0, 32, 32), "b": normal(1, 32, 32), "step": 1234567}
+    checkpoint.save(tmp_path, tree)
+    for part, cause in [
+        (tree["b"].tobytes()[:16], "cannot give 'b'"),
+        (b"1234567", "zero_jax.json does not match its checksum"),
+    ]:
+        ((file, data),) = ((file, data) for file, data in files(tmp_path).items() if part in data)
+        file.write_bytes(data.replace(part, part[:-1] + bytes([part[-1] ^ 1])))
+        with pytest.raises(ValueError, match=f"damaged.*{cause}"):
+            checkpoint.restore(tmp_path, tree)
 
 
 def test_nothing_is_unpickled(state, path, monkeypatch):

@@ -55,6 +55,8 @@ class Contents:
         )
 
     def check_can_be_saved(self) -> None:
+        if not self.values:
+            raise ValueError("The tree has no leaves to save.")
         for name, x in self.values.items():
             if isinstance(x, jax.ShapeDtypeStruct):
                 raise TypeError(f"{name!r} is a ShapeDtypeStruct, which has no data to save.")
@@ -77,6 +79,15 @@ class Contents:
             for name, leaf in self._leaves.items()
         ]
         return self._graphs.merge(self._treedef.unflatten(leaves))[0]
+
+
+def placement(x: Any) -> jax.sharding.Sharding | None:
+    """The devices that a leaf has been put on. `jit` moves an array without any to the mesh."""
+    if isinstance(x, jax.Array):
+        return x.sharding if x.committed else None
+    sharding = getattr(x, "sharding", None)
+    is_abstract = isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
+    return None if is_abstract else sharding
 
 
 def _name(path: Path) -> str:

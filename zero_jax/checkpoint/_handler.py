@@ -1,96 +1,82 @@
 """The checkpoint as an item of Orbax, for its `Checkpointer` and `CheckpointManager`."""
 
 import asyncio
+import concurrent.futures
 import dataclasses
-import json
 import secrets
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
-from zero_jax._padding import Shape
 from zero_jax._processes import first_difference, from_each, is_own, is_primary, together
 from zero_jax._trees import PyTree
-from zero_jax.checkpoint import _arrays, _files, _manifest
+from zero_jax.checkpoint import _files, _manifest, _reading, _writing
 from zero_jax.checkpoint._contents import Contents
-from zero_jax.checkpoint._manifest import ArrayType, Manifest
+from zero_jax.checkpoint._manifest import Manifest
 from zero_jax.checkpoint._matching import check_fits
 
 
 @dataclasses.dataclass(frozen=True)
-class Checked:
-    """A tree that every process has found fit to save.
-
-    Attributes:
-      manifest: Its description, as yet without files.
-      arrays: The arrays to write.
-      padded: The true shapes of those that have padding.
-    """
+class Snapshot:
+    """A tree that every process has found fit to save, with this one's shards on the host."""
 
     manifest: Manifest
-    arrays: Mapping[str, Any]
-    padded: Mapping[str, Shape]
+    arrays: Mapping[str, _writing.Shards]
 
     @classmethod
-    def of(cls, tree: PyTree) -> "Checked":
+    def of(cls, tree: PyTree) -> "Snapshot":
         with together():
             contents = Contents(tree)
             contents.check_can_be_saved()
-            if not contents.values:
-                raise ValueError(f"This {type(tree).__name__} has no leaves to save.")
-        manifest, arrays = contents.manifest, _arrays.to_store(contents)
-        own = {name: x for name, x in arrays.items() if is_own(x)}
-        if name := first_difference({**manifest.leaves, **own}):
+            arrays = _writing.to_host(contents)
+        own = {name: x for name, x in contents.values.items() if is_own(x)}
+        if name := first_difference({**contents.manifest.leaves, **own}):
             raise ValueError(
                 f"{name!r} is not the same in every process, and a checkpoint holds one value. "
                 "To keep each one's, gather them with `multihost_utils.process_allgather`."
             )
-        padded = {
-            name: x.shape
-            for name, x in manifest.leaves.items()
-            if isinstance(x, ArrayType) and x.shape != contents.values[name].shape
-        }
-        # A name of its own, so that no straggling write of a failed save can land among these.
+        # A name of their own lets the arrays lie beside those that they are to replace.
         directory = f"arrays-{from_each(secrets.token_hex(4))[0]}"
-        return cls(dataclasses.replace(manifest, directory=directory), arrays, padded)
+        return cls(dataclasses.replace(contents.manifest, directory=directory), arrays)
 
 
 class Handler(ocp.AsyncCheckpointHandler):
-    """Writes the arrays with Orbax's own handler, and a manifest beside them."""
+    """Writes the arrays as an Orbax tree, and a manifest beside them."""
 
     def __init__(self) -> None:
         # A manager shares one handler among its items.
-        self._unfinished: dict[epath.Path, tuple[Manifest, Mapping[str, Shape], bool]] = {}
+        self._unfinished: dict[epath.Path, Manifest] = {}
 
     @classmethod
     def typestr(cls) -> str:
         return "zero_jax.checkpoint"
 
     async def async_save(self, directory: epath.Path, args: "Save") -> list[ocp.Future]:
-        tree = args.tree if isinstance(args.tree, Checked) else Checked.of(args.tree)
+        tree = args.tree if isinstance(args.tree, Snapshot) else Snapshot.of(args.tree)
         if is_primary():
-            self._unfinished[directory] = tree.manifest, tree.padded, bool(tree.arrays)
+            self._unfinished[directory] = tree.manifest
         arrays = directory / tree.manifest.directory
-        writes = await _arrays.start_writing(arrays, tree.arrays) if tree.arrays else []
-        receipt = _write_receipt(directory, arrays, writes)
-        return [ocp.future.CommitFutureAwaitingContractedSignals(receipt)]
+        writes = await _writing.start(arrays, tree.arrays) if tree.arrays else []
+        return [ocp.future.CommitFutureAwaitingContractedSignals(_sign(directory, writes))]
 
     def save(self, directory: epath.Path, args: "Save") -> None:
-        for future in asyncio.run(self.async_save(directory, args)):
+        with concurrent.futures.ThreadPoolExecutor() as pool:  # A notebook's loop is running.
+            futures = pool.submit(asyncio.run, self.async_save(directory, args)).result()
+        for future in futures:
             future.result()
 
     def finalize(self, directory: epath.Path) -> None:
-        manifest, padded, has_arrays = self._unfinished.pop(directory)
-        arrays, known = directory / manifest.directory, _collect_receipts(directory)
-        if has_arrays:
-            _arrays.finish_writing(arrays, padded)
-        files = _files.take_inventory(arrays, known=known)
-        for name in files.keys() - known.keys():
-            _files.flush(arrays / name)
-        _manifest.write(directory, dataclasses.replace(manifest, files=files))
+        manifest = self._unfinished.pop(directory)
+        _collect_receipts(directory)
+        arrays = directory / manifest.directory
+        if arrays.exists():
+            _writing.finish(arrays)
+            manifest = dataclasses.replace(manifest, files=dict(_files.sizes(arrays)))
+            _files.flush(arrays / "_METADATA")  # TensorStore has flushed its own files.
+            _files.flush(arrays)
+        _manifest.write(directory, manifest)
 
     def restore(self, directory: epath.Path, args: "Restore") -> PyTree:
         with together():
@@ -98,7 +84,7 @@ class Handler(ocp.AsyncCheckpointHandler):
             check_fits(directory, saved, like, args.partial)
             _files.verify(directory / saved.directory, saved.files)
         with together():
-            return like.rebuild(_arrays.read(directory / saved.directory, saved, like))
+            return like.rebuild(_reading.read(directory / saved.directory, saved, like))
 
 
 @ocp.args.register_with_handler(Handler, for_save=True)
@@ -128,28 +114,21 @@ class Restore(ocp.args.CheckpointArgs):
 
 
 def _receipt(directory: epath.Path, process: int) -> epath.Path:
-    return directory / f"receipt-{process}.json"
+    return directory / f"receipt-{process}"
 
 
-async def _write_receipt(
-    directory: epath.Path, arrays: epath.Path, writes: Sequence[ocp.Future]
-) -> None:
-    """Tells the first process that this one has written its shards, and with what checksums."""
+async def _sign(directory: epath.Path, writes: Sequence[ocp.Future]) -> None:
+    """Tells the first process that this one has written its shards."""
     for write in writes:
         write.result()
-    files = _files.take_inventory(arrays, f"ocdbt.process_{ocp.multihost.process_index()}")
-    _receipt(directory, jax.process_index()).write_text(json.dumps(files))
+    _receipt(directory, jax.process_index()).write_text("")
 
 
-def _collect_receipts(directory: epath.Path) -> _files.Inventory:
-    files: dict[str, tuple[int, int]] = {}
+def _collect_receipts(directory: epath.Path) -> None:
     for process in range(jax.process_count()):
-        receipt = _receipt(directory, process)
-        if not receipt.exists():
+        if not _receipt(directory, process).exists():
             raise OSError(
                 f"The shards of process {process} did not arrive. Either it failed to write them, "
                 "or the directory is not on a file system that all processes share."
             )
-        files |= json.loads(receipt.read_text())
-        receipt.unlink()
-    return files
+        _receipt(directory, process).unlink()

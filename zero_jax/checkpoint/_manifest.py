@@ -40,13 +40,13 @@ class Manifest:
       leaves: For each leaf's name, its type if it is an array, and otherwise its value.
       links: For the name of each link's state in an optimizer, the name of its class.
       directory: The subdirectory that holds the arrays, as an Orbax checkpoint.
-      files: The files in it.
+      files: The size of each file in it.
     """
 
     leaves: Mapping[str, ArrayType | Value]
     links: Mapping[str, str]
     directory: str = ""
-    files: _files.Inventory = dataclasses.field(default_factory=dict)
+    files: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
 
 def write(directory: epath.Path, manifest: Manifest) -> None:

@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 from etils import epath
 
-from zero_jax._trees import is_array
-from zero_jax.checkpoint._contents import Contents
+from zero_jax.checkpoint._contents import Contents, placement
 from zero_jax.checkpoint._manifest import ArrayType, Manifest, Value
 
 _SHOWN = 5
@@ -17,7 +16,7 @@ _SHOWN = 5
 def check_fits(path: epath.Path, saved: Manifest, like: Contents, partial: bool) -> None:
     """Raises unless every leaf of `like` can be restored, naming the first few that cannot."""
     for name, x in like.values.items():
-        if isinstance(x, jax.ShapeDtypeStruct) and not _has_devices(x) and jax.device_count() > 1:
+        if isinstance(x, jax.ShapeDtypeStruct) and placement(x) is None and jax.device_count() > 1:
             raise ValueError(
                 f"`like` does not say on which devices {name!r} belongs. Give an abstract tree its "
                 "layout with `zero.shard(like)`."
@@ -66,16 +65,10 @@ def _link_differences(saved: Manifest, like: Manifest, partial: bool) -> Iterato
 
 def _pads_to(shape: tuple[int, ...], x: Any) -> bool:
     """Whether `x` is what an array of `shape` becomes when it is padded to fill its shards."""
-    if len(shape) != x.ndim or not x.size or not _has_devices(x):
+    if len(shape) != x.ndim or not x.size or placement(x) is None:
         return False
     dims = zip(shape, x.shape, x.sharding.shard_shape(x.shape), strict=True)
     return all(-(-true // (padded // shard)) == shard for true, padded, shard in dims)
-
-
-def _has_devices(x: Any) -> bool:
-    sharding = getattr(x, "sharding", None) if is_array(x) else None
-    on_abstract_mesh = isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
-    return sharding is not None and not on_abstract_mesh
 
 
 def _scalar_type(leaf: ArrayType | Value) -> type | None:

@@ -15,7 +15,7 @@ from etils import epath
 from zero_jax._processes import from_each, is_primary, shared, together
 from zero_jax._trees import PyTree
 from zero_jax.checkpoint import _destination
-from zero_jax.checkpoint._handler import Checked, Handler, Save
+from zero_jax.checkpoint._handler import Handler, Save, Snapshot
 
 # Orbax gives up after ten minutes, which a large state on a slow disk can need.
 _TIMEOUT_SECONDS = 6 * 60 * 60
@@ -36,7 +36,7 @@ class PendingSave:
                 f"The processes passed different paths: {sorted(set(paths))[:2]}. Pass one, on a "
                 "file system that they all share."
             )
-        checked, in_place = Checked.of(tree), False
+        snapshot, in_place = Snapshot.of(tree), False
         with together():
             if is_primary():
                 in_place = _destination.prepare(path, overwrite)
@@ -51,7 +51,7 @@ class PendingSave:
         checkpointer = ocp.AsyncCheckpointer(
             Handler(), async_options=options, multiprocessing_options=everyone
         )
-        checkpointer.save(_destination.target(path, self._in_place), args=Save(checked))
+        checkpointer.save(_destination.target(path, self._in_place), args=Save(snapshot))
         # Not a daemon, so that the save is finished even if the program ends first.
         self._thread = threading.Thread(target=self._finish, args=(checkpointer,), daemon=False)
         self._thread.start()

@@ -1,0 +1,69 @@
+"""Divides arrays into blocks, so that only a few are on their way to or from the disk at a time.
+
+Orbax's own handlers move whole shards, and hold up to five copies of the largest while they do.
+"""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from zero_jax._padding import Shape
+
+Index = tuple[slice, ...]
+T = TypeVar("T")
+
+# A shard of a new layout reads whole chunks, so small ones keep it from reading much more.
+_CHUNK_BYTES = 1 << 20
+_MIN_BATCH_BYTES = 2 << 20
+
+
+def chunk_shape(shape: Shape, shard: Shape, itemsize: int) -> Shape:
+    """A shape that tiles each shard, so that no two processes write to one chunk."""
+    chunk = [min(size, part) for size, part in zip(shape, shard, strict=True)]
+
+    def divisor(dim: int) -> int:
+        if shard[dim] >= shape[dim]:
+            return 2  # The last chunk of an undivided dimension may be short.
+        return next(n for n in itertools.count(2) if chunk[dim] % n == 0)
+
+    while math.prod(chunk) * itemsize > _CHUNK_BYTES:
+        dims = (dim for dim, size in enumerate(chunk) if size > 1)
+        dim = min(dims, key=lambda dim: (divisor(dim), -chunk[dim]))
+        chunk[dim] = -(-chunk[dim] // divisor(dim))
+    return tuple(chunk)
+
+
+def blocks(shard: Index, shape: Shape, chunk: Shape) -> Iterator[tuple[Index, Index]]:
+    """Yields where each chunk meets a shard, as an index into the array and one into the shard.
+
+    What lies beyond `shape` is padding, and belongs to no block.
+    """
+
+    def cuts(index: slice, size: int, step: int) -> list[tuple[slice, slice]]:
+        start, stop, _ = index.indices(size)
+        edges = [start, *range(start - start % step + step, stop, step), stop]
+        pairs = (pair for pair in itertools.pairwise(edges) if pair[0] < pair[1])
+        return [(slice(a, b), slice(a - start, b - start)) for a, b in pairs]
+
+    whole = (*shard, *[slice(None)] * (len(shape) - len(shard)))
+    for parts in itertools.product(*map(cuts, whole, shape, chunk)):
+        yield tuple(part[0] for part in parts), tuple(part[1] for part in parts)
+
+
+def batch_bytes(sizes: Iterable[int]) -> int:
+    """How much to move at once: with TensorStore's copies of it, less than the largest array."""
+    return max(_MIN_BATCH_BYTES, max(sizes, default=0) // 8)
+
+
+def batches(items: Iterable[tuple[T, int]], limit: int) -> Iterator[Sequence[T]]:
+    """Groups items, each given with its size, into batches of about `limit` bytes."""
+    batch, total = [], 0
+    for item, size in items:
+        batch.append(item)
+        total += size
+        if total >= limit:
+            yield batch
+            batch, total = [], 0
+    if batch:
+        yield batch
