@@ -1,0 +1,45 @@
+"""The files of a checkpoint: whether all are there in full, and that they reach the disk."""
+
+import os
+from collections.abc import Iterator, Mapping
+
+import jax
+from etils import epath
+
+
+def is_local(path: epath.Path) -> bool:
+    return "://" not in os.fspath(path)
+
+
+def sizes(root: epath.Path, within: str = "") -> Iterator[tuple[str, int]]:
+    """Yields the path from `root` and the size of every file."""
+    for child in sorted((root / within).iterdir()):
+        name, status = f"{within}/{child.name}".lstrip("/"), child.stat()
+        yield from sizes(root, name) if status.is_directory else [(name, status.length)]
+
+
+def verify(root: epath.Path, saved: Mapping[str, int]) -> None:
+    """Checks this process's share of the files. Checksums are checked as the arrays are read."""
+    for name in sorted(saved)[jax.process_index() :: jax.process_count()]:
+        if not (root / name).exists():
+            raise damaged(root / name, "is missing")
+        if (size := (root / name).stat().length) != saved[name]:
+            cause = "is truncated" if size < saved[name] else "has grown"
+            raise damaged(root / name, f"{cause}: it has {size} bytes, not {saved[name]}")
+
+
+def damaged(file: epath.Path, cause: str) -> ValueError:
+    return ValueError(
+        f"The checkpoint is damaged: {file} {cause}. Copy the checkpoint again if it is a copy, or "
+        "restore an earlier one."
+    )
+
+
+def flush(path: epath.Path) -> None:
+    """Makes a file, or a directory's list of files, survive a loss of power."""
+    if is_local(path) and os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
