@@ -2,10 +2,10 @@
 
     python benchmarks/checkpoint_memory.py
 
-Two processes with two CPU devices each hold bfloat16 weights and Adam's state at stage 3. Every
-figure is from fresh processes, as the kernel's peak resident size during the call less the size
-before it. On the CPU, device memory is host memory too, so the restored shards are part of it.
-It needs Linux, and fails if a figure passes the process's own shards plus the largest tensor.
+CPU processes hold bfloat16 weights and Adam's state at stage 3. A figure is from fresh processes:
+the kernel's peak resident size during the call, less the size before it, in the process where that
+is largest. On the CPU the restored shards are themselves host memory, and count. It needs Linux and
+4 GB, and fails if a figure passes the process's own shards plus the largest tensor.
 """
 
 import argparse

@@ -9,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -156,6 +157,21 @@ def test_one_of_two_processes_killed_at_20_moments(kills):
     assert left[-1] == "new"
 
 
+def save_and_leave(path):
+    leaving = threading.Event()
+    threading._register_atexit(leaving.set)
+    sys.addaudithook(lambda event, _: event == "os.mkdir" and leaving.wait())
+    checkpoint.save_async(path, normal(0, 8))
+
+
+def test_a_program_that_ends_finishes_its_save_first(tmp_path):
+    with processes.started(save_and_leave, tmp_path / "run", devices=(1,)) as ((process, pipe),):
+        assert pipe.recv() == (None, None)
+        pipe.close()
+        process.join()
+    assert_same_bits(checkpoint.restore(tmp_path / "run", normal(1, 8)), normal(0, 8))
+
+
 @pytest.fixture
 def small_disk(tmp_path):
     """A file system of 1 MiB. It is mounted in a process of its own, which needs no privileges."""
@@ -191,6 +207,15 @@ def test_a_full_disk(small_disk):
     filler.unlink()
     checkpoint.save(small_disk / "new", new)
     assert_same_bits([checkpoint.restore(small_disk / k, old) for k in ("old", "new")], [old, new])
+
+
+def test_a_full_disk_under_orbaxs_manager(small_disk):
+    old, new = (Zero(3).shard({"w": normal(seed, 384, 384)}) for seed in range(2))
+    with manager(small_disk) as steps:
+        steps.save(0, args=checkpoint.Save(old))
+    with pytest.raises(OSError, match=r"No space left.*not saved"):
+        add_step(small_disk, new)
+    assert_same_bits(latest_step(small_disk, new), old)
 
 
 def run_out_of_room(path):

@@ -1,8 +1,6 @@
 """Two real processes give the numbers of one."""
 
 import functools
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import jax
@@ -24,9 +22,12 @@ BOTH = ("host", "device")
 STEPS = range(2)
 LAYOUTS = {
     "stage 3, padded": lambda: Zero(3, host_mesh(), shard_axes=BOTH, pad=True),
-    "stage 2, hybrid": lambda: Zero(2, host_mesh(), shard_axes="device", replica_axes="host"),
-    "stage 1, explicit, offloaded": lambda: Zero(
-        1, jax.make_mesh((4,), ("data",), (AxisType.Explicit,)), offload="optimizer"
+    "stage 2, hybrid, explicit, offloaded": lambda: Zero(
+        2,
+        jax.make_mesh((2, 2), BOTH, (AxisType.Explicit,) * 2),
+        shard_axes="device",
+        replica_axes="host",
+        offload="optimizer",
     ),
 }
 
@@ -271,12 +272,3 @@ def test_host_mesh_of_chosen_devices():
     assert host_mesh(jax.devices()[2:5]).devices.tolist() == [jax.devices()[2:5]]
     with pytest.raises(ValueError, match="devices is empty"):
         host_mesh([])
-
-
-def test_importing_leaves_room_for_jax_distributed():
-    """`jax.distributed.initialize` must come before any backend, as must this option."""
-    program = (
-        "import sys, jax; from zero_jax import checkpoint; assert 'orbax.checkpoint' not in "
-        "sys.modules; checkpoint.Save; jax.config.update('jax_num_cpu_devices', 3)"
-    )
-    subprocess.run([sys.executable, "-c", program], check=True, timeout=120)

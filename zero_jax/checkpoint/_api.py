@@ -5,7 +5,7 @@ import os
 from zero_jax._trees import PyTree
 from zero_jax.checkpoint._destination import absolute
 from zero_jax.checkpoint._handler import Handler, Restore, Save
-from zero_jax.checkpoint._saving import PendingSave
+from zero_jax.checkpoint._saving import PendingSave, wait_for_last
 
 __all__ = ["Restore", "Save", "restore", "save", "save_async"]
 
@@ -64,5 +64,5 @@ def restore(path: str | os.PathLike[str], like: PyTree, *, partial: bool = False
       FileNotFoundError: If there is no checkpoint at `path`.
       ValueError: If it is damaged, has a newer format or does not match `like`.
     """
-    PendingSave.wait_for_last()
+    wait_for_last()
     return Handler().restore(absolute(path), Restore(like, partial=partial))

@@ -8,6 +8,9 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
+import orbax.checkpoint as ocp
+import tensorstore as ts
+
 from zero_jax._padding import Shape
 
 Index = tuple[slice, ...]
@@ -15,7 +18,6 @@ T = TypeVar("T")
 
 # A shard of a new layout reads whole chunks, so small ones keep it from reading much more.
 _CHUNK_BYTES = 1 << 20
-_MIN_BATCH_BYTES = 2 << 20
 
 
 def chunk_shape(shape: Shape, shard: Shape, itemsize: int) -> Shape:
@@ -51,9 +53,16 @@ def blocks(shard: Index, shape: Shape, chunk: Shape) -> Iterator[tuple[Index, In
         yield tuple(part[0] for part in parts), tuple(part[1] for part in parts)
 
 
-def batch_bytes(sizes: Iterable[int]) -> int:
-    """How much to move at once: with TensorStore's copies of it, less than the largest array."""
-    return max(_MIN_BATCH_BYTES, max(sizes, default=0) // 8)
+def batch_bytes(sizes: Iterable[int], share: int) -> int:
+    """One `share`-th of the largest array, which leaves room for copies and for `malloc`."""
+    return max(_CHUNK_BYTES, max(sizes, default=0) // share)
+
+
+def context() -> ts.Context:
+    """Few threads, since `malloc` keeps what each has freed for that thread alone."""
+    return ocp.type_handlers.get_ts_context(
+        file_io_concurrency_limit=8, data_copy_concurrency_limit=4
+    )
 
 
 def batches(items: Iterable[tuple[T, int]], limit: int) -> Iterator[Sequence[T]]:

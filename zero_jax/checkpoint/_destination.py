@@ -5,6 +5,7 @@ is committed inside the old checkpoint, its arrays are moved beside the old ones
 the manifest switches from those to these.
 """
 
+import contextlib
 import os
 import re
 
@@ -72,7 +73,8 @@ def commit(path: epath.Path, in_place: bool) -> None:
     (staging / _manifest.FILE).replace(path / _manifest.FILE)
     _files.flush(path)
     for directory in (*old, staging):
-        directory.rmtree()
+        with contextlib.suppress(OSError):  # The save stands, and the next one tries again.
+            directory.rmtree()
 
 
 def discard(path: epath.Path, in_place: bool) -> None:

@@ -1,10 +1,13 @@
 """The files of a checkpoint: whether all are there in full, and that they reach the disk."""
 
+import errno
 import os
 from collections.abc import Iterator, Mapping
 
 import jax
 from etils import epath
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def is_local(path: epath.Path) -> bool:
@@ -35,11 +38,32 @@ def damaged(file: epath.Path, cause: str) -> ValueError:
     )
 
 
+def not_saved(error: Exception, path: epath.Path) -> OSError:
+    """TensorStore reports a failed write as a `ValueError`, with the cause deep in its text."""
+    while isinstance(error, OSError) and isinstance(error.__cause__, ValueError):
+        error = error.__cause__  # Explained once already, with a temporary path.
+    code = next((code for code in _NO_ROOM if os.strerror(code) in str(error)), None)
+    outcome = f"The checkpoint was not saved to {path}, and earlier ones are untouched"
+    if code is None:
+        explained = OSError(f"{outcome}: {error}")
+    else:
+        fix = "Free some space or choose another disk, and save again"
+        explained = OSError(code, f"{os.strerror(code)}. {outcome}. {fix}.")
+    explained.__cause__ = error
+    return explained
+
+
 def flush(path: epath.Path) -> None:
     """Makes a file, or a directory's list of files, survive a loss of power."""
-    if is_local(path) and os.name == "posix":
+    if not is_local(path):
+        return
+    try:
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+    except OSError as error:
+        # Some file systems cannot flush a directory.
+        if error.errno not in (errno.EACCES, errno.EINVAL, errno.ENOTSUP):
+            raise

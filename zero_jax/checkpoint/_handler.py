@@ -119,8 +119,11 @@ def _receipt(directory: epath.Path, process: int) -> epath.Path:
 
 async def _sign(directory: epath.Path, writes: Sequence[ocp.Future]) -> None:
     """Tells the first process that this one has written its shards."""
-    for write in writes:
-        write.result()
+    try:
+        for write in writes:
+            write.result()
+    except ValueError as error:
+        raise _files.not_saved(error, directory) from error
     _receipt(directory, jax.process_index()).write_text("")
 
 

@@ -27,7 +27,7 @@ def read(directory: epath.Path, saved: Manifest, like: Contents) -> dict[str, An
     sizes = {
         name: x.size * x.dtype.itemsize if is_array(x) else 0 for name, x in like.values.items()
     }
-    limit, context = _blocks.batch_bytes(sizes.values()), ocp.type_handlers.get_ts_context()
+    limit, context = _blocks.batch_bytes(sizes.values(), share=32), _blocks.context()
     stores = {
         name: _open(directory, name, context)
         for name in like.values

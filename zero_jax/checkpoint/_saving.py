@@ -1,7 +1,7 @@
 """One save, from its start to the moment when every process knows how it ended."""
 
+import concurrent.futures.thread  # noqa: F401 (its hook must be registered before the one below)
 import contextlib
-import errno
 import itertools
 import logging
 import os
@@ -14,12 +14,11 @@ from etils import epath
 
 from zero_jax._processes import from_each, is_primary, shared, together
 from zero_jax._trees import PyTree
-from zero_jax.checkpoint import _destination
+from zero_jax.checkpoint import _destination, _files
 from zero_jax.checkpoint._handler import Handler, Save, Snapshot
 
 # Orbax gives up after ten minutes, which a large state on a slow disk can need.
 _TIMEOUT_SECONDS = 6 * 60 * 60
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 _numbers = itertools.count()
 
@@ -30,7 +29,7 @@ class PendingSave:
     _unawaited: ClassVar["PendingSave | None"] = None
 
     def __init__(self, path: epath.Path, tree: PyTree, overwrite: bool):
-        self.wait_for_last()
+        wait_for_last()
         if len(set(paths := from_each(os.fspath(path)))) > 1:
             raise ValueError(
                 f"The processes passed different paths: {sorted(set(paths))[:2]}. Pass one, on a "
@@ -52,15 +51,9 @@ class PendingSave:
             Handler(), async_options=options, multiprocessing_options=everyone
         )
         checkpointer.save(_destination.target(path, self._in_place), args=Save(snapshot))
-        # Not a daemon, so that the save is finished even if the program ends first.
-        self._thread = threading.Thread(target=self._finish, args=(checkpointer,), daemon=False)
+        self._thread = threading.Thread(target=self._finish, args=(checkpointer,))
         self._thread.start()
         PendingSave._unawaited = self
-
-    @classmethod
-    def wait_for_last(cls) -> None:
-        if cls._unawaited is not None:
-            cls._unawaited.result()
 
     def result(self) -> None:
         """Waits for the checkpoint, or raises why there is none. Every process must call it."""
@@ -85,7 +78,7 @@ class PendingSave:
             if is_primary():
                 _destination.commit(self._path, self._in_place)
         except Exception as error:
-            self._error = _explained(error, self._path)
+            self._error = _files.not_saved(error, self._path)
             logging.getLogger("zero_jax").error("%s", self._error)  # In case nobody asks.
             self._wait_for_writers()  # Or the others would wait for this one until they time out.
             if is_primary():
@@ -93,14 +86,16 @@ class PendingSave:
                     _destination.discard(self._path, self._in_place)
 
 
-def _explained(error: Exception, path: epath.Path) -> OSError:
-    """TensorStore reports a failed write as a `ValueError`, with the cause deep in its text."""
-    code = next((code for code in _NO_ROOM if os.strerror(code) in str(error)), None)
-    outcome = f"The checkpoint was not saved to {path}, and earlier ones are untouched"
-    if code is None:
-        explained = OSError(f"{outcome}: {error}")
-    else:
-        fix = "Free some space or choose another disk, and save again"
-        explained = OSError(code, f"{os.strerror(code)}. {outcome}. {fix}.")
-    explained.__cause__ = error
-    return explained
+def wait_for_last() -> None:
+    if PendingSave._unawaited is not None:
+        PendingSave._unawaited.result()
+
+
+def _finish_before_exit() -> None:
+    if PendingSave._unawaited is not None:
+        PendingSave._unawaited._thread.join()  # Not `result`: the other processes may have ended.
+
+
+# Python shuts its thread pools down before it waits for threads or calls `atexit` functions, and
+# Orbax needs them to finish. These hooks come earlier still, the last registered first.
+threading._register_atexit(_finish_before_exit)  # type: ignore[attr-defined]

@@ -100,7 +100,7 @@ class _ShardsHandler(ocp.type_handlers.NumpyHandler):
 async def _write(arrays: Sequence[Shards], infos: Sequence[Any]) -> None:
     """Commits one batch at a time, so that no write is still under way after one has failed."""
     specs = list(map(_spec, arrays, infos))
-    context = infos[0].ts_context
+    context = _blocks.context()
     if is_primary():
         async with ts.Transaction(atomic=True) as transaction:
             for spec in specs:
@@ -113,7 +113,8 @@ async def _write(arrays: Sequence[Shards], infos: Sequence[Any]) -> None:
                 for in_array, in_shard in _blocks.blocks(index, array.shape, array.chunk):
                     yield (store[in_array], data[in_shard]), data[in_shard].nbytes
 
-    for batch in _blocks.batches(blocks(), _blocks.batch_bytes(x.nbytes for x in arrays)):
+    limit = _blocks.batch_bytes((x.nbytes for x in arrays), share=16)
+    for batch in _blocks.batches(blocks(), limit):
         async with ts.Transaction(atomic=True) as transaction:
             for store, block in batch:
                 view = store.with_transaction(transaction)
