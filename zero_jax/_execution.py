@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from zero_jax._gather import (
+    AT_USE,
     BatchDims,
     Interpreter,
     Reader,
@@ -22,6 +23,7 @@ from zero_jax._gather import (
 )
 from zero_jax._jaxprs import shape_of
 from zero_jax._layout import Layout, Partitioner
+from zero_jax._link import Link
 from zero_jax._mesh import to_device
 from zero_jax._padding import Padded, is_padded, pad_to, unpad
 from zero_jax._tracing import Call, Program, type_of
@@ -46,6 +48,7 @@ class Execution:
         cls,
         partitioner: Partitioner,
         reduce_dtype: np.dtype,
+        link: Link,
         fn: Callable[..., Any],
         call: Call,
         shapes: Mapping[int, tuple[int, ...]] | None = None,
@@ -63,6 +66,8 @@ class Execution:
                 layout.unpadded() if program.typed else layout,
                 types[i].dtype,
                 whole=partitioner.stored(weights[i]).dim is None,
+                link=link.for_leaf(layout.shape, types[i].dtype),
+                names=(weights[i].name,),
             )
             for i, layout in enumerate(layouts)
         ]
@@ -139,9 +144,11 @@ class Execution:
     ) -> dict[int, Any]:
         interpreter, jaxpr = Interpreter(self.reader).within(tied=tied), self.program.jaxpr
         args = [weights.get(i, x) for i, x in enumerate(inputs)]
-        values = interpreter.run(jaxpr, consts + args, self.batch_dims)
+        with jax.named_scope(AT_USE):
+            values = interpreter.run(jaxpr, consts + args, self.batch_dims)
         return {
-            i: interpreter.settle(values[i].data, jaxpr.out_avals[i]) for i in self.program.wanted
+            i: interpreter.settle(values[i].data, jaxpr.out_avals[i], None)
+            for i in self.program.wanted
         }
 
     def leave(self, outputs: Mapping[int, Any]) -> dict[int, Any]:

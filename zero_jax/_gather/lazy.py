@@ -20,6 +20,7 @@ from jax.extend.core import JaxprEqn, primitives
 from zero_jax._gather.dimensions import MOVEMENT, dimension_map
 from zero_jax._jaxprs import Op, aval_of, shape_of
 from zero_jax._layout import Layout
+from zero_jax._link import EXACT, Link, is_matrix
 from zero_jax._mesh import Names
 
 COPY = Op(primitives.copy_p)
@@ -34,12 +35,18 @@ class Storage:
       wire: The dtype in which it is gathered.
       whole: Whether every device already has the value, as below stage 3.
       partial: Whether the handle is copies, which collect gradients with no communication.
+      link: How the value and the gradient travel.
+      secondary: The structure of the secondary shards, once the slow axes have been crossed.
+      names: The weights that it comes from. They are not compared, so equal layers share a trace.
     """
 
     layout: Layout
     wire: np.dtype
     whole: bool
     partial: bool = False
+    link: Link = EXACT
+    secondary: Any = None
+    names: tuple[str, ...] = dataclasses.field(default=(), compare=False)
 
     @property
     def value_layout(self) -> Layout:
@@ -61,7 +68,7 @@ class Lazy:
     """A node of an expression.
 
     Its operands are lazy values or arrays. Those of a stored weight are its value and its handle,
-    and perhaps the value's bits (see `_compat.bits_to_scan`).
+    and then any secondary shards, or else perhaps the value's bits (see `_compat.bits_to_scan`).
     """
 
     step: Step
@@ -71,10 +78,16 @@ class Lazy:
     def size(self) -> int:
         return math.prod(self.step.shape)
 
+    @property
+    def secondary(self) -> Any:
+        """The secondary shards of a stored weight, or None."""
+        structure = self.step.storage and self.step.storage.secondary
+        return None if structure is None else jax.tree.unflatten(structure, self.operands[2:])
+
 
 def matrices(roots: Sequence[Any]) -> int:
     """How many of the weights that an expression gathers are larger than vectors."""
-    return sum(sum(size > 1 for size in view.step.shape) > 1 for view in views(roots))
+    return sum(is_matrix(view.step.shape) for view in views(roots))
 
 
 def is_lazy(x: Any) -> bool:
@@ -108,6 +121,12 @@ def nodes(roots: Sequence[Any], *, into_views: bool = False) -> Iterator[Lazy]:
 def views(roots: Sequence[Any]) -> list[Lazy]:
     """The views that evaluating an expression gathers."""
     return [node for node in nodes(roots) if node.step.storage]
+
+
+def names_in(roots: Sequence[Any]) -> tuple[str, ...]:
+    """The weights that an expression reads."""
+    storages = (node.step.storage for node in nodes(roots, into_views=True))
+    return tuple(sorted({name for storage in storages if storage for name in storage.names}))
 
 
 def derive(eqn: JaxprEqn, operands: Sequence[Any], *, uneven: bool) -> list[Lazy]:
@@ -233,10 +252,11 @@ class Recipe(NamedTuple):
         arrays = list({id(x): x for x in operands if x is not None and not is_lazy(x)}.values())
         position = {id(x): i for i, x in enumerate([None, *arrays, *order])}
         gathered = {
-            id(node.operands[0])
+            id(x)
             for node in order
             if node.step.op is None and node.step.storage
             if node.step.storage.value_layout.dim is not None
+            for x in jax.tree.leaves(node.secondary) or node.operands[:1]
         }
         steps = tuple((node.step, tuple(position[id(x)] for x in node.operands)) for node in order)
         sharded = tuple(id(x) in gathered for x in arrays)
