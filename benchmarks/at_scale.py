@@ -4,42 +4,63 @@ It needs the `compilers` extra and no accelerator. Nothing is run. Each compile 
 """
 
 import argparse
-import dataclasses
+import contextlib
 import os
+import pathlib
+import sys
 from typing import Any
 
 # Without these, libtpu asks a cloud metadata server which TPU it is on.
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
+sys.path.append(str(pathlib.Path(__file__).parents[1] / "examples"))
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
-from llama import SIZES, Llama
+from llama import Config, Llama
 
 import zero_jax
 from zero_jax._planning import targets
 
+# Layers, width, the MLP's width, and the heads for keys and values.
+SIZES = {"1B": (16, 2048, 5504, 16), "7B": (32, 4096, 11008, 32), "70B": (80, 8192, 28672, 8)}
 CASES = {"1B": "v5e-8", "7B": "v5e-256", "7B-gpu": "8xH100", "70B": "256xv5p"}
 VARIANTS = ("zero_jax", "plain", "annotated")
-TOKENS = 1024
+TOKENS, VOCABULARY, HEAD_SIZE = 1024, 32000, 128
+
+
+def llama(size: str) -> Llama:
+    layers, width, hidden, key_heads = SIZES[size]
+    frequencies = tuple(1e4 ** (-2 * i / HEAD_SIZE) for i in range(HEAD_SIZE // 2))
+    heads = width // HEAD_SIZE, key_heads, HEAD_SIZE
+    return Llama(Config(VOCABULARY, layers, width, hidden, *heads, frequencies, 1e-5, tied=False))
+
+
+def annotations(mesh: jax.sharding.Mesh) -> contextlib.AbstractContextManager[None]:
+    """Constrains every layer's output to be split by rows, as an expert would by hand."""
+    rows = jax.NamedSharding(mesh, jax.P(mesh.axis_names))
+
+    def constrain(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+        result = method(*args, **kwargs)
+        is_layer = context.method_name == "__call__"
+        return jax.lax.with_sharding_constraint(result, rows) if is_layer else result
+
+    return nn.intercept_methods(constrain)
 
 
 def measure(size: str, target: str, variant: str, flags: dict[str, Any]) -> zero_jax.Report:
     """All variants have the same sharded params and optimizer, and sum gradients in bfloat16."""
-    mesh = targets.named(target).mesh()
+    mesh, model = targets.named(target).mesh(), llama(size)
     zero = zero_jax.Zero(3, mesh, shard_axes=mesh.axis_names, reduce_dtype=jnp.bfloat16)
-    config, tokens = SIZES[size], jax.ShapeDtypeStruct((mesh.size, TOKENS + 1), jnp.int32)
-    params = zero.shard(jax.eval_shape(Llama(config).init, jax.random.key(0), tokens), jnp.bfloat16)
-    if variant == "annotated":
-        rows = jax.NamedSharding(mesh, jax.P(mesh.axis_names))
-        config = dataclasses.replace(
-            config, pin=lambda x: jax.lax.with_sharding_constraint(x, rows)
-        )
+    tokens = jax.ShapeDtypeStruct((mesh.size, TOKENS + 1), jnp.int32)
+    params = zero.shard(jax.eval_shape(model.init, jax.random.key(0), tokens), jnp.bfloat16)
     transform: Any = zero.value_and_grad if variant == "zero_jax" else jax.value_and_grad
     tx = zero.optimizer(optax.chain(zero_jax.clip_by_global_norm(1.0), optax.adamw(1e-3)))
 
     def step(params: Any, opt_state: Any, tokens: jax.Array) -> tuple[Any, Any, jax.Array]:
-        loss, grads = transform(Llama(config).loss)(params, tokens)
+        with annotations(mesh) if variant == "annotated" else contextlib.nullcontext():
+            loss, grads = transform(model.loss)(params, tokens)
         updates, opt_state = tx.update(grads, opt_state, params)
         return optax.apply_updates(params, updates), opt_state, loss
 

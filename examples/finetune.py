@@ -6,7 +6,6 @@ on the accelerators present, or else on 8 simulated CPU devices.
 
 import argparse
 import dataclasses
-import functools
 import hashlib
 import os
 import pathlib
@@ -19,6 +18,7 @@ import jax.numpy as jnp
 import llama
 import numpy as np
 import optax
+from arguments import whole_number
 from pretrained import Pretrained
 from tqdm import tqdm
 
@@ -216,7 +216,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         ("save-every", 50, 1, "steps between checkpoints"),
         ("seed", 0, 0, "for the adapters and the batches"),
     ]:
-        kind = functools.partial(_integer, least=least)
+        kind = whole_number(least)
         add(
             f"--{name}",
             type=kind,
@@ -240,12 +240,6 @@ def main(argv: Sequence[str] | None = None) -> None:
         finetune(args)
     except (ValueError, OSError) as error:
         parser.exit(2, f"{parser.prog}: error: {error}\n")
-
-
-def _integer(text: str, least: int) -> int:
-    if not text.isdecimal() or int(text) < least:
-        raise argparse.ArgumentTypeError(f"expected a whole number from {least} up, got {text!r}")
-    return int(text)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ import jax.numpy as jnp
 import model_state
 import numpy as np
 import optax
+from arguments import whole_number
 from gpt import GPT, Config
 from tqdm import tqdm
 
@@ -142,7 +143,7 @@ def parse(argv: Sequence[str] | None) -> tuple[corpus.Corpus, argparse.Namespace
         ("width", 128, 8, "model width, a multiple of 8"),
         ("seed", 0, 0, "for the weights, the batches and the sample"),
     ]:
-        kind = functools.partial(_integer, least=least)
+        kind = whole_number(least)
         parser.add_argument(
             f"--{name}", type=kind, default=default, help=f"{meaning}; default: {default}"
         )
@@ -199,14 +200,6 @@ def read_config(args: argparse.Namespace, asked: Sequence[str]) -> zero_jax.Deep
                 f'{key}. Drop the option, or make that value "auto".'
             )
     return setup
-
-
-def _integer(text: str, least: int) -> int:
-    if not text.isdecimal() or int(text) < least:
-        raise argparse.ArgumentTypeError(
-            f"expected a whole number of at least {least}, got {text!r}"
-        )
-    return int(text)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Every example in the docs, the docstrings and the notebook runs."""
 
 import doctest
+import inspect
 import json
 import pathlib
 import re
@@ -46,10 +47,11 @@ def test_readme():
 def test_docstrings():
     runner, finder = doctest.DocTestRunner(), doctest.DocTestFinder()
     names = preamble() | {"pallas_kernels": pallas_kernels}
-    for package in (zero_jax, pallas_kernels):
+    for package in (zero_jax, zero_jax.checkpoint, zero_jax.weights, pallas_kernels):
         for name in package.__all__:
-            for test in finder.find(getattr(package, name), name, globs=names):
-                runner.run(test)
+            if not inspect.ismodule(public := getattr(package, name)):
+                for test in finder.find(public, name, globs=names):
+                    runner.run(test)
     assert runner.tries > 15
     assert runner.failures == 0
 

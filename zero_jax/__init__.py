@@ -1,5 +1,6 @@
 """ZeRO for JAX: sharded training of unmodified Flax models with optax."""
 
+from zero_jax import checkpoint, weights
 from zero_jax._deepspeed import DeepSpeedSetup, from_deepspeed
 from zero_jax._hosts import host_mesh
 from zero_jax._layout import Specs
@@ -22,6 +23,7 @@ __all__ = [
     "Report",
     "Specs",
     "Zero",
+    "checkpoint",
     "clip_by_global_norm",
     "estimate",
     "from_deepspeed",
@@ -33,4 +35,5 @@ __all__ = [
     "report",
     "seed_masters",
     "skip_nonfinite",
+    "weights",
 ]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 _HEADER = re.compile(r"(ENTRY )?%(\S+) .*\{$")
-_INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(?:, (.*))?$")
+_INSTRUCTION = re.compile(r"\s+(ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(?:, (.*))?$")
 _ARRAY = re.compile(r"(\w+)\[([\d,]*)\]")
 _CALLEES = re.compile(r"\b(body|condition|calls|to_apply|\w+_computations?)=(\{[^}]*\}|%[\w.-]+)")
 _NAME = re.compile(r"%([\w.-]+)")
@@ -16,6 +16,7 @@ _IOTA = r"\[([\d,]+)\](?:T\(([\d,]+)\))?"
 
 
 class Instruction(NamedTuple):
+    is_root: bool
     name: str
     type: str
     opcode: str
@@ -61,11 +62,14 @@ class Instruction(NamedTuple):
         return list(map(_numbers, re.findall(r"\d+,\d+", text)))
 
 
+Computation = dict[str, Instruction]
+
+
 class Module:
     """A program's computations by name, each with its instructions by name."""
 
     def __init__(self, text: str):
-        self.computations: dict[str, dict[str, Instruction]] = {}
+        self.computations: dict[str, Computation] = {}
         self.entry = current = ""
         for line in text.splitlines():
             if header := _HEADER.match(line):
@@ -73,7 +77,8 @@ class Module:
                 self.computations[current] = {}
                 self.entry = current if header[1] else self.entry
             elif match := _INSTRUCTION.match(line):
-                self.computations[current][match[1]] = Instruction(*match.groups(""))
+                root, *fields = match.groups("")
+                self.computations[current][match[2]] = Instruction(bool(root), *fields)
         self.computes = functools.cache(self._computes)
 
     def _computes(self, instruction: Instruction) -> bool:
@@ -86,16 +91,49 @@ class Module:
             for inner in self.computations[callee].values()
         )
 
-    def trips(self, loop: Instruction) -> int | None:
+    def trips(self, loop: Instruction, caller: Computation) -> int | None:
         """How often a `while` runs, if that is fixed."""
         if known := re.search(r'known_trip_count":\{"n":"(\d+)', loop.attributes):
             return int(known[1])
-        # The TPU compiler drops that note. A scan counts from zero up to a constant.
-        condition = self.computations[dict(loop.callees)["condition"]]
-        *_, test = condition.values()
-        limits = [x.arguments for x in condition.values() if x.opcode == "constant"]
-        counts_up = test.opcode == "compare" and "direction=LT" in test.attributes
-        return int(limits[0]) if counts_up and len(limits) == 1 and limits[0].isdigit() else None
+        # The TPU compiler drops that note, so follow the counter: its limit, start and step.
+        condition, body = (self.computations[dict(loop.callees)[r]] for r in ("condition", "body"))
+        test = _root(condition)
+        if test.opcode != "compare" or "direction=LT" not in test.attributes:
+            return None
+        (counter, offset), (variable, limit) = (_sum(condition, x) for x in test.operands)
+        state, results = caller[loop.operands[0]], _root(body)
+        if counter is None or counter < 0 or {state.opcode, results.opcode} != {"tuple"}:
+            return None
+        (source, start), (same, step) = (
+            _sum(caller, state.operands[counter]),
+            _sum(body, results.operands[counter]),
+        )
+        if variable is not None or source is not None or same != counter or step <= 0:
+            return None
+        return max(-((start + offset - limit) // step), 0)
+
+
+def _root(computation: Computation) -> Instruction:
+    return next(x for x in computation.values() if x.is_root)
+
+
+def _sum(computation: Computation, name: str) -> tuple[int | None, int]:
+    """Reads a scalar as an element of the loop's state plus a constant.
+
+    The element is None for a plain constant, and -1 for anything that is not such a sum.
+    """
+    x = computation[name]
+    if x.opcode == "constant" and re.fullmatch(r"-?\d+", x.arguments):
+        return None, int(x.arguments)
+    if x.opcode in ("copy", "bitcast", "convert"):
+        return _sum(computation, x.operands[0])
+    if x.opcode == "add":
+        (a, m), (b, n) = (_sum(computation, operand) for operand in x.operands)
+        return (b if a is None else a if b is None else -1), m + n
+    index = re.search(r"index=(\d+)", x.attributes)
+    if index and computation[x.operands[0]].opcode == "parameter":
+        return int(index[1]), 0
+    return -1, 0
 
 
 def _bits(dtype: str) -> int:

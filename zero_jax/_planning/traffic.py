@@ -80,7 +80,7 @@ def _walk(
                 overlapped = sum(sent.values()) * hidden
                 yield Collective(kind, dtype, tuple(sent), runs, sent, overlapped, exact)
             continue
-        trips = module.trips(instruction) if instruction.opcode == "while" else 1
+        trips = module.trips(instruction, computation) if instruction.opcode == "while" else 1
         certain = exact and trips is not None and instruction.opcode != "conditional"
         for _, callee in instruction.callees:
             times = runs * (1 if trips is None else trips)
