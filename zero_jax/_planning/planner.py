@@ -80,9 +80,8 @@ def plan(
         )
     with targets.offline():
         hardware = _hardware(target, mesh_shape, memory)
-        job = _Job(
-            *_abstract((params, batch, tuple(args))), loss_fn, optimizer, dtype, grad_options
-        )
+        params, batch, args = _abstract((params, batch, tuple(args)))
+        job = _Job(params, batch, tuple(args), loss_fn, optimizer, dtype, grad_options)
         model, passes = job.model(), grad_options.get("microbatches", 1)
         options = [plans.completed(s, hardware.sizes) for s in _settings(settings, hardware)]
         candidates = [plans.by_formula(model, hardware, each, passes) for each in options]

@@ -42,7 +42,7 @@ class Report(Result):
         return sum(c.overlapped for c in self.collectives) / max(sum(self.traffic.values()), 1)
 
     def to_dict(self) -> dict[str, Any]:
-        result = dataclasses.asdict(self) | {"overlap": self.overlap}
+        result: dict[str, Any] = dataclasses.asdict(self) | {"overlap": self.overlap}
         result["memory"]["peak"] = self.memory.peak
         for fields, collective in zip(result["collectives"], self.collectives, strict=True):
             fields["bytes"] = collective.bytes
