@@ -32,6 +32,8 @@ def arrange_death(moment):
     """
     kind, n = moment
     if kind == "byte":  # Python does not see TensorStore's writes, but the kernel does.
+        for stream in (1, 2):  # pytest captures these in files, which must not be the ones.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
         signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         resource.setrlimit(resource.RLIMIT_FSIZE, (n, n))
@@ -118,6 +120,9 @@ class Kills:
             process.join()
             assert process.exitcode in (-signal.SIGKILL, -signal.SIGXFSZ)
         path = arguments[1]
+        if moment[0] == "byte":
+            unfinished = (file for file in path.rglob("*") if "checkpoint-tmp" in str(file))
+            assert moment[1] in [file.stat().st_size for file in unfinished if file.is_file()]
         state = restore(path, self.states[1])
         done = int(state[1].inner[0].count)
         assert_same_bits(state, self.states[done])

@@ -10,7 +10,7 @@ import optax
 import processes
 import pytest
 from flax import nnx
-from helpers import assert_close, assert_same_bits, normal, train_step
+from helpers import assert_close, assert_same_bits, mesh, normal, train_step
 from jax.sharding import AxisType
 from training import Run, arrays_of, batch, loss_fn, weights
 
@@ -21,7 +21,9 @@ from zero_jax._hosts import by_host
 BOTH = ("host", "device")
 STEPS = range(2)
 LAYOUTS = {
-    "stage 3, padded": lambda: Zero(3, host_mesh(), shard_axes=BOTH, pad=True),
+    "stage 3, padded, hpZ": lambda: Zero(
+        3, host_mesh(), shard_axes=BOTH, secondary_axes="device", pad=True
+    ),
     "stage 2, hybrid, explicit, offloaded": lambda: Zero(
         2,
         jax.make_mesh((2, 2), BOTH, (AxisType.Explicit,) * 2),
@@ -63,6 +65,17 @@ def train(zero, path):
     metrics = jax.device_get(zero_jax.metrics(state["opt_state"]))
     host = zero.unshard(state)
     return host, metrics, zero.unshard((resumed, run.train(state, [2], own_rows())))
+
+
+def quantized_gradient(mesh, rows):
+    formats = {"quantize_weights": "int8", "quantize_grads": "int8"}
+    zero = Zero(3, mesh, shard_axes=BOTH, secondary_axes="device", **formats)
+    params, x = zero.shard(normal(0, 64, 128)), zero.shard_batch(normal(1, 24, 64)[rows])
+    return zero.unshard(jax.jit(zero.value_and_grad(waves))(params, x))
+
+
+def waves(w, x):
+    return jnp.mean(jnp.sin(x @ w / 8 + 1))
 
 
 def place(zero):
@@ -125,7 +138,8 @@ def work(directory):
     return {
         "mesh": (mesh.axis_names, [[d.process_index for d in row] for row in mesh.devices]),
         **{name: train(zero(), directory / name) for name, zero in LAYOUTS.items()},
-        **place(LAYOUTS["stage 3, padded"]()),
+        **place(LAYOUTS["stage 3, padded, hpZ"]()),
+        "quantized": quantized_gradient(mesh, own_rows()),
         **split_batches(),
         **save_and_restore(directory),
     }
@@ -180,6 +194,14 @@ def test_a_checkpoint_of_two_processes_resumes_on_two_and_on_one(results, direct
     assert_same_bits(
         run.zero.unshard(checkpoint.restore(directory / layout, run.abstract())), saved
     )
+
+
+def test_zero_plus_plus_rounds_as_in_one_process(results):
+    expected = quantized_gradient(mesh(host=2, device=2), slice(None))
+    exact = jax.jit(jax.grad(waves))(normal(0, 64, 128), normal(1, 24, 64))
+    for result in results:
+        assert_close(result["quantized"], expected)
+        assert 1e-3 < np.linalg.norm(result["quantized"][1] - exact) / np.linalg.norm(exact) < 3e-2
 
 
 def test_a_checkpoint_of_one_process_opens_on_two(results):

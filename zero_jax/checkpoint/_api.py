@@ -28,11 +28,12 @@ def save(path: str | os.PathLike[str], tree: PyTree, *, overwrite: bool = False)
 
     Examples:
       >>> import tempfile
+      >>> from zero_jax import checkpoint
       >>> params = zero.shard({"w": jnp.arange(16.0)})
       >>> like = zero_jax.Zero(stage=1).shard(jax.eval_shape(lambda: params))
       >>> with tempfile.TemporaryDirectory() as path:
-      ...     zero_jax.checkpoint.save(path, params)
-      ...     restored = zero_jax.checkpoint.restore(path, like)
+      ...     checkpoint.save(path, params)
+      ...     restored = checkpoint.restore(path, like)
       >>> print(restored["w"][:4], restored["w"].is_fully_replicated)
       [0. 1. 2. 3.] True
     """
