@@ -155,6 +155,15 @@ def test_large_restored_arrays_can_be_donated(tmp_path):
     assert_same_bits([shard.data for shard in result.addressable_shards], [x + 1] * 8)
 
 
+def test_a_finished_save_holds_on_to_nothing(tmp_path):
+    """On the CPU, a view that was kept would make the next step copy what it is donated."""
+    x, step = Zero(3).shard(normal(0, 64, 8)), jax.jit(lambda x: x + 1, donate_argnums=0)
+    address = x.addressable_data(0).unsafe_buffer_pointer()
+    pending = checkpoint.save_async(tmp_path, x)
+    pending.result()
+    assert step(x).addressable_data(0).unsafe_buffer_pointer() == address
+
+
 def test_linen_train_state(tmp_path):
     model = nn.Dense(13, kernel_init=nn.with_partitioning(nn.initializers.normal(), (None, None)))
 

@@ -1,6 +1,8 @@
 """Two real processes give the numbers of one."""
 
+import contextlib
 import functools
+import sys
 from types import SimpleNamespace
 
 import jax
@@ -114,6 +116,12 @@ def split_batches():
     }
 
 
+def save_to_own_disk(disk, tree):
+    disk.mkdir()
+    with contextlib.chdir(disk):
+        checkpoint.save("/proc/self/cwd/run", tree)  # One path, and another place in each process.
+
+
 def save_and_restore(directory):
     rank, zero = jax.process_index(), Zero(3)
     large = zero.shard({"w": normal(3, 512, 512)})
@@ -128,7 +136,8 @@ def save_and_restore(directory):
         "from one": zero.unshard(checkpoint.restore(directory / "one", run.abstract())),
         "exists": refusal(lambda: checkpoint.save(directory / "large", large)),
         "differs": refusal(lambda: checkpoint.save(directory / "new", {"position": rank})),
-        "unshared": refusal(lambda: checkpoint.save(directory / f"disk{rank}/run", large)),
+        "two paths": refusal(lambda: checkpoint.save(directory / f"disk{rank}/run", large)),
+        "two disks": refusal(lambda: save_to_own_disk(directory / f"disk{rank}", large)),
         "damaged": refusal(lambda: checkpoint.restore(directory / "damaged", blank)),
     }
 
@@ -250,7 +259,13 @@ def test_the_batch_is_each_processs_rows_in_order(results):
         ("odd", ValueError, "'x' has 3 rows (shape (3, 24)), for this process's 2 devices"),
         ("exists", FileExistsError, "There is already a checkpoint"),
         ("differs", ValueError, "'position' is not the same in every process"),
-        ("unshared", ValueError, "The processes passed different paths"),
+        ("two paths", ValueError, "The processes passed different paths"),
+        pytest.param(
+            "two disks",
+            OSError,
+            "not on a file system that all processes share",
+            marks=pytest.mark.skipif(sys.platform != "linux", reason="needs /proc"),
+        ),
         ("damaged", ValueError, "_METADATA is missing"),
     ],
 )

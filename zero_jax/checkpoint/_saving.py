@@ -60,7 +60,10 @@ class PendingSave:
         self._thread.join()
         if PendingSave._unawaited is self:
             PendingSave._unawaited = None
-            self._error = shared(self._error)
+            try:
+                self._error = shared(self._error)
+            except Exception as lost:  # Another process has died.
+                self._error = self._error or lost
         if self._error is not None:
             raise self._error
 
