@@ -1,5 +1,7 @@
 """ZeRO for JAX: sharded training of unmodified Flax models with optax."""
 
+from zero_jax import checkpoint, weights
+from zero_jax._deepspeed import DeepSpeedSetup, from_deepspeed
 from zero_jax._hosts import host_mesh
 from zero_jax._layout import Specs
 from zero_jax._loss_scale import DynamicLossScale
@@ -12,6 +14,7 @@ from zero_jax._skip_nonfinite import skip_nonfinite
 from zero_jax._zero import Zero
 
 __all__ = [
+    "DeepSpeedSetup",
     "DynamicLossScale",
     "Estimate",
     "Metrics",
@@ -20,8 +23,10 @@ __all__ = [
     "Report",
     "Specs",
     "Zero",
+    "checkpoint",
     "clip_by_global_norm",
     "estimate",
+    "from_deepspeed",
     "host_mesh",
     "master_params",
     "master_weights",
@@ -30,4 +35,5 @@ __all__ = [
     "report",
     "seed_masters",
     "skip_nonfinite",
+    "weights",
 ]

@@ -1,0 +1,28 @@
+"""Whether a load or an export involves other processes."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from zero_jax._processes import together
+from zero_jax._trees import Leaf
+
+
+def spans_processes(leaves: Sequence[Leaf]) -> bool:
+    arrays = jax.tree.leaves([leaf.value for leaf in leaves])
+    if any(isinstance(x, jax.core.Tracer) for x in arrays):
+        raise TypeError("Weights are read and written by the host, so call this outside `jit`.")
+    return any(has_devices(x) and not x.sharding.is_fully_addressable for x in arrays)
+
+
+def has_devices(x: object) -> bool:
+    sharding = getattr(x, "sharding", None)
+    mesh = getattr(sharding, "mesh", None)
+    return sharding is not None and not isinstance(mesh, jax.sharding.AbstractMesh)
+
+
+def failing_together(leaves: Sequence[Leaf]) -> Callable[[], Any]:
+    """Returns a context that raises in every process that holds `leaves`, if it does in one."""
+    return together if spans_processes(leaves) else contextlib.nullcontext
