@@ -3,10 +3,11 @@ import pathlib
 
 import jax
 
-# Compiling takes nearly all of the suite's time. These settings change only LLVM's effort.
-os.environ["XLA_FLAGS"] = (
-    os.environ.get("XLA_FLAGS", "") + " --xla_cpu_parallel_codegen_split_count=1"
-)
+# Compiling takes nearly all of the suite's time. These settings change only how machine code is made.
+flags = [os.environ.get("XLA_FLAGS", ""), "--xla_cpu_parallel_codegen_split_count=1"]
+if jax.__version_info__ < (0, 11):  # Later versions have only the slower emitters.
+    flags.append("--xla_cpu_use_fusion_emitters=false")
+os.environ["XLA_FLAGS"] = " ".join(flags)
 jax.config.update("jax_disable_most_optimizations", True)
 
 # With no thread to spare, collectives on simulated devices can hang on jax 0.10.2.

@@ -17,6 +17,8 @@ from zero_jax._trees import Leaf, Path, PyTree, Role, is_inexact
 
 # With fewer elements a device than this, padding a leaf costs more than sharding it saves.
 _MIN_PADDED_SHARD = 8
+# A dimension of this size is no count of layers.
+_LONG = 256
 
 
 class Specs(NamedTuple):
@@ -101,7 +103,10 @@ class Layout:
             padding = math.prod(dataclasses.replace(self, dim=dim).padded_shape) / size
             # With three dimensions or more, the first is likely the layer axis of a scan.
             stacks_layers = dim == 0 and len(self.shape) > 2
-            return padding, stacks_layers, bool(self.model[dim]), -self.shape[dim]
+            # A GPU gathers only along the outermost dimension in memory. For any other, XLA keeps
+            # transposed copies of a whole stack and its state. So the first long one wins.
+            length = min(self.shape[dim], _LONG) if self.axes.on_gpu else self.shape[dim]
+            return padding, stacks_layers, bool(self.model[dim]), -length
 
         dims = range(len(self.shape)) if among is None else among
         usable = [

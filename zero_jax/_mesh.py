@@ -104,6 +104,10 @@ class Axes:
     def on_cpu(self) -> bool:
         return self.mesh.devices.flat[0].platform == "cpu"
 
+    @property
+    def on_gpu(self) -> bool:
+        return self.mesh.devices.flat[0].platform == "gpu"
+
     @functools.cached_property
     def auto_mesh(self) -> Mesh:
         if not self.explicit:

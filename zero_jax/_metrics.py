@@ -11,6 +11,7 @@ from flax import nnx
 from zero_jax._master_weights import current_master, needs_master
 from zero_jax._mesh import is_on_host, retyped, to_device, to_host
 from zero_jax._padding import is_padded, pad_to, trim_to, unpad
+from zero_jax._processes import put
 from zero_jax._state import (
     ClipByGlobalNormState,
     MasterWeightsState,
@@ -151,7 +152,7 @@ def seed_masters(opt_state: PyTree, weights: PyTree) -> PyTree:
         new = pad_to(unpad(jax.tree.map(to_device, new)), old.shape)
         if not isinstance(old.value, jax.core.Tracer):
             sharding = old.value.sharding
-            new = jax.device_put(new, sharding.with_memory_kind("device"))
+            new = put(new, sharding.with_memory_kind("device"))
             return jax.device_put(new.astype(jnp.float32, copy=True), sharding)
         # A tracer hides its sharding, but the compiler passes it on to whatever reads it.
         new = retyped(new.astype(jnp.float32), jax.typeof(old.value).sharding.spec)

@@ -48,18 +48,53 @@ def test_activations_that_do_not_fit():
     assert candidate.peak > found.memory
 
 
-@pytest.mark.parametrize("chip", ["v5e", "h100"])
-def test_overlap_is_read_from_the_schedule(chip):
-    zero = Zero(3, targets.mesh(chip))
-    step, args = zero.value_and_grad(loss), (zero.shard(STACKS), zero.shard_batch(rows(8192)))
-    on, off = (
-        report(zero, step, *args, compiler_options=dict.fromkeys(FLAGS[chip], value)).overlap
-        for value in (True, False)
-    )
-    assert on > off + 0.1
-
-
-FLAGS = {
-    "v5e": ["xla_tpu_enable_async_collective_fusion"],
-    "h100": ["xla_gpu_enable_latency_hiding_scheduler"],
+SPARSE_CORES = {
+    "xla_tpu_enable_sparse_core_collective_offload_all_gather": True,
+    "xla_tpu_enable_sparse_core_collective_offload_reduce_scatter": True,
 }
+# Those in docs/planning.md.
+FLAGS = {
+    "v4": {"xla_enable_async_all_gather": True},
+    "v5e": {},
+    "v5p": SPARSE_CORES,
+    "v6e": SPARSE_CORES,
+    "h100": {
+        "xla_gpu_pipeline_all_gather": "COLLECTIVE_PIPELINING_MODE_ON",
+        "xla_gpu_enable_while_loop_double_buffering": True,
+    },
+}
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="not compiled: the flags are 0.12's")
+@pytest.mark.parametrize("chip", FLAGS)
+def test_flags_for_overlap(chip):
+    @jax.checkpoint
+    def layer(x, matrices):
+        for w in matrices:
+            x = jnp.tanh(x @ w)
+        return x, None
+
+    zero = Zero(3, targets.mesh(chip), reduce_dtype=jnp.bfloat16)
+    step = zero.value_and_grad(lambda p, x: jax.lax.scan(layer, x, p)[0].astype(float).mean())
+    params = zero.shard([jax.ShapeDtypeStruct((4, 2048, 2048), jnp.bfloat16)] * 4)
+    args = params, zero.shard_batch(jax.ShapeDtypeStruct((8192, 2048), jnp.bfloat16))
+    usual = report(zero, step, *args).overlap
+    print(f"{chip}: {usual:.0%} by default")
+    if FLAGS[chip]:
+        flagged = report(zero, step, *args, compiler_options=FLAGS[chip]).overlap
+        print(f"{chip}: {flagged:.0%} with the flags")
+        assert flagged > usual + 0.1
+    else:
+        assert usual > 0.4
+
+
+def test_a_gpu_keeps_no_transposed_copy_of_a_stack():
+    shapes = [jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in [(32, 512, 2048), (32, 2048, 512)]]
+
+    def temporaries(**options):
+        zero = Zero(3, targets.mesh("h100"), reduce_dtype=jnp.bfloat16, **options)
+        x = zero.shard_batch(jax.ShapeDtypeStruct((8, 512), jnp.bfloat16))
+        return report(zero, zero.value_and_grad(loss), zero.shard(shapes), x).memory.temporaries
+
+    longest = temporaries(shard_dims=lambda path, shape: shape.index(2048))
+    assert temporaries() <= longest - 32 * 512 * 2048 * 2 / 8

@@ -20,7 +20,7 @@ from zero_jax._selection import select
 from zero_jax._trees import ArraysOf, Graphs, PyTree, Role, is_array
 from zero_jax._zero import Zero
 
-_OUT_OF_MEMORY = re.compile(r"Used ([\d.]+)([KMGT]) of [\d.]+[KMGT] hbm")
+_OUT_OF_MEMORY = re.compile(r"(Used |temporaries \()([\d.]+)([KMGT])")
 
 
 def plan(
@@ -192,11 +192,11 @@ def _compiled(
 def _refused(estimate: Candidate, message: str) -> Candidate:
     """A TPU's compiler returns no program that does not fit, but says how much it needed."""
     used = _OUT_OF_MEMORY.search(message)
-    if not used:
+    if not used or "hbm" not in message.lower():
         return dataclasses.replace(estimate, fits=False, note=message.partition("\n")[0][:300])
-    peak = round(float(used[1]) * 1024 ** (1 + "KMGT".index(used[2])))
+    needed = round(float(used[2]) * 1024 ** (1 + "KMGT".index(used[3])))
     parts = {name: estimate.parts[name] for name in ("params", "optimizer")}
-    parts["temporaries"] = peak - sum(parts.values())
+    parts["temporaries"] = needed - (sum(parts.values()) if used[1] == "Used " else 0)
     note = "The compiler ran out of memory, so the traffic is the formula's."
     return dataclasses.replace(estimate, parts=parts, fits=False, source="compiler", note=note)
 
