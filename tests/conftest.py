@@ -3,7 +3,7 @@ import pathlib
 
 import jax
 
-# Compiling takes nearly all of the suite's time. These settings change only how machine code is made.
+# Compiling takes nearly all of the suite's time. These settings change only code generation.
 flags = [os.environ.get("XLA_FLAGS", ""), "--xla_cpu_parallel_codegen_split_count=1"]
 if jax.__version_info__ < (0, 11):  # Later versions have only the slower emitters.
     flags.append("--xla_cpu_use_fusion_emitters=false")
