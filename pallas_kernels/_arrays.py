@@ -28,7 +28,8 @@ def quantize(
     comes back non-finite throughout. The result has no derivative.
 
     Args:
-      x: A floating-point array of any shape.
+      x: A floating-point array of any shape. One that is sharded over Explicit axes is gathered
+        first, so quantize shards within `shard_map`.
       format: `"int8"`, `"int4"` or `"fp8"` (e4m3fn).
       seed: A 32-bit integer makes the integer formats round up or down at random, without bias.
         By default they round to the nearest code.
@@ -45,6 +46,9 @@ def quantize(
       ((256, 512), 'bfloat16')
     """
     x = floating(x)
+    if any(jax.typeof(x).sharding.spec):  # Explicit types cannot follow the blocks.
+        sharding: Any = jax.typeof(x).sharding if isinstance(x, jax.core.Tracer) else x.sharding
+        x = jax.sharding.reshard(x, sharding.update(spec=jax.P()))
     return quantize_parts(x, Blocking(x.shape), format, seed, implementation, interpret)
 
 

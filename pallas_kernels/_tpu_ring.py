@@ -27,11 +27,32 @@ def gather(
 ) -> jax.Array:
     """Returns the dequantized blocks of the devices on `axes`, joined as `Blocking` says."""
     devices, (groups, _, columns) = lax.axis_size(axes), values.shape
-    values, scales = pad_columns(values), pad_columns(scales)
-    shape = [groups, BLOCK, values.shape[2]]
+    if columns % LANES == 0:
+        return _launch(values, scales, format, dtype, axes, joined_on, interpret)
+    # Padding each group to whole lanes could multiply the traffic, so they go side by side.
+    values, scales = (
+        pad_columns(lax.collapse(x.swapaxes(0, 1), 1)[None]) for x in (values, scales)
+    )
+    blocks = _launch(values, scales, format, dtype, axes, 0, interpret)
+    blocks = blocks[..., : groups * columns].reshape(devices, BLOCK, groups, columns)
+    if joined_on:
+        return lax.collapse(blocks.swapaxes(0, 2), 2)
+    return lax.collapse(blocks.swapaxes(1, 2), 0, 2)
+
+
+def _launch(
+    values: jax.Array,
+    scales: jax.Array,
+    format: Format,
+    dtype: np.dtype,
+    axes: tuple[str, ...],
+    joined_on: int,
+    interpret: Any,
+) -> jax.Array:
+    devices, shape = lax.axis_size(axes), [len(values), BLOCK, values.shape[2]]
     shape[2 if joined_on else 0] *= devices
     in_hbm = pl.BlockSpec(memory_space=pl.ANY)
-    blocks, _, _ = pl.pallas_call(
+    kernel = pl.pallas_call(
         functools.partial(_ring, format, axes, joined_on),
         # Each shard has a slot of its own, so a fast neighbour can overwrite nothing.
         out_shape=[
@@ -44,10 +65,10 @@ def gather(
         compiler_params=pltpu.CompilerParams(collective_id=_collective_id(axes)),
         interpret=_tpu.interpreter(interpret),
         name="ring_gather",
-    )(lax.axis_index(axes)[None], values, scales)
-    if columns % LANES:
-        blocks = blocks.reshape(len(blocks), BLOCK, -1, values.shape[2])[..., :columns]
-        blocks = blocks.reshape(len(blocks), BLOCK, -1)
+    )
+    # No collective shows in the compiled program, so this tells its readers where the bytes go.
+    with jax.named_scope(f"ring_over[{','.join(axes)}]"):
+        blocks, _, _ = kernel(lax.axis_index(axes)[None], values, scales)
     return blocks.astype(dtype)
 
 

@@ -48,7 +48,6 @@ def test_safetensors_with_a_deepspeed_config(plan, tmp_path):
     tensors = {"w": np.ones((512, 512), np.float16), "b": np.ones(512, np.float32)}
     save_file(tensors | {"positions": np.arange(99)}, tmp_path / "model.safetensors")
     config = {
-        "train_micro_batch_size_per_gpu": "auto",
         "gradient_accumulation_steps": 4,
         "bf16": {"enabled": "auto"},
         "optimizer": {"type": "Lion", "params": {"lr": "auto"}},

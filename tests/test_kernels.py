@@ -127,6 +127,13 @@ def test_empty_array(backend):
         assert round_trip(jnp.zeros(shape), "int4", **backend)[1].shape == shape
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_an_array_on_explicit_axes(wrap):
+    x = jnp.asarray(normal(0, 64, 64))
+    sharded = jax.device_put(x, jax.NamedSharding(mesh(explicit=True), P("data")))
+    assert_within_half_a_step(wrap(lambda x: dequantize(quantize(x, "int4")))(sharded), x, "int4")
+
+
 def test_float64_keeps_its_range():
     with jax.enable_x64():
         x = jnp.asarray(normal(0, 200).astype(np.float64) * 1e200)
@@ -229,7 +236,7 @@ def ring(mode):
 @pytest.mark.parametrize("mode", ["eager", "on_wait"])
 @pytest.mark.parametrize(
     ("devices", "shape", "axis", "format"),
-    [(2, (128, 1152), 1, "fp8"), (4, (128, 40), 1, "int4"), (8, (1001,), 0, "int8")],
+    [(2, (128, 1152), 1, "fp8"), (4, (256, 40), 1, "int4"), (8, (16500,), 0, "int8")],
 )
 def test_ring(devices, shape, axis, format, mode, capfd):
     shards = shards_of(devices, shape)

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from helpers import device_bytes, train_step
+from helpers import device_bytes, mesh, train_step
 
 import zero_jax
 from zero_jax import Zero, estimate, plan
@@ -100,7 +100,7 @@ def test_a_module_with_frozen_weights_and_a_model_axis():
     (candidate,) = found.candidates
     assert candidate.parts["optimizer"] == pytest.approx(2 * 2 * 64 * 8 * 4 / 4, rel=0.05)
     zero = eval(candidate.code, {"zero_jax": zero_jax, "jax": jax, "columns": columns})
-    assert zero == Zero(3, jax.make_mesh((4, 2), ("data", "model")), model_specs=columns)
+    assert zero == Zero(3, mesh(data=4, model=2), model_specs=columns)
     assert json.loads(found.to_json())["recommended"]["options"]["model_specs"] == "columns"
 
 
@@ -125,6 +125,39 @@ def test_without_the_compiler_it_gives_the_formula(no_compilers, target, extra, 
     assert f"<pre>zero = {code[:21]}" in found._repr_html_()
     pytest.importorskip("matplotlib").use("agg")
     assert len(found.plot().get_yticklabels()) == len(found.candidates)
+
+
+@pytest.mark.parametrize("target", [None, "v5e-8"])
+def test_frozen_leaves_have_no_state_under_any_active_mesh(no_compilers, target):
+    params = {"base": shaped(1024, 1024), "lora": shaped(1024, 64)}
+    with jax.set_mesh(mesh(explicit=True, x=2, y=4)):
+        (found,) = plan(
+            params,
+            lambda p, x: product(p["lora"], x @ p["base"]),
+            optax.adam(1.0),
+            target,
+            batch=shaped(8, 1024),
+            settings=[{"stage": 1}],
+            wrt="lora",
+        ).candidates
+    assert found.parts["optimizer"] == pytest.approx(12 * 1024 * 64 / 8, rel=0.01)
+    assert found.traffic["data"] == pytest.approx(6 * 1024 * 64 * 7 / 8, rel=0.01)
+
+
+def test_the_formula_follows_each_leafs_layout(no_compilers):
+    settings = [{}, {"pad": True}, {"pad": True, "min_size": 10**7}]
+    settings += [{"pad": True, "model_specs": lambda path, shape: jax.P("model")}]
+    found = plan(
+        shaped(1002, 1001),
+        product,
+        optax.adam(1.0),
+        "v5e-8",
+        batch=shaped(4, 1002),
+        settings=[{"stage": 3, **setting} for setting in settings],
+        mesh_shape={"data": 4, "model": 2},
+    )
+    shares = [2 * 1002 * 1001 / candidate.parts["params"] for candidate in found.candidates]
+    assert shares == pytest.approx([1, 4, 1, 8], rel=1e-4)
 
 
 def test_when_nothing_fits(no_compilers):
@@ -172,12 +205,14 @@ def test_target_names(name, sizes):
         ({"settings": [{"stage": 3, "ofload": "all"}]}, "list of dicts"),
         ({"settings": [{"stage": 3, "replica_axes": "host"}]}, "pass mesh_shape"),
         ({"settings": [{"stage": 1, "offload": "all"}]}, "Use stage=3"),
+        ({"target": "v5e-8", "settings": [{"stage": 1, "pad": True}]}, "drop pad"),
+        ({"target": "v5e-8", "settings": [{"stage": 3, "kernels": "gpu"}]}, "Hopper"),
         ({"mesh_shape": {"data": 3}}, "has 3 devices, and 8xcpu has 8"),
         ({"memory": "80GB"}, "memory must be a number"),
         ({"offload": "all"}, "Options of Zero go in settings"),
         ({"batch": shaped(3, 8)}, "The batch does not divide"),
     ],
 )
-def test_bad_input(options, message):
+def test_bad_input(no_compilers, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         plan(shaped(8, 8), product, optax.sgd(1.0), **{"batch": shaped(8, 8)} | options)

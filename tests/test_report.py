@@ -138,6 +138,7 @@ def test_nnx_step_with_offload():
     found = report(zero, step, model, optimizer, zero.shard_batch(X), strict=True)
     assert {x.why_whole for x in found.leaves if x.role == "param"} == {"stage 2"}
     assert sum(x.bytes for x in found.leaves if x.offloaded) == 2 * (32 * 8 + 8) * 4 / 8
+    assert found.memory.host == 2 * (32 * 8 + 8) * 4 / 8
     assert optimizer.step[...] == 0
 
 
@@ -150,6 +151,14 @@ def test_a_loop_of_unknown_length_is_flagged():
     found = report(zero, zero.apply(decode), zero.shard({"stack": normal(0, 3, 32, 32)}), X)
     assert [(c.count, c.exact) for c in found.collectives if c.kind == "all-gather"] == [(3, False)]
     assert "3?" in str(found)
+
+
+def test_a_key_may_come_before_the_params_and_a_transfer_may_be_tiny():
+    zero, key = Zero(3), jax.random.key(0)
+    params, x = zero.shard({"stack": normal(0, 2, 32, 32)}), zero.shard_batch(X[:, 0])
+    found = report(zero, lambda key, params, x: x[-1], key, params, x)
+    assert [leaf.role for leaf in found.leaves] == ["other", "param", "other"]
+    assert "use zero.value_and_grad" in str(found)
 
 
 def test_the_arguments_in_the_wrong_order():

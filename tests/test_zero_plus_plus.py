@@ -123,6 +123,18 @@ class TestQuantizedWeights:
         actual, _ = gradient(two_levels(**ALL), as_matrix, vector)
         assert_close(actual, jax.value_and_grad(as_matrix)(vector, X))
 
+    def test_other_collections_are_not_rounded(self):
+        def attend(variables, x):
+            scores = x @ variables["params"] + x @ variables["tables"]["rotary"]
+            return scores + variables["tables"]["mask"], variables["tables"]
+
+        mask = np.where(np.tri(D), 0, -np.inf).astype(np.float32)
+        variables = {"params": np.zeros((D, D), np.float32)}
+        variables["tables"] = {"mask": mask, "rotary": PARAMS["w"]}
+        zero, x = two_levels(**ALL), np.eye(D, dtype=np.float32)
+        actual = jax.jit(zero.apply(attend))(zero.shard(variables), zero.shard_batch(x))
+        assert_same_bits(actual, attend(variables, x))
+
     def test_masters_stay_exact(self):
         zero = two_levels(quantize_weights="int4")
         tx, params = zero.optimizer(optax.sgd(1.0)), zero.shard(PARAMS, jnp.bfloat16)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from zero_jax._deepspeed import Settings, read_settings
+from zero_jax._deepspeed.files import load
 from zero_jax._planning import formula, plans, targets
 from zero_jax.weights._headers import read_headers
 
@@ -62,8 +63,8 @@ def _plan(args: argparse.Namespace) -> plans.Plan:
 
     def candidate(setting: plans.Options) -> plans.Candidate:
         whole = sum(size for size in sizes if size < setting.get("min_size", 0))
-        options = plans.completed({**setting, **shared}, target.sizes)
-        return plans.by_formula(model._replace(whole=whole), target, options, passes)
+        found = plans.by_formula(model._replace(whole=whole), target, {**setting, **shared}, passes)
+        return dataclasses.replace(found, name=found.name.partition(", reduce_dtype")[0])
 
     candidates = list(map(candidate, plans.usual_settings(target.sizes)))
     if own:
@@ -73,7 +74,7 @@ def _plan(args: argparse.Namespace) -> plans.Plan:
         f"By formula, for {dtype} weights, {reduce_dtype or 'float32'} gradients and {moments} "
         "float32 moments. Activations come on top: zero_jax.plan compiles your step to find them."
     )
-    return plans.Plan(target.name, target.sizes, target.memory, sum(sizes), candidates, note)
+    return plans.of(target, sum(sizes), candidates, note)
 
 
 def _target(args: argparse.Namespace) -> targets.Target:
@@ -120,7 +121,10 @@ def _read_config(args: argparse.Namespace, devices: int) -> Settings:
     dtype = args.dtype or "bfloat16"
     keywords = {"bf16": dtype == "bfloat16", "fp16": dtype == "float16"}
     schedule = {"lr": 1e-3, "warmup_max_lr": 1e-3, "total_num_steps": 10**9}
-    config = read_settings(args.deepspeed, devices, keywords | schedule)
+    values = load(args.deepspeed)
+    if not {"train_batch_size", "train_micro_batch_size_per_gpu"} & set(values):
+        values["train_micro_batch_size_per_gpu"] = 1
+    config = read_settings(values, devices, keywords | schedule)
     for flag, given, actual in [
         ("--dtype", args.dtype, config.precision.param_dtype),
         ("--reduce-dtype", args.reduce_dtype, config.precision.reduce_dtype),
@@ -142,7 +146,7 @@ def _setting_of(config: Settings, target: targets.Target) -> tuple[targets.Targe
     if list(groups.values()) == list(target.sizes.values()):
         axes = dict(zip(groups, target.sizes, strict=True))
     elif len(groups) > 1:
-        target = dataclasses.replace(target, sizes=groups)
+        target = target.with_sizes(groups)
     return target, setting | {f"{role}_axes": axes[role] for role in groups if role != "data"}
 
 

@@ -61,12 +61,14 @@ class Execution:
             types.append(type_of(leaf, (shapes or {}).get(i)))
         program = call.trace(fn, axes, types)
 
+        # Another collection may hold a mask, a table or a cache, which must not be rounded.
+        links = [link if leaf.role is Role.PARAM else link.unquantized() for leaf in weights]
         storages = [
             Storage(
                 layout.unpadded() if program.typed else layout,
                 types[i].dtype,
                 whole=partitioner.stored(weights[i]).dim is None,
-                link=link.for_leaf(layout.shape, types[i].dtype),
+                link=links[i].for_leaf(layout.shape, types[i].dtype),
                 names=(weights[i].name,),
             )
             for i, layout in enumerate(layouts)

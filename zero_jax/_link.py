@@ -32,6 +32,9 @@ class Link:
         """Leaves a vector, or what is not a wide float, exact however the model reshapes it."""
         if is_matrix(shape) and jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 1:
             return self
+        return self.unquantized()
+
+    def unquantized(self) -> "Link":
         return dataclasses.replace(self, weights=None, grads=None)
 
     def weight_format(self, layout: Layout) -> str | None:

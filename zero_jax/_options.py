@@ -162,10 +162,22 @@ def check_link(link: Link, axes: Axes) -> None:
             f"kernels={link.kernels!r} chooses how to quantize, and nothing is quantized. Set "
             "quantize_weights or quantize_grads, or drop kernels."
         )
+    if link.kernels == "tpu_ring" and _crosses_slices(
+        axes, axes.fast if link.secondary else axes.shard
+    ):
+        raise ValueError(
+            'kernels="tpu_ring" cannot reach another TPU slice. Set secondary_axes to the axes '
+            'within a slice, or use "tpu".'
+        )
     if link.kernels == "tpu_ring" and not link.weights:
         raise ValueError(
             'kernels="tpu_ring" gathers quantized weights. Set quantize_weights, or use "tpu".'
         )
+
+
+def _crosses_slices(axes: Axes, names: Names) -> bool:
+    ring = tuple(slice(None if name in names else 1) for name in axes.mesh.axis_names)
+    return len({getattr(d, "slice_index", 0) for d in axes.mesh.devices[ring].flat}) > 1
 
 
 def _is_integer(value: Any) -> bool:

@@ -98,3 +98,13 @@ def test_a_gpu_keeps_no_transposed_copy_of_a_stack():
 
     longest = temporaries(shard_dims=lambda path, shape: shape.index(2048))
     assert temporaries() <= longest - 32 * 512 * 2048 * 2 / 8
+
+
+def test_the_rings_traffic_is_reported_and_unpadded_on_256_chips():
+    mesh = targets.need("v5e-256").mesh()
+    zero = Zero(3, mesh, quantize_weights="int8", kernels="tpu_ring")
+    w = zero.shard(jax.ShapeDtypeStruct((WIDTH, 256 * 43), jnp.bfloat16))
+    found = report(zero, zero.apply(lambda w, x: x @ w), w, zero.shard_batch(rows(256)))
+    assert {c.kind for c in found.collectives} == {"ring"}
+    # Its 8 groups of 43 columns travel as 384 columns.
+    assert found.traffic["data"] == 255 * 384 * (128 + 4)

@@ -169,7 +169,8 @@ class Reader:
         if any(storage.layout.dim is not None for storage in known):
             layout = layout.sharded().unpadded()
         layout = next((s.layout for s in known if s.layout.shape == x.shape), layout)
-        link = next((s.link for s in known if is_matrix(s.layout.shape)), known[0].link)
+        links = {s.link for s in known if is_matrix(s.layout.shape)}
+        link = links.pop() if len(links) == 1 else known[0].link.unquantized()
         whole = all(storage.whole for storage in known)
         link = link.for_leaf(x.shape, x.dtype)
         storage = Storage(layout, x.dtype, whole, link=link, names=names_in(sources))

@@ -64,13 +64,19 @@ class Estimate(Result):
 
 
 class Model(NamedTuple):
-    """Counts of weights, and the bytes that each takes as a param and in the optimizer."""
+    """Counts of weights, and the bytes that each takes as a param and in the optimizer.
+
+    `whole` counts those that ZeRO does not shard, and `undivided` those of which it shards only the
+    state. `tensor_parallel` is the factor by which that leaves a device with fewer.
+    """
 
     weights: float
     trainable: float
     param_bytes: float
     state_bytes: float
     whole: float = 0
+    undivided: float = 0
+    tensor_parallel: float = 1
 
     @classmethod
     def with_adam(cls, weights: float, dtype: DTypeLike, moments: float = 2) -> "Model":
@@ -146,8 +152,8 @@ def estimate(
         "quantize_grads": quantize_grads,
         "offload": offload,
     }
-    result = on_mesh(model, sizes | {"model": tensor_parallel}, options, microbatches)
-    traffic = {axis: n for axis, n in result.traffic.items() if sizes.get(axis, 1) > 1}
+    result = on_mesh(model._replace(tensor_parallel=tensor_parallel), sizes, options, microbatches)
+    traffic = {axis: n for axis, n in result.traffic.items() if sizes[axis] > 1}
     return dataclasses.replace(result, traffic=traffic)
 
 
@@ -169,14 +175,16 @@ def on_mesh(
     def over(kind: str, whole: float, names: Names) -> dict[str, float]:
         return routes.sent(kind, whole, {name: sizes[name] for name in names})
 
-    # Tensor parallelism leaves each device with a smaller model.
-    weights = model.weights * devices(shard + replica) / devices(tuple(sizes))
+    weights = model.weights / model.tensor_parallel
     trained, divided = weights * model.trainable / model.weights, 1 - model.whole / model.weights
 
     def share(least_stage: int) -> float:
         return 1 - divided + divided / devices(shard) if stage >= least_stage else 1
 
     params, state = weights * model.param_bytes * share(3), trained * model.state_bytes * share(1)
+    params += (
+        weights * model.param_bytes * (1 - 1 / devices(shard)) * (model.undivided / model.weights)
+    )
     gathered = weights * divided * _QUANTIZED_BYTES.get(link.weights or "", model.param_bytes)
     passes = count(microbatches, "microbatches")
     sums, summed = passes if stage >= 2 else 1, trained * divided if stage else 0

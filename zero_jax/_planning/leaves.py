@@ -11,7 +11,7 @@ import numpy as np
 from zero_jax._layout import Partitioner
 from zero_jax._mesh import as_names
 from zero_jax._padding import is_padded
-from zero_jax._trees import ArraysOf, Graphs, Leaf, PyTree, Role
+from zero_jax._trees import ArraysOf, Graphs, Leaf, PyTree, Role, is_inexact
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +37,10 @@ class LeafReport:
     bytes: int
     offloaded: bool
     why_whole: str | None
+
+
+def may_be_params(tree: PyTree) -> bool:
+    return any(is_inexact(x.value) and x.shape for x in ArraysOf(Graphs(tree).pure).leaves)
 
 
 def describe(
@@ -77,7 +81,7 @@ def _why_whole(partitioner: Partitioner, leaf: Leaf, role: str) -> str:
         return f"stage {partitioner.stage}"
     if math.prod(leaf.shape) < partitioner.min_size:
         return f"below min_size={partitioner.min_size}"
-    if role == "optimizer" and not np.issubdtype(leaf.value.dtype, np.floating):
+    if role == "optimizer" and not is_inexact(leaf.value):
         return "a counter"
     state = partitioner.state(leaf)
     if state.dim is None:

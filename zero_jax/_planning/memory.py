@@ -25,14 +25,16 @@ class Memory:
     host: int
 
     @classmethod
-    def of(cls, compiled: jax.stages.Compiled) -> "Memory":
+    def of(cls, compiled: jax.stages.Compiled, offloaded: int) -> "Memory":
         stats: Any = compiled.memory_analysis()
+        # The CPU's compiler counts host memory among the device's.
+        counted_twice = 0 if stats.host_argument_size_in_bytes else offloaded
         return cls(
-            stats.argument_size_in_bytes,
+            stats.argument_size_in_bytes - counted_twice,
             stats.output_size_in_bytes - stats.alias_size_in_bytes,
             stats.temp_size_in_bytes,
             stats.generated_code_size_in_bytes,
-            stats.host_argument_size_in_bytes,
+            stats.host_argument_size_in_bytes + counted_twice,
         )
 
     @property

@@ -7,17 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 import optax
-from flax import nnx
 
-from zero_jax._master_weights import master_weights
-from zero_jax._padding import is_padded
+import pallas_kernels
 from zero_jax._planning import formula, plans, targets
+from zero_jax._planning.jobs import Job
 from zero_jax._planning.plans import Candidate, Options, Plan
 from zero_jax._planning.reports import report
-from zero_jax._selection import select
-from zero_jax._trees import ArraysOf, Graphs, PyTree, Role, is_array
+from zero_jax._trees import PyTree
 from zero_jax._zero import Zero
 
 _OUT_OF_MEMORY = re.compile(r"(Used |temporaries \()([\d.]+)([KMGT])")
@@ -61,6 +58,7 @@ def plan(
       memory: The bytes on each device, in place of the target's.
       compiler_options: Flags for XLA, as for `jax.jit`.
       **grad_options: `microbatches`, `has_aux`, `weight` or `wrt`, for `zero.value_and_grad`.
+        What `wrt` leaves out is frozen, and has no optimizer state.
 
     Examples:
       >>> found = zero_jax.plan(
@@ -78,93 +76,41 @@ def plan(
             f"plan got an unexpected argument {name!r}. Options of Zero go in settings, as in "
             f"settings=[{{'stage': 3, {name!r}: ...}}]."
         )
-    with targets.offline():
+    with targets.offline(), jax.set_mesh(None):
         hardware = _hardware(target, mesh_shape, memory)
-        params, batch, args = _abstract((params, batch, tuple(args)))
-        job = _Job(params, batch, tuple(args), loss_fn, optimizer, dtype, grad_options)
-        model, passes = job.model(), grad_options.get("microbatches", 1)
-        options = [plans.completed(s, hardware.sizes) for s in _settings(settings, hardware)]
-        candidates = [plans.by_formula(model, hardware, each, passes) for each in options]
-        if extra := hardware.missing_compiler:
+        job = Job.of(params, batch, args, loss_fn, optimizer, dtype, grad_options)
+        settings, extra = _settings(settings, hardware), hardware.missing_compiler
+        mesh = hardware.stand_in() if extra else hardware.mesh()
+        zeros = [_zero(setting, mesh, hardware) for setting in settings]
+        models, passes = list(map(job.model, zeros)), grad_options.get("microbatches", 1)
+        candidates = [
+            plans.by_formula(model, hardware, setting, passes)
+            for model, setting in zip(models, settings, strict=True)
+        ]
+        if extra:
             note = (
                 "These figures are the formula's, which leaves out activations, because the "
                 f"compiler for {hardware.name} is not installed. Install zero_jax's `{extra}` "
                 "extra to compile the step."
             )
         else:
-            mesh = hardware.mesh()
-            zeros = [Zero(mesh=mesh, **each) for each in options]  # Checked before any compiles.
             candidates = [
                 _compiled(job, zero, candidate, hardware.memory, compiler_options)
                 for zero, candidate in zip(zeros, candidates, strict=True)
             ]
             note = f"Compiled for {hardware.name} with jax {jax.__version__}, and not run."
-    return Plan(
-        hardware.name, hardware.sizes, hardware.memory, int(model.weights), candidates, note
-    )
+    return plans.of(hardware, models[0].weights, candidates, note)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Job:
-    """A training step, apart from how it is sharded."""
-
-    params: PyTree
-    batch: PyTree
-    args: tuple[Any, ...]
-    loss_fn: Callable[..., Any]
-    optimizer: optax.GradientTransformation
-    dtype: Any
-    grad_options: Mapping[str, Any]
-
-    def trained(self, params: PyTree) -> PyTree:
-        """What the optimizer is given: for a module, only what is differentiated."""
-        if not isinstance(params, nnx.Module):
-            return params
-        leaves = ArraysOf(Graphs(params).pure).leaves
-        paths = {leaves[i].path for i in select(params, leaves, self.grad_options.get("wrt"))}
-        return nnx.state(params, lambda path, _: path in paths)
-
-    def model(self) -> formula.Model:
-        one = jax.sharding.Mesh(np.array(jax.local_devices()[:1]), ("data",))
-        params = Zero(0, one).shard(self.params, self.dtype)
-        leaves = [x for x in ArraysOf(Graphs(params).pure).leaves if x.role is not Role.BUFFER]
-        weights, trained = _size([leaf.value for leaf in leaves]), self.trained(params)
-        if not weights:
-            raise ValueError(
-                "params holds no weights. Pass what jax.eval_shape(model.init) returns."
-            )
-        state = jax.eval_shape(master_weights(self.optimizer).init, trained)
-        param_bytes, trainable = (
-            _size([leaf.value for leaf in leaves], in_bytes=True),
-            _size(trained),
-        )
-        state_bytes = _size(state, in_bytes=True) / trainable
-        return formula.Model(weights, trainable, param_bytes / weights, state_bytes)
-
-    def step(self, zero: Zero) -> tuple[Any, tuple[Any, ...]]:
-        """Returns the step, and its abstract arguments on the mesh."""
-        tx = zero.optimizer(self.optimizer)
-        grad_fn = zero.value_and_grad(self.loss_fn, **self.grad_options)
-
-        def step(params: PyTree, opt_state: PyTree, batch: PyTree, *args: Any) -> tuple[Any, ...]:
-            value, grads = grad_fn(params, batch, *args)
-            trained = self.trained(params)
-            updates, opt_state = tx.update(grads, opt_state, trained)
-            if not isinstance(params, nnx.Module):
-                return optax.apply_updates(params, updates), opt_state, value
-            nnx.update(params, optax.apply_updates(trained, updates))
-            return params, opt_state, value
-
-        params = zero.shard(self.params, self.dtype)
-        trained = self.trained(params)
-        _, opt_state = zero.shard((trained, jax.eval_shape(tx.init, trained)))
-        static = [i for i, x in enumerate(self.args, 3) if isinstance(x, bool | str | int)]
-        jitted = jax.jit(step, donate_argnums=(0, 1), static_argnums=static)
-        return jitted, (params, opt_state, zero.shard_batch(self.batch), *self.args)
+def _zero(setting: Options, mesh: jax.sharding.Mesh, target: targets.Target) -> Zero:
+    options = plans.completed(setting, target.sizes)
+    if target.missing_compiler and "kernels" in options:  # The mesh's devices are not the target's.
+        pallas_kernels.check_implementation(options.pop("kernels"), target)
+    return Zero(mesh=mesh, **options)
 
 
 def _compiled(
-    job: _Job, zero: Zero, estimate: Candidate, memory: int | None, options: dict[str, Any] | None
+    job: Job, zero: Zero, estimate: Candidate, memory: int | None, options: dict[str, Any] | None
 ) -> Candidate:
     """Replaces a candidate's figures by the compiler's, unless its arguments alone do not fit."""
     held = estimate.parts["params"] + estimate.parts["optimizer"]
@@ -212,7 +158,7 @@ def _hardware(
                 f"mesh_shape={dict(mesh_shape)} has {math.prod(sizes.values())} devices, and "
                 f"{target.name} has {target.count}. Make their product match."
             )
-        target = dataclasses.replace(target, sizes=sizes)
+        target = target.with_sizes(sizes)
     if memory is not None:
         target = dataclasses.replace(target, memory=int(formula.amount(memory, "memory", least=1)))
     return target
@@ -229,19 +175,3 @@ def _settings(settings: Sequence[Options] | None, target: targets.Target) -> Seq
                 f"than the mesh, such as [{{'stage': 3, 'pad': True}}]. Got {setting!r}."
             )
     return settings
-
-
-def _abstract(tree: PyTree) -> PyTree:
-    """Keeps only shapes and dtypes, so that nothing is moved and no other mesh shows through."""
-
-    def shape_of(x: Any) -> Any:
-        if not is_array(x):
-            return x
-        dtype = jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True)
-        return jax.ShapeDtypeStruct(x.shape, dtype)
-
-    return jax.tree.map(shape_of, tree, is_leaf=is_padded)
-
-
-def _size(tree: PyTree, in_bytes: bool = False) -> int:
-    return sum(x.size * (x.dtype.itemsize if in_bytes else 1) for x in jax.tree.leaves(tree))

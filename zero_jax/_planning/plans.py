@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from zero_jax._mesh import as_names
 from zero_jax._planning import formula
 from zero_jax._planning.display import Result, Table, size
-from zero_jax._planning.targets import Target
+from zero_jax._planning.targets import GPUS, Target
 
 Options = Mapping[str, Any]
 _HOST_MESH = ("host", "device")
@@ -20,6 +20,7 @@ class Candidate:
     """One setting on the target. Sizes are bytes on each device.
 
     Attributes:
+      name: The setting in a few words.
       options: The keyword arguments for `Zero`, but for the mesh.
       code: The same as a `Zero` to paste.
       parts: What the peak is made of.
@@ -30,6 +31,7 @@ class Candidate:
       note: Anything else to know about these figures.
     """
 
+    name: str
     options: dict[str, Any]
     code: str
     parts: dict[str, int]
@@ -42,12 +44,6 @@ class Candidate:
     @property
     def peak(self) -> int:
         return sum(self.parts.values())
-
-    @property
-    def name(self) -> str:
-        """The options that tell it from other candidates."""
-        rest = {k: v for k, v in self.options.items() if k not in ("stage", "shard_axes")}
-        return ", ".join([f"stage {self.options['stage']}", *_keywords(rest)])
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -75,12 +71,12 @@ class Plan(Result):
     def recommended(self) -> Candidate | None:
         """The candidate with the least traffic that fits, or None.
 
-        Traffic between hosts counts first, and offloaded bytes count as sent and fetched. Within
+        Of several axes the slowest counts first. Offloaded bytes count as sent and fetched. Within
         1%, the earlier candidate wins.
         """
-        fitting = [c for c in self.candidates if c.fits]
+        fitting, slowest = [c for c in self.candidates if c.fits], next(iter(self.mesh))
         for cost in (
-            lambda c: c.traffic.get("host", 0),
+            lambda c: c.traffic[slowest] * (len(self.mesh) > 1),
             lambda c: sum(c.traffic.values()) + 2 * c.host,
         ):
             least = min(map(cost, fitting), default=0)
@@ -90,7 +86,7 @@ class Plan(Result):
     def to_dict(self) -> dict[str, Any]:
         def plain(c: Candidate) -> dict[str, Any]:
             options = {name: _plain(name, value) for name, value in c.options.items()}
-            return vars(c) | {"options": options, "name": c.name, "peak": c.peak}
+            return vars(c) | {"options": options, "peak": c.peak}
 
         best = self.recommended
         return vars(self) | {
@@ -165,20 +161,37 @@ def completed(setting: Options, sizes: Mapping[str, int]) -> dict[str, Any]:
 
 
 def by_formula(
-    model: formula.Model, target: Target, options: dict[str, Any], microbatches: int
+    model: formula.Model, target: Target, setting: Options, microbatches: int
 ) -> Candidate:
+    options = completed(setting, target.sizes)
     found = formula.on_mesh(model, target.sizes, options, microbatches)
-    fits = None if target.memory is None else found.total <= target.memory
-    code = _code(options, target.sizes)
-    return Candidate(options, code, found._parts, found.host, found.traffic, fits, "formula")
+    rest = _keywords({name: value for name, value in setting.items() if name != "stage"})
+    return Candidate(
+        ", ".join([f"stage {setting['stage']}", *rest]),
+        options,
+        _code(options, target),
+        found._parts,
+        found.host,
+        found.traffic,
+        None if target.memory is None else found.total <= target.memory,
+        "formula",
+    )
 
 
-def _code(options: Options, sizes: Mapping[str, int]) -> str:
-    arguments = _keywords(options)
-    if tuple(sizes) == _HOST_MESH:
+def of(target: Target, n_params: float, candidates: list[Candidate], note: str) -> Plan:
+    if target.chip in GPUS:
+        note += " JAX takes 75% of a GPU's memory unless XLA_PYTHON_CLIENT_MEM_FRACTION says more."
+    return Plan(target.name, target.sizes, target.memory, int(n_params), candidates, note)
+
+
+def _code(options: Options, target: Target) -> str:
+    arguments, sizes = _keywords(options), target.sizes
+    if tuple(sizes) == _HOST_MESH and not target.reshaped:
         arguments.insert(1, "mesh=zero_jax.host_mesh()")
     elif tuple(sizes) != ("data",):
-        arguments.insert(1, f"mesh=jax.make_mesh({tuple(sizes.values())}, {_quoted(tuple(sizes))})")
+        shape = f"{tuple(sizes.values())}, {_quoted(tuple(sizes))}"
+        types = f"(jax.sharding.AxisType.Auto,) * {len(sizes)}"
+        arguments.insert(1, f"mesh=jax.make_mesh({shape}, {types})")
     return f"zero_jax.Zero({', '.join(arguments)})"
 
 

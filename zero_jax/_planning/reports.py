@@ -126,7 +126,8 @@ def report(
     Args:
       zero: The `Zero` that the step uses.
       step: A function under `jax.jit` or `nnx.jit`. Any other is put under `jax.jit`.
-      *args: Its arguments, the params or what holds them first. They may be abstract.
+      *args: Its arguments, which may be abstract. The first with floating-point arrays is taken
+        to be or to hold the params.
       strict: Whether to raise a `ValueError` if any weight falls back from gather at use.
       compiler_options: Flags for XLA, as for `jax.jit`.
       **kwargs: Its keyword arguments.
@@ -145,10 +146,11 @@ def report(
         )
     jitted: Any = step if hasattr(step, "trace") else jax.jit(step)
     named = [*zip(_argument_names(step), args, strict=False), *kwargs.items()]
+    first = next((i for i, (_, tree) in enumerate(named) if leaves.may_be_params(tree)), 0)
     arrays = [
         leaf
         for i, (name, tree) in enumerate(named)
-        for leaf in leaves.describe(zero._partitioner, name, tree, first=i == 0)
+        for leaf in leaves.describe(zero._partitioner, name, tree, first=i == first)
     ]
     traced = jitted.trace(*args, **kwargs)
     fallbacks = _fallbacks(zero, getattr(traced, "traced", traced).jaxpr, arrays)
@@ -164,7 +166,8 @@ def report(
     compiled, sizes = getattr(compiled, "compiled", compiled), dict(zero.mesh.shape)
     found = traffic.collectives(compiled.as_text(), sizes)
     total = routes.total((c.traffic for c in found), sizes)
-    return Report(arrays, fallbacks, found, total, Memory.of(compiled))
+    offloaded = sum(leaf.bytes for leaf in arrays if leaf.offloaded)
+    return Report(arrays, fallbacks, found, total, Memory.of(compiled, offloaded))
 
 
 def _fallbacks(zero: Zero, jaxpr: Any, arrays: Sequence[leaves.LeafReport]) -> list[Fallback]:

@@ -80,12 +80,17 @@ class Target:
       sizes: The mesh: "data", or "host" and "device" where the links between hosts are slower.
       memory: The bytes on each, if known.
       chip: A key of `TPUS` or `GPUS`, or None for the devices present.
+      reshaped: Whether `sizes` is the user's, and not the hardware's own.
     """
 
     name: str
     sizes: dict[str, int]
     memory: int | None
     chip: str | None = None
+    reshaped: bool = False
+
+    def with_sizes(self, sizes: dict[str, int]) -> "Target":
+        return dataclasses.replace(self, sizes=sizes, reshaped=sizes != self.sizes)
 
     @property
     def count(self) -> int:
@@ -98,6 +103,15 @@ class Target:
             return None if importlib.util.find_spec("libtpu") else "tpu"
         plugins = (importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (13, 12))
         return "compilers" if self.chip in GPUS and not any(plugins) else None
+
+    @property
+    def device_kind(self) -> str:
+        return GPUS[self.chip].description if self.chip in GPUS else f"TPU {self.chip}"
+
+    def stand_in(self) -> Mesh:
+        """A mesh of the right shape, on which layouts can be worked out and nothing else."""
+        grid = np.full(tuple(self.sizes.values()), jax.local_devices()[0], object)
+        return Mesh(grid, tuple(self.sizes))
 
     def mesh(self) -> Mesh:
         """Call it within `offline`."""

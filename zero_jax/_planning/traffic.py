@@ -3,7 +3,8 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -18,7 +19,7 @@ class Collective:
     """All the collectives of one kind, dtype and set of axes in a step.
 
     Attributes:
-      kind: XLA's name for them.
+      kind: XLA's name for them, or "ring" for the TPU kernel.
       dtype: XLA's name for the dtype on the wire.
       axes: The mesh axes that they cross.
       count: How many run in a step.
@@ -76,15 +77,33 @@ def _walk(
                 operands[dtype] += size
             for dtype, size in operands.items():
                 routed = _routed(instruction, kind, size, sizes)
-                sent = {axis: round(runs * n) for axis in sizes if (n := routed.get(axis))}
-                overlapped = sum(sent.values()) * hidden
-                yield Collective(kind, dtype, tuple(sent), runs, sent, overlapped, exact)
+                yield _entry(kind, dtype, routed, sizes, runs, exact, hidden)
             continue
+        ring = re.search(r"ring_over\[(.*?)\]", instruction.attributes)
+        if ring and "tpu_custom_call" in instruction.attributes:
+            spans = {axis: n for axis, n in sizes.items() if axis in ring[1].split(",")}
+            for dtype, size in instruction.arrays[1:]:  # The slots that it gathers into.
+                yield _entry(
+                    "ring", dtype, routes.sent("all-gather", size, spans), sizes, runs, exact, False
+                )
         trips = module.trips(instruction, computation) if instruction.opcode == "while" else 1
         certain = exact and trips is not None and instruction.opcode != "conditional"
         for _, callee in instruction.callees:
             times = runs * (1 if trips is None else trips)
             yield from _walk(module, callee, sizes, times, certain, hidden)
+
+
+def _entry(
+    kind: str,
+    dtype: str,
+    routed: Mapping[str, float],
+    order: Iterable[str],
+    runs: int,
+    exact: bool,
+    hidden: bool,
+) -> Collective:
+    sent = {axis: math.ceil(runs * n) for axis in order if (n := routed.get(axis))}
+    return Collective(kind, dtype, tuple(sent), runs, sent, sum(sent.values()) * hidden, exact)
 
 
 def _repeats_a_collective(instruction: Instruction) -> bool:
