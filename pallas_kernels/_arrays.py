@@ -45,10 +45,7 @@ def quantize(
       >>> x.shape, x.dtype.name
       ((256, 512), 'bfloat16')
     """
-    x = floating(x)
-    if any(jax.typeof(x).sharding.spec):  # Explicit types cannot follow the blocks.
-        sharding: Any = jax.typeof(x).sharding if isinstance(x, jax.core.Tracer) else x.sharding
-        x = jax.sharding.reshard(x, sharding.update(spec=jax.P()))
+    x = _off_explicit_axes(floating(x))
     return quantize_parts(x, Blocking(x.shape), format, seed, implementation, interpret)
 
 
@@ -103,3 +100,11 @@ def checked_seed(seed: Any) -> jax.Array:
             f"seed must be one integer, got {seed!r}. Make one from a key with jax.random.bits."
         )
     return jnp.asarray(seed).astype(jnp.int32)
+
+
+def _off_explicit_axes(x: jax.Array) -> jax.Array:
+    """Explicit types cannot follow an array into its blocks."""
+    if not any(jax.typeof(x).sharding.spec):
+        return x
+    sharding: Any = jax.typeof(x).sharding if isinstance(x, jax.core.Tracer) else x.sharding
+    return jax.sharding.reshard(x, sharding.update(spec=jax.P()))
