@@ -2,6 +2,7 @@
 
 import json
 
+import hlo
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -105,7 +106,8 @@ def test_compiled_traffic(stage, sizes, options, same, microbatches):
     args = params, tx.init(params), zero.shard_batch(np.ones((16, 256), np.float32))
     dtypes = {"param_dtype": jnp.float32, "reduce_dtype": jnp.float32}
     expected = estimate(WEIGHTS, 8, stage, microbatches=microbatches, **dtypes, **same).traffic
-    assert report(zero, train_step(grad_fn, tx), *args).traffic == pytest.approx(expected, rel=0.03)
+    found = report(zero, train_step(grad_fn, tx), *args, compiler_options=hlo.LEAN)
+    assert found.traffic == pytest.approx(expected, rel=0.03)
 
 
 def test_secondary_shards_and_frozen_weights():

@@ -123,7 +123,8 @@ def test_readers_refuse_what_they_cannot_read():
         metrics(optax.chain(*[skip_nonfinite(optax.identity())] * 2).init(params))
     state = master_weights(optax.sgd(1.0)).init(params)
     with pytest.raises(ValueError, match="for 'w', but `params` has no such leaf"):
-        master_params(state, {"params": params})
+        master_params(state, {"model": params})
+    assert master_params(state, {"params": params})["params"]["w"].dtype == jnp.float32
     with pytest.raises(ValueError, match=r"for 'w', but `weights` has shape \(3,\)"):
         seed_masters(state, {"w": jnp.ones(3)})
     with pytest.raises(ValueError, match=r"for 'w', but `weights` has shape \(1,\)"):

@@ -165,7 +165,7 @@ class TestSecondaryShards:
     @pytest.mark.parametrize(
         ("remat", "options"),
         [(name, {}) for name in REMATS]
-        + [("remat", {"quantize_weights": "int8"}), ("remat", {"offload": "all"})],
+        + [("remat", {"quantize_weights": "fp8"}), ("remat", {"offload": "all"})],
     )
     def test_the_backward_pass_stays_within_a_host(self, remat, options):
         zero, fn = two_levels(**HPZ, **options), functools.partial(loss, remat=REMATS[remat])

@@ -5,6 +5,7 @@ device. They let a global program speak of per-device values: a gathered weight,
 gradient that one device's rows gave.
 """
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -54,7 +55,7 @@ def gather_slow(x: jax.Array, layout: Layout, link: Link) -> PyTree:
     def local(shard: jax.Array) -> PyTree:
         if format:
             quantized = pallas_kernels.quantize(shard, format, implementation=link.kernels)
-            return quantized.all_gather(axes.slow, axis=dim)
+            return _with_codes_as(quantized.all_gather(axes.slow, axis=dim), jnp.int8)
         return lax.all_gather(_to_wire(shard, axes), axes.slow, axis=dim, tiled=True)
 
     with jax.named_scope("zero_gather"):
@@ -66,10 +67,13 @@ def gather_fast(
     secondary: PyTree, layout: Layout, dtype: DTypeLike, *, copies: bool, link: Link
 ) -> jax.Array:
     """Finishes the gather that `gather_slow` began on an array of `dtype`."""
-    axes = layout.axes
+    axes, format = layout.axes, link.weight_format(layout)
 
     def local(shard: PyTree) -> jax.Array:
-        shard = shard if link.weight_format(layout) else lax.bitcast_convert_type(shard, dtype)
+        if format == "fp8":
+            shard = _with_codes_as(shard, jnp.float8_e4m3fn)
+        elif format is None:
+            shard = lax.bitcast_convert_type(shard, dtype)
         return _last_hop(shard, layout, axes.fast, link, copies)
 
     with jax.named_scope("zero_gather"):
@@ -139,6 +143,11 @@ def total(arrays: Sequence[jax.Array], layouts: Sequence[Layout], axes: Axes) ->
 
 def _gathered_spec(layout: Layout, copies: bool) -> PartitionSpec:
     return copies_spec(layout) if copies else layout.whole().spec
+
+
+def _with_codes_as(q: pallas_kernels.Quantized, dtype: DTypeLike) -> pallas_kernels.Quantized:
+    """`remat` may round the floats that it saves by IEEE's rules, under which 448 overflows fp8."""
+    return dataclasses.replace(q, values=lax.bitcast_convert_type(q.values, dtype))
 
 
 def _last_hop(shard: Any, layout: Layout, over: Names, link: Link, copies: bool) -> jax.Array:
