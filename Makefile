@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv-$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
 
 # The extra that lets JAX use this machine's accelerators. Override it with ACCELERATOR=cuda, tpu or
 # nothing. 0x1ae0 is Google's PCI vendor id.
@@ -9,14 +10,18 @@ ACCELERATOR ?= $(shell if nvidia-smi -L >/dev/null 2>&1; then echo cuda; \
 	elif [ -e /dev/accel0 -o -e /dev/vfio/0 ] && grep -qs 0x1ae0 /sys/bus/pci/devices/*/vendor; \
 	then echo tpu; fi)
 
-.PHONY: demo test test-compilers bench-kernels lint
+.PHONY: demo test test-long test-compilers bench-kernels lint
 
 # Pass options with ARGS, as in: make demo ARGS="--text book.txt"
 demo: $(VENV)/.examples $(addprefix $(VENV)/.,$(ACCELERATOR))
 	$(BIN)/python examples/train_gpt.py $(ARGS)
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal $(ARGS)
+	$(PYTEST) -m "not long" $(ARGS)
+
+# Whole examples, DeepSpeed's recordings, killed processes and large programs.
+test-long: $(VENV)/.test
+	$(PYTEST) -m long $(ARGS)
 
 # Compiles for TPUs and an H100, and needs neither. The compilers get an environment of their own,
 # because JAX loads an installed one unless it is told not to.

@@ -1,3 +1,4 @@
+import gc
 import os
 import pathlib
 
@@ -22,6 +23,12 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 def pytest_addoption(parser):
     parser.addoption("--draws", type=int, default=12, help="how many cases the property test draws")
+
+
+def pytest_collection_finish():
+    # Tracing makes many objects, and each full collection would walk all of JAX and its caches.
+    gc.freeze()
+    gc.set_threshold(100_000, 50, 100)
 
 
 def pytest_generate_tests(metafunc):

@@ -144,6 +144,7 @@ def spread(changes, count):
     return [("change", n) for n in moments]
 
 
+@pytest.mark.long
 def test_killed_at_20_moments(kills):
     moments = [("byte", n) for n in (0, 100, 400, 1500, 4000)]
     moments += spread(kills.changes(overwrite, (4,)), 15)
@@ -152,6 +153,7 @@ def test_killed_at_20_moments(kills):
     assert left[-1] == "new"
 
 
+@pytest.mark.long
 def test_one_of_two_processes_killed_at_20_moments(kills):
     """These go through Orbax's manager, which deletes the previous step after each save."""
     deaths = [(1, ("byte", n)) for n in (0, 100, 400, 1000, 2000)] + [(1, ("change", 0))]

@@ -127,6 +127,7 @@ def check(name, devices):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.long
 def test_on_two_devices(name):
     check(name, 2)
 

@@ -56,6 +56,7 @@ def test_docstrings():
     assert runner.failures == 0
 
 
+@pytest.mark.long
 def test_notebook(capsys):
     cells = json.loads((ROOT / "notebooks/stages.ipynb").read_text())["cells"]
     exec("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"), {})

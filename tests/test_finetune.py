@@ -139,6 +139,7 @@ def test_the_flax_model_computes_what_the_file_describes(tmp_path):
     assert_close(logits, np.stack([reference_logits(tensors, row) for row in ids]))
 
 
+@pytest.mark.long
 def test_a_full_run_resumes_to_the_same_bits_and_exports_its_masters(
     run, tmp_path, monkeypatch, capsys
 ):
@@ -172,6 +173,7 @@ def test_a_full_run_resumes_to_the_same_bits_and_exports_its_masters(
     assert_same_bits(load_file("out/model/model.safetensors"), exported)
 
 
+@pytest.mark.long
 def test_lora_changes_each_kernel_by_its_rank_and_nothing_else(run):
     first, last = run("--steps=12", "--lora=3")
     exported = load_file("out/model/model.safetensors")

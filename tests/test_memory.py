@@ -47,6 +47,7 @@ def test_model_state_is_what_the_paper_says(stage):
 
 
 @pytest.mark.parametrize("options", [{}, {"scan": True}, {"scan": True, "remat": True}], ids=str)
+@pytest.mark.long
 def test_32_transformer_layers_need_little_beyond_their_shards(options):
     zero = Zero(3, min_size=4096)  # Whole vectors only make this quicker to compile.
     loss, params, batch = transformer(zero, layers=32, width=WIDTH, **options)

@@ -62,6 +62,7 @@ def measure():
     return results
 
 
+@pytest.mark.long
 def test_reported_bytes_cross_the_loopback():
     if sys.platform != "linux" or subprocess.run([*ALONE, "true"], check=False).returncode:
         pytest.skip("not counted: this needs a network namespace")

@@ -345,6 +345,7 @@ def test_a_module_trains_with_everything_on(zero):
 
 
 @pytest.mark.parametrize("shape", [{}, {"scan": False, "remat": True}], ids=["scan", "remat"])
+@pytest.mark.long
 def test_bytes_between_hosts_fall_3_7_times(shape):
     def between_hosts(**options):
         zero, model = (
