@@ -15,6 +15,10 @@ from pallas_kernels import _compat, _tpu
 from pallas_kernels._blocks import LANES, pad_columns
 from pallas_kernels._formats import BLOCK, Format
 
+# A chip has too few semaphores to give each step of a large ring its own. So steps take turns with
+# this many, and a sender waits for a credit, which says that its next turn's are free again.
+_AHEAD = 2
+
 
 def gather(
     values: jax.Array,
@@ -61,7 +65,11 @@ def _launch(
         ],
         in_specs=[pl.BlockSpec(memory_space=pltpu.SMEM), in_hbm, in_hbm],
         out_specs=[in_hbm] * 3,
-        scratch_shapes=[pltpu.SemaphoreType.DMA((2,)), pltpu.SemaphoreType.DMA((devices, 2))],
+        scratch_shapes=[
+            pltpu.SemaphoreType.DMA((2,)),
+            pltpu.SemaphoreType.DMA((_AHEAD, 2)),
+            pltpu.SemaphoreType.REGULAR,
+        ],
         compiler_params=pltpu.CompilerParams(collective_id=_collective_id(axes)),
         interpret=_tpu.interpreter(interpret),
         name="ring_gather",
@@ -84,16 +92,20 @@ def _ring(
     scale_slots: Any,
     sent: Any,
     received: Any,
+    credits: Any,
 ) -> None:
     devices, me = lax.axis_size(axes), place_ref[0]
     left, right = _device(axes, me + devices - 1), _device(axes, me + 1)
     slots = value_slots, scale_slots
 
     def copies(step: Any, owner: jax.Array) -> list[Any]:
-        # One semaphore for each step, since the left neighbour may be several steps ahead.
         return [
             pltpu.make_async_remote_copy(
-                ref.at[owner], ref.at[owner], sent.at[i], received.at[step, i], device_id=right
+                ref.at[owner],
+                ref.at[owner],
+                sent.at[i],
+                received.at[step % _AHEAD, i],
+                device_id=right,
             )
             for i, ref in enumerate(slots)
         ]
@@ -110,6 +122,7 @@ def _ring(
 
         @pl.when(step < devices - 1)
         def _() -> None:
+            pl.when(step >= _AHEAD)(lambda: pl.semaphore_wait(credits))
             for copy in copies(step, owner):
                 copy.start()
 
@@ -121,6 +134,10 @@ def _ring(
                 copy.wait_send()
             for copy in copies(step, lax.rem(owner + devices - 1, devices)):
                 copy.wait_recv()
+
+        @pl.when(step + _AHEAD < devices - 1)
+        def _() -> None:
+            pl.semaphore_signal(credits, device_id=left)
 
 
 def _dequantize(

@@ -97,7 +97,7 @@ def test_a_gpu_keeps_no_transposed_copy_of_a_stack():
         return report(zero, zero.value_and_grad(loss), zero.shard(shapes), x).memory.temporaries
 
     longest = temporaries(shard_dims=lambda path, shape: shape.index(2048))
-    assert temporaries() <= longest - 32 * 512 * 2048 * 2 / 8
+    assert longest - temporaries() == pytest.approx(32 * 512 * 2048 * 2 / 8, rel=0.1)
 
 
 def test_the_rings_traffic_is_reported_and_unpadded_on_256_chips():

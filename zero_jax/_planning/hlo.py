@@ -71,7 +71,8 @@ class Module:
     def __init__(self, text: str):
         self.computations: dict[str, Computation] = {}
         self.entry = current = ""
-        for line in text.splitlines():
+        # A kernel's attributes hold JSON, which may go on for several lines.
+        for line in re.sub(r'\n(?="|\}\S)', "", text).splitlines():
             if header := _HEADER.match(line):
                 current = header[2]
                 self.computations[current] = {}
