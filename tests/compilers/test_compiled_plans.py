@@ -97,7 +97,9 @@ def test_a_gpu_keeps_no_transposed_copy_of_a_stack():
         return report(zero, zero.value_and_grad(loss), zero.shard(shapes), x).memory.temporaries
 
     longest = temporaries(shard_dims=lambda path, shape: shape.index(2048))
-    assert longest - temporaries() == pytest.approx(32 * 512 * 2048 * 2 / 8, rel=0.1)
+    shard_of_a_stack = 32 * 512 * 2048 * 2 / 8
+    assert temporaries() < 1.5 * shard_of_a_stack
+    assert longest > 2 * shard_of_a_stack
 
 
 def test_the_rings_traffic_is_reported_and_unpadded_on_256_chips():
