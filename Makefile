@@ -19,7 +19,7 @@ demo: $(VENV)/.examples $(addprefix $(VENV)/.,$(ACCELERATOR))
 test: $(VENV)/.test
 	$(PYTEST) -m "not long" $(ARGS)
 
-# Whole examples, DeepSpeed's recordings, killed processes and large programs.
+# Whole examples, DeepSpeed's recordings, killed processes, large programs and wide sweeps.
 test-long: $(VENV)/.test
 	$(PYTEST) -m long $(ARGS)
 

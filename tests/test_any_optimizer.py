@@ -59,6 +59,7 @@ def on_one_device(name):
 @pytest.mark.filterwarnings("ignore:These weights stay whole")
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.long
 def test_matches_one_device(name, stage):
     zero = Zero(stage, mesh(explicit=stage == 2))
     tx = zero.optimizer(optax.chain(zero_jax.clip_by_global_norm(1.0), OPTIMIZERS[name]))

@@ -57,6 +57,7 @@ def test_32_transformer_layers_need_little_beyond_their_shards(options):
 
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("summed", [F32, BF16])
+@pytest.mark.long
 def test_traffic_of_a_bfloat16_step(stage, summed):
     zero = Zero(stage, reduce_dtype=summed)
     loss, params, batch = transformer(zero, BF16, scan=True, remat=True, dtype=BF16)
@@ -214,6 +215,7 @@ def compile_pattern(forward, stacked, layers, differentiate=None, dtype=F32):
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)
+@pytest.mark.long
 def test_patterns_gather_at_use(pattern):
     forward, stacked, gathers = PATTERNS[pattern]
     compiled, size = compile_pattern(forward, stacked, 32)

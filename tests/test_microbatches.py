@@ -63,6 +63,7 @@ def test_the_first_step_does_not_depend_on_the_split(stage, count, offload):
 
 
 @pytest.mark.parametrize(("stage", "explicit"), [(0, False), (1, True), (2, False), (3, True)])
+@pytest.mark.long
 def test_a_scanned_transformer(stage, explicit):
     task, zero = TRANSFORMER, Zero(stage, mesh(explicit))
     grad_fn = zero.value_and_grad(task.loss, has_aux=True, microbatches=2, weight=tokens)

@@ -63,6 +63,7 @@ def memory_kinds(tree):
         (3, "all", "adamw", 1, True),
     ],
 )
+@pytest.mark.long
 def test_same_numbers_clipping_and_skipping(stage, offload, name, microbatches, explicit):
     options = {"stage": stage, "mesh": mesh(explicit), "pad": stage == 3}
     zero, plain = Zero(offload=offload, **options), Zero(**options)

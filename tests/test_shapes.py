@@ -57,6 +57,7 @@ def whole_matrix_optimizer(clip):
         (3, 0, False, False),
     ],
 )
+@pytest.mark.long
 def test_odd_shapes_train_as_on_one_device(devices, stage, pad, explicit):
     zero, ids = Zero(stage, mesh(explicit, data=devices), pad=pad), np.arange(2 * devices) * 5 % 17
     tx = zero.optimizer(whole_matrix_optimizer(zero_jax.clip_by_global_norm))
