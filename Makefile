@@ -10,7 +10,7 @@ ACCELERATOR ?= $(shell if nvidia-smi -L >/dev/null 2>&1; then echo cuda; \
 	elif [ -e /dev/accel0 -o -e /dev/vfio/0 ] && grep -qs 0x1ae0 /sys/bus/pci/devices/*/vendor; \
 	then echo tpu; fi)
 
-.PHONY: demo test test-long test-compilers bench-kernels lint
+.PHONY: demo test test-long test-compilers test-notebooks bench-kernels lint
 
 # Pass options with ARGS, as in: make demo ARGS="--text book.txt"
 demo: $(VENV)/.examples $(addprefix $(VENV)/.,$(ACCELERATOR))
@@ -28,6 +28,9 @@ test-long: $(VENV)/.test
 test-compilers:
 	$(MAKE) VENV=$(VENV)-compilers $(VENV)-compilers/.test $(VENV)-compilers/.compilers
 	$(VENV)-compilers/bin/python -m pytest tests/compilers --numprocesses=2 --dist=worksteal $(ARGS)
+
+test-notebooks: $(VENV)/.test $(VENV)/.notebooks
+	$(BIN)/python -m pytest tests/notebooks $(ARGS)
 
 bench-kernels: $(VENV)/.examples $(addprefix $(VENV)/.,$(ACCELERATOR))
 	$(BIN)/python benchmarks/kernels.py $(ARGS)
