@@ -22,6 +22,9 @@ from zero_jax._mesh import Axes, Names
 from zero_jax._padding import pad_to, trim_to
 from zero_jax._trees import PyTree
 
+# The named scopes of transfers, by which profiles show them and `_schedule` finds them.
+GATHER, GATHER_SLOW, REDUCE = "zero_gather", "zero_gather_slow", "zero_reduce"
+
 
 def copies_shape(layout: Layout) -> tuple[int, ...]:
     return (layout.axes.size(layout.axes.data), *layout.shape)
@@ -37,12 +40,12 @@ def secondary_spec(axes: Axes) -> PartitionSpec:
 
 
 def gather(x: jax.Array, layout: Layout, *, copies: bool = False, link: Link = EXACT) -> jax.Array:
-    """All-gathers the shards of `x` in its own dtype, as a whole array or as copies."""
+    """All-gathers the shards of `x` over `link`, as a whole array or as copies."""
 
     def local(shard: jax.Array) -> jax.Array:
         return _last_hop(shard, layout, layout.axes.order, link, copies)
 
-    with jax.named_scope("zero_gather"):
+    with jax.named_scope("zero_whole" if layout.dim is None else GATHER):
         per_device = layout.axes.per_device(local, layout.spec, _gathered_spec(layout, copies))
         return per_device(pad_to(x, layout.padded_shape))
 
@@ -58,7 +61,7 @@ def gather_slow(x: jax.Array, layout: Layout, link: Link) -> PyTree:
             return _with_codes_as(quantized.all_gather(axes.slow, axis=dim), jnp.int8)
         return lax.all_gather(_to_wire(shard, axes), axes.slow, axis=dim, tiled=True)
 
-    with jax.named_scope("zero_gather"):
+    with jax.named_scope(GATHER_SLOW):
         per_device = axes.per_device(local, layout.spec, secondary_spec(axes))
         return per_device(pad_to(x, layout.padded_shape))
 
@@ -76,7 +79,7 @@ def gather_fast(
             shard = lax.bitcast_convert_type(shard, dtype)
         return _last_hop(shard, layout, axes.fast, link, copies)
 
-    with jax.named_scope("zero_gather"):
+    with jax.named_scope(GATHER):
         specs = secondary_spec(axes), _gathered_spec(layout, copies)
         return axes.per_device(local, *specs)(secondary)
 
@@ -119,7 +122,7 @@ def reduce_copies(
             shard = _reduce_scatter(part.astype(dtype), dim, axes)
         return lax.psum(shard, axes.replica) if axes.replica else shard
 
-    with jax.named_scope("zero_reduce"):
+    with jax.named_scope(REDUCE):
         in_specs = copies_spec(layout), secondary_spec(axes)
         summed = axes.per_device(local, in_specs, layout.spec)(copies, seeds)
         return axes.constrain(trim_to(summed, layout.shape), layout.spec)

@@ -20,6 +20,11 @@ ELEMENTWISE = frozenset(
     shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh
     xor""".split()  # noqa: SIM905
 )
+# Operations that only move elements, so that they commute with a cast.
+MOVEMENT = frozenset(
+    """broadcast_in_dim concatenate dynamic_slice reshape slice split squeeze stack stop_gradient
+    transpose unstack""".split()  # noqa: SIM905
+)
 
 
 @dataclasses.dataclass(frozen=True)

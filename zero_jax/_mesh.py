@@ -105,8 +105,8 @@ class Axes:
         return self.mesh.devices.flat[0].platform == "cpu"
 
     @property
-    def on_gpu(self) -> bool:
-        return self.mesh.devices.flat[0].platform == "gpu"
+    def on_tpu(self) -> bool:
+        return self.mesh.devices.flat[0].platform == "tpu"
 
     @functools.cached_property
     def auto_mesh(self) -> Mesh:

@@ -14,6 +14,7 @@ from zero_jax._execution import Execution
 from zero_jax._layout import Partitioner
 from zero_jax._link import Link
 from zero_jax._padding import is_padded
+from zero_jax._schedule import scheduled
 from zero_jax._selection import select
 from zero_jax._tracing import Call
 from zero_jax._trees import PyTree, plain_key
@@ -32,7 +33,7 @@ def apply(
                 outputs = execution.forward(inputs, consts)
             return execution.leave(outputs)
 
-        return execution.program.finish(jax.jit(run)(*execution.operands))
+        return execution.program.finish(scheduled(run, partitioner.axes, *execution.operands))
 
     return applied
 
@@ -76,7 +77,7 @@ def value_and_grad(
                     )
             return execution.leave(outputs), execution.leave_gradients(grads)
 
-        outputs, grads = jax.jit(run)(*execution.operands)
+        outputs, grads = scheduled(run, partitioner.axes, *execution.operands)
         return execution.program.finish(outputs), _gradient_tree(params, call, grads, chosen)
 
     return differentiated

@@ -16,11 +16,10 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 from zero_jax import _compat
 from zero_jax._gather import batch, lazy
 from zero_jax._gather.batch import BatchDims
-from zero_jax._gather.dimensions import MOVEMENT
 from zero_jax._gather.lazy import Lazy, Recipe, is_lazy
 from zero_jax._gather.lifetime import after_the_rest, checkpointed, in_step
 from zero_jax._gather.reads import handle_spec
-from zero_jax._jaxprs import callee, forwarded, forwarded_by_scan, shape_of
+from zero_jax._jaxprs import MOVEMENT, callee, forwarded, forwarded_by_scan, shape_of
 from zero_jax._mesh import is_on_host
 
 if TYPE_CHECKING:

@@ -14,11 +14,6 @@ from zero_jax._jaxprs import ELEMENTWISE, shape_of
 
 DimensionMap = list[int | None]
 
-# Operations that only move elements, so that they commute with a cast.
-MOVEMENT = frozenset(
-    """broadcast_in_dim concatenate dynamic_slice reshape slice split squeeze stack stop_gradient
-    transpose unstack""".split()  # noqa: SIM905
-)
 REDUCTIONS = frozenset(
     """argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod
     reduce_sum""".split()  # noqa: SIM905

@@ -17,8 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, primitives
 
-from zero_jax._gather.dimensions import MOVEMENT, dimension_map
-from zero_jax._jaxprs import Op, aval_of, shape_of
+from zero_jax._gather.dimensions import dimension_map
+from zero_jax._jaxprs import MOVEMENT, Op, aval_of, shape_of
 from zero_jax._layout import Layout
 from zero_jax._link import EXACT, Link, is_matrix
 from zero_jax._mesh import Names

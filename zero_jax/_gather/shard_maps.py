@@ -13,8 +13,7 @@ import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from zero_jax import _compat
-from zero_jax._gather.dimensions import MOVEMENT
-from zero_jax._jaxprs import bind, callee, interpret
+from zero_jax._jaxprs import MOVEMENT, bind, callee, interpret
 
 # The transpose of `pvary` is the sum over devices.
 _KEEPS_WIDE = (MOVEMENT - {"concatenate", "stack"}) | {"pvary", "convert_element_type"}

@@ -1,0 +1,9 @@
+"""Decides when weights and gradients travel, and which of them travel together.
+
+Gather at use leaves a program with one collective at each use. These passes rewrite it once it has
+been differentiated, when the order of all its uses is known. They never change a value.
+"""
+
+from zero_jax._schedule.passes import scheduled, with_shared_gathers
+
+__all__ = ["scheduled", "with_shared_gathers"]

@@ -1,0 +1,107 @@
+"""Runs the passes over a function, and over each loop and branch within it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.interpreters import partial_eval
+
+from zero_jax import _compat
+from zero_jax._collectives import GATHER, GATHER_SLOW, REDUCE
+from zero_jax._jaxprs import bind, interpret
+from zero_jax._mesh import Axes, is_on_host
+from zero_jax._schedule.prefetch import Prefetcher
+from zero_jax._schedule.regions import Region, Writer, containing, flattened, is_barrier
+from zero_jax._schedule.scans import Loop
+from zero_jax._schedule.trailing import in_turn
+from zero_jax._schedule.transfers import Merger, kind_of, stream
+
+_BODIES = {"jit": "jaxpr", "scan": "jaxpr", "while": "body_jaxpr", "cond": "branches"}
+
+
+def scheduled(fn: Callable[..., Any], axes: Axes, *args: Any) -> Any:
+    """Returns `jax.jit(fn)(*args)`, with gathers prefetched and small transfers merged.
+
+    A derivative of the result is taken from `fn` as it is, since the passes drop custom ones.
+    """
+    jitted, (operands, structure) = jax.jit(fn), jax.tree.flatten(args)
+    # A barrier cannot mix host and device arrays, and a reordered effect would show.
+    if any(map(is_on_host, operands)) or (traced := jitted.trace(*args)).jaxpr.effects:
+        return jitted(*args)
+    plain = jax.make_jaxpr(jitted)(*args)
+    rewritten = _Passes(axes).within(plain)
+    operands = [*plain.consts, *operands]
+
+    def run(program: ClosedJaxpr, *operands: Any) -> list[Any]:
+        return interpret(_compat.consts_as_inputs(program), operands, bind)
+
+    def derivative(primals: Any, tangents: Any) -> Any:
+        varied = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
+
+        def partly(some: dict[int, Any]) -> list[Any]:
+            return run(plain, *(some.get(i, x) for i, x in enumerate(primals)))
+
+        return jax.jvp(partly, ({i: primals[i] for i in varied},), (varied,))
+
+    call = jax.custom_jvp(functools.partial(run, rewritten))
+    call.defjvp(derivative, symbolic_zeros=True)
+    return jax.tree.unflatten(traced.out_tree, call(*operands))
+
+
+def with_shared_gathers(program: ClosedJaxpr, axes: Axes) -> ClosedJaxpr:
+    """Merges the small gathers of a program that only returns what it gathers."""
+    region, merger = flattened(program.jaxpr, kind_of), Merger(axes)
+    for small in (False, True):
+        region = in_turn(region, stream(region, GATHER, small, axes), merger)
+    return _replaced(program, region)
+
+
+class _Passes:
+    def __init__(self, axes: Axes):
+        self._axes, self._merger, self._has_transfers = axes, Merger(axes), containing(kind_of)
+
+    def within(self, program: ClosedJaxpr) -> ClosedJaxpr:
+        """Rewrites the bodies in a program, and leaves its own equations where they are."""
+        return _replaced(program, self._inner(Region(program.jaxpr.eqns, program.jaxpr.outvars)))
+
+    def _inner(self, region: Region) -> Region:
+        writer = Writer()
+        for eqn in region.eqns:
+            name = _BODIES.get(eqn.primitive.name)
+            bodies = jax.tree.leaves(eqn.params[name]) if name else []
+            if not name or not any(self._has_transfers(body.jaxpr) for body in bodies):
+                writer.add(eqn)
+            elif eqn.primitive.name == "scan" and not bodies[0].consts:
+                loop = Loop(eqn, self._merger)
+                body = self._schedule(bodies[0], loop.prefetch)
+                if loop.carries_weights:
+                    loop.write(writer, body)
+                else:
+                    writer.add(eqn.replace(params=eqn.params | {name: _replaced(bodies[0], body)}))
+            else:
+                rewritten = jax.tree.map(lambda x: _replaced(x, self._schedule(x)), eqn.params[name])
+                writer.add(eqn.replace(params=eqn.params | {name: rewritten}))
+        return writer.region(region.results)
+
+    def _schedule(
+        self, body: ClosedJaxpr, prefetch: Callable[[Prefetcher], Region] = Prefetcher.write
+    ) -> Region:
+        jaxpr = _compat.consts_as_inputs(body).jaxpr
+        # The backward pass of a use repeats its forward pass, most of which nothing reads.
+        jaxpr, _ = partial_eval.dce_jaxpr(jaxpr, True, instantiate=True)
+        region = flattened(jaxpr, lambda eqn: bool(kind_of(eqn)) or is_barrier(eqn))
+        for kind in (GATHER_SLOW, GATHER):
+            for small in (False, True):
+                transfers = stream(region, kind, small, self._axes)
+                region = prefetch(Prefetcher(region, transfers, self._merger))
+        for small in (False, True):
+            region = in_turn(region, stream(region, REDUCE, small, self._axes), self._merger)
+        return self._inner(region)
+
+
+def _replaced(program: ClosedJaxpr, region: Region) -> ClosedJaxpr:
+    jaxpr = program.jaxpr.replace(eqns=region.eqns, outvars=region.results)
+    return ClosedJaxpr(jaxpr, program.consts)

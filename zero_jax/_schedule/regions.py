@@ -1,0 +1,154 @@
+"""A jaxpr as one flat list of equations, which a pass can reorder."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import lax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+
+from zero_jax import _compat
+from zero_jax._jaxprs import bind, source_of
+
+Atom = Var | Literal
+
+
+class Region(NamedTuple):
+    """The equations of a function or of a loop's body. Only the caller knows its inputs."""
+
+    eqns: list[JaxprEqn]
+    results: list[Atom]
+
+    def evaluate(self, env: dict[Var, Any]) -> list[Any]:
+        def read(atom: Atom) -> Any:
+            return atom.val if isinstance(atom, Literal) else env[atom]
+
+        for eqn in self.eqns:
+            with source_of(eqn):
+                env.update(zip(eqn.outvars, bind(eqn, list(map(read, eqn.invars))), strict=True))
+        return list(map(read, self.results))
+
+    def pruned(self) -> "Region":
+        """Drops what no result needs. Like the compiler, it drops such operands of a barrier."""
+        needed, kept = set(variables(self.results)), []
+        for eqn in reversed(self.eqns):
+            read = [i for i, var in enumerate(eqn.outvars) if var in needed]
+            if is_barrier(eqn):
+                eqn = eqn.replace([eqn.invars[i] for i in read], [eqn.outvars[i] for i in read])
+            if read or eqn.effects:
+                needed.update(variables(eqn.invars))
+                kept.append(eqn)
+        return Region(kept[::-1], self.results)
+
+
+class Writer:
+    """Collects equations, in which later ones read a variable's latest replacement."""
+
+    def __init__(self) -> None:
+        self.eqns: list[JaxprEqn] = []
+        self._replaced: dict[Var, Atom] = {}
+
+    def current(self, atom: Atom) -> Atom:
+        while isinstance(atom, Var) and atom in self._replaced:
+            atom = self._replaced[atom]
+        return atom
+
+    def replace(self, old: Iterable[Var], new: Iterable[Atom]) -> None:
+        self._replaced.update(zip(old, new, strict=True))
+
+    def add(self, eqn: JaxprEqn) -> None:
+        self.eqns.append(eqn.replace(invars=list(map(self.current, eqn.invars))))
+
+    def copy(self, region: Region, inputs: Mapping[Var, Atom], at: JaxprEqn | None = None) -> list[Atom]:
+        """Adds a region with new variables, as if the equation `at` called it."""
+        names = dict(inputs)
+
+        def renamed(atoms: Sequence[Atom]) -> list[Atom]:
+            return [names.get(x, x) if isinstance(x, Var) else x for x in atoms]
+
+        for eqn in region.eqns:
+            operands, source = renamed(eqn.invars), eqn.source_info
+            names.update({var: Var(var.aval) for var in eqn.outvars})
+            if at is not None:
+                source = source.replace(name_stack=at.source_info.name_stack + source.name_stack)
+            self.add(eqn.replace(operands, [names[v] for v in eqn.outvars], source_info=source))  # type: ignore[misc]
+        return renamed(region.results)
+
+    def call(self, callee: ClosedJaxpr, operands: Sequence[Atom], at: JaxprEqn | None = None) -> list[Atom]:
+        jaxpr = callee.jaxpr
+        inputs = dict(zip(jaxpr.invars, operands, strict=True))
+        return self.copy(Region(jaxpr.eqns, jaxpr.outvars), inputs, at)
+
+    def barrier(self, atoms: Sequence[Atom], at: JaxprEqn) -> list[Var]:
+        """Adds a barrier. None of its results is known until all that are read later are."""
+        results = [Var(atom.aval) for atom in atoms]
+        self.add(at.replace(list(atoms), results, lax.optimization_barrier_p, {}, frozenset()))  # type: ignore[arg-type]
+        return results
+
+    def region(self, results: Sequence[Atom]) -> Region:
+        return Region(self.eqns, list(map(self.current, results)))
+
+
+def flattened(jaxpr: Jaxpr, wanted: Callable[[JaxprEqn], bool]) -> Region:
+    """Inlines the calls that have a `wanted` equation in them. Custom derivatives are lost."""
+    holds = containing(wanted)
+
+    @functools.cache
+    def flatten(jaxpr: Jaxpr) -> Region:
+        writer = Writer()
+        for eqn in jaxpr.eqns:
+            if (body := inlinable_body(eqn)) is None or not holds(body):
+                writer.add(eqn)
+                continue
+            inputs = dict(zip(body.invars, _past_remat_barrier(writer, eqn), strict=True))
+            writer.replace(eqn.outvars, writer.copy(flatten(body), inputs, eqn))
+        return writer.region(jaxpr.outvars)
+
+    return flatten(jaxpr).pruned()
+
+
+def containing(wanted: Callable[[JaxprEqn], bool]) -> Callable[[Jaxpr], bool]:
+    """Returns a test for whether a jaxpr has a `wanted` equation at any depth."""
+
+    @functools.cache
+    def holds(jaxpr: Jaxpr) -> bool:
+        return any(
+            wanted(eqn) or any(map(holds, jaxprs_in_params(eqn.params))) for eqn in jaxpr.eqns
+        )
+
+    return holds
+
+
+def inlinable_body(eqn: JaxprEqn) -> Jaxpr | None:
+    """What a call runs, if the call adds nothing of its own to that."""
+    name, params = eqn.primitive.name, eqn.params
+    if name not in ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call"):
+        return None
+    shardings = (*params.get("in_shardings", ()), *params.get("out_shardings", ()))
+    body = _compat.closed(params["jaxpr" if "jaxpr" in params else "call_jaxpr"])
+    if body.consts or any(isinstance(x, jax.sharding.Sharding) for x in shardings):
+        return None
+    return body.jaxpr
+
+
+def is_barrier(eqn: JaxprEqn) -> bool:
+    return eqn.primitive is lax.optimization_barrier_p
+
+
+def variables(atoms: Iterable[Atom]) -> list[Var]:
+    return [atom for atom in atoms if isinstance(atom, Var)]
+
+
+def types_of(atoms: Iterable[Atom]) -> list[Any]:
+    return [atom.aval for atom in atoms]
+
+
+def _past_remat_barrier(writer: Writer, eqn: JaxprEqn) -> list[Atom]:
+    """A call's operands, behind the barrier that JAX would lower a recomputation with."""
+    operands, prevent = list(eqn.invars), eqn.params.get("prevent_cse")
+    if eqn.params.get("differentiated"):
+        tied = [i for i in range(len(operands)) if (prevent[i] if isinstance(prevent, tuple) else prevent)]
+        for i, var in zip(tied, writer.barrier([operands[i] for i in tied], eqn), strict=True):
+            operands[i] = var
+    return operands
