@@ -6,6 +6,7 @@ gradient that one device's rows gave.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -136,12 +137,19 @@ def total(arrays: Sequence[jax.Array], layouts: Sequence[Layout], axes: Axes) ->
         for shard, layout in zip(shards, layouts, strict=True):
             used = {name for names in layout.entries for name in names}
             repeated = tuple(name for name in axes.mesh.axis_names if name not in used)
-            part = jnp.sum(shard, dtype=jnp.float32)
+            part = jnp.sum(_runs(shard) if axes.on_cpu else shard, dtype=jnp.float32)
             result += jnp.where(lax.axis_index(repeated) == 0, part, 0) if repeated else part
         return lax.psum(result, axes.mesh.axis_names)
 
     padded = [pad_to(x, layout.padded_shape) for x, layout in zip(arrays, layouts, strict=True)]
     return axes.per_device(local, ([layout.spec for layout in layouts],), jax.P())(padded)
+
+
+def _runs(x: jax.Array) -> jax.Array:
+    """Counts booleans in short runs, since XLA's CPU backend would first store them as floats."""
+    if x.dtype != bool or not x.size:
+        return x
+    return x.reshape(-1, math.gcd(x.size, 32)).sum(1, dtype=jnp.uint8)
 
 
 def _gathered_spec(layout: Layout, copies: bool) -> PartitionSpec:

@@ -2,12 +2,13 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var, jaxprs_in_params
 
 from zero_jax import _compat
 
@@ -95,6 +96,32 @@ def interpret(
     for eqn in jaxpr.eqns:
         env.update(zip(eqn.outvars, step(eqn, [read(v) for v in eqn.invars]), strict=True))
     return [read(atom) for atom in jaxpr.outvars]
+
+
+def evaluate(closed: ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
+    def step(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        with source_of(eqn):
+            return bind(eqn, operands)
+
+    return interpret(closed, args, step)
+
+
+def scope_of(eqn: JaxprEqn) -> str | None:
+    """The innermost named scope around an equation."""
+    scopes = eqn.source_info.name_stack.stack
+    return scopes[-1].name if scopes else None
+
+
+def containing(wanted: Callable[[JaxprEqn], bool]) -> Callable[[Jaxpr], bool]:
+    """Returns a test for whether a jaxpr has a `wanted` equation at any depth."""
+
+    @functools.cache
+    def holds(jaxpr: Jaxpr) -> bool:
+        return any(
+            wanted(eqn) or any(map(holds, jaxprs_in_params(eqn.params))) for eqn in jaxpr.eqns
+        )
+
+    return holds
 
 
 def forwarded(closed: ClosedJaxpr) -> list[int | None]:

@@ -97,7 +97,7 @@ def current_master(param: jax.Array, master: Any) -> Any:
     """The weight that the optimizer works on. The param wins where the two disagree."""
     if not needs_master(param):
         return param if is_inexact(param) else _NONE
-    return jnp.where(_is_stale(param, master), widen(param), master)
+    return _resynced(param, master)
 
 
 def check_masters(master: PyTree, params: PyTree) -> None:
@@ -118,6 +118,13 @@ def check_masters(master: PyTree, params: PyTree) -> None:
     )
 
 
+# The helpers under `jit` are traced once for each shape, not once for each weight.
+@jax.jit
+def _resynced(param: jax.Array, master: jax.Array) -> jax.Array:
+    return jnp.where(_is_stale(param, master), widen(param), master)
+
+
+@jax.jit
 def _is_stale(param: jax.Array, master: Any) -> jax.Array:
     if not needs_master(param):
         return jnp.zeros_like(param, bool)
@@ -130,12 +137,23 @@ def _move(param: jax.Array, master: Any, step: Any) -> tuple[jax.Array, Any]:
         return jnp.zeros_like(param), _NONE
     if not needs_master(param):
         return _as(step, param.dtype), _NONE
-    master = master + _as(step, jnp.float32)
+    master = _stepped(param, master, _as(step, jnp.float32))
+    return _distance(param, master), master
+
+
+@jax.jit
+def _distance(param: jax.Array, master: jax.Array) -> jax.Array:
+    return _round(master, param.dtype) - widen(param)
+
+
+@jax.jit
+def _stepped(param: jax.Array, master: jax.Array, step: jax.Array) -> jax.Array:
+    master = master + step
     target = _round(master, param.dtype)
     # A weight that lands very near zero can miss by a float32 rounding error. The master follows
     # it, so that the next step does not mistake the difference for a change made elsewhere.
     landed = _round(widen(param) + (target - widen(param)), param.dtype)
-    return target - widen(param), jnp.where(landed == target, master, landed)
+    return jnp.where(landed == target, master, landed)
 
 
 def _round(x: jax.Array, dtype: Any) -> jax.Array:

@@ -10,10 +10,14 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from zero_jax._jaxprs import bind, callee, interpret, source_of
+from zero_jax._jaxprs import bind, callee, containing, interpret, source_of
 from zero_jax._layout import Layout
 
 _BODIES = {"scan": ["jaxpr"], "while": ["body_jaxpr"], "cond": ["branches"]}
+
+
+def has_products(jaxpr: ClosedJaxpr) -> bool:
+    return containing(lambda eqn: eqn.primitive.name == "dot_general")(jaxpr.jaxpr)
 
 
 def spread(jaxpr: ClosedJaxpr, layout_of: Callable[[tuple[int, ...]], Layout]) -> ClosedJaxpr:

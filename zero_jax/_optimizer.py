@@ -7,14 +7,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax.extend.core import ClosedJaxpr
 
-from zero_jax import _collectives, _loss_scale, _matmuls, _streaming
+from zero_jax import _collectives, _in_place, _loss_scale, _matmuls, _streaming
 from zero_jax._checks import check_state, check_transform, check_update_arguments
+from zero_jax._jaxprs import evaluate
 from zero_jax._layout import Layout, Partitioner, find_owners
 from zero_jax._master_weights import needs_master, with_masters
 from zero_jax._mesh import to_device
-from zero_jax._norm import Total, plain_total, widen
+from zero_jax._norm import Total, global_norm, plain_total, widen
 from zero_jax._padding import is_padded, pad_to, trim_to, unpad
+from zero_jax._schedule import with_shared_gathers
 from zero_jax._skip_nonfinite import guard
 from zero_jax._state import MasterWeightsState, SkipNonfiniteState, ZeroState, record_sizes
 from zero_jax._trees import (
@@ -126,12 +129,19 @@ class ShardedOptimizer:
         all_layouts = [*(weight.stored for weight in weights), *layouts]
         with axes.auto_mode():
             types = [jax.typeof(x).update(memory_space=jax.memory.Space.Device) for x in arrays]
-            program = _matmuls.spread(jax.make_jaxpr(step)(*types), self._partitioner.by_shape)
-            results = _streaming.run(program, arrays, _offloaded(weights, abstract, all_layouts))
+            program = _in_place.read_new_state(jax.make_jaxpr(step)(*types))
+            results = self._run(program, arrays, _offloaded(weights, abstract, all_layouts))
         results = [layout.leave(x) for x, layout in zip(results, all_layouts, strict=True)]
         return params_def.unflatten(results[:n]), jax.tree.unflatten(
             jax.tree.structure(state), results[n:]
         )
+
+    def _run(self, program: ClosedJaxpr, arrays: list[Any], offloaded: list[_streaming.Group]) -> list[Any]:
+        if offloaded or _matmuls.has_products(program):
+            program = _matmuls.spread(program, self._partitioner.by_shape)
+        if offloaded:
+            return _streaming.run(program, arrays, offloaded)
+        return evaluate(with_shared_gathers(program, self._axes), arrays)
 
     def _step(
         self,
@@ -143,25 +153,24 @@ class ShardedOptimizer:
     ) -> tuple[list[jax.Array], ZeroState]:
         """One update on arrays that are on the device, with the state at its true shapes."""
         shards, treedef = flatten_arrays(_shards(params, weights))
-        # Widened here, so that the norm is taken of the very arrays that a clip receives.
         grads = [
-            jnp.zeros_like(shard)
-            if g is None
-            else self._axes.constrain(widen(unpad(g)), w.state.spec)
+            jnp.zeros_like(shard) if g is None else self._axes.constrain(unpad(g), w.state.spec)
             for g, shard, w in zip(grads, shards, weights, strict=True)
         ]
         inexact = [w.state for w, shard in zip(weights, shards, strict=True) if is_inexact(shard)]
         total = functools.partial(_collectives.total, layouts=inexact, axes=self._axes)
-        steps, new = self._parts(total).update(
-            treedef.unflatten(grads), _nested(state), treedef.unflatten(shards), **extra_args
+        # Widened here, so that a clip receives the very arrays whose norm is known.
+        wide = [_in_place.widen(g, self._axes) if is_inexact(g) else g for g in grads]
+        steps, new = self._parts(total, lambda _: global_norm(grads, total)).update(
+            treedef.unflatten(wide), _nested(state), treedef.unflatten(shards), **extra_args
         )
         leaves = zip(weights, jax.tree.leaves(params), shards, jax.tree.leaves(steps), strict=True)
         return [_update_for(*leaf) for leaf in leaves], _flat(new, state.sizes)
 
-    def _parts(self, total: Total = plain_total) -> optax.GradientTransformationExtraArgs:
+    def _parts(self, total: Total = plain_total, norm_of: Any = global_norm) -> optax.GradientTransformationExtraArgs:
         # Plain sums can be taken slice by slice, as offloaded masters pass through the device.
         count = plain_total if self._partitioner.offload else total
-        return guard(with_masters(self._tx, count), self._loss_scale, total)
+        return guard(with_masters(self._tx, count), self._loss_scale, norm_of)
 
     def _init(self, params: PyTree) -> ZeroState:
         state = self._parts().init(params)

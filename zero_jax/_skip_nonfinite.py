@@ -1,5 +1,6 @@
 """Skips a step whose gradient has no finite norm, and removes the loss scale."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,15 +12,16 @@ from zero_jax._checks import check_transform
 from zero_jax._mesh import on_mesh_of
 from zero_jax._norm import (
     Measured,
-    Total,
     global_norm,
     inexact_leaves,
     multiply,
-    plain_total,
     reusing,
 )
 from zero_jax._state import SkipNonfiniteState
 from zero_jax._trees import PyTree, is_inexact
+
+# The named scope of the choice between the new state and the old, by which `_in_place` finds it.
+KEEP_OR_SKIP = "zero_keep_or_skip"
 
 
 def skip_nonfinite(
@@ -46,13 +48,13 @@ def skip_nonfinite(
       >>> print(updates, zero_jax.metrics(state).skipped)
       [-0. -0.] 1
     """
-    return guard(tx, _loss_scale.resolve(loss_scale), plain_total)
+    return guard(tx, _loss_scale.resolve(loss_scale), global_norm)
 
 
 def guard(
-    tx: optax.GradientTransformation, rule: _loss_scale.LossScale, total: Total
+    tx: optax.GradientTransformation, rule: _loss_scale.LossScale, norm_of: Callable[[PyTree], jax.Array]
 ) -> optax.GradientTransformationExtraArgs:
-    """`skip_nonfinite`, with `total` summing the norm."""
+    """`skip_nonfinite`, with `norm_of` measuring the gradients."""
     tx = optax.with_extra_args_support(check_transform(tx))
 
     def init(params: PyTree) -> SkipNonfiniteState:
@@ -62,16 +64,16 @@ def guard(
     def update(
         grads: PyTree, state: SkipNonfiniteState, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, SkipNonfiniteState]:
-        scaled, norm = inexact_leaves(grads), global_norm(grads, total)
+        scaled, norm = inexact_leaves(grads), norm_of(grads)
         unscale: Any = 1.0
         if state.loss_scale is not None:
             unscale = 1 / state.loss_scale.scale
             norm *= unscale
             grads = jax.tree.map(lambda g: multiply(g, unscale) if is_inexact(g) else g, grads)
+        clean = jnp.isfinite(norm)
         with reusing(Measured(inexact_leaves(grads), norm, scaled, unscale)):
             updates, inner = tx.update(grads, state.inner, params, **extra_args)
 
-        clean = jnp.isfinite(norm)
         # Adding -0.0 leaves every weight bit for bit as it was; 0.0 would turn -0.0 into 0.0.
         updates = jax.tree.map(lambda u: jnp.where(clean, u, -0.0) if is_inexact(u) else u, updates)
         return updates, SkipNonfiniteState(
@@ -86,4 +88,11 @@ def guard(
 
 def _choose(clean: jax.Array, new: Any, old: Any) -> jax.Array:
     new, old = jnp.asarray(new), jnp.asarray(old)
-    return jnp.where(clean, new if new.dtype == old.dtype else new.astype(old.dtype), old)
+    new = new if new.dtype == old.dtype else new.astype(old.dtype)
+    with jax.named_scope(KEEP_OR_SKIP):
+        return _where(clean, new, old)
+
+
+@jax.jit
+def _where(clean: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
+    return jnp.where(clean, new, old)

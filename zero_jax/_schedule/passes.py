@@ -5,16 +5,16 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.interpreters import partial_eval
 
 from zero_jax import _compat
 from zero_jax._collectives import GATHER, GATHER_SLOW, REDUCE
-from zero_jax._jaxprs import bind, interpret
+from zero_jax._jaxprs import containing, evaluate
 from zero_jax._mesh import Axes, is_on_host
 from zero_jax._schedule.prefetch import Prefetcher
-from zero_jax._schedule.regions import Region, Writer, containing, flattened, is_barrier
+from zero_jax._regions import Region, Writer, flattened, is_barrier
 from zero_jax._schedule.scans import Loop
 from zero_jax._schedule.trailing import in_turn
 from zero_jax._schedule.transfers import Merger, kind_of, stream
@@ -36,7 +36,7 @@ def scheduled(fn: Callable[..., Any], axes: Axes, *args: Any) -> Any:
     operands = [*plain.consts, *operands]
 
     def run(program: ClosedJaxpr, *operands: Any) -> list[Any]:
-        return interpret(_compat.consts_as_inputs(program), operands, bind)
+        return evaluate(_compat.consts_as_inputs(program), operands)
 
     def derivative(primals: Any, tangents: Any) -> Any:
         varied = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
@@ -56,7 +56,7 @@ def with_shared_gathers(program: ClosedJaxpr, axes: Axes) -> ClosedJaxpr:
     region, merger = flattened(program.jaxpr, kind_of), Merger(axes)
     for small in (False, True):
         region = in_turn(region, stream(region, GATHER, small, axes), merger)
-    return _replaced(program, region)
+    return region.as_body_of(program)
 
 
 class _Passes:
@@ -65,7 +65,7 @@ class _Passes:
 
     def within(self, program: ClosedJaxpr) -> ClosedJaxpr:
         """Rewrites the bodies in a program, and leaves its own equations where they are."""
-        return _replaced(program, self._inner(Region(program.jaxpr.eqns, program.jaxpr.outvars)))
+        return self._inner(Region(program.jaxpr.eqns, program.jaxpr.outvars)).as_body_of(program)
 
     def _inner(self, region: Region) -> Region:
         writer = Writer()
@@ -80,9 +80,9 @@ class _Passes:
                 if loop.carries_weights:
                     loop.write(writer, body)
                 else:
-                    writer.add(eqn.replace(params=eqn.params | {name: _replaced(bodies[0], body)}))
+                    writer.add(eqn.replace(params=eqn.params | {name: body.as_body_of(bodies[0])}))
             else:
-                rewritten = jax.tree.map(lambda x: _replaced(x, self._schedule(x)), eqn.params[name])
+                rewritten = jax.tree.map(lambda x: self._schedule(x).as_body_of(x), eqn.params[name])
                 writer.add(eqn.replace(params=eqn.params | {name: rewritten}))
         return writer.region(region.results)
 
@@ -96,12 +96,8 @@ class _Passes:
         for kind in (GATHER_SLOW, GATHER):
             for small in (False, True):
                 transfers = stream(region, kind, small, self._axes)
-                region = prefetch(Prefetcher(region, transfers, self._merger))
+                if transfers.transfers:
+                    region = prefetch(Prefetcher(region, transfers, self._merger))
         for small in (False, True):
             region = in_turn(region, stream(region, REDUCE, small, self._axes), self._merger)
         return self._inner(region)
-
-
-def _replaced(program: ClosedJaxpr, region: Region) -> ClosedJaxpr:
-    jaxpr = program.jaxpr.replace(eqns=region.eqns, outvars=region.results)
-    return ClosedJaxpr(jaxpr, program.consts)

@@ -6,21 +6,16 @@ joins the next shards to the *anchor*, the activations that the bucket in use is
 
 import dataclasses
 import functools
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-import jax
 from jax.extend.core import JaxprEqn, Var
 
-from zero_jax._jaxprs import MOVEMENT, aval_of, shape_of
-from zero_jax._schedule.regions import Atom, Region, Writer, inlinable_body, is_barrier, variables
-from zero_jax._schedule.transfers import Merger, Stream, kind_of, operands_of, results_of, size_of
+from zero_jax._schedule.flow import Flow, is_on_the_way
+from zero_jax._regions import Atom, Region, Writer, inlinable_body, is_barrier, variables
+from zero_jax._schedule.transfers import Merger, Stream, operands_of, results_of, size_of
 
-# What gather at use does to a shard on its way to the gather. It is done again at an earlier start.
-_ON_THE_WAY = (MOVEMENT - {"concatenate", "stack"}) | {
-    *("bitcast_convert_type", "convert_element_type", "copy", "name", "pad"),
-    *("reduce_precision", "reshard", "sharding_constraint"),
-}
+_IDENTITIES = ("copy", "name", "reshard", "sharding_constraint", "stop_gradient")
 
 
 class Route(NamedTuple):
@@ -43,10 +38,10 @@ class Prefetcher:
 
     def __init__(self, region: Region, stream: Stream, merger: Merger):
         self._region, self._merger = region, merger
-        self._position = {eqn: i for i, eqn in enumerate(region.eqns)}
-        self._producer = {var: eqn for eqn in region.eqns for var in eqn.outvars}
+        self._flow = flow = Flow(region)
+        self._position, self._producer = flow.position, flow.producer
         self._identity = functools.cache(self._identity_of)
-        self._anchors = self._find_anchors(stream.transfers)
+        self._anchors = {gather: flow.anchor(gather) for gather in stream.transfers}
         self._repeats: dict[JaxprEqn, JaxprEqn] = {}
         self.buckets: list[Bucket] = []
         for gather in filter(self._anchors.get, stream.transfers):
@@ -63,7 +58,7 @@ class Prefetcher:
             if not isinstance(atom, Var):
                 return atom
             eqn = self._producer.get(atom)
-            if eqn is None or self._position[eqn] < first or not _is_on_the_way(eqn):
+            if eqn is None or self._position[eqn] < first or not is_on_the_way(eqn):
                 sources[atom] = None
             elif is_barrier(eqn):
                 return follow(eqn.invars[eqn.outvars.index(atom)])
@@ -103,13 +98,9 @@ class Prefetcher:
         return writer.region([*self._region.results, *extra]).pruned()
 
     def _start(self, writer: Writer, bucket: Bucket, route: Route, ahead: dict[Var, Var]) -> list[Atom]:
-        anchor = variables(map(writer.current, self._anchors[bucket.start]))
         sources: Sequence[Atom] = [ahead.get(var, var) for var in route.sources]
         if ahead or bucket.gathers != [bucket.start]:
-            anchor = list(dict.fromkeys(anchor))
-            tied = writer.barrier([*anchor, *sources], bucket.start)
-            writer.replace(anchor, tied[: len(anchor)])
-            sources = tied[len(anchor) :]
+            sources = writer.join(self._anchors[bucket.start], sources, bucket.start)
         operands = writer.copy(route.region, dict(zip(route.sources, sources, strict=True)))
         return self._merger.write(writer, bucket.gathers, operands)
 
@@ -132,10 +123,7 @@ class Prefetcher:
 
     def _can_start(self, gather: JaxprEqn, start: JaxprEqn) -> bool:
         sources = self.route([gather], start).sources
-        return all(self._defined_at(var) < self._position[start] for var in sources)
-
-    def _defined_at(self, var: Var) -> int:
-        return self._position[self._producer[var]] if var in self._producer else -1
+        return all(self._flow.defined_at(var) < self._position[start] for var in sources)
 
     def _fingerprint(self, gather: JaxprEqn) -> Hashable:
         return tuple(map(self._known_as, gather.invars)), self._merger.signature(gather)
@@ -146,62 +134,9 @@ class Prefetcher:
     def _identity_of(self, var: Var) -> Hashable:
         """Equal for variables that are the same view of the same array."""
         eqn = self._producer.get(var)
-        if eqn is None or not _is_on_the_way(eqn) or inlinable_body(eqn):
+        if eqn is None or not is_on_the_way(eqn) or inlinable_body(eqn):
             return var
         index = eqn.outvars.index(var)
         if is_barrier(eqn) or eqn.primitive.name in _IDENTITIES:
             return self._known_as(eqn.invars[index])
         return eqn.primitive, str(eqn.params), index, tuple(map(self._known_as, eqn.invars))
-
-    def _find_anchors(self, gathers: Collection[JaxprEqn]) -> dict[JaxprEqn, list[Var]]:
-        """For each gather, the activations that it already waited for, and those that it meets."""
-        last_read = {var: i for eqn, i in self._position.items() for var in variables(eqn.invars)}
-        met: dict[JaxprEqn, list[Var]] = {}
-        made_of: dict[Var, set[JaxprEqn]] = {}  # For expressions of gathered weights alone.
-        for eqn in self._region.eqns:
-            operands = variables(eqn.invars)
-            weights = {x for var in operands for x in made_of.get(var, ()) if x not in met}
-            others = [var for var in operands if var not in made_of and _can_anchor(var)]
-            if kind_of(eqn):
-                made_of.update(dict.fromkeys(eqn.outvars, weights | {eqn}))
-            elif others:
-                met.update(dict.fromkeys(weights, others))
-            elif any(var in made_of for var in operands):
-                made_of.update(dict.fromkeys(eqn.outvars, weights))
-
-        def latest(candidates: Sequence[Var], gather: JaxprEqn) -> list[Var]:
-            here = self._position[gather]
-            live = [x for x in candidates if self._defined_at(x) < here < last_read.get(x, -1)]
-            return sorted(filter(_can_anchor, live), key=self._defined_at)[-1:]
-
-        shards = {var for x in self._region.eqns if kind_of(x) for var, _ in self._behind(x)}
-        anchors = {}
-        for gather in gathers:
-            barriers = [eqn for _, eqn in self._behind(gather) if eqn and is_barrier(eqn)][:1]
-            waited = [var for eqn in barriers for var in eqn.outvars if var not in shards]
-            anchors[gather] = latest(waited, gather) + latest(met.get(gather, []), gather)
-        return anchors
-
-    def _behind(self, eqn: JaxprEqn) -> list[tuple[Var, JaxprEqn | None]]:
-        """The chain of variables that leads to a transfer's first operand, nearest first."""
-        chain, atom = [], eqn.invars[0]
-        while isinstance(atom, Var):
-            producer = self._producer.get(atom)
-            chain.append((atom, producer))
-            if producer is None or not _is_on_the_way(producer):
-                break
-            atom = producer.invars[producer.outvars.index(atom) if is_barrier(producer) else 0]
-        return chain
-
-
-_IDENTITIES = ("copy", "name", "reshard", "sharding_constraint", "stop_gradient")
-
-
-def _is_on_the_way(eqn: JaxprEqn) -> bool:
-    if (body := inlinable_body(eqn)) is not None:
-        return bool(eqn.invars) and all(map(_is_on_the_way, body.eqns))
-    return is_barrier(eqn) or eqn.primitive.name in _ON_THE_WAY
-
-
-def _can_anchor(var: Var) -> bool:
-    return bool(shape_of(var)) and aval_of(var).size > 0 and aval_of(var).dtype != jax.dtypes.float0

@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from zero_jax import _compat
 from zero_jax._schedule.prefetch import Prefetcher
-from zero_jax._schedule.regions import Region, Writer, types_of
+from zero_jax._regions import Region, Writer, types_of
 from zero_jax._schedule.transfers import Merger, results_of
 
 # The last iteration gathers a bucket for nothing. In a shorter scan that is too large a share.

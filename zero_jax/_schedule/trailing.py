@@ -1,64 +1,87 @@
 """Buckets for transfers whose results can wait, such as the sums of gradients."""
 
-from jax.extend.core import JaxprEqn, Var
+from collections.abc import Sequence
 
-from zero_jax._schedule.regions import Region, Writer, variables
-from zero_jax._schedule.transfers import Merger, Stream, operands_of, results_of, size_of
+from jax.extend.core import JaxprEqn, Var, jaxprs_in_params
+
+from zero_jax._jaxprs import containing
+from zero_jax._schedule.flow import Flow
+from zero_jax._regions import Region, Writer, variables
+from zero_jax._schedule.transfers import Merger, Stream, is_gather, kind_of, operands_of, results_of, size_of
 
 
 def in_turn(region: Region, stream: Stream, merger: Merger) -> Region:
     """Sends each bucket when it is full, to arrive while the next one is being computed.
 
-    A barrier has it arrive before the next one leaves. A compiler would otherwise merge all of a
-    layer's sums into one at its end, with nothing left to overlap.
+    A barrier has it arrive before the next one leaves, and before the backward pass goes on. A
+    compiler would otherwise merge a layer's sums into one at its end, with nothing left to overlap.
     """
-    writer, members = Writer(), set(stream.transfers)
-    bucket: list[JaxprEqn] = []
-    in_flight: list[Var] = []
-    # Equations that read a result of the bucket being filled, or of the one in flight, wait.
-    pending: set[Var] = set()
-    waiting: list[JaxprEqn] = []
-
-    def send() -> None:
-        operands = operands_of(bucket)
-        if in_flight:
-            tied = writer.barrier([*in_flight, *operands], bucket[0])
-            writer.replace(variables(map(writer.current, in_flight)), tied[: len(in_flight)])
-            operands = [*tied[len(in_flight) :]]
-        writer.replace(results_of(bucket), merger.write(writer, bucket, operands))
-        in_flight[:] = results_of(bucket)
-        bucket.clear()
-        release()
-
-    def release() -> None:
-        pending.clear()
-        pending.update(in_flight)
-        held, waiting[:] = list(waiting), []
-        for eqn in held:
-            place(eqn)
-
-    def place(eqn: JaxprEqn) -> None:
-        if pending.isdisjoint(variables(eqn.invars)):
-            writer.add(eqn)
-        else:
-            waiting.append(eqn)
-            pending.update(eqn.outvars)
-
-    def finish() -> None:
-        if bucket:
-            send()
-        in_flight.clear()
-        release()
-
+    if not stream.transfers:
+        return region
+    sender, flow = _Sender(merger), Flow(region)
+    successors = dict(zip(stream.transfers, [*stream.transfers[1:], None], strict=True))
+    returned, has_transfers = set(variables(region.results)), containing(kind_of)
     for eqn in region.eqns:
-        if eqn not in members:
-            place(eqn)
+        if eqn not in successors:
+            if any(map(has_transfers, jaxprs_in_params(eqn.params))):
+                sender.finish(before=flow.latest_operand(eqn), at=eqn)
+            # A gather for the next iteration goes ahead of the sums, while the link is idle.
+            sender.add(eqn, awaited=is_gather(eqn) and returned.issuperset(eqn.outvars))
             continue
-        if not pending.isdisjoint(variables(eqn.invars)):
-            finish()
-        elif bucket and sum(map(size_of, [*bucket, eqn])) > stream.capacity:
-            send()
-        bucket.append(eqn)
-        pending.update(eqn.outvars)
-    finish()
-    return writer.region(region.results)
+        sender.take(eqn)
+        if (following := successors[eqn]) is None:
+            sender.send([])
+        elif sum(map(size_of, [*sender.bucket, following])) > stream.capacity:
+            sender.send(flow.newest(eqn))
+    sender.finish()
+    return sender.writer.region(region.results)
+
+
+class _Sender:
+    """Writes equations in order, but holds back those that read a bucket that has not arrived."""
+
+    def __init__(self, merger: Merger):
+        self.writer, self._merger = Writer(), merger
+        self.bucket: list[JaxprEqn] = []
+        self._in_flight: list[Var] = []
+        self._pending: set[Var] = set()
+        self._held: list[JaxprEqn] = []
+
+    def add(self, eqn: JaxprEqn, awaited: bool = False) -> None:
+        if self._waits(eqn):
+            self._held.append(eqn)
+            self._pending.update(eqn.outvars)
+        else:
+            self.writer.add(eqn)
+            self._in_flight += eqn.outvars if awaited else []
+
+    def take(self, transfer: JaxprEqn) -> None:
+        if self._waits(transfer):
+            self.finish()
+        self.bucket.append(transfer)
+        self._pending.update(transfer.outvars)
+
+    def send(self, anchor: list[Var]) -> None:
+        writer, operands = self.writer, operands_of(self.bucket)
+        if tied := [*self._in_flight, *(var for var in anchor if var not in self._pending)]:
+            operands = writer.join(tied, operands, self.bucket[0])
+        writer.replace(results_of(self.bucket), self._merger.write(writer, self.bucket, operands))
+        self._in_flight, self.bucket = results_of(self.bucket), []
+        self._release()
+
+    def finish(self, before: Sequence[Var] = (), at: JaxprEqn | None = None) -> None:
+        """Sends what is left. A loop `at` waits for it, or whole gradients may outlast the loop."""
+        if self.bucket:
+            self.send([])
+        if at and self._in_flight and before and self._pending.isdisjoint(before):
+            self.writer.join([*self._in_flight, *before], [], at)
+        self._in_flight = []
+        self._release()
+
+    def _waits(self, eqn: JaxprEqn) -> bool:
+        return not self._pending.isdisjoint(variables(eqn.invars))
+
+    def _release(self) -> None:
+        held, self._held, self._pending = self._held, [], set(self._in_flight)
+        for eqn in held:
+            self.add(eqn)

@@ -16,9 +16,9 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
 from zero_jax._collectives import GATHER, GATHER_SLOW, REDUCE
-from zero_jax._jaxprs import aval_of, shape_of
+from zero_jax._jaxprs import aval_of, scope_of, shape_of
 from zero_jax._mesh import Axes
-from zero_jax._schedule.regions import Atom, Region, Writer, containing, flattened, types_of, variables
+from zero_jax._regions import Atom, Region, Writer, flattened, types_of, variables
 
 # Sharing a collective costs two copies and saves its latency. That pays up to about these sizes:
 # a latency is tens of microseconds between accelerators, and milliseconds between CPU processes.
@@ -38,10 +38,12 @@ class Stream(NamedTuple):
 
 
 def kind_of(eqn: JaxprEqn) -> str | None:
-    scopes = eqn.source_info.name_stack.stack
-    if eqn.primitive.name == "shard_map" and scopes:
-        return scopes[-1].name if scopes[-1].name in (GATHER, GATHER_SLOW, REDUCE) else None
-    return None
+    scope = scope_of(eqn) if eqn.primitive.name == "shard_map" else None
+    return scope if scope in (GATHER, GATHER_SLOW, REDUCE) else None
+
+
+def is_gather(eqn: JaxprEqn) -> bool:
+    return kind_of(eqn) in (GATHER, GATHER_SLOW)
 
 
 def stream(region: Region, kind: str, small: bool, axes: Axes) -> Stream:

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import jax
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from zero_jax import _compat
-from zero_jax._jaxprs import bind, source_of
+from zero_jax._jaxprs import bind, containing, source_of
 
 Atom = Var | Literal
 
@@ -28,6 +28,9 @@ class Region(NamedTuple):
             with source_of(eqn):
                 env.update(zip(eqn.outvars, bind(eqn, list(map(read, eqn.invars))), strict=True))
         return list(map(read, self.results))
+
+    def as_body_of(self, program: ClosedJaxpr) -> ClosedJaxpr:
+        return ClosedJaxpr(program.jaxpr.replace(eqns=self.eqns, outvars=self.results), program.consts)
 
     def pruned(self) -> "Region":
         """Drops what no result needs. Like the compiler, it drops such operands of a barrier."""
@@ -86,6 +89,13 @@ class Writer:
         self.add(at.replace(list(atoms), results, lax.optimization_barrier_p, {}, frozenset()))  # type: ignore[arg-type]
         return results
 
+    def join(self, anchor: Sequence[Var], cargo: Sequence[Atom], at: JaxprEqn) -> list[Atom]:
+        """Returns `cargo` as it is once `anchor` is known. Later readers of `anchor` wait too."""
+        held = list(dict.fromkeys(variables(map(self.current, anchor))))
+        results = self.barrier([*held, *cargo], at)
+        self.replace(held, results[: len(held)])
+        return [*results[len(held) :]]
+
     def region(self, results: Sequence[Atom]) -> Region:
         return Region(self.eqns, list(map(self.current, results)))
 
@@ -106,18 +116,6 @@ def flattened(jaxpr: Jaxpr, wanted: Callable[[JaxprEqn], bool]) -> Region:
         return writer.region(jaxpr.outvars)
 
     return flatten(jaxpr).pruned()
-
-
-def containing(wanted: Callable[[JaxprEqn], bool]) -> Callable[[Jaxpr], bool]:
-    """Returns a test for whether a jaxpr has a `wanted` equation at any depth."""
-
-    @functools.cache
-    def holds(jaxpr: Jaxpr) -> bool:
-        return any(
-            wanted(eqn) or any(map(holds, jaxprs_in_params(eqn.params))) for eqn in jaxpr.eqns
-        )
-
-    return holds
 
 
 def inlinable_body(eqn: JaxprEqn) -> Jaxpr | None:
