@@ -25,6 +25,7 @@ from zero_jax._trees import PyTree
 
 # The named scopes of transfers, by which profiles show them and `_schedule` finds them.
 GATHER, GATHER_SLOW, REDUCE = "zero_gather", "zero_gather_slow", "zero_reduce"
+WHOLE = "zero_whole"  # In place of a gather, for a weight that is not sharded.
 
 
 def copies_shape(layout: Layout) -> tuple[int, ...]:
@@ -46,7 +47,7 @@ def gather(x: jax.Array, layout: Layout, *, copies: bool = False, link: Link = E
     def local(shard: jax.Array) -> jax.Array:
         return _last_hop(shard, layout, layout.axes.order, link, copies)
 
-    with jax.named_scope("zero_whole" if layout.dim is None else GATHER):
+    with jax.named_scope(WHOLE if layout.dim is None else GATHER):
         per_device = layout.axes.per_device(local, layout.spec, _gathered_spec(layout, copies))
         return per_device(pad_to(x, layout.padded_shape))
 

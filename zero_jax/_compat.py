@@ -30,6 +30,11 @@ def manual_axes(eqn: JaxprEqn) -> frozenset[str]:
     return eqn.params["newly_manual_axes" if "newly_manual_axes" in eqn.params else "manual_axes"]
 
 
+def widens_bfloat16_products(on_cpu: bool) -> bool:
+    """Before 0.11, XLA's CPU backend multiplies in bfloat16 only if the result is float32."""
+    return on_cpu and jax.__version_info__ < (0, 11)
+
+
 def bits_to_scan(stack: jax.Array, on_cpu: bool) -> tuple[jax.Array, ...]:
     """Returns the bits of a bfloat16 stack if a scan had better slice those, or else nothing.
 

@@ -22,7 +22,9 @@ def read_new_state(program: ClosedJaxpr) -> ClosedJaxpr:
     choices = {
         eqn.invars[1]: eqn
         for eqn in jaxpr.eqns
-        if scope_of(eqn) == KEEP_OR_SKIP and isinstance(eqn.invars[1], Var) and shape_of(eqn.invars[1])
+        if scope_of(eqn) == KEEP_OR_SKIP
+        and isinstance(eqn.invars[1], Var)
+        and shape_of(eqn.invars[1])
     }
     known, moved = {*jaxpr.constvars, *jaxpr.invars}, set()
     for eqn in jaxpr.eqns:

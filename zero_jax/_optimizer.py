@@ -136,7 +136,9 @@ class ShardedOptimizer:
             jax.tree.structure(state), results[n:]
         )
 
-    def _run(self, program: ClosedJaxpr, arrays: list[Any], offloaded: list[_streaming.Group]) -> list[Any]:
+    def _run(
+        self, program: ClosedJaxpr, arrays: list[Any], offloaded: list[_streaming.Group]
+    ) -> list[Any]:
         if offloaded or _matmuls.has_products(program):
             program = _matmuls.spread(program, self._partitioner.by_shape)
         if offloaded:
@@ -167,7 +169,9 @@ class ShardedOptimizer:
         leaves = zip(weights, jax.tree.leaves(params), shards, jax.tree.leaves(steps), strict=True)
         return [_update_for(*leaf) for leaf in leaves], _flat(new, state.sizes)
 
-    def _parts(self, total: Total = plain_total, norm_of: Any = global_norm) -> optax.GradientTransformationExtraArgs:
+    def _parts(
+        self, total: Total = plain_total, norm_of: Any = global_norm
+    ) -> optax.GradientTransformationExtraArgs:
         # Plain sums can be taken slice by slice, as offloaded masters pass through the device.
         count = plain_total if self._partitioner.offload else total
         return guard(with_masters(self._tx, count), self._loss_scale, norm_of)

@@ -30,7 +30,9 @@ class Region(NamedTuple):
         return list(map(read, self.results))
 
     def as_body_of(self, program: ClosedJaxpr) -> ClosedJaxpr:
-        return ClosedJaxpr(program.jaxpr.replace(eqns=self.eqns, outvars=self.results), program.consts)
+        return ClosedJaxpr(
+            program.jaxpr.replace(eqns=self.eqns, outvars=self.results), program.consts
+        )
 
     def pruned(self) -> "Region":
         """Drops what no result needs. Like the compiler, it drops such operands of a barrier."""
@@ -63,7 +65,9 @@ class Writer:
     def add(self, eqn: JaxprEqn) -> None:
         self.eqns.append(eqn.replace(invars=list(map(self.current, eqn.invars))))
 
-    def copy(self, region: Region, inputs: Mapping[Var, Atom], at: JaxprEqn | None = None) -> list[Atom]:
+    def copy(
+        self, region: Region, inputs: Mapping[Var, Atom], at: JaxprEqn | None = None
+    ) -> list[Atom]:
         """Adds a region with new variables, as if the equation `at` called it."""
         names = dict(inputs)
 
@@ -78,7 +82,9 @@ class Writer:
             self.add(eqn.replace(operands, [names[v] for v in eqn.outvars], source_info=source))  # type: ignore[misc]
         return renamed(region.results)
 
-    def call(self, callee: ClosedJaxpr, operands: Sequence[Atom], at: JaxprEqn | None = None) -> list[Atom]:
+    def call(
+        self, callee: ClosedJaxpr, operands: Sequence[Atom], at: JaxprEqn | None = None
+    ) -> list[Atom]:
         jaxpr = callee.jaxpr
         inputs = dict(zip(jaxpr.invars, operands, strict=True))
         return self.copy(Region(jaxpr.eqns, jaxpr.outvars), inputs, at)
@@ -146,7 +152,11 @@ def _past_remat_barrier(writer: Writer, eqn: JaxprEqn) -> list[Atom]:
     """A call's operands, behind the barrier that JAX would lower a recomputation with."""
     operands, prevent = list(eqn.invars), eqn.params.get("prevent_cse")
     if eqn.params.get("differentiated"):
-        tied = [i for i in range(len(operands)) if (prevent[i] if isinstance(prevent, tuple) else prevent)]
+        tied = [
+            i
+            for i in range(len(operands))
+            if (prevent[i] if isinstance(prevent, tuple) else prevent)
+        ]
         for i, var in zip(tied, writer.barrier([operands[i] for i in tied], eqn), strict=True):
             operands[i] = var
     return operands

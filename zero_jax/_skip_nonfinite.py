@@ -52,7 +52,9 @@ def skip_nonfinite(
 
 
 def guard(
-    tx: optax.GradientTransformation, rule: _loss_scale.LossScale, norm_of: Callable[[PyTree], jax.Array]
+    tx: optax.GradientTransformation,
+    rule: _loss_scale.LossScale,
+    norm_of: Callable[[PyTree], jax.Array],
 ) -> optax.GradientTransformationExtraArgs:
     """`skip_nonfinite`, with `norm_of` measuring the gradients."""
     tx = optax.with_extra_args_support(check_transform(tx))

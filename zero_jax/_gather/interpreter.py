@@ -21,7 +21,17 @@ from zero_jax._gather.marks import Effect
 from zero_jax._gather.reader import Reader
 from zero_jax._gather.reads import Form
 from zero_jax._gather.shard_maps import bind_widened
-from zero_jax._jaxprs import ELEMENTWISE, MOVEMENT, Op, aval_of, bind, callee, interpret, shape_of, source_of
+from zero_jax._jaxprs import (
+    ELEMENTWISE,
+    MOVEMENT,
+    Op,
+    aval_of,
+    bind,
+    callee,
+    interpret,
+    shape_of,
+    source_of,
+)
 
 # Only operations whose derivative is linear in the gradient may be deferred, since each device
 # differentiates them with its own part of it. A `custom_vjp` need not be.

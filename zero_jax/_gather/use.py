@@ -148,7 +148,10 @@ def _widens_for_free(product: Op, dtype: np.dtype, wide: np.dtype) -> bool:
 def _global_product(reader: Reader, use: Use, operands: Sequence[Any]) -> jax.Array:
     """Runs a product on the whole batch, with the weight's gradient in `reduce_dtype`."""
     axes, wide = reader.axes, reader.reduce_dtype
-    types = [jax.ShapeDtypeStruct(c.shape, x.step.dtype if is_lazy(x) else x.dtype) for x, c in zip(operands, use.operands, strict=True)]
+    types = [
+        jax.ShapeDtypeStruct(c.shape, x.step.dtype if is_lazy(x) else x.dtype)
+        for x, c in zip(operands, use.operands, strict=True)
+    ]
     dtype = jax.eval_shape(lambda *xs: use.op(*xs), *types)[0].dtype
     operands = [
         cast(x, wide) or x if is_lazy(x) else axes.constrain(x, axes.spec(c.entries))

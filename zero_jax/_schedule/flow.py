@@ -73,7 +73,7 @@ class Flow:
                 self._newest[eqn] = activations[-1:]
             if is_gather(eqn):
                 made_of.update(dict.fromkeys(eqn.outvars, weights | {eqn}))
-            elif kind_of(eqn) or not summed.isdisjoint(operands) and not is_barrier(eqn):
+            elif kind_of(eqn) or (not summed.isdisjoint(operands) and not is_barrier(eqn)):
                 summed.update(eqn.outvars)
             elif others:
                 self._met.update(dict.fromkeys(weights, others))

@@ -6,18 +6,20 @@ from typing import Any
 
 import jax
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr
 from jax.interpreters import partial_eval
 
 from zero_jax import _compat
 from zero_jax._collectives import GATHER, GATHER_SLOW, REDUCE
 from zero_jax._jaxprs import containing, evaluate
 from zero_jax._mesh import Axes, is_on_host
-from zero_jax._schedule.prefetch import Prefetcher
 from zero_jax._regions import Region, Writer, flattened, is_barrier
+from zero_jax._schedule.prefetch import Prefetcher
+from zero_jax._schedule.products import with_narrow_products
 from zero_jax._schedule.scans import Loop
+from zero_jax._schedule.streams import Sorter
 from zero_jax._schedule.trailing import in_turn
-from zero_jax._schedule.transfers import Merger, kind_of, stream
+from zero_jax._schedule.transfers import Merger, kind_of
 
 _BODIES = {"jit": "jaxpr", "scan": "jaxpr", "while": "body_jaxpr", "cond": "branches"}
 
@@ -32,7 +34,7 @@ def scheduled(fn: Callable[..., Any], axes: Axes, *args: Any) -> Any:
     if any(map(is_on_host, operands)) or (traced := jitted.trace(*args)).jaxpr.effects:
         return jitted(*args)
     plain = jax.make_jaxpr(jitted)(*args)
-    rewritten = _Passes(axes).within(plain)
+    rewritten = _Passes(axes, Sorter(plain.jaxpr, axes)).within(plain)
     operands = [*plain.consts, *operands]
 
     def run(program: ClosedJaxpr, *operands: Any) -> list[Any]:
@@ -54,14 +56,16 @@ def scheduled(fn: Callable[..., Any], axes: Axes, *args: Any) -> Any:
 def with_shared_gathers(program: ClosedJaxpr, axes: Axes) -> ClosedJaxpr:
     """Merges the small gathers of a program that only returns what it gathers."""
     region, merger = flattened(program.jaxpr, kind_of), Merger(axes)
+    sorter = Sorter(program.jaxpr, axes)
     for small in (False, True):
-        region = in_turn(region, stream(region, GATHER, small, axes), merger)
+        region = in_turn(region, sorter.stream(region, GATHER, small), merger)
     return region.as_body_of(program)
 
 
 class _Passes:
-    def __init__(self, axes: Axes):
-        self._axes, self._merger, self._has_transfers = axes, Merger(axes), containing(kind_of)
+    def __init__(self, axes: Axes, sorter: Sorter):
+        self._merger, self._sorter = Merger(axes), sorter
+        self._has_transfers = containing(kind_of)
 
     def within(self, program: ClosedJaxpr) -> ClosedJaxpr:
         """Rewrites the bodies in a program, and leaves its own equations where they are."""
@@ -82,7 +86,9 @@ class _Passes:
                 else:
                     writer.add(eqn.replace(params=eqn.params | {name: body.as_body_of(bodies[0])}))
             else:
-                rewritten = jax.tree.map(lambda x: self._schedule(x).as_body_of(x), eqn.params[name])
+                rewritten = jax.tree.map(
+                    lambda x: self._schedule(x).as_body_of(x), eqn.params[name]
+                )
                 writer.add(eqn.replace(params=eqn.params | {name: rewritten}))
         return writer.region(region.results)
 
@@ -95,9 +101,11 @@ class _Passes:
         region = flattened(jaxpr, lambda eqn: bool(kind_of(eqn)) or is_barrier(eqn))
         for kind in (GATHER_SLOW, GATHER):
             for small in (False, True):
-                transfers = stream(region, kind, small, self._axes)
+                transfers = self._sorter.stream(region, kind, small)
                 if transfers.transfers:
                     region = prefetch(Prefetcher(region, transfers, self._merger))
         for small in (False, True):
-            region = in_turn(region, stream(region, REDUCE, small, self._axes), self._merger)
+            region = in_turn(region, self._sorter.stream(region, REDUCE, small), self._merger)
+        if _compat.widens_bfloat16_products(self._merger.axes.on_cpu):
+            region = with_narrow_products(region)
         return self._inner(region)

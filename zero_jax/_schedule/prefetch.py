@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
 
+from zero_jax._regions import Atom, Region, Writer, inlinable_body, is_barrier
 from zero_jax._schedule.flow import Flow, is_on_the_way
-from zero_jax._regions import Atom, Region, Writer, inlinable_body, is_barrier, variables
-from zero_jax._schedule.transfers import Merger, Stream, operands_of, results_of, size_of
+from zero_jax._schedule.streams import Stream
+from zero_jax._schedule.transfers import Merger, operands_of, results_of
 
 _IDENTITIES = ("copy", "name", "reshard", "sharding_constraint", "stop_gradient")
 
@@ -45,7 +46,7 @@ class Prefetcher:
         self._repeats: dict[JaxprEqn, JaxprEqn] = {}
         self.buckets: list[Bucket] = []
         for gather in filter(self._anchors.get, stream.transfers):
-            self._assign(gather, stream.capacity)
+            self._assign(gather, stream)
 
     def route(self, gathers: Sequence[JaxprEqn], start: JaxprEqn | None = None) -> Route:
         """Traces operands back to what is known at `start`, or as far as can be, past barriers."""
@@ -97,14 +98,16 @@ class Prefetcher:
                 writer.add(eqn)
         return writer.region([*self._region.results, *extra]).pruned()
 
-    def _start(self, writer: Writer, bucket: Bucket, route: Route, ahead: dict[Var, Var]) -> list[Atom]:
+    def _start(
+        self, writer: Writer, bucket: Bucket, route: Route, ahead: dict[Var, Var]
+    ) -> list[Atom]:
         sources: Sequence[Atom] = [ahead.get(var, var) for var in route.sources]
         if ahead or bucket.gathers != [bucket.start]:
             sources = writer.join(self._anchors[bucket.start], sources, bucket.start)
         operands = writer.copy(route.region, dict(zip(route.sources, sources, strict=True)))
         return self._merger.write(writer, bucket.gathers, operands)
 
-    def _assign(self, gather: JaxprEqn, capacity: float) -> None:
+    def _assign(self, gather: JaxprEqn, stream: Stream) -> None:
         if not self.buckets:
             self.buckets.append(Bucket([gather], gather))
             return
@@ -114,8 +117,7 @@ class Prefetcher:
             if self._fingerprint(earlier) == self._fingerprint(gather):
                 self._repeats[gather] = earlier
                 return
-        fits = sum(map(size_of, [*last.gathers, gather])) <= capacity
-        if fits and self._can_start(gather, last.start):
+        if stream.fits(last.gathers, gather) and self._can_start(gather, last.start):
             last.gathers.append(gather)
         else:
             early = self._can_start(gather, last.gathers[0])

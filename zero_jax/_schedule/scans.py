@@ -8,8 +8,8 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from zero_jax import _compat
-from zero_jax._schedule.prefetch import Prefetcher
 from zero_jax._regions import Region, Writer, types_of
+from zero_jax._schedule.prefetch import Prefetcher
 from zero_jax._schedule.transfers import Merger, results_of
 
 # The last iteration gathers a bucket for nothing. In a shorter scan that is too large a share.
@@ -61,7 +61,9 @@ class Loop:
             consts = {var: given[var] for var in self._inputs[:n_consts]}
 
             def layer(var: Var, index: Any) -> jax.Array:
-                return lax.dynamic_index_in_dim(given[var], index, keepdims=False, allow_negative_indices=False)
+                return lax.dynamic_index_in_dim(
+                    given[var], index, keepdims=False, allow_negative_indices=False
+                )
 
             def step(carry: Any, xs: Any) -> Any:
                 (state, weights), (slices, following) = carry, xs

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from jax.extend.core import JaxprEqn, Var, jaxprs_in_params
 
 from zero_jax._jaxprs import containing
-from zero_jax._schedule.flow import Flow
 from zero_jax._regions import Region, Writer, variables
-from zero_jax._schedule.transfers import Merger, Stream, is_gather, kind_of, operands_of, results_of, size_of
+from zero_jax._schedule.flow import Flow
+from zero_jax._schedule.streams import Stream
+from zero_jax._schedule.transfers import Merger, is_gather, kind_of, operands_of, results_of
 
 
 def in_turn(region: Region, stream: Stream, merger: Merger) -> Region:
@@ -31,7 +32,7 @@ def in_turn(region: Region, stream: Stream, merger: Merger) -> Region:
         sender.take(eqn)
         if (following := successors[eqn]) is None:
             sender.send([])
-        elif sum(map(size_of, [*sender.bucket, following])) > stream.capacity:
+        elif not stream.fits(sender.bucket, following):
             sender.send(flow.newest(eqn))
     sender.finish()
     return sender.writer.region(region.results)

@@ -7,8 +7,8 @@ some consecutive ones that share their collectives.
 import collections
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,21 +20,7 @@ from zero_jax._jaxprs import aval_of, scope_of, shape_of
 from zero_jax._mesh import Axes
 from zero_jax._regions import Atom, Region, Writer, flattened, types_of, variables
 
-# Sharing a collective costs two copies and saves its latency. That pays up to about these sizes:
-# a latency is tens of microseconds between accelerators, and milliseconds between CPU processes.
-_BUCKET_BYTES, _CPU_BUCKET_BYTES = 2 * 2**20, 32 * 2**20
-# The largest weight must fit whole in any case. The margin is for its bias.
-_OVER_LARGEST = 1.25
-# Leaves below this share of a bucket, such as a norm's scale, have buckets of their own.
-_SMALL = 1 / 32
 _COLLECTIVES = ("all_gather", "all_to_all", "reduce_scatter", "psum")
-
-
-class Stream(NamedTuple):
-    """Transfers of one kind in the order of their use, and the most bytes that a bucket holds."""
-
-    transfers: list[JaxprEqn]
-    capacity: float
 
 
 def kind_of(eqn: JaxprEqn) -> str | None:
@@ -44,22 +30,6 @@ def kind_of(eqn: JaxprEqn) -> str | None:
 
 def is_gather(eqn: JaxprEqn) -> bool:
     return kind_of(eqn) in (GATHER, GATHER_SLOW)
-
-
-def stream(region: Region, kind: str, small: bool, axes: Axes) -> Stream:
-    transfers = [eqn for eqn in region.eqns if kind_of(eqn) == kind]
-    largest = max(map(size_of, transfers), default=0)
-    capacity = min(_CPU_BUCKET_BYTES if axes.on_cpu else _BUCKET_BYTES, _OVER_LARGEST * largest)
-    return Stream([x for x in transfers if (size_of(x) < _SMALL * capacity) == small], capacity)
-
-
-def size_of(transfer: JaxprEqn) -> int:
-    """The bytes of its whole arrays on one device."""
-    body = transfer.params["jaxpr"]
-    return max(
-        sum(aval.size * aval.dtype.itemsize for aval in types_of(atoms))
-        for atoms in (body.invars, body.outvars)
-    )
 
 
 class Merger:
@@ -76,7 +46,9 @@ class Merger:
         specs = tuple(params["in_specs"]), tuple(params["out_specs"])
         return self._text(params["jaxpr"]), specs, tuple(types_of(transfer.invars))
 
-    def write(self, writer: Writer, bucket: Sequence[JaxprEqn], operands: Sequence[Atom]) -> list[Atom]:
+    def write(
+        self, writer: Writer, bucket: Sequence[JaxprEqn], operands: Sequence[Atom]
+    ) -> list[Atom]:
         """Adds one transfer that does the work of all, and returns the results of all."""
         key = tuple(map(self.signature, bucket))
         if key not in self._merged:
@@ -133,7 +105,9 @@ def _is_collective(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name in _COLLECTIVES and len(eqn.invars) == 1
 
 
-def _shared(name: str, over: Any, eqns: list[JaxprEqn], arrays: list[jax.Array]) -> Iterator[jax.Array]:
+def _shared(
+    name: str, over: Any, eqns: list[JaxprEqn], arrays: list[jax.Array]
+) -> Iterator[jax.Array]:
     """One collective on a buffer that has all the arrays, with a row for each device if need be."""
     devices = lax.axis_size(over)
     pieces = []
@@ -147,7 +121,9 @@ def _shared(name: str, over: Any, eqns: list[JaxprEqn], arrays: list[jax.Array])
         buffer = lax.all_to_all(buffer, over, 0, 0)
     else:
         buffer = (lax.psum if name == "psum" else lax.psum_scatter)(buffer, over)
-    for eqn, piece in zip(eqns, lax.split(buffer, [x.shape[-1] for x in pieces], buffer.ndim - 1), strict=True):
+    for eqn, piece in zip(
+        eqns, lax.split(buffer, [x.shape[-1] for x in pieces], buffer.ndim - 1), strict=True
+    ):
         dim = eqn.params.get("all_gather_dimension", eqn.params.get("concat_axis"))
         shape = shape_of(eqn.outvars[0])
         yield piece.reshape(shape) if dim is None else _from_rows(piece, dim, shape)
