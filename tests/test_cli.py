@@ -94,10 +94,14 @@ def test_errors_are_one_line(args, message, tmp_path, monkeypatch, capsys):
     assert message in error
 
 
-def test_the_command_starts_no_backend():
+def test_the_command_starts_no_backend(tmp_path):
+    config = {"zero_optimization": {"stage": 3, "zero_quantized_weights": True}}
+    (tmp_path / "ds.json").write_text(json.dumps(config | {"bf16": {"enabled": True}}))
     command = [sys.executable, "-m", "zero_jax", "plan", "7.5B", "--target", "8xH100"]
+    command += ["--deepspeed", tmp_path / "ds.json"]
     done = subprocess.run(
         command, env={"JAX_PLATFORMS": "absent"}, capture_output=True, text=True, timeout=120
     )
     assert (done.returncode, done.stderr) == (0, "")
+    assert 'stage 3, quantize_weights="int8"  ' in done.stdout
     assert done.stdout.endswith("zero = zero_jax.Zero(stage=1)\n")

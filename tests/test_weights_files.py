@@ -7,6 +7,7 @@ import os
 import pickle
 import re
 import resource
+import stat
 import subprocess
 import sys
 
@@ -185,6 +186,20 @@ def test_running_out_of_room_is_a_clear_error_that_loses_nothing(sharded, room):
         weights.save(sharded, NEW, overwrite=True)
     assert error.value.errno == errno.EFBIG
     assert contents(sharded) == before
+
+
+def test_an_export_to_a_file_system_that_cannot_flush_a_folder(tmp_path, monkeypatch):
+    flushed = []
+
+    def fsync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+        flushed.append(os.fstat(descriptor).st_ino)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    weights.save(tmp_path, NEW)
+    assert flushed == [(tmp_path / SINGLE).stat().st_ino]
+    assert_same_bits(load_file(tmp_path / SINGLE), NEW)
 
 
 def read_as_transformers_does(folder):

@@ -1,12 +1,13 @@
-"""Checks that the optax transforms share."""
+"""Checks that the optax transforms share, or that checkpoints and weights do."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import optax
 
 from zero_jax._layout import Layout
-from zero_jax._trees import PyTree, check_same_leaves, flatten, path_name
+from zero_jax._trees import PyTree, check_same_leaves, first_mismatch, has_devices, shapes_of
 
 
 def check_transform(tx: Any) -> optax.GradientTransformation:
@@ -30,16 +31,22 @@ def check_update_arguments(grads: PyTree, params: PyTree) -> None:
 
 def check_state(state: PyTree, expected: PyTree, layouts: Sequence[Layout]) -> None:
     """Raises unless `state` has the leaves of `expected`, padded for `layouts` or not at all."""
-    shapes = {leaf.path: leaf.shape for leaf in flatten(state)[0]}
-    wanted = {leaf.path: at for leaf, at in zip(flatten(expected)[0], layouts, strict=True)}
-    for path in (*(path for path in shapes if path not in wanted), *wanted):
-        if path not in shapes or path not in wanted:
-            cause = f"it {'lacks' if path in wanted else 'has an extra'} {path_name(path)!r}"
-        elif shapes[path] not in (wanted[path].shape, wanted[path].padded_shape):
-            cause = f"{path_name(path)!r} has shape {shapes[path]}, not {wanted[path].padded_shape}"
-        else:
-            continue
+    shapes = shapes_of(state)
+    wanted = {
+        path: layout.shape if shapes.get(path) == layout.shape else layout.padded_shape
+        for path, layout in zip(shapes_of(expected), layouts, strict=True)
+    }
+    if cause := first_mismatch(shapes, "this state", wanted, "a new one"):
         raise ValueError(
             f"The optimizer state does not match the params: {cause}. Call this optimizer's `init` "
             "on the params that you train, after any cast."
+        )
+
+
+def check_has_layout(like: Any, name: str) -> None:
+    """Raises if an abstract leaf that is to be read could go on any of several devices."""
+    if isinstance(like, jax.ShapeDtypeStruct) and not has_devices(like) and jax.device_count() > 1:
+        raise ValueError(
+            f"`like` does not say on which devices {name!r} belongs. Give an abstract tree its "
+            "layout with `zero.shard(like)`."
         )

@@ -32,6 +32,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     command = parser.add_subparsers(required=True, metavar="COMMAND").add_parser(
         "plan", help=about, description=about
     )
+    add_plan_arguments(command)
+    args = parser.parse_args(argv)
+    try:
+        plan = _plan(args)
+    except (ValueError, OSError) as error:
+        command.error(str(error))
+    print(plan.to_json() if args.json else plan)
+
+
+def add_plan_arguments(command: argparse.ArgumentParser) -> None:
     command.add_argument("model", help="a count such as 7.5B, or a safetensors file or folder")
     where = command.add_mutually_exclusive_group(required=True)
     where.add_argument("--devices", type=int, metavar="N", help="how many devices")
@@ -41,12 +51,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     command.add_argument("--dtype", choices=_DTYPES, help="of the weights; default: bfloat16")
     command.add_argument("--reduce-dtype", choices=_DTYPES, help="of gradients; default: float32")
     command.add_argument("--json", action="store_true", help="print JSON")
-    args = parser.parse_args(argv)
-    try:
-        plan = _plan(args)
-    except (ValueError, OSError) as error:
-        command.error(str(error))
-    print(plan.to_json() if args.json else plan)
 
 
 def _plan(args: argparse.Namespace) -> plans.Plan:
@@ -61,10 +65,10 @@ def _plan(args: argparse.Namespace) -> plans.Plan:
     model = formula.Model.with_adam(sum(sizes), dtype, moments)
     shared = {} if reduce_dtype in (None, "float32") else {"reduce_dtype": reduce_dtype}
 
-    def candidate(setting: plans.Options) -> plans.Candidate:
-        whole = sum(size for size in sizes if size < setting.get("min_size", 0))
-        found = plans.by_formula(model._replace(whole=whole), target, {**setting, **shared}, passes)
-        return dataclasses.replace(found, name=found.name.partition(", reduce_dtype")[0])
+    def candidate(asked: plans.Options) -> plans.Candidate:
+        whole = sum(size for size in sizes if size < asked.get("min_size", 0))
+        setting = plans.Setting.of(asked, target.sizes, **shared)
+        return plans.by_formula(model._replace(whole=whole), target, setting, passes)
 
     candidates = list(map(candidate, plans.usual_settings(target.sizes)))
     if own:

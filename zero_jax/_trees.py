@@ -15,6 +15,7 @@ from zero_jax._padding import is_padded
 
 PyTree = Any
 Path = tuple[str | int, ...]
+Shapes = Mapping[Path, tuple[int, ...]]
 
 
 class Role(enum.Enum):
@@ -49,6 +50,11 @@ class Leaf:
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(getattr(self.value, "shape", ()))
+
+    @property
+    def array(self) -> Any:
+        """The value as it is stored: of a `Padded` weight, the array with its padding."""
+        return self.value.array if is_padded(self.value) else self.value
 
     @property
     def for_rules(self) -> Any:
@@ -91,6 +97,13 @@ def is_key(x: Any) -> bool:
     if is_typed_key(x):
         return x.ndim == 0
     return x.dtype == np.uint32 and x.shape == (2,)
+
+
+def has_devices(x: Any) -> bool:
+    """Whether an array, real or abstract, has a sharding over real devices."""
+    sharding = getattr(x, "sharding", None)
+    mesh = getattr(sharding, "mesh", None)
+    return sharding is not None and not isinstance(mesh, jax.sharding.AbstractMesh)
 
 
 def is_variable(x: Any) -> bool:
@@ -158,19 +171,26 @@ def strip_variables(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: x.get_value() if is_variable(x) else x, tree, is_leaf=is_variable)
 
 
+def shapes_of(tree: PyTree) -> Shapes:
+    return {leaf.path: leaf.shape for leaf in flatten(tree)[0]}
+
+
+def first_mismatch(shapes: Shapes, name: str, expected: Shapes, like_name: str) -> str | None:
+    """Describes a leaf that only one of two trees has, or else one whose shapes differ."""
+    for path in (*expected, *shapes):
+        if path not in shapes:
+            return f"{path_name(path)!r} is in {like_name} but not in {name}"
+        if path not in expected:
+            return f"{path_name(path)!r} is in {name} but not in {like_name}"
+    for path, shape in expected.items():
+        if shapes[path] != shape:
+            return f"{path_name(path)!r} has shape {shapes[path]} in {name}, {shape} in {like_name}"
+    return None
+
+
 def check_same_leaves(tree: PyTree, name: str, like: PyTree, like_name: str, fix: str) -> None:
     """Raises unless two trees have the same paths and shapes, naming the first difference."""
-    shapes, expected = ({leaf.path: leaf.shape for leaf in flatten(t)[0]} for t in (tree, like))
-    for path in (*expected, *shapes):
-        where = repr(path_name(path))
-        if path not in shapes:
-            cause = f"{where} is in {like_name} but not in {name}"
-        elif path not in expected:
-            cause = f"{where} is in {name} but not in {like_name}"
-        elif shapes[path] != expected[path]:
-            cause = f"{where} has shape {shapes[path]} in {name}, {expected[path]} in {like_name}"
-        else:
-            continue
+    if cause := first_mismatch(shapes_of(tree), name, shapes_of(like), like_name):
         raise ValueError(f"The trees of {name} and {like_name} do not match: {cause}. {fix}")
 
 

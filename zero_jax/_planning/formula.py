@@ -1,22 +1,22 @@
 """`estimate`: the bytes of model state and of traffic, from a count of weights alone."""
 
 import dataclasses
+import functools
 import math
 import numbers
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+import pallas_kernels
 from zero_jax import _options
 from zero_jax._link import Link
 from zero_jax._mesh import Names, as_names
 from zero_jax._planning import routes
 from zero_jax._planning.display import Result, Table, by_axis, size
-
-# A code for each element, and a float32 scale for each 128.
-_QUANTIZED_BYTES = {"int8": 1 + 4 / 128, "fp8": 1 + 4 / 128, "int4": 0.5 + 4 / 128}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -185,17 +185,13 @@ def on_mesh(
     params += (
         weights * model.param_bytes * (1 - 1 / devices(shard)) * (model.undivided / model.weights)
     )
-    gathered = weights * divided * _QUANTIZED_BYTES.get(link.weights or "", model.param_bytes)
+    gathered = weights * divided * _sent_bytes(link.weights, model.param_bytes)
     passes = count(microbatches, "microbatches")
     sums, summed = passes if stage >= 2 else 1, trained * divided if stage else 0
     parts = [
         over("all-reduce", sums * (trained - summed) * grad_bytes, replica + shard),
         over("all-reduce", sums * summed * grad_bytes / devices(shard), replica),
-        over(
-            "reduce-scatter",
-            sums * summed * _QUANTIZED_BYTES.get(link.grads or "", grad_bytes),
-            shard,
-        ),
+        over("reduce-scatter", sums * summed * _sent_bytes(link.grads, grad_bytes), shard),
     ]
     if stage == 3:
         parts += [over("all-gather", passes * gathered, names) for names in (shard, fast or shard)]
@@ -210,6 +206,15 @@ def on_mesh(
         host=round(state * bool(offload) + params * (offload == "all")),
         traffic=routes.total(parts, sizes),
     )
+
+
+def _sent_bytes(format: str | None, exact: float) -> float:
+    """The bytes of an element on the wire, with its share of the scales if it is quantized."""
+    if format is None:
+        return exact
+    matrix = jax.ShapeDtypeStruct((1024, 1024), jnp.float32)  # Whole blocks, with no padding.
+    quantize = functools.partial(pallas_kernels.quantize, format=format, implementation="reference")
+    return jax.eval_shape(quantize, matrix).nbytes / matrix.size
 
 
 def count(value: Any, name: str) -> int:

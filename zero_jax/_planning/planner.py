@@ -12,7 +12,7 @@ import optax
 import pallas_kernels
 from zero_jax._planning import formula, plans, targets
 from zero_jax._planning.jobs import Job
-from zero_jax._planning.plans import Candidate, Options, Plan
+from zero_jax._planning.plans import Candidate, Options, Plan, Setting
 from zero_jax._planning.reports import report
 from zero_jax._trees import PyTree
 from zero_jax._zero import Zero
@@ -79,13 +79,14 @@ def plan(
     with targets.offline(), jax.set_mesh(None):
         hardware = _hardware(target, mesh_shape, memory)
         job = Job.of(params, batch, args, loss_fn, optimizer, dtype, grad_options)
-        settings, extra = _settings(settings, hardware), hardware.missing_compiler
+        tried = [Setting.of(asked, hardware.sizes) for asked in _settings(settings, hardware)]
+        extra = hardware.missing_compiler
         mesh = hardware.stand_in() if extra else hardware.mesh()
-        zeros = [_zero(setting, mesh, hardware) for setting in settings]
+        zeros = [_zero(setting, mesh, hardware) for setting in tried]
         models, passes = list(map(job.model, zeros)), grad_options.get("microbatches", 1)
         candidates = [
             plans.by_formula(model, hardware, setting, passes)
-            for model, setting in zip(models, settings, strict=True)
+            for model, setting in zip(models, tried, strict=True)
         ]
         if extra:
             note = (
@@ -102,8 +103,8 @@ def plan(
     return plans.of(hardware, models[0].weights, candidates, note)
 
 
-def _zero(setting: Options, mesh: jax.sharding.Mesh, target: targets.Target) -> Zero:
-    options = plans.completed(setting, target.sizes)
+def _zero(setting: Setting, mesh: jax.sharding.Mesh, target: targets.Target) -> Zero:
+    options = dict(setting.options)
     if target.missing_compiler and "kernels" in options:  # The mesh's devices are not the target's.
         pallas_kernels.check_implementation(options.pop("kernels"), target)
     return Zero(mesh=mesh, **options)

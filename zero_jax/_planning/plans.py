@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
@@ -43,6 +43,7 @@ class Candidate:
 
     @property
     def peak(self) -> int:
+        """The sum of `parts`."""
         return sum(self.parts.values())
 
 
@@ -142,34 +143,40 @@ def usual_settings(sizes: Mapping[str, int]) -> list[Options]:
     return [*settings, {"stage": 3, "offload": "optimizer"}, {"stage": 3, "offload": "all"}]
 
 
-def completed(setting: Options, sizes: Mapping[str, int]) -> dict[str, Any]:
-    """Shards over every axis that the setting gives no other job, but for one named "model"."""
-    taken = (*as_names(setting.get("replica_axes")), "model")
-    free = tuple(axis for axis in sizes if axis not in taken)
-    options = {
-        "stage": setting["stage"],
-        "shard_axes": free[0] if len(free) == 1 else free,
-        **setting,
-    }
-    for option in ("shard_axes", "replica_axes", "secondary_axes"):
-        if unknown := set(as_names(options.get(option))) - set(sizes):
-            raise ValueError(
-                f"{option} names {min(unknown)!r}, but the mesh has the axes {tuple(sizes)}. Use "
-                "those, or pass mesh_shape."
-            )
-    return {k: v for k, v in options.items() if (k, v) != ("shard_axes", "data")}
+class Setting(NamedTuple):
+    """The keyword arguments of a `Zero` on some mesh, and a name for those that were asked for."""
+
+    name: str
+    options: dict[str, Any]
+
+    @classmethod
+    def of(cls, asked: Options, sizes: Mapping[str, int], **unnamed: Any) -> "Setting":
+        """Shards over every axis that has no other job, but for one named "model"."""
+        taken = (*as_names(asked.get("replica_axes")), "model")
+        free = tuple(axis for axis in sizes if axis not in taken)
+        shard_axes = free[0] if len(free) == 1 else free
+        options = {"stage": asked["stage"], "shard_axes": shard_axes, **asked, **unnamed}
+        for option in ("shard_axes", "replica_axes", "secondary_axes"):
+            if unknown := set(as_names(options.get(option))) - set(sizes):
+                raise ValueError(
+                    f"{option} names {min(unknown)!r}, but the mesh has the axes {tuple(sizes)}. "
+                    "Use those, or pass mesh_shape."
+                )
+        rest = _keywords({name: value for name, value in asked.items() if name != "stage"})
+        return cls(
+            ", ".join([f"stage {asked['stage']}", *rest]),
+            {k: v for k, v in options.items() if (k, v) != ("shard_axes", "data")},
+        )
 
 
 def by_formula(
-    model: formula.Model, target: Target, setting: Options, microbatches: int
+    model: formula.Model, target: Target, setting: Setting, microbatches: int
 ) -> Candidate:
-    options = completed(setting, target.sizes)
-    found = formula.on_mesh(model, target.sizes, options, microbatches)
-    rest = _keywords({name: value for name, value in setting.items() if name != "stage"})
+    found = formula.on_mesh(model, target.sizes, setting.options, microbatches)
     return Candidate(
-        ", ".join([f"stage {setting['stage']}", *rest]),
-        options,
-        _code(options, target),
+        setting.name,
+        setting.options,
+        _code(setting.options, target),
         found._parts,
         found.host,
         found.traffic,

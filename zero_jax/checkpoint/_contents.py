@@ -16,6 +16,7 @@ from zero_jax._trees import (
     PyTree,
     children,
     flatten,
+    has_devices,
     is_array,
     is_numeric,
     path_name,
@@ -85,9 +86,7 @@ def placement(x: Any) -> jax.sharding.Sharding | None:
     """The devices that a leaf has been put on. `jit` moves an array without any to the mesh."""
     if isinstance(x, jax.Array):
         return x.sharding if x.committed else None
-    sharding = getattr(x, "sharding", None)
-    is_abstract = isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
-    return None if is_abstract else sharding
+    return x.sharding if has_devices(x) else None
 
 
 def _name(path: Path) -> str:
@@ -97,7 +96,7 @@ def _name(path: Path) -> str:
 
 
 def _checked(leaf: Leaf) -> Any:
-    x = leaf.value.array if is_padded(leaf.value) else leaf.value
+    x = leaf.array
     if isinstance(x, jax.core.Tracer):
         raise TypeError(f"{leaf.name!r} is being traced. Save and restore outside `jit`.")
     if not is_numeric(x) and type(x) not in (bool, str):

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping
 import jax
 from etils import epath
 
+from zero_jax import _disk
+
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -54,16 +56,6 @@ def not_saved(error: Exception, path: epath.Path) -> OSError:
 
 
 def flush(path: epath.Path) -> None:
-    """Makes a file, or a directory's list of files, survive a loss of power."""
-    if not is_local(path):
-        return
-    try:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-    except OSError as error:
-        # Some file systems cannot flush a directory.
-        if error.errno not in (errno.EACCES, errno.EINVAL, errno.ENOTSUP):
-            raise
+    """A bucket has stored whatever it has accepted."""
+    if is_local(path):
+        _disk.flush(path)

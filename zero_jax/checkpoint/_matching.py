@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from etils import epath
 
+from zero_jax._checks import check_has_layout
 from zero_jax.checkpoint._contents import Contents, placement
 from zero_jax.checkpoint._manifest import ArrayType, Manifest, Value
 
@@ -16,11 +16,7 @@ _SHOWN = 5
 def check_fits(path: epath.Path, saved: Manifest, like: Contents, partial: bool) -> None:
     """Raises unless every leaf of `like` can be restored, naming the first few that cannot."""
     for name, x in like.values.items():
-        if isinstance(x, jax.ShapeDtypeStruct) and placement(x) is None and jax.device_count() > 1:
-            raise ValueError(
-                f"`like` does not say on which devices {name!r} belongs. Give an abstract tree its "
-                "layout with `zero.shard(like)`."
-            )
+        check_has_layout(x, name)
     extra = [] if partial else [name for name in saved.leaves if name not in like.values]
     causes = [
         *_leaf_differences(saved, like),

@@ -7,13 +7,14 @@ from typing import Any
 
 import jax
 
+from zero_jax._checks import check_has_layout
 from zero_jax._metrics import find_masters, replace_masters
 from zero_jax._padding import Padded, is_padded
 from zero_jax._trees import ArraysOf, Graphs, Leaf, PyTree
 from zero_jax.weights import _dtypes, _on_device
 from zero_jax.weights._headers import Header, PathLike, local_path, read_headers
 from zero_jax.weights._names import Arrangement, NameRule, arrange
-from zero_jax.weights._processes import failing_together, has_devices
+from zero_jax.weights._processes import failing_together
 from zero_jax.weights._slices import read_like
 
 
@@ -179,16 +180,9 @@ def _check_used(
 def _check_abstract(leaves: Sequence[Leaf], arrangements: Sequence[Arrangement]) -> None:
     stored = {x.leaf.path for x in arrangements}
     for leaf in leaves:
-        like = _on_device.bare(leaf)
-        if not isinstance(like, jax.ShapeDtypeStruct):
-            continue
-        if leaf.path not in stored:
+        if isinstance(leaf.array, jax.ShapeDtypeStruct) and leaf.path not in stored:
             raise ValueError(
                 f"{leaf.name!r} is not read from the file, and is abstract in `like`, so it would "
                 "have no value. Make `like` with `zero.init`, or fill in that leaf first."
             )
-        if not has_devices(like) and jax.device_count() > 1:
-            raise ValueError(
-                f"`like` does not say on which devices {leaf.name!r} belongs. Give an abstract "
-                "tree its layout with `zero.shard(like)`."
-            )
+        check_has_layout(leaf.array, leaf.name)

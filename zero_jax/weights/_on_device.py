@@ -11,25 +11,20 @@ from jax import lax
 
 from zero_jax._master_weights import current_master
 from zero_jax._mesh import Axes, is_on_host
-from zero_jax._padding import Shape, is_padded, unpad
+from zero_jax._padding import Shape, unpad
 from zero_jax._trees import Leaf
 from zero_jax.weights._names import Arrangement
 
 
-def bare(leaf: Leaf) -> Any:
-    """A leaf's array, with any padding still on it."""
-    return leaf.value.array if is_padded(leaf.value) else leaf.value
-
-
 def check_concrete(leaves: Sequence[Leaf], argument: str) -> None:
     for leaf in leaves:
-        if isinstance(bare(leaf), jax.ShapeDtypeStruct):
+        if isinstance(leaf.array, jax.ShapeDtypeStruct):
             raise TypeError(f"{leaf.name!r} is abstract in `{argument}`. Pass the real arrays.")
 
 
 def rounds_to(master: Any, leaf: Leaf) -> bool:
     """Whether the optimizer would accept `master` for a param."""
-    mesh, (param, master) = _on_auto_mesh(bare(leaf), master)
+    mesh, (param, master) = _on_auto_mesh(leaf.array, master)
     with jax.set_mesh(mesh):
         return bool(_rounds_to(param, master, leaf.shape))
 
@@ -37,11 +32,11 @@ def rounds_to(master: Any, leaf: Leaf) -> bool:
 def tensors(arrangement: Arrangement, master: Any) -> Iterator[np.ndarray]:
     """Yields each of a leaf's tensors on the host, from its master if one is given."""
     leaf = arrangement.leaf
-    if master is None and not isinstance(bare(leaf), jax.Array):  # JAX would narrow 64-bit arrays.
+    if master is None and not isinstance(leaf.array, jax.Array):  # JAX would narrow 64-bit arrays.
         whole = np.asarray(unpad(leaf.value)).transpose(arrangement.order)
         yield from whole.reshape(len(arrangement.names), *arrangement.tensor_shape)
         return
-    mesh, (param, master) = _on_auto_mesh(bare(leaf), master)
+    mesh, (param, master) = _on_auto_mesh(leaf.array, master)
     gather = mesh is not None and mesh.is_multi_process
     for layer in range(len(arrangement.names)):
         with jax.set_mesh(mesh):

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from zero_jax._processes import together
-from zero_jax._trees import Leaf
+from zero_jax._trees import Leaf, has_devices
 
 
 def spans_processes(leaves: Sequence[Leaf]) -> bool:
@@ -15,12 +15,6 @@ def spans_processes(leaves: Sequence[Leaf]) -> bool:
     if any(isinstance(x, jax.core.Tracer) for x in arrays):
         raise TypeError("Weights are read and written by the host, so call this outside `jit`.")
     return any(has_devices(x) and not x.sharding.is_fully_addressable for x in arrays)
-
-
-def has_devices(x: object) -> bool:
-    sharding = getattr(x, "sharding", None)
-    mesh = getattr(sharding, "mesh", None)
-    return sharding is not None and not isinstance(mesh, jax.sharding.AbstractMesh)
 
 
 def failing_together(leaves: Sequence[Leaf]) -> Callable[[], Any]:

@@ -10,10 +10,10 @@ import numpy as np
 import safetensors
 
 from zero_jax._padding import trim_to
+from zero_jax._trees import has_devices
 from zero_jax.weights._dtypes import cast
 from zero_jax.weights._headers import Header
 from zero_jax.weights._names import Arrangement
-from zero_jax.weights._processes import has_devices
 
 Box = tuple[range, ...]
 

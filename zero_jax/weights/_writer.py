@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from zero_jax._disk import flush
 from zero_jax.weights._dtypes import CODES
 from zero_jax.weights._headers import INDEX_FILE, SINGLE_FILE, SUFFIX
 
@@ -86,11 +87,11 @@ class Writer:
                 files.append(self._staging / INDEX_FILE)
                 files[-1].write_text(json.dumps(self._index(), indent=2, sort_keys=True) + "\n")
             for file in files:
-                _sync(file)
+                flush(file)
         new = [self._folder / file.name for file in files]
         for file, destination in zip(files, new, strict=True):
             file.replace(destination)
-        _sync(self._folder)
+        flush(self._folder)
         for old in self._existing():
             if old not in new:
                 old.unlink()
@@ -162,13 +163,3 @@ def _header(entries: Sequence[Entry], metadata: Mapping[str, str]) -> tuple[byte
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text, offsets
-
-
-def _sync(path: pathlib.Path) -> None:
-    if os.name == "nt" and path.is_dir():  # Windows cannot open a folder.
-        return
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
