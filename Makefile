@@ -10,7 +10,7 @@ ACCELERATOR ?= $(shell if nvidia-smi -L >/dev/null 2>&1; then echo cuda; \
 	elif [ -e /dev/accel0 -o -e /dev/vfio/0 ] && grep -qs 0x1ae0 /sys/bus/pci/devices/*/vendor; \
 	then echo tpu; fi)
 
-.PHONY: demo test test-long test-compilers test-notebooks bench-kernels lint
+.PHONY: demo test test-long test-compilers test-notebooks test-install reference bench-kernels lint
 
 # Pass options with ARGS, as in: make demo ARGS="--text book.txt"
 demo: $(VENV)/.examples $(addprefix $(VENV)/.,$(ACCELERATOR))
@@ -31,6 +31,14 @@ test-compilers:
 
 test-notebooks: $(VENV)/.test $(VENV)/.notebooks
 	$(BIN)/python -m pytest tests/notebooks $(ARGS)
+
+# Installs a copy of the checkout into clean environments, in each way that the manual gives.
+test-install: $(VENV)/.test
+	$(BIN)/python -m pytest tests/install $(ARGS)
+
+# Writes docs/api.md from the docstrings.
+reference: $(VENV)/.test
+	$(BIN)/python docs/reference.py
 
 bench-kernels: $(VENV)/.examples $(addprefix $(VENV)/.,$(ACCELERATOR))
 	$(BIN)/python benchmarks/kernels.py $(ARGS)

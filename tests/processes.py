@@ -11,6 +11,7 @@ import os
 import socket
 import sys
 import traceback
+import warnings
 from unittest import mock
 
 import jax
@@ -39,7 +40,8 @@ def started(fn, *args, devices=(2, 2)):
         for rank in range(len(devices)):
             ours, theirs = _context.Pipe()
             place = rank, devices, address
-            process = _context.Process(target=_main, args=(theirs, settings, place, fn, args))
+            work = theirs, settings, warnings.filters, place, fn, args
+            process = _context.Process(target=_main, args=work)
             process.start()
             theirs.close()
             workers.append((process, ours))
@@ -63,9 +65,11 @@ def run(fn, *args, devices=(2, 2)):
         return list(results.values())
 
 
-def _main(pipe, settings, place, fn, args):
+def _main(pipe, settings, filters, place, fn, args):
     faulthandler.dump_traceback_later(_TIMEOUT_SECONDS, exit=True)  # Even if the test is gone.
     gc.freeze()  # Collecting would copy every page that the server shares with this process.
+    warnings.resetwarnings()
+    warnings.filters.extend(filters)  # What is an error in the test is one here too.
     rank, devices, address = place
     for name, value in {**settings, "jax_num_cpu_devices": devices[rank]}.items():
         jax.config.update(name, value)
