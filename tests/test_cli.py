@@ -104,4 +104,4 @@ def test_the_command_starts_no_backend(tmp_path):
     )
     assert (done.returncode, done.stderr) == (0, "")
     assert 'stage 3, quantize_weights="int8"  ' in done.stdout
-    assert done.stdout.endswith("zero = zero_jax.Zero(stage=1)\n")
+    assert done.stdout.endswith('zero = zero_jax.Zero(stage=1, reduce_dtype="bfloat16")\n')
