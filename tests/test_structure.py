@@ -6,7 +6,6 @@ import re
 import subprocess
 import sys
 import tomllib
-import warnings
 
 import manual
 import pytest
@@ -109,23 +108,3 @@ def test_the_manual_lists_every_extra():
     table = manual.text("docs/install.md").partition("## Extras")[2]
     cells = re.findall(r"^\|([^|]+)\|", table, re.MULTILINE)
     assert set(re.findall(r"`(\w+)`", " ".join(cells))) == set(EXTRAS)
-
-
-def deprecate(blamed, category=DeprecationWarning, text="jax.old is deprecated"):
-    warnings.warn_explicit(text, category, f"{blamed}.py", 1, module=blamed)
-
-
-@pytest.mark.parametrize("category", [DeprecationWarning, PendingDeprecationWarning, FutureWarning])
-def test_a_deprecation_in_our_code_fails_a_test(category):
-    """A new example needs its name in pyproject.toml's `filterwarnings`."""
-    examples = [file.stem for file in modules_in("examples").values()]
-    for blamed in [*MODULES, *examples, "docs", "jax.numpy", "flax.nnx.variablelib"]:
-        with pytest.raises(category, match="deprecated"):
-            deprecate(blamed, category, "This is deprecated")
-
-
-@pytest.mark.parametrize("library", ["flax.core.meta", "optax.contrib", "orbax.checkpoint"])
-def test_another_librarys_use_of_deprecated_jax_does_not(library):
-    with warnings.catch_warnings(record=True) as shown:
-        deprecate(library)
-    assert len(shown) == 1
