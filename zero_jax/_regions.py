@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, no_effects
 
 from zero_jax import _compat
 from zero_jax._jaxprs import bind, containing, source_of
@@ -85,9 +86,24 @@ class Writer:
     def call(
         self, callee: ClosedJaxpr, operands: Sequence[Atom], at: JaxprEqn | None = None
     ) -> list[Atom]:
-        jaxpr = callee.jaxpr
-        inputs = dict(zip(jaxpr.invars, operands, strict=True))
-        return self.copy(Region(jaxpr.eqns, jaxpr.outvars), inputs, at)
+        region = Region(callee.jaxpr.eqns, callee.jaxpr.outvars)
+        return self.copy(region, self.inputs(callee, operands), at)
+
+    def inputs(self, callee: ClosedJaxpr, operands: Sequence[Atom]) -> dict[Var, Atom]:
+        """What a callee's inputs stand for here. Each constant gets an equation."""
+        inputs = dict(zip(callee.jaxpr.invars, operands, strict=True))
+        for var, value in zip(callee.jaxpr.constvars, callee.consts, strict=True):
+            (call,) = jax.make_jaxpr(jax.jit(lambda: jnp.zeros(())))().eqns
+            body = callee.jaxpr.replace(
+                constvars=[var], invars=[], outvars=[var], eqns=[], effects=no_effects
+            )
+            inputs[var] = result = Var(var.aval)
+            self.add(
+                call.replace(
+                    [], [result], params=call.params | {"jaxpr": ClosedJaxpr(body, [value])}
+                )
+            )
+        return inputs
 
     def barrier(self, atoms: Sequence[Atom], at: JaxprEqn) -> list[Var]:
         """Adds a barrier. None of its results is known until all that are read later are."""
@@ -114,26 +130,24 @@ def flattened(jaxpr: Jaxpr, wanted: Callable[[JaxprEqn], bool]) -> Region:
     def flatten(jaxpr: Jaxpr) -> Region:
         writer = Writer()
         for eqn in jaxpr.eqns:
-            if (body := inlinable_body(eqn)) is None or not holds(body):
+            if (body := inlinable_body(eqn)) is None or not holds(body.jaxpr):
                 writer.add(eqn)
                 continue
-            inputs = dict(zip(body.invars, _past_remat_barrier(writer, eqn), strict=True))
-            writer.replace(eqn.outvars, writer.copy(flatten(body), inputs, eqn))
+            inputs = writer.inputs(body, _past_remat_barrier(writer, eqn))
+            writer.replace(eqn.outvars, writer.copy(flatten(body.jaxpr), inputs, eqn))
         return writer.region(jaxpr.outvars)
 
     return flatten(jaxpr).pruned()
 
 
-def inlinable_body(eqn: JaxprEqn) -> Jaxpr | None:
+def inlinable_body(eqn: JaxprEqn) -> ClosedJaxpr | None:
     """What a call runs, if the call adds nothing of its own to that."""
     name, params = eqn.primitive.name, eqn.params
     if name not in ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call"):
         return None
     shardings = (*params.get("in_shardings", ()), *params.get("out_shardings", ()))
     body = _compat.closed(params["jaxpr" if "jaxpr" in params else "call_jaxpr"])
-    if body.consts or any(isinstance(x, jax.sharding.Sharding) for x in shardings):
-        return None
-    return body.jaxpr
+    return None if any(isinstance(x, jax.sharding.Sharding) for x in shardings) else body
 
 
 def is_barrier(eqn: JaxprEqn) -> bool:

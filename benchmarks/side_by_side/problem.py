@@ -42,7 +42,7 @@ class Problem:
     def weights(self) -> dict[str, np.ndarray]:
         random = np.random.default_rng(0)
         return {
-            name: 0.02 * random.standard_normal(shape, np.float32)
+            name: _truncated(0.02 * random.standard_normal(shape, np.float32))
             if len(shape) > 1
             else np.ones(shape, np.float32)
             for name, shape in self.shapes().items()
@@ -60,3 +60,8 @@ class Entry(NamedTuple):
     contender: str
     stage: int
     dtype: str
+
+
+def _truncated(x: np.ndarray) -> np.ndarray:
+    """To bfloat16's values, so that every contender's masters start out equal."""
+    return (x.view(np.uint32) & 0xFFFF0000).view(np.float32)

@@ -1,5 +1,6 @@
 """One process of a contender. It reads a count of steps on each line, and answers in JSON."""
 
+import ctypes
 import importlib
 import json
 import os
@@ -55,6 +56,8 @@ def main() -> None:
             losses.append(trainer.step())
             seconds.append(time.perf_counter() - start)
             done += 1
+            if done == 1:  # Returns what compiling left behind, where the C library can.
+                getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
         peak = trainer.device_peak() or _status("VmHWM") - imported
         answer = {"seconds": seconds, "losses": losses, "peak": peak, "version": trainer.version}
         print(json.dumps(answer), file=answers)

@@ -18,6 +18,7 @@ from zero_jax._gather.dimensions import REDUCTIONS, divisible_dims
 from zero_jax._gather.lazy import Recipe, is_lazy
 from zero_jax._gather.lifetime import Lifetime, in_step
 from zero_jax._gather.marks import Effect
+from zero_jax._gather.plans import Use
 from zero_jax._gather.reader import Reader
 from zero_jax._gather.reads import Form
 from zero_jax._gather.shard_maps import bind_widened
@@ -81,7 +82,7 @@ class Interpreter:
             return x
         if dims:
             cut = use.cut(x.step.shape, dims, self.reader.axes)
-            plan = use.Use(lazy.COPY, (cut,), cut, aval.sharding.spec, self.lifetime)
+            plan = Use(lazy.COPY, (cut,), cut, aval.sharding.spec, self.lifetime)
             return use.run(self.reader, plan, [x])
         with marks.fallback([x], place, Effect.COMPUTED) if place else contextlib.nullcontext():
             return self.lifetime.call(lambda x: self._evaluate([x], [aval], Form.SHARDS), [x])[0]
@@ -115,7 +116,7 @@ class Interpreter:
         chosen = use.choose_dims(eqn, operands, known, axes)
         result = use.cut(shape_of(eqn.outvars[0]), chosen, axes)
         spec = aval.sharding.spec if self.reader.typed else jax.P()
-        plan = use.Use(Op.of(eqn), use.operand_cuts(eqn, result), result, spec, self.lifetime)
+        plan = Use(Op.of(eqn), use.operand_cuts(eqn, result), result, spec, self.lifetime)
         if eqn.primitive.name == "dot_general":
             widest = max((aval_of(var).dtype for var in eqn.invars), key=lambda d: d.itemsize)
             operands = [_widened(x, widest) for x in operands]

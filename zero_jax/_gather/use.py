@@ -3,48 +3,22 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
-from jax.sharding import PartitionSpec
 
 from zero_jax._gather.batch import BatchDims
 from zero_jax._gather.dimensions import dimension_map, divisible_dims
-from zero_jax._gather.lazy import Lazy, Recipe, cast, is_lazy
-from zero_jax._gather.lifetime import Lifetime
+from zero_jax._gather.lazy import Lazy, Recipe, is_lazy
+from zero_jax._gather.plans import Cut, Use
 from zero_jax._gather.reader import Reader
 from zero_jax._gather.reads import Form
-from zero_jax._jaxprs import Op, shape_of
+from zero_jax._gather.shortcuts import shortcut_for
+from zero_jax._jaxprs import shape_of
 from zero_jax._mesh import Axes, Names
-
-
-class Cut(NamedTuple):
-    """How an operand or a result is divided among devices: the mesh axes for each dimension."""
-
-    shape: tuple[int, ...]
-    entries: tuple[Names, ...]
-
-
-class Use(NamedTuple):
-    """Everything about a use but its arrays.
-
-    Attributes:
-      op: The consumer.
-      operands: How each operand is divided.
-      result: How the result is divided.
-      result_type: The result's spec in a program with Explicit types.
-      lifetime: How long the gathered weights may live.
-    """
-
-    op: Op
-    operands: tuple[Cut, ...]
-    result: Cut
-    result_type: PartitionSpec
-    lifetime: Lifetime
 
 
 def choose_dims(eqn: JaxprEqn, operands: Sequence[Any], known: BatchDims, axes: Axes) -> BatchDims:
@@ -103,8 +77,8 @@ def _consume(reader: Reader, use: Use, *operands: Any) -> jax.Array:
     axes = reader.axes
     if not any(use.result.entries):
         return use.op(*reader.evaluate(operands, Form.WHOLE))[0]
-    if _compiler_sums_sooner(reader, use, operands):
-        return _global_product(reader, use, operands)
+    if shortcut := shortcut_for(reader, use, operands):
+        return shortcut(reader, use, operands)
     weights = [is_lazy(x) for x in operands]
 
     def local(*parts: jax.Array) -> jax.Array:
@@ -117,49 +91,6 @@ def _consume(reader: Reader, use: Use, *operands: Any) -> jax.Array:
     )
     per_device = axes.per_data_device(local, in_specs, axes.spec(use.result.entries))
     return per_device(*reader.evaluate(operands, Form.COPIES))
-
-
-def _compiler_sums_sooner(reader: Reader, use: Use, operands: Sequence[Any]) -> bool:
-    """Whether to leave the sum of a weight's gradient to the partitioner.
-
-    A TPU waits for a reduce-scatter. Given the product of the whole batch, its compiler instead
-    passes partial sums around a ring, each while it multiplies the next.
-    """
-    axes, weights = reader.axes, [x for x in operands if is_lazy(x)]
-    if not axes.on_tpu or use.op.primitive.name != "dot_general" or len(weights) != 1:
-        return False
-    storage, dtype = weights[0].step.storage, weights[0].step.dtype
-    cuts = {is_lazy(x): sum(c.entries, ()) for x, c in zip(operands, use.operands, strict=True)}
-    return (
-        storage is not None
-        and storage.layout.dim is not None
-        and storage.layout.even
-        and not (storage.partial or storage.link.grad_format(storage.layout) or cuts[True])
-        and axes.size(cuts[False]) == axes.size(axes.shard) == axes.mesh.size
-        and (dtype == reader.reduce_dtype or _widens_for_free(use.op, dtype, reader.reduce_dtype))
-    )
-
-
-def _widens_for_free(product: Op, dtype: np.dtype, wide: np.dtype) -> bool:
-    """At the default precision, a TPU multiplies float32 operands as bfloat16."""
-    return (dtype, wide) == (jnp.bfloat16, jnp.float32) and not dict(product.params)["precision"]
-
-
-def _global_product(reader: Reader, use: Use, operands: Sequence[Any]) -> jax.Array:
-    """Runs a product on the whole batch, with the weight's gradient in `reduce_dtype`."""
-    axes, wide = reader.axes, reader.reduce_dtype
-    types = [
-        jax.ShapeDtypeStruct(c.shape, x.step.dtype if is_lazy(x) else x.dtype)
-        for x, c in zip(operands, use.operands, strict=True)
-    ]
-    dtype = jax.eval_shape(lambda *xs: use.op(*xs), *types)[0].dtype
-    operands = [
-        cast(x, wide) or x if is_lazy(x) else axes.constrain(x, axes.spec(c.entries))
-        for x, c in zip(operands, use.operands, strict=True)
-    ]
-    product = use.op.updated(preferred_element_type=jnp.promote_types(dtype, wide))
-    (result,) = product(*reader.evaluate(operands, Form.WHOLE))
-    return axes.constrain(result, axes.spec(use.result.entries)).astype(dtype)
 
 
 def _unbroadcast(node: Lazy, division: Cut) -> Lazy:

@@ -89,7 +89,7 @@ class Flow:
             while isinstance(atom, Var):
                 way.append(atom)
                 eqn = self.producer.get(atom)
-                if eqn is None or not is_on_the_way(eqn):
+                if eqn is None or not eqn.invars or not is_on_the_way(eqn):
                     break
                 atom = eqn.invars[eqn.outvars.index(atom) if is_barrier(eqn) else 0]
         return way
@@ -97,5 +97,5 @@ class Flow:
 
 def is_on_the_way(eqn: JaxprEqn) -> bool:
     if (body := inlinable_body(eqn)) is not None:
-        return bool(eqn.invars) and all(map(is_on_the_way, body.eqns))
+        return all(map(is_on_the_way, body.jaxpr.eqns))
     return is_barrier(eqn) or eqn.primitive.name in _ON_THE_WAY

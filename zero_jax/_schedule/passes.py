@@ -29,7 +29,7 @@ def scheduled(fn: Callable[..., Any], axes: Axes, *args: Any) -> Any:
 
     A derivative of the result is taken from `fn` as it is, since the passes drop custom ones.
     """
-    jitted, (operands, structure) = jax.jit(fn), jax.tree.flatten(args)
+    jitted, operands = jax.jit(fn), jax.tree.leaves(args)
     # A barrier cannot mix host and device arrays, and a reordered effect would show.
     if any(map(is_on_host, operands)) or (traced := jitted.trace(*args)).jaxpr.effects:
         return jitted(*args)

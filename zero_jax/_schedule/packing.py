@@ -1,0 +1,95 @@
+"""Runs the bodies of several transfers side by side, with one collective where each had its own."""
+
+import collections
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Jaxpr, JaxprEqn, Var
+
+from zero_jax._jaxprs import aval_of, shape_of
+from zero_jax._regions import Region, Writer, flattened, variables
+
+_MOVES, _SUMS = ("all_gather", "all_to_all"), ("reduce_scatter", "psum")
+
+
+def together(bodies: Sequence[Jaxpr], on_cpu: bool, *operands: jax.Array) -> tuple[jax.Array, ...]:
+    """Runs each body up to its next collectives, runs those of one kind as one, and so on."""
+    writer, results = Writer(), []
+    inputs: list[Var] = []
+    for body in bodies:
+        own = {var: Var(var.aval) for var in body.invars}
+        results += writer.copy(flattened(body, _is_collective), own)
+        inputs += own.values()
+    env, waiting = dict(zip(inputs, operands, strict=True)), writer.eqns
+    while waiting:
+        ready, blocked = [], []
+        for eqn in waiting:
+            if not all(var in env for var in variables(eqn.invars)):
+                blocked.append(eqn)
+            elif _is_collective(eqn):
+                ready.append(eqn)
+            else:
+                Region([eqn], []).evaluate(env)
+        for (name, over, dtype), eqns in _groups(ready, on_cpu).items():
+            if len(eqns) == 1:
+                Region(eqns, []).evaluate(env)
+                continue
+            arrays = Region([], [eqn.invars[0] for eqn in eqns]).evaluate(env)
+            outputs = (eqn.outvars[0] for eqn in eqns)
+            env.update(zip(outputs, _shared(name, over, dtype, eqns, arrays), strict=True))
+        waiting = blocked
+    return tuple(Region([], results).evaluate(env))
+
+
+def _is_collective(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name in _MOVES + _SUMS and len(eqn.invars) == 1
+
+
+def _groups(eqns: list[JaxprEqn], on_cpu: bool) -> dict[tuple[str, Any, Any], list[JaxprEqn]]:
+    """Sorts collectives by their kind, their axes and the dtype that they travel in.
+
+    On the CPU, scales and vectors go as bytes with quantized codes. A TPU would have to retile them.
+    """
+    as_bytes = on_cpu and any(aval_of(eqn.invars[0]).dtype == jnp.int8 for eqn in eqns)
+    groups = collections.defaultdict(list)
+    for eqn in eqns:
+        name, dtype = eqn.primitive.name, aval_of(eqn.invars[0]).dtype
+        if as_bytes and name in _MOVES and dtype in (jnp.float32, jnp.uint16):
+            dtype = jnp.dtype(jnp.int8)
+        groups[name, eqn.params["axes" if name == "psum" else "axis_name"], dtype].append(eqn)
+    return groups
+
+
+def _shared(
+    name: str, over: Any, dtype: Any, eqns: list[JaxprEqn], arrays: list[jax.Array]
+) -> Iterator[jax.Array]:
+    """One collective on a buffer that has all the arrays, with a row for each device if need be."""
+    pieces = []
+    for eqn, x in zip(eqns, arrays, strict=True):
+        dim = eqn.params.get("scatter_dimension", eqn.params.get("split_axis"))
+        piece = x.ravel() if dim is None else _to_rows(x, dim, lax.axis_size(over))
+        pieces.append(piece.view(dtype))
+    buffer = jnp.concatenate(pieces, axis=-1)
+    if name == "all_gather":
+        buffer = lax.all_gather(buffer, over)
+    elif name == "all_to_all":
+        buffer = lax.all_to_all(buffer, over, 0, 0)
+    else:
+        buffer = (lax.psum if name == "psum" else lax.psum_scatter)(buffer, over)
+    pieces = [*lax.split(buffer, [piece.shape[-1] for piece in pieces], buffer.ndim - 1)]
+    for eqn, x, piece in zip(eqns, arrays, pieces, strict=True):
+        dim = eqn.params.get("all_gather_dimension", eqn.params.get("concat_axis"))
+        shape, piece = shape_of(eqn.outvars[0]), piece.view(x.dtype)
+        yield piece.reshape(shape) if dim is None else _from_rows(piece, dim, shape)
+
+
+def _to_rows(x: jax.Array, dim: int, devices: int) -> jax.Array:
+    return x.reshape(math.prod(x.shape[:dim]), devices, -1).swapaxes(0, 1).reshape(devices, -1)
+
+
+def _from_rows(rows: jax.Array, dim: int, shape: tuple[int, ...]) -> jax.Array:
+    return rows.reshape(len(rows), math.prod(shape[:dim]), -1).swapaxes(0, 1).reshape(shape)
