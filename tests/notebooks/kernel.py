@@ -4,7 +4,7 @@ import os
 import tempfile
 
 import nbformat
-from cells import ROOT, replaced
+from cells import FINETUNE, ROOT, replaced
 from jupyter_client import AsyncKernelManager
 from jupyter_client.kernelspec import KernelSpecManager
 from nbclient import NotebookClient
@@ -18,7 +18,9 @@ def run(path, folder, chips=0, edits=(), append=None):
     cells = {cell.id: cell for cell in notebook.cells}
     # Even on a machine with a TPU, a test installs nothing.
     edits = [("setup", "\nif packages:", "\nif False:"), *edits]
-    if chips == 1:  # As with a real chip, the default device is none of the simulated ones.
+    if chips == 1 and path == FINETUNE:  # It plans for the default devices, and simulates none.
+        edits.append(("devices", '"jax_num_cpu_devices", 8', '"jax_num_cpu_devices", 1'))
+    elif chips == 1:  # As with a real chip, the default device is none of the simulated ones.
         edits += [
             ("devices", '"jax_num_cpu_devices", 8', '"jax_num_cpu_devices", 9'),
             ("devices", 'jax.devices("cpu")', 'jax.devices("cpu")[1:]'),
