@@ -171,9 +171,10 @@ def test_zero_plus_plus(tmp_path, chips, many, one):
     notebook = run(PLUS_PLUS, tmp_path, chips)
     text = printed(notebook)
     assert f"Sharding runs on {many}.\nKernels are timed on {one}." in text
-    # 2 + 2 + 4 bytes a weight become int8 once and int4 once, with their scales.
+    # Two bf16 gathers and a float32 sum become int8 once and int4 once, with their scales.
+    gathers = 1 if jax.__version_info__ < (0, 11) else 2  # The older CPU compiler merges them.
     (saving,) = numbers(r"(\S+) times fewer bytes", text)
-    assert saving == pytest.approx(8 / (1.5 + 2 * 4 / 128), rel=0.03)
+    assert saving == pytest.approx((2 * gathers + 4) / (1.5 + 2 * 4 / 128), rel=0.03)
     assert "The 'tpu' kernels match the reference, interpreted on" in text
     assert "The ring matches the reference, interpreted on" in text
     assert "only plain JAX was timed" in text
