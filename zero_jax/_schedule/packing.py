@@ -14,6 +14,7 @@ from zero_jax._jaxprs import aval_of, shape_of
 from zero_jax._regions import Region, Writer, flattened, variables
 
 _MOVES, _SUMS = ("all_gather", "all_to_all"), ("reduce_scatter", "psum")
+_LANES, _FEWEST_LANES = 128, 16
 
 
 def together(bodies: Sequence[Jaxpr], on_cpu: bool, *operands: jax.Array) -> tuple[jax.Array, ...]:
@@ -73,17 +74,21 @@ def _shared(
         dim = eqn.params.get("scatter_dimension", eqn.params.get("split_axis"))
         piece = x.ravel() if dim is None else _to_rows(x, dim, lax.axis_size(over))
         pieces.append(piece.view(dtype))
-    buffer = jnp.concatenate(pieces, axis=-1)
+    # Code that writes or reads a flat array with other arrays' shapes does not vectorize.
+    lanes = math.gcd(_LANES, *(piece.shape[-1] for piece in pieces))
+    lanes = lanes if lanes >= _FEWEST_LANES else 1
+    pieces = [piece.reshape(*piece.shape[:-1], -1, lanes) for piece in pieces]
+    buffer = jnp.concatenate(pieces, axis=-2)
     if name == "all_gather":
         buffer = lax.all_gather(buffer, over)
     elif name == "all_to_all":
         buffer = lax.all_to_all(buffer, over, 0, 0)
     else:
         buffer = (lax.psum if name == "psum" else lax.psum_scatter)(buffer, over)
-    pieces = [*lax.split(buffer, [piece.shape[-1] for piece in pieces], buffer.ndim - 1)]
+    pieces = [*lax.split(buffer, [piece.shape[-2] for piece in pieces], buffer.ndim - 2)]
     for eqn, x, piece in zip(eqns, arrays, pieces, strict=True):
         dim = eqn.params.get("all_gather_dimension", eqn.params.get("concat_axis"))
-        shape, piece = shape_of(eqn.outvars[0]), piece.view(x.dtype)
+        shape, piece = shape_of(eqn.outvars[0]), lax.collapse(piece, -2).view(x.dtype)
         yield piece.reshape(shape) if dim is None else _from_rows(piece, dim, shape)
 
 
