@@ -98,7 +98,7 @@ class _Passes:
         jaxpr = _compat.consts_as_inputs(body).jaxpr
         # The backward pass of a use repeats its forward pass, most of which nothing reads.
         jaxpr, _ = partial_eval.dce_jaxpr(jaxpr, True, instantiate=True)
-        region = flattened(jaxpr, lambda eqn: bool(kind_of(eqn)) or is_barrier(eqn))
+        region = flattened(jaxpr, lambda eqn: eqn.primitive.name == "shard_map" or is_barrier(eqn))
         for kind in (GATHER_SLOW, GATHER):
             for small in (False, True):
                 transfers = self._sorter.stream(region, kind, small)
