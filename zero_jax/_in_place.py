@@ -19,12 +19,11 @@ def read_new_state(program: ClosedJaxpr) -> ClosedJaxpr:
     compiler computes the new one again for each reader, from a copy of the old.
     """
     jaxpr, writer = program.jaxpr, Writer()
+    selects = (eqn for eqn in jaxpr.eqns if eqn.primitive.name == "select_n")
     choices = {
-        eqn.invars[1]: eqn
-        for eqn in jaxpr.eqns
-        if scope_of(eqn) == KEEP_OR_SKIP
-        and isinstance(eqn.invars[1], Var)
-        and shape_of(eqn.invars[1])
+        new: eqn
+        for eqn in selects
+        if scope_of(eqn) == KEEP_OR_SKIP and isinstance(new := eqn.invars[2], Var) and shape_of(new)
     }
     known, moved = {*jaxpr.constvars, *jaxpr.invars}, set()
     for eqn in jaxpr.eqns:

@@ -1,5 +1,6 @@
 """Float32 master weights behind low-precision params."""
 
+import functools
 from typing import Any
 
 import jax
@@ -14,6 +15,8 @@ from zero_jax._state import MasterWeightsState
 from zero_jax._trees import Leaf, PyTree, check_same_leaves, flatten, flatten_arrays, is_inexact
 
 _NONE = optax.MaskedNode()
+# For each shape, and not for each weight. Inlined, since a call costs the partitioner time.
+_traced_once = functools.partial(jax.jit, inline=True)
 
 
 def master_weights(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -118,13 +121,12 @@ def check_masters(master: PyTree, params: PyTree) -> None:
     )
 
 
-# The helpers under `jit` are traced once for each shape, not once for each weight.
-@jax.jit
+@_traced_once
 def _resynced(param: jax.Array, master: jax.Array) -> jax.Array:
-    return jnp.where(_is_stale(param, master), widen(param), master)
+    return lax.select(_is_stale(param, master), widen(param), master)
 
 
-@jax.jit
+@_traced_once
 def _is_stale(param: jax.Array, master: Any) -> jax.Array:
     if not needs_master(param):
         return jnp.zeros_like(param, bool)
@@ -141,19 +143,19 @@ def _move(param: jax.Array, master: Any, step: Any) -> tuple[jax.Array, Any]:
     return _distance(param, master), master
 
 
-@jax.jit
+@_traced_once
 def _distance(param: jax.Array, master: jax.Array) -> jax.Array:
     return _round(master, param.dtype) - widen(param)
 
 
-@jax.jit
+@_traced_once
 def _stepped(param: jax.Array, master: jax.Array, step: jax.Array) -> jax.Array:
     master = master + step
     target = _round(master, param.dtype)
     # A weight that lands very near zero can miss by a float32 rounding error. The master follows
     # it, so that the next step does not mistake the difference for a change made elsewhere.
     landed = _round(widen(param) + (target - widen(param)), param.dtype)
-    return jnp.where(landed == target, master, landed)
+    return lax.select(landed == target, master, landed)
 
 
 def _round(x: jax.Array, dtype: Any) -> jax.Array:

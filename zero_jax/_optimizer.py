@@ -235,7 +235,7 @@ def _stored(state: ZeroState, layouts: list[Layout]) -> list[jax.Array]:
         x = jnp.asarray(x)
         # A weak type would turn strong in the first step, and compile the second anew.
         x = x.astype(x.dtype) if jax.typeof(x).weak_type else x
-        return layout.axes.constrain(pad_to(x, layout.padded_shape), layout.spec)
+        return pad_to(x, layout.padded_shape)
 
     return [stored(x, at) for x, at in zip(jax.tree.leaves(state), layouts, strict=True)]
 

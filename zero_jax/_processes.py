@@ -31,6 +31,8 @@ def is_own(x: Any) -> bool:
 
 def put(x: Any, sharding: jax.sharding.Sharding) -> jax.Array:
     """As `jax.device_put`, which would gather every process's whole copy to compare them."""
+    if isinstance(x, np.ndarray) and x.dtype != (dtype := jax.dtypes.canonicalize_dtype(x.dtype)):
+        x = x.astype(dtype)  # JAX remembers its own cast, even if a loader refills the array.
     if sharding.is_fully_addressable or not (is_own(x) or is_number(x)):
         return jax.device_put(x, sharding)
     if is_number(x) or (getattr(x, "weak_type", False) and not x.shape):

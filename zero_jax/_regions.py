@@ -35,6 +35,19 @@ class Region(NamedTuple):
             program.jaxpr.replace(eqns=self.eqns, outvars=self.results), program.consts
         )
 
+    def without_repeated_constraints(self) -> "Region":
+        """Drops those that restate a layout. Each one costs the partitioner time."""
+        writer, layouts = Writer(), {}
+        for eqn in self.eqns:
+            if eqn.primitive.name == "sharding_constraint":
+                (x,), layout = map(writer.current, eqn.invars), eqn.params
+                if isinstance(x, Var) and layouts.get(x) == layout:
+                    writer.replace(eqn.outvars, [x])
+                    continue
+                layouts[eqn.outvars[0]] = layout
+            writer.add(eqn)
+        return writer.region(self.results)
+
     def pruned(self) -> "Region":
         """Drops what no result needs. Like the compiler, it drops such operands of a barrier."""
         needed, kept = set(variables(self.results)), []

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax import lax
 
 from zero_jax import _loss_scale
 from zero_jax._checks import check_transform
@@ -92,9 +93,4 @@ def _choose(clean: jax.Array, new: Any, old: Any) -> jax.Array:
     new, old = jnp.asarray(new), jnp.asarray(old)
     new = new if new.dtype == old.dtype else new.astype(old.dtype)
     with jax.named_scope(KEEP_OR_SKIP):
-        return _where(clean, new, old)
-
-
-@jax.jit
-def _where(clean: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
-    return jnp.where(clean, new, old)
+        return lax.select(clean, new, old) if jax.typeof(new) == jax.typeof(old) else jnp.where(clean, new, old)

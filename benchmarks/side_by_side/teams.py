@@ -107,5 +107,5 @@ def _environment(
     if entry.contender == "DeepSpeed":
         environment["DS_ACCELERATOR"] = "cpu" if machine.platform == "cpu" else "cuda"
     if machine.platform == "cpu":
-        environment |= _ON_CPU | {k[2:]:v for k,v in os.environ.items() if k.startswith("X_")}
+        environment |= _ON_CPU
     return environment

@@ -149,9 +149,6 @@ class DeepSpeed(Trainer):
         # Its shared-memory transport would go around the link that is being measured.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         zero: dict[str, Any] = {"stage": entry.stage, "reduce_bucket_size": 5_000_000}
-        import json
-
-        zero |= json.loads(os.environ.get("DSZ", "{}"))
         config = {
             "train_micro_batch_size_per_gpu": problem.rows,
             "gradient_clipping": settings.MAX_NORM,
@@ -159,10 +156,7 @@ class DeepSpeed(Trainer):
             "zero_optimization": zero,
             "steps_per_print": 10**9,
         }
-        model = Llama(problem)
-        if os.environ.get("DSC"):
-            for layer in model.layers:
-                layer.compile()
+        model = Llama(problem)  # Compiling its layers made it no faster.
         self.model, *_ = deepspeed.initialize(model=model, optimizer=adamw(model), config=config)
 
     def train(self, loss: torch.Tensor) -> None:

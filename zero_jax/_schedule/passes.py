@@ -55,7 +55,7 @@ def scheduled(fn: Callable[..., Any], axes: Axes, *args: Any) -> Any:
 
 def with_shared_gathers(program: ClosedJaxpr, axes: Axes) -> ClosedJaxpr:
     """Merges the small gathers of a program that only returns what it gathers."""
-    region, merger = flattened(program.jaxpr, kind_of), Merger(axes)
+    region, merger = flattened(program.jaxpr, kind_of).without_repeated_constraints(), Merger(axes)
     sorter = Sorter(program.jaxpr, axes)
     for small in (False, True):
         region = in_turn(region, sorter.stream(region, GATHER, small), merger)
@@ -99,6 +99,7 @@ class _Passes:
         # The backward pass of a use repeats its forward pass, most of which nothing reads.
         jaxpr, _ = partial_eval.dce_jaxpr(jaxpr, True, instantiate=True)
         region = flattened(jaxpr, lambda eqn: eqn.primitive.name == "shard_map" or is_barrier(eqn))
+        region = region.without_repeated_constraints()
         for kind in (GATHER_SLOW, GATHER):
             for small in (False, True):
                 transfers = self._sorter.stream(region, kind, small)
