@@ -10,7 +10,8 @@ ACCELERATOR ?= $(shell if nvidia-smi -L >/dev/null 2>&1; then echo cuda; \
 	elif [ -e /dev/accel0 -o -e /dev/vfio/0 ] && grep -qs 0x1ae0 /sys/bus/pci/devices/*/vendor; \
 	then echo tpu; fi)
 
-.PHONY: demo test test-long test-compilers test-notebooks test-install reference bench-kernels lint
+.PHONY: demo test test-long test-compilers test-notebooks test-install reference lint
+.PHONY: bench bench-kernels
 
 # Pass options with ARGS, as in: make demo ARGS="--text book.txt"
 demo: $(VENV)/.examples $(addprefix $(VENV)/.,$(ACCELERATOR))
@@ -39,6 +40,11 @@ test-install: $(VENV)/.test
 # Writes docs/api.md from the docstrings.
 reference: $(VENV)/.test
 	$(BIN)/python docs/reference.py
+
+# DeepSpeed and FSDP2 take part unless PEERS is set to nothing. They do not run on TPUs.
+PEERS ?= $(if $(filter tpu,$(ACCELERATOR)),,peers)
+bench: $(addprefix $(VENV)/.,benchmarks $(ACCELERATOR) $(PEERS))
+	PYTHONPATH=benchmarks:examples $(BIN)/python -m side_by_side $(ARGS)
 
 bench-kernels: $(VENV)/.examples $(addprefix $(VENV)/.,$(ACCELERATOR))
 	$(BIN)/python benchmarks/kernels.py $(ARGS)

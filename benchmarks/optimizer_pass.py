@@ -44,7 +44,6 @@ def main() -> None:
             arrays[fn] = jax.block_until_ready(run(*arrays[fn], grads))
             seconds[fn].append(time.perf_counter() - start)
 
-    open("/tmp/opt.hlo", "w").write(compiled[update].as_text())
     ours, plain = (statistics.median(seconds[fn]) for fn in (update, stream))
     state = sum(x.nbytes for x in jax.tree.leaves(arrays[update][1]))
     memory: Any = compiled[update].memory_analysis()

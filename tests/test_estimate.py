@@ -107,6 +107,9 @@ def test_compiled_traffic(stage, sizes, options, same, microbatches):
     dtypes = {"param_dtype": jnp.float32, "reduce_dtype": jnp.float32}
     expected = estimate(WEIGHTS, 8, stage, microbatches=microbatches, **dtypes, **same).traffic
     found = report(zero, train_step(grad_fn, tx), *args, compiler_options=hlo.LEAN)
+    if stage == 3 and "secondary_axes" not in options:
+        # The formula gathers every weight twice, but the last is still whole from its first use.
+        expected["data"] -= microbatches * PARAMS["b"].nbytes * (1 - 1 / sizes["data"])
     assert found.traffic == pytest.approx(expected, rel=0.03)
 
 

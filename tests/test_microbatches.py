@@ -106,7 +106,8 @@ def test_traffic_and_accumulator(stage):
     x, size = zero.shard_batch(jax.ShapeDtypeStruct((32, 128), jnp.float32)), whole_bytes(weights)
     compiled = hlo.compile_lean(zero.value_and_grad(loss, microbatches=4), weights, x)
     traffic = hlo.traffic(compiled)
-    assert traffic.pop(("all-gather", "f32"), 0) == pytest.approx(8 * size * (stage == 3), rel=0.04)
+    # The backward pass still has the last weight, and does not need the first.
+    assert traffic.pop(("all-gather", "f32"), 0) == 4 * (16 + 14) * size // 16 * (stage == 3)
     once, each_time = {("reduce-scatter", "f32"): size // 8}, {("reduce-scatter", "f32"): size // 2}
     assert traffic == [{("all-reduce", "f32"): size}, once, each_time, each_time][stage]
     if stage >= 2:

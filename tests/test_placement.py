@@ -236,3 +236,11 @@ def test_a_list_of_numbers_is_not_taken_for_a_tree_of_scalars():
 def test_unshard_under_jit():
     with pytest.raises(TypeError, match="outside `jit`"):
         jax.jit(Zero(3).unshard)(jnp.ones(8))
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.float64])
+def test_a_loader_may_refill_its_buffer(dtype):
+    zero, rows = Zero(3), np.zeros((8, 4), dtype)
+    for step in range(3):
+        rows[:] = step
+        np.testing.assert_array_equal(zero.shard_batch(rows), rows)

@@ -286,3 +286,48 @@ def test_the_update_needs_no_second_copy_of_the_state(dtype, devices):
     update = jax.jit(train_step(lambda _, grads: (0.0, grads), tx), donate_argnums=(0, 1))
     compiled = update.lower(params, state, params).compile()
     assert hlo.temporaries(compiled) < 0.05 * whole_bytes(state) / devices
+
+
+class TestLookup:
+    TABLE = normal(0, 256, WIDTH)
+
+    @pytest.mark.parametrize("mode", ["fill", "clip"])
+    @pytest.mark.parametrize(
+        "zero",
+        [
+            {},
+            {"mesh": mesh(explicit=True)},
+            {"mesh": mesh(a=2, b=4), "shard_axes": ("a", "b"), "sequence_axes": "b"},
+        ],
+        ids=["plain", "explicit", "sequence"],
+    )
+    def test_a_few_rows_travel_in_place_of_the_table(self, mode, zero):
+        def loss(table, tokens):
+            rows = jnp.take(
+                table, tokens, axis=0, mode=mode, fill_value=3 if mode == "fill" else None
+            )
+            return jnp.mean(jnp.sin(rows) * BATCH[:8, None]), rows
+
+        zero, tokens = Zero(3, **zero), np.random.default_rng(0).integers(-300, 300, (8, 4))
+        tokens[:, 0] = 7
+        args = zero.shard(self.TABLE), zero.shard_batch(tokens)
+        compiled = jax.jit(zero.value_and_grad(loss, has_aux=True)).lower(*args).compile()
+        assert sum(hlo.traffic(compiled).values()) < self.TABLE.nbytes / 2
+        expected = jax.value_and_grad(loss, has_aux=True)(self.TABLE, tokens)
+        assert_close(compiled(*args), expected)
+        assert_same_bits(compiled(*args)[0][1], expected[0][1])
+
+    def test_many_rows_do_not(self):
+        zero, tokens = Zero(3), np.zeros((8, 32), np.int32)
+        compiled = jax.jit(zero.apply(lambda table, tokens: table[tokens]))
+        compiled = compiled.lower(zero.shard(self.TABLE), zero.shard_batch(tokens)).compile()
+        assert hlo.traffic(compiled) == {("all-gather", "f32"): self.TABLE.nbytes}
+
+    def test_a_bfloat16_tables_gradient_is_summed_in_float32(self):
+        zero, tokens = Zero(3), np.full((ROWS, 1), 200)
+        weights = BATCH[:, None].astype(jnp.bfloat16)
+        step = zero.value_and_grad(lambda t, b: jnp.sum(t[b[0]] * b[1], dtype=jnp.float32))
+        _, grad = jax.jit(step)(
+            zero.shard(self.TABLE, jnp.bfloat16), zero.shard_batch((tokens, weights))
+        )
+        assert_close(np.asarray(grad)[200], np.float64(weights).sum((0, 1)), rtol=1e-6)

@@ -88,7 +88,9 @@ class TestQuantizedWeights:
         assert_close(actual, expected(format, dtype))
         assert error(actual[1]["w"], expected(None, dtype)[1]["w"]) > 1e-3
         gathers = [c for c in hlo.collectives(compiled) if c.kind == "all-gather"]
-        assert max(c.elements for c in gathers if c.dtype != "s8") == PARAMS["small"].size
+        # In each pass, at most a byte and a share of a scale for each quantized weight.
+        quantized, exact = 5 * D * D * (1 + 4 / 128), 4 * (PARAMS["small"].size + D)
+        assert 0 < sum(c.bytes for c in gathers) <= 2 * (quantized + exact)
 
     @pytest.mark.parametrize("devices", [3, 6])
     def test_each_leaf_keeps_its_dtype_and_its_bound(self, devices):

@@ -26,6 +26,7 @@ from zero_jax._trees import PyTree
 # The named scopes of transfers, by which profiles show them and `_schedule` finds them.
 GATHER, GATHER_SLOW, REDUCE = "zero_gather", "zero_gather_slow", "zero_reduce"
 WHOLE = "zero_whole"  # In place of a gather, for a weight that is not sharded.
+SUMMED = "zero_summed"  # In place of a reduction, where the partitioner sums the gradient.
 
 
 def copies_shape(layout: Layout) -> tuple[int, ...]:

@@ -112,7 +112,7 @@ def scope_of(eqn: JaxprEqn) -> str | None:
     return scopes[-1].name if scopes else None
 
 
-def containing(wanted: Callable[[JaxprEqn], bool]) -> Callable[[Jaxpr], bool]:
+def containing(wanted: Callable[[JaxprEqn], Any]) -> Callable[[Jaxpr], bool]:
     """Returns a test for whether a jaxpr has a `wanted` equation at any depth."""
 
     @functools.cache

@@ -34,7 +34,14 @@ def inexact_leaves(tree: PyTree) -> list[jax.Array]:
 
 
 def global_norm(grads: PyTree, total: Total = plain_total) -> jax.Array:
-    return jnp.sqrt(total([jnp.square(jnp.abs(x) if jnp.iscomplexobj(x) else widen(x)) for x in inexact_leaves(grads)]))
+    return jnp.sqrt(
+        total(
+            [
+                jnp.square(jnp.abs(x) if jnp.iscomplexobj(x) else widen(x))
+                for x in inexact_leaves(grads)
+            ]
+        )
+    )
 
 
 class Measured(NamedTuple):

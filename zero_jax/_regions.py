@@ -37,7 +37,8 @@ class Region(NamedTuple):
 
     def without_repeated_constraints(self) -> "Region":
         """Drops those that restate a layout. Each one costs the partitioner time."""
-        writer, layouts = Writer(), {}
+        writer = Writer()
+        layouts: dict[Var, Any] = {}
         for eqn in self.eqns:
             if eqn.primitive.name == "sharding_constraint":
                 (x,), layout = map(writer.current, eqn.invars), eqn.params
@@ -135,7 +136,7 @@ class Writer:
         return Region(self.eqns, list(map(self.current, results)))
 
 
-def flattened(jaxpr: Jaxpr, wanted: Callable[[JaxprEqn], bool]) -> Region:
+def flattened(jaxpr: Jaxpr, wanted: Callable[[JaxprEqn], Any]) -> Region:
     """Inlines the calls that have a `wanted` equation in them. Custom derivatives are lost."""
     holds = containing(wanted)
 

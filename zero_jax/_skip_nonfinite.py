@@ -93,4 +93,8 @@ def _choose(clean: jax.Array, new: Any, old: Any) -> jax.Array:
     new, old = jnp.asarray(new), jnp.asarray(old)
     new = new if new.dtype == old.dtype else new.astype(old.dtype)
     with jax.named_scope(KEEP_OR_SKIP):
-        return lax.select(clean, new, old) if jax.typeof(new) == jax.typeof(old) else jnp.where(clean, new, old)
+        return (
+            lax.select(clean, new, old)
+            if jax.typeof(new) == jax.typeof(old)
+            else jnp.where(clean, new, old)
+        )

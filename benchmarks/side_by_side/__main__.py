@@ -123,7 +123,7 @@ def main() -> None:
             contenders.append(contender)
     if not contenders:
         sys.exit("No contender can run here.")
-    links = [None, args.gigabits] if isolated and args.gigabits else [None]
+    links: list[float | None] = [None, args.gigabits] if isolated and args.gigabits else [None]
     versions, failures = set(), []
     for stage in args.stages:
         for dtype in args.dtypes:

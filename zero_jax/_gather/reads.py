@@ -12,6 +12,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from zero_jax._collectives import (
+    SUMMED,
     copies_shape,
     copies_spec,
     gather,
@@ -88,6 +89,9 @@ def read(
             elif not copies and storage.partial:
                 first = lax.broadcasted_iota(jnp.int32, copies_shape(layout), 0) == 0
                 gradient = jnp.where(first, gradient[None], 0)
+            elif form is Form.WHOLE:
+                with jax.named_scope(SUMMED):
+                    gradient = axes.constrain(gradient.astype(grad_dtype), layout.spec)
             return None, axes.constrain(gradient.astype(grad_dtype), handle_spec(storage)), None
 
     read_once.defvjp(forward, backward)

@@ -5,7 +5,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from zero_jax._jaxprs import MOVEMENT, aval_of, shape_of
 from zero_jax._regions import Region, inlinable_body, is_barrier, variables
-from zero_jax._schedule.transfers import is_gather, kind_of
+from zero_jax._schedule.transfers import is_gather, is_implicit_sum, kind_of
 
 # What gather at use does to a shard on its way to the gather. It is done again at an earlier start.
 _ON_THE_WAY = (MOVEMENT - {"concatenate", "stack"}) | {
@@ -67,13 +67,14 @@ class Flow:
             operands = variables(eqn.invars)
             weights = {x for var in operands for x in made_of.get(var, ()) if x not in self._met}
             others = [var for var in operands if var not in made_of and self._can_anchor(var)]
-            if kind_of(eqn):
+            sends = kind_of(eqn) or is_implicit_sum(eqn)
+            if sends:
                 while activations and self._last_read.get(activations[-1], -1) <= here:
                     activations.pop()
                 self._newest[eqn] = activations[-1:]
             if is_gather(eqn):
                 made_of.update(dict.fromkeys(eqn.outvars, weights | {eqn}))
-            elif kind_of(eqn) or (not summed.isdisjoint(operands) and not is_barrier(eqn)):
+            elif sends or (not summed.isdisjoint(operands) and not is_barrier(eqn)):
                 summed.update(eqn.outvars)
             elif others:
                 self._met.update(dict.fromkeys(weights, others))

@@ -53,7 +53,7 @@ def _is_collective(eqn: JaxprEqn) -> bool:
 def _groups(eqns: list[JaxprEqn], on_cpu: bool) -> dict[tuple[str, Any, Any], list[JaxprEqn]]:
     """Sorts collectives by their kind, their axes and the dtype that they travel in.
 
-    On the CPU, scales and vectors go as bytes with quantized codes. A TPU would have to retile them.
+    On the CPU, scales and vectors go as bytes with quantized codes. A TPU would retile them.
     """
     as_bytes = on_cpu and any(aval_of(eqn.invars[0]).dtype == jnp.int8 for eqn in eqns)
     groups = collections.defaultdict(list)

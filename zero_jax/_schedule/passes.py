@@ -18,7 +18,7 @@ from zero_jax._schedule.prefetch import Prefetcher
 from zero_jax._schedule.products import with_narrow_products
 from zero_jax._schedule.scans import Loop
 from zero_jax._schedule.streams import Sorter
-from zero_jax._schedule.trailing import in_turn
+from zero_jax._schedule.trailing import implicit_in_turn, in_turn
 from zero_jax._schedule.transfers import Merger, kind_of
 
 _BODIES = {"jit": "jaxpr", "scan": "jaxpr", "while": "body_jaxpr", "cond": "branches"}
@@ -107,6 +107,7 @@ class _Passes:
                     region = prefetch(Prefetcher(region, transfers, self._merger))
         for small in (False, True):
             region = in_turn(region, self._sorter.stream(region, REDUCE, small), self._merger)
+        region = implicit_in_turn(region, self._merger)
         if _compat.widens_bfloat16_products(self._merger.axes.on_cpu):
             region = with_narrow_products(region)
         return self._inner(region)

@@ -71,14 +71,14 @@ class Loop:
                 env |= zip(self._carried, weights, strict=True)
                 env |= {ahead: layer(var, following) for var, ahead in self._ahead.items()}
                 results = body.evaluate(env)
-                return (results[:n_carry], results[n_results:]), results[n_carry:n_results]
+                return [results[:n_carry], results[n_results:]], results[n_carry:n_results]
 
             first = {var: layer(var, last if options["reverse"] else 0) for var in self._ahead}
             weights = [x for region in self._first for x in region.evaluate(consts | first)]
             following = jnp.clip(jnp.arange(last + 1) + (-1 if options["reverse"] else 1), 0, last)
             state, stacks = operands[n_consts : n_consts + n_carry], operands[n_consts + n_carry :]
-            (state, _), ys = lax.scan(step, (list(state), weights), (stacks, following), **options)
-            return [*state, *ys]
+            carry, ys = lax.scan(step, [list(state), weights], (stacks, following), **options)
+            return [*carry[0], *ys]
 
         with eqn.ctx.manager:
             traced = jax.make_jaxpr(scan)(*types_of(eqn.invars))

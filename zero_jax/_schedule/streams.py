@@ -32,7 +32,7 @@ class Stream:
         self._patterns = {x: types[i : i + _PATTERN] for i, x in enumerate(transfers)}
 
     def fits(self, bucket: Sequence[JaxprEqn], transfer: JaxprEqn) -> bool:
-        """A bucket also ends where the layers repeat, so that equal layers compile to equal code."""
+        """A bucket also ends where the layers repeat, so that equal layers share their code."""
         used = sum(self._sizes[x] for x in bucket)
         if used >= self._capacity / 2 and self._patterns[transfer] == self._patterns[bucket[0]]:
             return False

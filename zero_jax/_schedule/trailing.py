@@ -8,7 +8,14 @@ from zero_jax._jaxprs import containing
 from zero_jax._regions import Region, Writer, variables
 from zero_jax._schedule.flow import Flow
 from zero_jax._schedule.streams import Stream
-from zero_jax._schedule.transfers import Merger, is_gather, kind_of, operands_of, results_of
+from zero_jax._schedule.transfers import (
+    Merger,
+    is_gather,
+    is_implicit_sum,
+    kind_of,
+    operands_of,
+    results_of,
+)
 
 
 def in_turn(region: Region, stream: Stream, merger: Merger) -> Region:
@@ -38,6 +45,21 @@ def in_turn(region: Region, stream: Stream, merger: Merger) -> Region:
     return sender.writer.region(region.results)
 
 
+def implicit_in_turn(region: Region, merger: Merger) -> Region:
+    """The same for sums that are left to the partitioner, which would keep their operands."""
+    if not any(map(is_implicit_sum, region.eqns)):
+        return region
+    sender, flow, has_transfers = _Sender(merger), Flow(region), containing(kind_of)
+    for eqn in region.eqns:
+        if is_implicit_sum(eqn):
+            sender.finish(flow.newest(eqn), eqn)
+        elif any(map(has_transfers, jaxprs_in_params(eqn.params))):
+            sender.finish(flow.latest_operand(eqn), eqn)
+        sender.add(eqn, awaited=is_implicit_sum(eqn))
+    sender.finish()
+    return sender.writer.region(region.results)
+
+
 class _Sender:
     """Writes equations in order, but holds back those that read a bucket that has not arrived."""
 
@@ -54,7 +76,9 @@ class _Sender:
             self._pending.update(eqn.outvars)
         else:
             self.writer.add(eqn)
-            self._in_flight += eqn.outvars if awaited else []
+            if awaited:
+                self._in_flight += eqn.outvars
+                self._pending.update(eqn.outvars)
 
     def take(self, transfer: JaxprEqn) -> None:
         if self._waits(transfer):

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
-from zero_jax._collectives import GATHER, GATHER_SLOW, REDUCE
+from zero_jax._collectives import GATHER, GATHER_SLOW, REDUCE, SUMMED
 from zero_jax._jaxprs import scope_of
 from zero_jax._mesh import Axes
 from zero_jax._regions import Atom, Writer, types_of
@@ -21,6 +21,11 @@ from zero_jax._schedule.packing import together
 def kind_of(eqn: JaxprEqn) -> str | None:
     scope = scope_of(eqn) if eqn.primitive.name == "shard_map" else None
     return scope if scope in (GATHER, GATHER_SLOW, REDUCE) else None
+
+
+def is_implicit_sum(eqn: JaxprEqn) -> bool:
+    """Whether it is the layout by which the partitioner is told to sum a gradient."""
+    return eqn.primitive.name == "sharding_constraint" and scope_of(eqn) == SUMMED
 
 
 def is_gather(eqn: JaxprEqn) -> bool:
