@@ -28,7 +28,8 @@ test-long: $(VENV)/.test
 # because JAX loads an installed one unless it is told not to.
 test-compilers:
 	$(MAKE) VENV=$(VENV)-compilers $(VENV)-compilers/.test $(VENV)-compilers/.compilers
-	$(VENV)-compilers/bin/python -m pytest tests/compilers --numprocesses=2 --dist=worksteal $(ARGS)
+	$(VENV)-compilers/bin/python -m pytest tests/compilers tests/notebooks/test_compiled_for_v5e.py \
+		--numprocesses=2 --dist=worksteal $(ARGS)
 
 test-notebooks: $(VENV)/.test $(VENV)/.notebooks
 	$(BIN)/python -m pytest tests/notebooks $(ARGS)

@@ -1,6 +1,7 @@
 """Records what DeepSpeed does on a tiny language model, on CPU ranks over gloo.
 
-    pip install torch deepspeed
+It needs the `peers` extra.
+
     python benchmarks/record_deepspeed.py tests/data                    # the built-in plan
     python benchmarks/record_deepspeed.py OUT --plan plan.json          # another of its shape
     python benchmarks/record_deepspeed.py OUT --only 'fp32_stage[23]' --checkpoints DIR

@@ -217,7 +217,7 @@ def _is_widened(x: jax.Array, axes: Axes) -> bool:
 def _move(collective: Callable[[jax.Array], jax.Array], x: jax.Array, axes: Axes) -> jax.Array:
     if not _is_widened(x, axes):
         return collective(x)
-    return lax.bitcast_convert_type(collective(_to_wire(x, axes)), x.dtype)
+    return lax.bitcast_convert_type(collective(lax.bitcast_convert_type(x, jnp.uint16)), x.dtype)
 
 
 def _to_wire(x: jax.Array, axes: Axes) -> jax.Array:

@@ -10,7 +10,7 @@ from flax import nnx
 
 from zero_jax._master_weights import current_master, needs_master
 from zero_jax._mesh import is_on_host, retyped, to_device, to_host
-from zero_jax._padding import is_padded, pad_to, trim_to, unpad
+from zero_jax._padding import pad_to, trim_to, unpad
 from zero_jax._processes import put
 from zero_jax._state import (
     ClipByGlobalNormState,
@@ -113,7 +113,7 @@ def master_params(opt_state: PyTree, params: PyTree) -> PyTree:
     def full_precision(leaf: Leaf) -> Any:
         if not is_inexact(leaf.value):
             return leaf.value
-        param = to_device(leaf.value.array if is_padded(leaf.value) else leaf.value)
+        param = to_device(leaf.array)
         if leaf.path in masters and needs_master(param):
             master = to_device(masters[leaf.path].value)
             if master.shape != param.shape:

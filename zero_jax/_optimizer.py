@@ -83,7 +83,17 @@ class ShardedOptimizer:
                 arrays = _stored(self._init(_shards(params, weights)), layouts)
             return [layout.leave(x) for x, layout in zip(arrays, layouts, strict=True)]
 
-        arrays = jax.jit(create, out_shardings=[layout.sharding for layout in layouts])(params)
+        def create_some(batch: list[int]) -> dict[int, jax.Array]:
+            shardings = {i: layouts[i].sharding for i in batch}
+            return jax.jit(
+                lambda p: {i: x for i, x in enumerate(create(p)) if i in shardings},
+                out_shardings=shardings,
+            )(params)
+
+        made = {
+            i: x for batch in _streaming.batches(layouts) for i, x in create_some(batch).items()
+        }
+        arrays = [made[i] for i in range(len(layouts))]
         # Bare arrays, or nnx would shard the state by the metadata of the params' Variables.
         return jax.tree.unflatten(jax.tree.structure(strip_variables(abstract)), arrays)
 

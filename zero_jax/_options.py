@@ -13,6 +13,7 @@ from zero_jax._layout import Partitioner
 from zero_jax._link import Link
 from zero_jax._mesh import Axes, Names, as_names
 
+# Gradients are rounded at random, which only the integer formats can do.
 _FORMATS = {"quantize_weights": ("int8", "int4", "fp8"), "quantize_grads": ("int8", "int4")}
 
 

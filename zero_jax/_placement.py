@@ -62,10 +62,7 @@ def shard(partitioner: Partitioner, tree: PyTree, dtype: Any) -> PyTree:
     plans = _plan(partitioner, arrays.leaves, dtype)
     check_same_everywhere(
         partitioner.axes.mesh,
-        {
-            leaf.name: leaf.value.array if is_padded(leaf.value) else leaf.value
-            for leaf in arrays.leaves
-        },
+        {leaf.name: leaf.array for leaf in arrays.leaves},
         "Every process must pass the same values to `shard`: use one seed, or load the same file.",
     )
     placed = [_place(leaf, *plan) for leaf, plan in zip(arrays.leaves, plans, strict=True)]

@@ -69,6 +69,8 @@ class ZeroState(NamedTuple):
     """State of `zero.optimizer`: the fields of its parts, with `inner` as your transform's state.
 
     Attributes:
+      inner: The state of your transform.
+      master: The float32 copy of each two-byte weight.
       sizes: The true size of every dimension of every array in `inner` and `master`, in order.
         A dimension that the device count does not divide is stored with zero padding.
     """

@@ -24,6 +24,7 @@ from zero_jax._mesh import is_on_host, to_device, to_host
 _SLICE_SHARE, _SLICE_BOUNDS = 1 / 256, (2**14, 2**22)
 # TPUs store the second-last dimension in tiles, which a slice of host memory must not split.
 _TILE_ROWS = 16
+_BATCH_ELEMENTS = 2**28  # A GiB of float32.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +39,20 @@ class Group:
 
     layout: Layout
     arrays: dict[int, bool]
+
+
+def batches(layouts: Sequence[Layout]) -> list[list[int]]:
+    """Divides the arrays of a new state, since a program makes them on the device first."""
+    found: list[list[int]] = [[]]
+    held = 0
+    for i, layout in enumerate(layouts):
+        size = math.prod(_local_shape(layout)) if layout.host else 0
+        if held and held + size > _BATCH_ELEMENTS:
+            found.append([])
+            held = 0
+        found[-1].append(i)
+        held += size
+    return found
 
 
 def run(closed: ClosedJaxpr, args: Sequence[Any], groups: Sequence[Group]) -> list[Any]:

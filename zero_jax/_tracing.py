@@ -13,7 +13,6 @@ from jax.extend.core import ClosedJaxpr
 from zero_jax import _compat
 from zero_jax._jaxprs import forwarded, shape_of
 from zero_jax._mesh import Axes
-from zero_jax._padding import is_padded
 from zero_jax._trees import ArraysOf, Graphs, Leaf, PyTree, is_array
 
 
@@ -164,7 +163,7 @@ class Program:
 
 def type_of(leaf: Leaf, shape: tuple[int, ...] | None = None) -> jax.ShapeDtypeStruct:
     """The type with which a leaf enters a trace, at its true shape unless `shape` is given."""
-    value = leaf.value.array if is_padded(leaf.value) else leaf.value
+    value = leaf.array
     aval = jax.typeof(value)
     sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
     shape = leaf.shape if shape is None else shape

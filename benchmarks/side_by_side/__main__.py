@@ -51,7 +51,8 @@ def parse() -> argparse.Namespace:
 
 def find_machine() -> Machine:
     """Asks another process, since this one must not hold the accelerators."""
-    code = "import jax, json; d = jax.devices(); print(json.dumps([d[0].platform, len(d), d[0].device_kind]))"
+    code = "import jax, json; d = jax.devices()\n"
+    code += "print(json.dumps([d[0].platform, len(d), d[0].device_kind]))"
     answer = subprocess.check_output([sys.executable, "-c", code], text=True)
     machine = Machine(*json.loads(answer.splitlines()[-1]))
     return machine._replace(devices=2) if machine.platform == "cpu" else machine

@@ -119,6 +119,9 @@ class Reader:
         Call it outside what the backward pass repeats. A `remat` saves the shards by their name.
         """
 
+        if not any(view.step.storage and view.step.storage.link.secondary for view in views(roots)):
+            return list(roots)
+
         @functools.cache
         def cross(node: Lazy) -> Lazy:
             storage = node.step.storage

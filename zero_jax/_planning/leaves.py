@@ -10,7 +10,6 @@ import numpy as np
 
 from zero_jax._layout import Partitioner
 from zero_jax._mesh import as_names
-from zero_jax._padding import is_padded
 from zero_jax._trees import ArraysOf, Graphs, Leaf, PyTree, Role, is_inexact
 
 
@@ -48,7 +47,7 @@ def describe(
 ) -> Iterator[LeafReport]:
     """Describes one argument. Bare arrays are taken for params only in the `first`."""
     for leaf in ArraysOf(Graphs(tree).pure).leaves:
-        array: Any = leaf.value.array if is_padded(leaf.value) else leaf.value
+        array: Any = leaf.array
         sharding = getattr(array, "sharding", None)
         placed = isinstance(sharding, jax.NamedSharding)
         spec = tuple(map(as_names, array.sharding.spec)) if placed else ()
