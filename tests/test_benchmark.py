@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from side_by_side import results
+from side_by_side import problem, results
 
 
 @pytest.mark.long
@@ -28,6 +28,6 @@ def test_the_contenders_in_jax_agree():
 
 @pytest.mark.parametrize("loss", [1.001, float("nan")])
 def test_a_contender_that_strays_is_named(loss):
-    losses = {results.PLAIN: 1.0, results.OURS: 1.00001, "FSDP2": loss, results.ALONE: 5.0}
+    losses = {problem.PLAIN: 1.0, problem.OURS: 1.00001, "FSDP2": loss, problem.ALONE: 5.0}
     records = {name: results.Record(losses=[2.0, x]) for name, x in losses.items()}
     assert results.disagreements(records, "float32") == ["FSDP2"]

@@ -260,6 +260,28 @@ class TestSharing:
         assert 0 < kinds(120) <= kinds(12) + 2
 
 
+def test_the_gradient_of_a_vmap():
+    def total(fn, weights, batches):
+        return jax.vmap(jax.jit(fn), (None, 0))(weights, batches).sum()
+
+    zero, batches = Zero(3), normal(3, 2, ROWS, WIDTH)
+    actual = jax.jit(jax.grad(total, 1), static_argnums=0)(
+        zero.apply(chain), zero.shard(matrices(3)), batches
+    )
+    assert_close(actual, jax.grad(total, 1)(chain, matrices(3), batches))
+
+
+def test_a_teacher_on_another_mesh():
+    zero, other = Zero(3), Zero(3, mesh(a=2, b=4), shard_axes=("a", "b"))
+    teacher = other.shard(matrices(2, seed=10))
+
+    def loss(weights, x, apply=other.apply):
+        return (chain(weights, x) - apply(chain)(teacher, x)) ** 2
+
+    actual = jax.jit(zero.value_and_grad(loss))(zero.shard(matrices(2)), BATCH)
+    assert_close(actual, jax.value_and_grad(loss)(matrices(2), BATCH, lambda fn: fn))
+
+
 def test_a_model_with_effects_still_has_each_once():
     seen = []
 
@@ -291,7 +313,7 @@ def test_the_update_needs_no_second_copy_of_the_state(dtype, devices):
 class TestLookup:
     TABLE = normal(0, 256, WIDTH)
 
-    @pytest.mark.parametrize("mode", ["fill", "clip"])
+    @pytest.mark.parametrize("mode", ["fill", "clip", "promise_in_bounds"])
     @pytest.mark.parametrize(
         "zero",
         [
@@ -303,9 +325,7 @@ class TestLookup:
     )
     def test_a_few_rows_travel_in_place_of_the_table(self, mode, zero):
         def loss(table, tokens):
-            rows = jnp.take(
-                table, tokens, axis=0, mode=mode, fill_value=3 if mode == "fill" else None
-            )
+            rows = table.at[tokens].get(mode=mode, fill_value=3 if mode == "fill" else None)
             return jnp.mean(jnp.sin(rows) * BATCH[:8, None]), rows
 
         zero, tokens = Zero(3, **zero), np.random.default_rng(0).integers(-300, 300, (8, 4))
@@ -316,6 +336,20 @@ class TestLookup:
         expected = jax.value_and_grad(loss, has_aux=True)(self.TABLE, tokens)
         assert_close(compiled(*args), expected)
         assert_same_bits(compiled(*args)[0][1], expected[0][1])
+
+    @pytest.mark.parametrize("dtype", [np.uint8, np.uint32])
+    def test_unsigned_indices(self, dtype):
+        zero, tokens = Zero(3), np.array([0, 5, -1, 200] * 2).astype(dtype)
+        take = functools.partial(jnp.take, axis=0, mode="clip")
+        rows = jax.jit(zero.apply(take))(zero.shard(self.TABLE), zero.shard_batch(tokens))
+        assert_same_bits(rows, take(self.TABLE, tokens))
+
+    def test_a_batch_of_symbolic_size_can_be_exported(self):
+        zero, tokens = Zero(3), np.arange(8)
+        shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("8*b"), jnp.int32)
+        table, lookup = zero.shard(self.TABLE), jax.jit(zero.apply(lambda t, i: t[i]))
+        exported = jax.export.export(lookup)(table, shape)
+        assert_same_bits(exported.call(table, zero.shard_batch(tokens)), self.TABLE[:8])
 
     def test_many_rows_do_not(self):
         zero, tokens = Zero(3), np.zeros((8, 32), np.int32)

@@ -13,6 +13,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Va
 from zero_jax import _compat
 
 _CALLS = ("jit", "closed_call", "core_call", "call", "remat2")
+_BODIES = {"jit": "jaxpr", "scan": "jaxpr", "while": "body_jaxpr", "cond": "branches"}
 ELEMENTWISE = frozenset(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj
     convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt
@@ -62,6 +63,13 @@ def callee(eqn: JaxprEqn) -> ClosedJaxpr | None:
     if eqn.primitive.name not in _CALLS:
         return None
     return _compat.closed(eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"])
+
+
+def with_bodies(eqn: JaxprEqn, rewrite: Callable[[ClosedJaxpr], ClosedJaxpr]) -> JaxprEqn:
+    """Rewrites what a `jit`, a loop or a branch runs. Any other equation is returned as it is."""
+    if (name := _BODIES.get(eqn.primitive.name)) is None:
+        return eqn
+    return eqn.replace(params=eqn.params | {name: jax.tree.map(rewrite, eqn.params[name])})
 
 
 @contextlib.contextmanager

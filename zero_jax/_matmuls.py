@@ -10,10 +10,8 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from zero_jax._jaxprs import bind, callee, containing, interpret, source_of
+from zero_jax._jaxprs import bind, callee, containing, interpret, source_of, with_bodies
 from zero_jax._layout import Layout
-
-_BODIES = {"scan": ["jaxpr"], "while": ["body_jaxpr"], "cond": ["branches"]}
 
 
 def has_products(jaxpr: ClosedJaxpr) -> bool:
@@ -27,11 +25,7 @@ def spread(jaxpr: ClosedJaxpr, layout_of: Callable[[tuple[int, ...]], Layout]) -
         with source_of(eqn):
             if (body := callee(eqn)) is not None:
                 return interpret(body, operands, step)
-            bodies = {
-                name: jax.tree.map(lambda body: spread(body, layout_of), eqn.params[name])
-                for name in _BODIES.get(eqn.primitive.name, ())
-            }
-            results = bind(eqn.replace(params=eqn.params | bodies) if bodies else eqn, operands)
+            results = bind(with_bodies(eqn, lambda body: spread(body, layout_of)), operands)
             if eqn.primitive.name != "dot_general" or results[0].ndim < 2:
                 return results
             layout = layout_of(results[0].shape)

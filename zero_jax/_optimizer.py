@@ -171,9 +171,11 @@ class ShardedOptimizer:
         ]
         inexact = [w.state for w, shard in zip(weights, shards, strict=True) if is_inexact(shard)]
         total = functools.partial(_collectives.total, layouts=inexact, axes=self._axes)
-        # Widened here, so that a clip receives the very arrays whose norm is known.
+        # Widened here, so that a clip receives the very arrays whose norm is known. That norm is
+        # taken of the narrow ones, which have the same values.
         wide = [_in_place.widen(g, self._axes) if is_inexact(g) else g for g in grads]
-        steps, new = self._parts(total, lambda _: global_norm(grads, total)).update(
+        norm = global_norm(grads, total)
+        steps, new = self._parts(total, lambda _: norm).update(
             treedef.unflatten(wide), _nested(state), treedef.unflatten(shards), **extra_args
         )
         leaves = zip(weights, jax.tree.leaves(params), shards, jax.tree.leaves(steps), strict=True)

@@ -13,15 +13,26 @@ import sys
 from arguments import whole_number
 
 from side_by_side import link, results
-from side_by_side.problem import HEAD_SIZE, Entry, Problem
-from side_by_side.results import ALONE, OURS, PLAIN, QUANTIZED, Record
-from side_by_side.teams import PEERS, Machine, Team
+from side_by_side.problem import (
+    ALONE,
+    DEEPSPEED,
+    FSDP2,
+    HEAD_SIZE,
+    OURS,
+    PEERS,
+    PLAIN,
+    QUANTIZED,
+    Entry,
+    Problem,
+)
+from side_by_side.results import Record
+from side_by_side.teams import Machine, Team
 
 CONTENDERS = {
     "ours": OURS,
     "zero++": QUANTIZED,
-    "deepspeed": "DeepSpeed",
-    "fsdp2": "FSDP2",
+    "deepspeed": DEEPSPEED,
+    "fsdp2": FSDP2,
     "jit": PLAIN,
     "alone": ALONE,
 }

@@ -5,6 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+OURS, QUANTIZED, PLAIN, ALONE = "zero_jax", "zero_jax, ZeRO++", "plain jit", "no communication"
+DEEPSPEED, FSDP2 = "DeepSpeed", "FSDP2"
+PEERS = {DEEPSPEED: "deepspeed", FSDP2: "torch"}  # With the module that each needs.
+
 LEARNING_RATE, BETAS, ADAM_EPSILON, WEIGHT_DECAY, MAX_NORM = 3e-4, (0.9, 0.95), 1e-8, 0.1, 1.0
 HEAD_SIZE, NORM_EPSILON = 64, 1e-6
 FREQUENCIES = tuple(10_000 ** (-2 * i / HEAD_SIZE) for i in range(HEAD_SIZE // 2))

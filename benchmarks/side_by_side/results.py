@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from side_by_side.teams import PEERS, Turn
+from side_by_side.problem import ALONE, OURS, PEERS, PLAIN, QUANTIZED
+from side_by_side.teams import Turn
 
-OURS, QUANTIZED, PLAIN, ALONE = "zero_jax", "zero_jax, ZeRO++", "plain jit", "no communication"
 # Rounding makes runs drift apart, so only the first steps are compared.
 COMPARED_STEPS = 10
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-3, QUANTIZED: 1e-2}
@@ -41,7 +41,8 @@ def loss_errors(records: Mapping[str, Record]) -> dict[str, float]:
     """The worst relative distance from plain `jit`, or else from the first contender."""
     trained = {name: np.array(x.losses) for name, x in records.items() if name != ALONE}
     reference = trained.get(PLAIN, next(iter(trained.values()), None))
-    return {name: float(np.max(np.abs(x / reference - 1))) for name, x in trained.items()}
+    others = {name: x for name, x in trained.items() if x is not reference}
+    return {name: float(np.max(np.abs(x / reference - 1))) for name, x in others.items()}
 
 
 def disagreements(records: Mapping[str, Record], dtype: str) -> list[str]:
@@ -60,17 +61,19 @@ def table(records: Mapping[str, Record]) -> Iterator[str]:
         spreads = (np.percentile(x.seconds[link], [50, 25, 75]) for link in links)
         times = ["{:.3f} ({:.3f}-{:.3f})".format(*spread) for spread in spreads]
         wire = f"{np.median(x.wire) / 1e6:.0f}" if x.wire else ""
-        losses = [f"{x.losses[-1]:.4f}", f"{errors[name]:.0e}"] if name in errors else ["", ""]
+        losses = [
+            "" if name == ALONE else f"{x.losses[-1]:.4f}",
+            f"{errors[name]:.0e}" if name in errors else "",
+        ]
         compiling = f"{x.first_step - x.median(links[0]):.0f}"
         yield _row([name, *times, wire, f"{x.peak / 2**20:.0f}", compiling, *losses])
     yield ""
-    rivals = {"the faster peer": list(PEERS), PLAIN: [PLAIN], ALONE: [ALONE]}
     for link, label in zip(links, names, strict=True):
         for ours in (name for name in (OURS, QUANTIZED) if name in records):
             ratios = [
-                f"{min(medians) / records[ours].median(link):.2f} times {rival}"
-                for rival, members in rivals.items()
-                if (medians := [records[x].median(link) for x in members if x in records])
+                f"{records[rival].median(link) / records[ours].median(link):.2f} times {rival}"
+                for rival in (*PEERS, PLAIN, ALONE)
+                if rival in records
             ]
             if ratios:
                 yield f"{label}, {ours}: speed is {', '.join(ratios)}"

@@ -12,9 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from side_by_side.problem import Entry, Problem
+from side_by_side.problem import DEEPSPEED, PEERS, Entry, Problem
 
-PEERS = {"DeepSpeed": "deepspeed", "FSDP2": "torch"}  # With the module that each needs.
 _ROOT = Path(__file__).parents[2]
 _PATIENCE_SECONDS = 1800
 _ON_CPU = {
@@ -56,7 +55,7 @@ class Team:
             self.processes = [
                 subprocess.Popen(
                     [python, "-m", "side_by_side.worker", json.dumps([*job, place])],
-                    env=_environment(python, entry, machine, rank, count, port),
+                    env=_environment(python, entry, machine, rank, count, port, self.folder.name),
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=log,
@@ -92,19 +91,20 @@ class Team:
 
 
 def _environment(
-    python: str, entry: Entry, machine: Machine, rank: int, count: int, port: int
+    python: str, entry: Entry, machine: Machine, rank: int, count: int, port: int, folder: str
 ) -> dict[str, str]:
     paths = [_ROOT, _ROOT / "benchmarks", _ROOT / "examples"]
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(map(str, paths)),
         "PATH": os.pathsep.join([str(Path(python).parent), os.environ["PATH"]]),  # ninja
+        "TORCHINDUCTOR_CACHE_DIR": folder,  # A cold cache, as JAX has.
         "GLOO_SOCKET_IFNAME": "lo",
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(port),
         **dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
         **dict.fromkeys(("WORLD_SIZE", "LOCAL_SIZE"), str(count)),
     }
-    if entry.contender == "DeepSpeed":
+    if entry.contender == DEEPSPEED:
         environment["DS_ACCELERATOR"] = "cpu" if machine.platform == "cpu" else "cuda"
     if machine.platform == "cpu":
         environment |= _ON_CPU

@@ -15,7 +15,7 @@ from jaxlib import _jax
 
 import zero_jax
 from side_by_side import problem as settings
-from side_by_side.problem import Entry, Problem
+from side_by_side.problem import ALONE, OURS, PLAIN, QUANTIZED, Entry, Problem
 from side_by_side.worker import Place
 
 ZERO_PLUS_PLUS: dict[str, Any] = {"quantize_weights": "int8", "quantize_grads": "int4"}
@@ -118,15 +118,20 @@ class Trainer:
     version = f"jax {jax.__version__}"
 
     def __init__(self, problem: Problem, entry: Entry):
-        alone = entry.contender == "no communication"
+        alone = entry.contender == ALONE
         devices = jax.local_devices()[:1] if alone else jax.devices()
-        options = ZERO_PLUS_PLUS if entry.contender == "zero_jax, ZeRO++" else {}
+        options = ZERO_PLUS_PLUS if entry.contender == QUANTIZED else {}
         if entry.stage < 3:  # There are no gathers in the forward pass to quantize.
             options = {name: x for name, x in options.items() if name != "quantize_weights"}
         mesh = jax.sharding.Mesh(devices, ("data",))
         zero = zero_jax.Zero(entry.stage, mesh, reduce_dtype=entry.dtype, **options)
-        build = {"plain jit": plain_jit, "no communication": without_communication}
-        init, step = build.get(entry.contender, with_zero)(zero, loss_of(problem, entry.dtype))
+        build = {
+            OURS: with_zero,
+            QUANTIZED: with_zero,
+            PLAIN: plain_jit,
+            ALONE: without_communication,
+        }
+        init, step = build[entry.contender](zero, loss_of(problem, entry.dtype))
         weights = traverse_util.unflatten_dict(problem.weights(), sep="/")
         self.params = zero.shard(weights, entry.dtype)
         self.state = init(self.params)
@@ -147,6 +152,8 @@ class Trainer:
 
 
 def trainer(problem: Problem, entry: Entry, place: Place) -> Trainer:
+    if place.platform != "cpu" and entry.dtype == "float32":
+        jax.config.update("jax_default_matmul_precision", "highest")  # As in PyTorch.
     if place.processes > 1:
         # Gloo would listen on the address of the machine's name, and JAX has no option for it.
         loopback = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")

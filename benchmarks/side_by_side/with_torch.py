@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from side_by_side import problem as settings
-from side_by_side.problem import Entry, Problem
+from side_by_side.problem import DEEPSPEED, Entry, Problem
 from side_by_side.worker import Place
 
 if os.environ.get("DS_ACCELERATOR"):  # Imported here, so that it is not counted as training memory.
@@ -123,7 +123,7 @@ class Trainer:
 class Fsdp2(Trainer):
     def __init__(self, problem: Problem, entry: Entry, place: Place):
         super().__init__(problem, place)
-        self.model, dtype = Llama(problem).to(self.device), getattr(torch, entry.dtype)
+        self.model, dtype = Llama(problem), getattr(torch, entry.dtype)
         options: dict[str, Any] = {
             "mesh": init_device_mesh(self.device.type, (place.processes,)),
             "mp_policy": MixedPrecisionPolicy(dtype, dtype),
@@ -148,15 +148,18 @@ class DeepSpeed(Trainer):
         self.version = f"deepspeed {deepspeed.__version__}, {self.version}"
         # Its shared-memory transport would go around the link that is being measured.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-        zero: dict[str, Any] = {"stage": entry.stage, "reduce_bucket_size": 5_000_000}
+        on_gpu = place.platform == "gpu"
+        tuning = {"overlap_comm": True} if on_gpu else {"reduce_bucket_size": 5_000_000}
         config = {
             "train_micro_batch_size_per_gpu": problem.rows,
             "gradient_clipping": settings.MAX_NORM,
             "bf16": {"enabled": entry.dtype == "bfloat16"},
-            "zero_optimization": zero,
+            "zero_optimization": {"stage": entry.stage, **tuning},
             "steps_per_print": 10**9,
         }
-        model = Llama(problem)  # Compiling its layers made it no faster.
+        model = Llama(problem)
+        for layer in model.layers if on_gpu else ():  # On the CPU this made it no faster.
+            layer.compile()
         self.model, *_ = deepspeed.initialize(model=model, optimizer=adamw(model), config=config)
 
     def train(self, loss: torch.Tensor) -> None:
@@ -172,4 +175,4 @@ def trainer(problem: Problem, entry: Entry, place: Place) -> Trainer:
     address = Path(place.folder, "store").as_uri()
     backend = "nccl" if place.platform == "gpu" else "gloo"
     dist.init_process_group(backend, address, rank=place.rank, world_size=place.processes)
-    return (DeepSpeed if entry.contender == "DeepSpeed" else Fsdp2)(problem, entry, place)
+    return (DeepSpeed if entry.contender == DEEPSPEED else Fsdp2)(problem, entry, place)

@@ -69,6 +69,7 @@ def _takes_few_rows(use: Use) -> bool:
     return (
         params["dimension_numbers"] == lax.GatherDimensionNumbers(offsets, (0,), (0,))
         and tuple(params["slice_sizes"]) == (1, *table.shape[1:])
+        and not any(map(jax.export.is_symbolic_dim, indices.shape))
         and 2 * math.prod(indices.shape) <= table.shape[0]
     )
 
@@ -80,21 +81,24 @@ def _lookup_in_shards(reader: Reader, use: Use, operands: Sequence[Any]) -> jax.
     cuts = [(dim, names) for dim, names in enumerate(use.operands[1].entries) if names]
 
     def local(shard: jax.Array, own: jax.Array) -> jax.Array:
-        rows = jnp.clip(own, 0, size - 1)
+        limit = min(size - 1, jnp.iinfo(own.dtype).max)
+        rows = jnp.clip(own, 0, limit).astype(int)
+        within = jnp.expand_dims(
+            own == rows.astype(own.dtype), range(own.ndim, len(use.result.shape))
+        )
         for dim, names in cuts:
             rows = lax.all_gather(rows, names, axis=dim, tiled=True)
         rows -= lax.axis_index(axes.order) * len(shard)
-        found = shard.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        found = shard.at[rows].get(mode="fill", fill_value=-0.0, wrap_negative_indices=False)
         for dim, names in cuts:  # All terms but one are zero, so this sum is exact.
             found = lax.psum_scatter(found, names, scatter_dimension=dim, tiled=True)
-        if params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
-            return found
-        within = jnp.expand_dims((own >= 0) & (own < size), range(own.ndim, found.ndim))
-        return jnp.where(within, found, params["fill_value"])
+        if params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
+            return jnp.where(within, found, params["fill_value"])
+        # With no mode, JAX reads the nearest row for an index out of range, and does not train it.
+        trains = params["mode"] == lax.GatherScatterMode.CLIP
+        return found if trains else jnp.where(within, found, lax.stop_gradient(found))
 
     wide = cast(table, jnp.promote_types(dtype, reader.reduce_dtype)) or table
     in_specs = table.step.storage.layout.spec, axes.spec(use.operands[1].entries[:-1])
     per_device = axes.per_device(local, in_specs, axes.spec(use.result.entries))
-    return per_device(*reader.evaluate([wide], Form.SHARDS), indices[..., 0].astype(int)).astype(
-        dtype
-    )
+    return per_device(*reader.evaluate([wide], Form.SHARDS), indices[..., 0]).astype(dtype)

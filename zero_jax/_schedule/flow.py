@@ -57,7 +57,8 @@ class Flow:
     def _can_anchor(self, var: Var) -> bool:
         aval = aval_of(var)
         is_array = bool(shape_of(var)) and aval.size > 0 and aval.dtype != jax.dtypes.float0
-        return is_array and var not in self._cargo
+        on_device = is_array and aval.memory_space == jax.memory.Space.Device
+        return on_device and var not in self._cargo
 
     def _follow(self, region: Region) -> None:
         made_of: dict[Var, set[JaxprEqn]] = {}  # For expressions of gathered weights alone.

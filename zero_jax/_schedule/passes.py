@@ -1,56 +1,38 @@
 """Runs the passes over a function, and over each loop and branch within it."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import ClosedJaxpr, jaxprs_in_params
 from jax.interpreters import partial_eval
 
 from zero_jax import _compat
 from zero_jax._collectives import GATHER, GATHER_SLOW, REDUCE
-from zero_jax._jaxprs import containing, evaluate
+from zero_jax._jaxprs import containing, with_bodies
 from zero_jax._mesh import Axes, is_on_host
 from zero_jax._regions import Region, Writer, flattened, is_barrier
 from zero_jax._schedule.prefetch import Prefetcher
+from zero_jax._schedule.primitive import scheduled_p
 from zero_jax._schedule.products import with_narrow_products
 from zero_jax._schedule.scans import Loop
 from zero_jax._schedule.streams import Sorter
 from zero_jax._schedule.trailing import implicit_in_turn, in_turn
-from zero_jax._schedule.transfers import Merger, kind_of
-
-_BODIES = {"jit": "jaxpr", "scan": "jaxpr", "while": "body_jaxpr", "cond": "branches"}
+from zero_jax._schedule.transfers import Merger, is_on_mesh, kind_of
 
 
 def scheduled(fn: Callable[..., Any], axes: Axes, *args: Any) -> Any:
-    """Returns `jax.jit(fn)(*args)`, with gathers prefetched and small transfers merged.
-
-    A derivative of the result is taken from `fn` as it is, since the passes drop custom ones.
-    """
+    """Returns `jax.jit(fn)(*args)`, with gathers prefetched and small transfers merged."""
     jitted, operands = jax.jit(fn), jax.tree.leaves(args)
+    closed, results = jax.make_jaxpr(jitted, return_shape=True)(*args)
+    traced = _compat.consts_as_inputs(closed)
+    foreign = containing(lambda eqn: kind_of(eqn) and not is_on_mesh(eqn, axes))
     # A barrier cannot mix host and device arrays, and a reordered effect would show.
-    if any(map(is_on_host, operands)) or (traced := jitted.trace(*args)).jaxpr.effects:
+    if any(map(is_on_host, operands)) or traced.effects or foreign(traced.jaxpr):
         return jitted(*args)
-    plain = jax.make_jaxpr(jitted)(*args)
-    rewritten = _Passes(axes, Sorter(plain.jaxpr, axes)).within(plain)
-    operands = [*plain.consts, *operands]
-
-    def run(program: ClosedJaxpr, *operands: Any) -> list[Any]:
-        return evaluate(_compat.consts_as_inputs(program), operands)
-
-    def derivative(primals: Any, tangents: Any) -> Any:
-        varied = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
-
-        def partly(some: dict[int, Any]) -> list[Any]:
-            return run(plain, *(some.get(i, x) for i, x in enumerate(primals)))
-
-        return jax.jvp(partly, ({i: primals[i] for i in varied},), (varied,))
-
-    call = jax.custom_jvp(functools.partial(run, rewritten))
-    call.defjvp(derivative, symbolic_zeros=True)
-    return jax.tree.unflatten(traced.out_tree, call(*operands))
+    rewritten = _Passes(axes, Sorter(traced.jaxpr, axes)).within(traced)
+    flat = scheduled_p.bind(*closed.consts, *operands, scheduled=rewritten, traced=traced)
+    return jax.tree.unflatten(jax.tree.structure(results), flat)
 
 
 def with_shared_gathers(program: ClosedJaxpr, axes: Axes) -> ClosedJaxpr:
@@ -74,22 +56,13 @@ class _Passes:
     def _inner(self, region: Region) -> Region:
         writer = Writer()
         for eqn in region.eqns:
-            name = _BODIES.get(eqn.primitive.name)
-            bodies = jax.tree.leaves(eqn.params[name]) if name else []
-            if not name or not any(self._has_transfers(body.jaxpr) for body in bodies):
+            if not any(map(self._has_transfers, jaxprs_in_params(eqn.params))):
                 writer.add(eqn)
-            elif eqn.primitive.name == "scan" and not bodies[0].consts:
+            elif eqn.primitive.name == "scan" and not eqn.params["jaxpr"].consts:
                 loop = Loop(eqn, self._merger)
-                body = self._schedule(bodies[0], loop.prefetch)
-                if loop.carries_weights:
-                    loop.write(writer, body)
-                else:
-                    writer.add(eqn.replace(params=eqn.params | {name: body.as_body_of(bodies[0])}))
+                loop.write(writer, self._schedule(eqn.params["jaxpr"], loop.prefetch))
             else:
-                rewritten = jax.tree.map(
-                    lambda x: self._schedule(x).as_body_of(x), eqn.params[name]
-                )
-                writer.add(eqn.replace(params=eqn.params | {name: rewritten}))
+                writer.add(with_bodies(eqn, lambda body: self._schedule(body).as_body_of(body)))
         return writer.region(region.results)
 
     def _schedule(

@@ -32,6 +32,7 @@ class Bucket:
 
     gathers: list[JaxprEqn]
     start: JaxprEqn
+    contents: dict[Hashable, JaxprEqn] = dataclasses.field(default_factory=dict)
 
 
 class Prefetcher:
@@ -108,20 +109,16 @@ class Prefetcher:
         return self._merger.write(writer, bucket.gathers, operands)
 
     def _assign(self, gather: JaxprEqn, stream: Stream) -> None:
-        if not self.buckets:
-            self.buckets.append(Bucket([gather], gather))
-            return
-        last = self.buckets[-1]
+        last, fingerprint = self.buckets[-1] if self.buckets else None, self._fingerprint(gather)
         # The last weights of the forward pass are the first of the backward pass, and still whole.
-        for earlier in last.gathers:
-            if self._fingerprint(earlier) == self._fingerprint(gather):
-                self._repeats[gather] = earlier
-                return
-        if stream.fits(last.gathers, gather) and self._can_start(gather, last.start):
-            last.gathers.append(gather)
-        else:
-            early = self._can_start(gather, last.gathers[0])
-            self.buckets.append(Bucket([gather], last.gathers[0] if early else gather))
+        if last and fingerprint in last.contents:
+            self._repeats[gather] = last.contents[fingerprint]
+            return
+        if not (last and stream.fits(last.gathers, gather) and self._can_start(gather, last.start)):
+            start = last.gathers[0] if last and self._can_start(gather, last.gathers[0]) else gather
+            self.buckets.append(Bucket([], start))
+        self.buckets[-1].gathers.append(gather)
+        self.buckets[-1].contents[fingerprint] = gather
 
     def _can_start(self, gather: JaxprEqn, start: JaxprEqn) -> bool:
         sources = self.route([gather], start).sources

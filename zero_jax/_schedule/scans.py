@@ -8,6 +8,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from zero_jax import _compat
+from zero_jax._jaxprs import with_bodies
 from zero_jax._regions import Region, Writer, types_of
 from zero_jax._schedule.prefetch import Prefetcher
 from zero_jax._schedule.transfers import Merger, results_of
@@ -27,10 +28,6 @@ class Loop:
         self._ahead: dict[Var, Var] = {}
         self._carried: list[Var] = []
         self._first: list[Region] = []  # What gathers for the first iteration.
-
-    @property
-    def carries_weights(self) -> bool:
-        return bool(self._carried)
 
     def prefetch(self, prefetcher: Prefetcher) -> Region:
         """Writes the body, with the first bucket moved into the iteration before if that pays."""
@@ -53,6 +50,8 @@ class Loop:
     def write(self, writer: Writer, body: Region) -> None:
         """Adds the scan, given its body once every pass has been over it."""
         eqn, n_consts, n_carry = self._eqn, self._n_consts, self._n_carry
+        if not self._carried:
+            return writer.add(with_bodies(eqn, body.as_body_of))
         options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
         last, n_results = options["length"] - 1, len(eqn.outvars)
 

@@ -1,6 +1,7 @@
 """Sorts a region's transfers into streams, and says where each stream's buckets end."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 
 from jax.extend.core import Jaxpr, JaxprEqn, subjaxprs
@@ -28,12 +29,14 @@ class Stream:
     def __init__(self, transfers: list[JaxprEqn], capacity: float):
         self.transfers, self._capacity = transfers, capacity
         self._sizes = {transfer: _size_of(transfer) for transfer in transfers}
+        totals = itertools.accumulate(self._sizes.values(), initial=0)
+        self._offsets = dict(zip(transfers, totals, strict=False))
         types = [types_of(transfer.invars) for transfer in transfers]
         self._patterns = {x: types[i : i + _PATTERN] for i, x in enumerate(transfers)}
 
     def fits(self, bucket: Sequence[JaxprEqn], transfer: JaxprEqn) -> bool:
         """A bucket also ends where the layers repeat, so that equal layers share their code."""
-        used = sum(self._sizes[x] for x in bucket)
+        used = self._offsets[bucket[-1]] + self._sizes[bucket[-1]] - self._offsets[bucket[0]]
         if used >= self._capacity / 2 and self._patterns[transfer] == self._patterns[bucket[0]]:
             return False
         return used + self._sizes[transfer] <= self._capacity

@@ -23,6 +23,11 @@ def kind_of(eqn: JaxprEqn) -> str | None:
     return scope if scope in (GATHER, GATHER_SLOW, REDUCE) else None
 
 
+def is_on_mesh(transfer: JaxprEqn, axes: Axes) -> bool:
+    """False for a transfer of another `Zero`, such as that of a teacher within the loss."""
+    return bool(transfer.params["mesh"] == axes.auto_mesh)
+
+
 def is_implicit_sum(eqn: JaxprEqn) -> bool:
     """Whether it is the layout by which the partitioner is told to sum a gradient."""
     return eqn.primitive.name == "sharding_constraint" and scope_of(eqn) == SUMMED
