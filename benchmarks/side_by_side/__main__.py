@@ -46,7 +46,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--dtypes", nargs="+", choices=dtypes, default=dtypes)
     parser.add_argument("--gigabits", type=float, default=1.0, help="of the slow link; 0 for none")
     parser.add_argument("--rounds", type=whole_number(1), default=5, help="turns of each contender")
-    parser.add_argument("--steps", type=whole_number(1), default=3, help="in each turn")
+    parser.add_argument("--steps", type=whole_number(1), default=2, help="in each turn")
     parser.add_argument("--peer-python", default=sys.executable, help="one that has the peers")
     for field in dataclasses.fields(Problem):
         parser.add_argument(f"--{field.name}", type=whole_number(1), default=field.default)

@@ -89,7 +89,7 @@ def _lookup_in_shards(reader: Reader, use: Use, operands: Sequence[Any]) -> jax.
         for dim, names in cuts:
             rows = lax.all_gather(rows, names, axis=dim, tiled=True)
         rows -= lax.axis_index(axes.order) * len(shard)
-        found = shard.at[rows].get(mode="fill", fill_value=-0.0, wrap_negative_indices=False)
+        found = shard.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
         for dim, names in cuts:  # All terms but one are zero, so this sum is exact.
             found = lax.psum_scatter(found, names, scatter_dimension=dim, tiled=True)
         if params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
