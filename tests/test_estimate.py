@@ -107,10 +107,12 @@ def test_compiled_traffic(stage, sizes, options, same, microbatches):
     dtypes = {"param_dtype": jnp.float32, "reduce_dtype": jnp.float32}
     expected = estimate(WEIGHTS, 8, stage, microbatches=microbatches, **dtypes, **same).traffic
     found = report(zero, train_step(grad_fn, tx), *args, compiler_options=hlo.LEAN)
-    if stage == 3 and "secondary_axes" not in options:
-        # The formula gathers every weight twice, but the last is still whole from its first use.
-        expected["data"] -= microbatches * PARAMS["b"].nbytes * (1 - 1 / sizes["data"])
-    assert found.traffic == pytest.approx(expected, rel=0.03)
+    # The formula gathers every weight twice, but the last may still be whole from its first use.
+    axis = "secondary" if "secondary" in sizes else "data"
+    last = PARAMS["b"].size * (1 + 4 / 128 if "quantize_weights" in options else 4)
+    spared = microbatches * last * (1 - 1 / sizes[axis]) if stage == 3 else 0
+    fewer = expected | {axis: expected[axis] - spared}
+    assert found.traffic in [pytest.approx(x, rel=0.03) for x in (expected, fewer)]
 
 
 def test_secondary_shards_and_frozen_weights():

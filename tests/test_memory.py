@@ -220,10 +220,8 @@ def test_patterns_gather_at_use(pattern):
     forward, stacked, gathers = PATTERNS[pattern]
     compiled, size = compile_pattern(forward, stacked, 32)
     assert hlo.temporaries(compiled) < size / 4
-    # The first layer of a loop needs no second gather, since its input needs no gradient.
-    assert hlo.traffic(compiled)["all-gather", "f32"] == pytest.approx(
-        gathers * size, abs=size / 32
-    )
+    # A loop may spare two: its first layer's input needs no gradient, and its last is still whole.
+    assert 32 * gathers - hlo.traffic(compiled)["all-gather", "f32"] / (size / 32) in (0, 1, 2)
 
 
 def test_stacking_before_a_scan_costs_only_copies_of_the_shards():

@@ -103,9 +103,9 @@ class Layout:
             padding = math.prod(dataclasses.replace(self, dim=dim).padded_shape) / size
             # With three dimensions or more, the first is likely the layer axis of a scan.
             stacks_layers = dim == 0 and len(self.shape) > 2
-            # GPUs and CPUs gather only along the outermost dimension in memory. For any other, XLA
-            # makes transposed copies, even of a whole stack. So there the first long one wins.
-            length = self.shape[dim] if self.axes.on_tpu else min(self.shape[dim], _LONG)
+            # A GPU gathers only along the outermost dimension in memory. For any other, XLA keeps
+            # transposed copies of a whole stack and its state. So the first long one wins.
+            length = min(self.shape[dim], _LONG) if self.axes.on_gpu else self.shape[dim]
             return padding, stacks_layers, bool(self.model[dim]), -length
 
         dims = range(len(self.shape)) if among is None else among

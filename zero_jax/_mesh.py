@@ -105,6 +105,10 @@ class Axes:
         return self.mesh.devices.flat[0].platform == "cpu"
 
     @property
+    def on_gpu(self) -> bool:
+        return self.mesh.devices.flat[0].platform == "gpu"
+
+    @property
     def on_tpu(self) -> bool:
         return self.mesh.devices.flat[0].platform == "tpu"
 

@@ -107,7 +107,7 @@ def without_communication(zero: zero_jax.Zero, loss: Any) -> tuple[Any, Any]:
         return jax.tree.map(lambda x: x[: len(x) // jax.device_count()], tree)
 
     def step(params: Any, state: Any, tokens: jax.Array) -> Any:
-        value, grads = jax.value_and_grad(loss)(params, tokens)
+        value, grads = zero.value_and_grad(loss)(params, tokens)
         updates, inner = tx.update(shard(grads), state[1], state[0])
         return params, (optax.apply_updates(state[0], updates), inner), value
 

@@ -36,7 +36,8 @@ def together(bodies: Sequence[Jaxpr], on_cpu: bool, *operands: jax.Array) -> tup
             else:
                 Region([eqn], []).evaluate(env)
         for (name, over, dtype), eqns in _groups(ready, on_cpu).items():
-            if len(eqns) == 1:
+            # On the CPU, XLA would transpose an array that is not split along its first dimension.
+            if len(eqns) == 1 and (name == "psum" or not on_cpu):
                 Region(eqns, []).evaluate(env)
                 continue
             arrays = Region([], [eqn.invars[0] for eqn in eqns]).evaluate(env)
