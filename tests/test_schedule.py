@@ -351,6 +351,19 @@ class TestLookup:
         exported = jax.export.export(lookup)(table, shape)
         assert_same_bits(exported.call(table, zero.shard_batch(tokens)), self.TABLE[:8])
 
+    def test_they_travel_exactly_and_in_two_bytes_when_the_rest_is_quantized(self):
+        zero = Zero(3, quantize_weights="int8", quantize_grads="int4")
+        table, tokens = self.TABLE.astype(jnp.bfloat16), np.arange(ROWS) * 9
+        step = zero.value_and_grad(
+            lambda t, i: (jnp.sin(t[i]).sum(dtype=float), t[i]), has_aux=True
+        )
+        args = zero.shard(table), zero.shard_batch(tokens)
+        compiled = jax.jit(step).lower(*args).compile()
+        (_, rows), grad = compiled(*args)
+        assert_same_bits(rows, table[tokens])
+        assert_close(np.asarray(grad)[tokens], jnp.cos(rows))
+        assert {dtype for _, dtype in hlo.traffic(compiled)} == {"u16", "s32"}
+
     def test_many_rows_do_not(self):
         zero, tokens = Zero(3), np.zeros((8, 32), np.int32)
         compiled = jax.jit(zero.apply(lambda table, tokens: table[tokens]))

@@ -6,6 +6,7 @@ gradient that one device's rows gave.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -122,13 +123,32 @@ def reduce_copies(
         if format:
             shard = _quantized_sum(part, dim, axes, format, link.kernels, seed[0]).astype(dtype)
         else:
-            shard = _reduce_scatter(part.astype(dtype), dim, axes)
+            shard = _reduce_scatter(part.astype(dtype), dim, axes.order, axes)
         return lax.psum(shard, axes.replica) if axes.replica else shard
 
     with jax.named_scope(REDUCE):
         in_specs = copies_spec(layout), secondary_spec(axes)
         summed = axes.per_device(local, in_specs, layout.spec)(copies, seeds)
         return axes.constrain(trim_to(summed, layout.shape), layout.spec)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3))
+def scatter_rows(x: jax.Array, dim: int, over: Names, axes: Axes) -> jax.Array:
+    """Within `per_device`, a reduce-scatter that keeps its dtype on the wire in both passes."""
+    return _reduce_scatter(x, dim, over, axes)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3))
+def _gather_rows(x: jax.Array, dim: int, over: Names, axes: Axes) -> jax.Array:
+    return _move(lambda x: lax.all_gather(x, over, axis=dim, tiled=True), x, axes)
+
+
+scatter_rows.defvjp(
+    lambda *args: (scatter_rows(*args), None), lambda *args: (_gather_rows(args[-1], *args[:3]),)
+)
+_gather_rows.defvjp(
+    lambda *args: (_gather_rows(*args), None), lambda *args: (scatter_rows(args[-1], *args[:3]),)
+)
 
 
 def total(arrays: Sequence[jax.Array], layouts: Sequence[Layout], axes: Axes) -> jax.Array:
@@ -197,15 +217,15 @@ def _quantized_sum(
     return part
 
 
-def _reduce_scatter(part: jax.Array, dim: int, axes: Axes) -> jax.Array:
+def _reduce_scatter(part: jax.Array, dim: int, over: Names, axes: Axes) -> jax.Array:
     if not _is_widened(part, axes):
-        return lax.psum_scatter(part, axes.order, scatter_dimension=dim, tiled=True)
+        return lax.psum_scatter(part, over, scatter_dimension=dim, tiled=True)
     # An all-to-all needs no arithmetic, so it can keep the narrow dtype on the wire.
-    count = axes.size(axes.order)
+    count = axes.size(over)
     pieces = part.reshape(
         *part.shape[:dim], count, part.shape[dim] // count, *part.shape[dim + 1 :]
     )
-    pieces = _move(lambda x: lax.all_to_all(x, axes.order, dim, dim), pieces, axes)
+    pieces = _move(lambda x: lax.all_to_all(x, over, dim, dim), pieces, axes)
     return pieces.astype(jnp.float32).sum(dim).astype(part.dtype)
 
 

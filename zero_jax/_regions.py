@@ -107,16 +107,8 @@ class Writer:
         """What a callee's inputs stand for here. Each constant gets an equation."""
         inputs = dict(zip(callee.jaxpr.invars, operands, strict=True))
         for var, value in zip(callee.jaxpr.constvars, callee.consts, strict=True):
-            (call,) = jax.make_jaxpr(jax.jit(lambda: jnp.zeros(())))().eqns
-            body = callee.jaxpr.replace(
-                constvars=[var], invars=[], outvars=[var], eqns=[], effects=no_effects
-            )
             inputs[var] = result = Var(var.aval)
-            self.add(
-                call.replace(
-                    [], [result], params=call.params | {"jaxpr": ClosedJaxpr(body, [value])}
-                )
-            )
+            self.add(_constant(value, result, callee.jaxpr))
         return inputs
 
     def barrier(self, atoms: Sequence[Atom], at: JaxprEqn) -> list[Var]:
@@ -176,15 +168,20 @@ def types_of(atoms: Iterable[Atom]) -> list[Any]:
     return [atom.aval for atom in atoms]
 
 
+def _constant(value: Any, result: Var, template: Jaxpr) -> JaxprEqn:
+    """A call that takes nothing and returns `value`, since only a call can hold an array."""
+    (call,) = jax.make_jaxpr(jax.jit(lambda: jnp.zeros(())))().eqns
+    var = Var(result.aval)
+    body = template.replace(constvars=[var], invars=[], outvars=[var], eqns=[], effects=no_effects)
+    return call.replace([], [result], params=call.params | {"jaxpr": ClosedJaxpr(body, [value])})
+
+
 def _past_remat_barrier(writer: Writer, eqn: JaxprEqn) -> list[Atom]:
     """A call's operands, behind the barrier that JAX would lower a recomputation with."""
     operands, prevent = list(eqn.invars), eqn.params.get("prevent_cse")
     if eqn.params.get("differentiated"):
-        tied = [
-            i
-            for i in range(len(operands))
-            if (prevent[i] if isinstance(prevent, tuple) else prevent)
-        ]
+        flags = prevent if isinstance(prevent, tuple) else [prevent] * len(operands)
+        tied = [i for i, flag in enumerate(flags) if flag]
         for i, var in zip(tied, writer.barrier([operands[i] for i in tied], eqn), strict=True):
             operands[i] = var
     return operands

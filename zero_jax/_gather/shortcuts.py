@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from zero_jax._collectives import scatter_rows
 from zero_jax._gather.lazy import cast, is_lazy
 from zero_jax._gather.plans import Use
 from zero_jax._gather.reader import Reader
@@ -27,16 +28,19 @@ def shortcut_for(reader: Reader, use: Use, operands: Sequence[Any]) -> Shortcut 
     cuts = {is_lazy(x): sum(c.entries, ()) for x, c in zip(operands, use.operands, strict=True)}
     if cuts[True] or not axes.size(cuts[False]) == axes.size(axes.shard) == axes.mesh.size:
         return None
-    if storage.partial or storage.link.grad_format(storage.layout):
+    if storage.partial:
         return None
+    link, layout = storage.link, storage.layout
     dtype, wide = weights[0].step.dtype, reader.reduce_dtype
-    if use.op.primitive.name == "dot_general" and axes.on_tpu:
+    if use.op.primitive.name == "dot_general" and axes.on_tpu and not link.grad_format(layout):
         # At the default precision, a TPU multiplies float32 operands as bfloat16.
         free = (dtype, wide) == (jnp.bfloat16, jnp.float32) and not dict(use.op.params)["precision"]
         return _global_product if dtype == wide or free else None
     is_stored = storage.value_layout.dim == 0 and storage.secondary is None
-    if is_stored and not storage.link.weight_format(storage.layout) and is_lazy(operands[0]):
-        return _lookup_in_shards if _takes_few_rows(use) and dtype in _FLOATS else None
+    if is_stored and is_lazy(operands[0]) and dtype in _FLOATS:
+        # Rows travel exactly, so it takes fewer of them to beat a quantized table.
+        share = 8 if link.weight_format(layout) or link.grad_format(layout) else 2
+        return _lookup_in_shards if _takes_few_rows(use, share) else None
     return None
 
 
@@ -59,8 +63,8 @@ def _global_product(reader: Reader, use: Use, operands: Sequence[Any]) -> jax.Ar
     return axes.constrain(result, axes.spec(use.result.entries)).astype(dtype)
 
 
-def _takes_few_rows(use: Use) -> bool:
-    """Whether a use is an embedding, of which the whole batch takes at most half as many rows."""
+def _takes_few_rows(use: Use, share: int) -> bool:
+    """Whether a use is an embedding with `share` rows or more for each token of the batch."""
     if use.op.primitive.name != "gather":
         return False
     params, (table, indices) = dict(use.op.params), use.operands
@@ -70,7 +74,7 @@ def _takes_few_rows(use: Use) -> bool:
         params["dimension_numbers"] == lax.GatherDimensionNumbers(offsets, (0,), (0,))
         and tuple(params["slice_sizes"]) == (1, *table.shape[1:])
         and not any(map(jax.export.is_symbolic_dim, indices.shape))
-        and 2 * math.prod(indices.shape) <= table.shape[0]
+        and share * math.prod(indices.shape) <= table.shape[0]
     )
 
 
@@ -91,7 +95,7 @@ def _lookup_in_shards(reader: Reader, use: Use, operands: Sequence[Any]) -> jax.
         rows -= lax.axis_index(axes.order) * len(shard)
         found = shard.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
         for dim, names in cuts:  # All terms but one are zero, so this sum is exact.
-            found = lax.psum_scatter(found, names, scatter_dimension=dim, tiled=True)
+            found = scatter_rows(found.astype(dtype), dim, names, axes)
         if params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
             return jnp.where(within, found, params["fill_value"])
         # With no mode, JAX reads the nearest row for an index out of range, and does not train it.

@@ -54,7 +54,7 @@ class Prefetcher:
         first = 0 if start is None else self._position[start]
         sources: dict[Var, None] = {}
         steps: dict[JaxprEqn, None] = {}
-        copies: dict[Var, Atom] = {}
+        seen: set[Var] = set()
 
         def follow(atom: Atom) -> Atom:
             if not isinstance(atom, Var):
@@ -64,9 +64,9 @@ class Prefetcher:
                 sources[atom] = None
             elif is_barrier(eqn):
                 return follow(eqn.invars[eqn.outvars.index(atom)])
-            elif atom not in copies:
+            elif atom not in seen:
                 steps[eqn.replace(list(map(follow, eqn.invars)))] = None
-                copies.update(zip(eqn.outvars, eqn.outvars, strict=True))
+                seen.update(eqn.outvars)
             return atom
 
         results = list(map(follow, operands_of(gathers)))
