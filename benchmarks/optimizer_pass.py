@@ -30,7 +30,9 @@ def main() -> None:
 
     def stream(params: Any, state: Any, grads: Any) -> Any:
         """Reads each gradient once, and reads and writes each param, master and moment once."""
-        return jax.tree.map(jnp.add, params, grads), jax.tree.map(lambda x: x + 1 if x.ndim else x, state)
+        return jax.tree.map(jnp.add, params, grads), jax.tree.map(
+            lambda x: x + 1 if x.ndim else x, state
+        )
 
     grads, compiled, arrays = zero.shard(weights, jnp.bfloat16), {}, {}
     for fn in (update, stream):
