@@ -17,6 +17,9 @@ EXTRAS = ("examples", "plots")
 PROJECT = f"zero_jax[{','.join(EXTRAS)}]"
 PIP = [sys.executable, "-m", "pip", "install", "--quiet", "--upgrade"]
 GOOGLE, OTHER = "0x1ae0", "0x8086"
+METADATA = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+# With SOURCE unset, nothing else would hold the upgrade to the versions that work.
+(JAX_FOR_TPUS,) = (f"jax[tpu]{x[3:]}" for x in METADATA["dependencies"] if x.startswith("jax>"))
 
 
 @pytest.fixture
@@ -60,8 +63,7 @@ def test_every_notebook_starts_with_the_same_cell(path):
 
 
 def test_the_extras_exist():
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    assert set(EXTRAS) <= set(project["optional-dependencies"])
+    assert set(EXTRAS) <= set(METADATA["optional-dependencies"])
 
 
 @pytest.mark.parametrize("installed", [(), ("zero_jax",)], ids=["nothing", "the namesake"])
@@ -78,7 +80,7 @@ def test_unset_uses_what_is_installed(run, capsys):
 
 def test_unset_still_upgrades_jax_for_a_tpu(run):
     installed = ("zero_jax", "pallas_kernels")
-    assert run(installed=installed, vendor=GOOGLE, node="vfio/0") == [["jax[tpu]"]]
+    assert run(installed=installed, vendor=GOOGLE, node="vfio/0") == [[JAX_FOR_TPUS]]
 
 
 @pytest.mark.parametrize("source", ["zero_jax", "zero-jax==0.1.0", "lost.whl", f"{URL}/a.whl"])
@@ -104,9 +106,9 @@ def test_wheel(run, tmp_path):
 @pytest.mark.parametrize(
     ("vendor", "node", "expected"),
     [
-        (GOOGLE, "vfio/0", ["jax[tpu]"]),
-        (GOOGLE, "vfio/3", ["jax[tpu]"]),
-        (GOOGLE, "accel0", ["jax[tpu]"]),
+        (GOOGLE, "vfio/0", [JAX_FOR_TPUS]),
+        (GOOGLE, "vfio/3", [JAX_FOR_TPUS]),
+        (GOOGLE, "accel0", [JAX_FOR_TPUS]),
         (GOOGLE, "nvidia0", ["jax[cuda]"]),
         (GOOGLE, "vfio/vfio", []),  # Any cloud machine with Google's network card.
         (OTHER, "vfio/0", []),
