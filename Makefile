@@ -25,9 +25,11 @@ test-long: $(VENV)/.test
 	$(PYTEST) -m long $(ARGS)
 
 # Compiles for TPUs and an H100, and needs neither. The compilers get an environment of their own,
-# because JAX loads an installed one unless it is told not to.
+# because JAX loads an installed one unless it is told not to. The tests of a compiler that is not
+# installed are listed as skipped.
+COMPILERS ?= tpu gpu-compiler
 test-compilers:
-	$(MAKE) VENV=$(VENV)-compilers $(VENV)-compilers/.test $(VENV)-compilers/.compilers
+	$(MAKE) VENV=$(VENV)-compilers $(addprefix $(VENV)-compilers/.,test $(COMPILERS))
 	$(VENV)-compilers/bin/python -m pytest tests/compilers tests/notebooks/test_compiled_for_v5e.py \
 		--numprocesses=2 --dist=worksteal $(ARGS)
 

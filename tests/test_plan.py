@@ -110,7 +110,7 @@ def test_a_module_with_frozen_weights_and_a_model_axis():
         ("v5e-256", "tpu", "zero_jax.Zero(stage=3)"),
         (
             "16xH100",
-            "compilers",
+            "gpu-compiler",
             'zero_jax.Zero(stage=1, mesh=zero_jax.host_mesh(), shard_axes=("host", "device"))',
         ),
     ],

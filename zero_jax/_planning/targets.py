@@ -102,7 +102,7 @@ class Target:
         if self.chip in TPUS:
             return None if importlib.util.find_spec("libtpu") else "tpu"
         plugins = (importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (13, 12))
-        return "compilers" if self.chip in GPUS and not any(plugins) else None
+        return "gpu-compiler" if self.chip in GPUS and not any(plugins) else None
 
     @property
     def device_kind(self) -> str:
