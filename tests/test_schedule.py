@@ -35,6 +35,7 @@ def platform(monkeypatch):
 
     def pretend(name):
         monkeypatch.setattr(_mesh.Axes, "on_cpu", False)
+        monkeypatch.setattr(_mesh.Axes, "on_gpu", name == "gpu")
         monkeypatch.setattr(_mesh.Axes, "on_tpu", name == "tpu")
 
     jax.clear_caches()
@@ -79,7 +80,14 @@ class TestPrefetch:
         program = jax.make_jaxpr(zero.apply(chain))(zero.shard(matrices(6)), BATCH)
         assert waits(region(program.jaxpr), "all_gather", "dot_general") == [0, 0, 1, 2, 3, 4]
 
-    def test_so_does_the_backward_pass_which_keeps_the_last_weight(self):
+    def test_on_a_gpu_each_also_waits_for_the_one_before(self, platform):
+        platform("gpu")
+        zero = Zero(3)
+        program = jax.make_jaxpr(zero.apply(chain))(zero.shard(matrices(6)), BATCH)
+        assert waits(region(program.jaxpr), "all_gather", "all_gather") == [0, 1, 2, 3, 4, 5]
+        assert waits(region(program.jaxpr), "all_gather", "dot_general") == [0, 0, 1, 2, 3, 4]
+
+    def test_the_backward_pass_prefetches_too_and_keeps_the_last_weight(self):
         zero = Zero(3)
         program = jax.make_jaxpr(zero.value_and_grad(chain))(zero.shard(matrices(6)), BATCH)
         # The first layer's input needs no gradient, so its weight is not gathered again either.

@@ -1,5 +1,6 @@
 """How much of stage 3's traffic the real compilers overlap with compute. Nothing is run."""
 
+import at_scale
 import jax
 import jax.numpy as jnp
 import pytest
@@ -7,12 +8,21 @@ import targets
 
 from zero_jax import Zero, report
 
-WIDTH, LAYERS, MATRICES = 2048, 16, 6
+pytestmark = pytest.mark.skipif(
+    jax.__version_info__ < (0, 12), reason="not compiled: the figures are 0.12's"
+)
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="not compiled: the figure is 0.12's")
-@pytest.mark.parametrize("chip", ["v5e", "h100"])
-def test_four_fifths_overlap_and_no_less_than_under_plain_jit(chip):
+@pytest.mark.parametrize("target", ["v5e-8", "8xH100"])
+def test_four_fifths_of_a_llama_overlap_and_no_less_than_under_plain_jit(target):
+    targets.need(target)
+    ours, plain = (at_scale.measure("1B", target, x, {}).overlap for x in ("zero_jax", "plain"))
+    print(f"{target}: {ours:.0%}, and {plain:.0%} under plain jit")
+    assert ours >= max(0.8, plain)
+
+
+@pytest.mark.parametrize(("width", "options"), [(1024, {}), (2048, {"quantize_weights": "int8"})])
+def test_a_gpu_overlaps_gathers_that_are_small_enough_for_it_to_merge(width, options):
     @jax.checkpoint
     def layer(x, matrices):
         for w in matrices:
@@ -22,10 +32,7 @@ def test_four_fifths_overlap_and_no_less_than_under_plain_jit(chip):
     def loss(stacks, x):
         return jax.lax.scan(layer, x, stacks)[0].astype(float).mean()
 
-    zero = Zero(3, targets.mesh(chip), reduce_dtype=jnp.bfloat16)
-    params = zero.shard([jax.ShapeDtypeStruct((LAYERS, WIDTH, WIDTH), jnp.bfloat16)] * MATRICES)
-    x = zero.shard_batch(jax.ShapeDtypeStruct((8192, WIDTH), jnp.bfloat16))
-    ours = report(zero, zero.value_and_grad(loss), params, x).overlap
-    plain = report(zero, jax.value_and_grad(loss), params, x).overlap
-    print(f"{chip}: {ours:.0%}, and {plain:.0%} under plain jit")
-    assert ours >= max(0.8, plain)
+    zero = Zero(3, targets.mesh("h100"), reduce_dtype=jnp.bfloat16, **options)
+    params = zero.shard([jax.ShapeDtypeStruct((16, width, width), jnp.bfloat16)] * 6)
+    x = zero.shard_batch(jax.ShapeDtypeStruct((8192, width), jnp.bfloat16))
+    assert report(zero, zero.value_and_grad(loss), params, x).overlap >= 0.8

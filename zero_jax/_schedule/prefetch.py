@@ -104,7 +104,11 @@ class Prefetcher:
     ) -> list[Atom]:
         sources: Sequence[Atom] = [ahead.get(var, var) for var in route.sources]
         if ahead or bucket.gathers != [bucket.start]:
-            sources = writer.join(self._anchors[bucket.start], sources, bucket.start)
+            awaited = self._anchors[bucket.start]
+            # XLA's GPU backend merges independent gathers, and the merged one is needed at once.
+            if self._merger.axes.on_gpu and bucket.start not in bucket.gathers:
+                awaited = [*awaited, *bucket.start.outvars]
+            sources = writer.join(awaited, sources, bucket.start)
         operands = writer.copy(route.region, dict(zip(route.sources, sources, strict=True)))
         return self._merger.write(writer, bucket.gathers, operands)
 
