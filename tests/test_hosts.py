@@ -16,6 +16,7 @@ from helpers import assert_close, assert_same_bits, mesh, normal, train_step
 from jax.sharding import AxisType
 from training import Run, arrays_of, batch, loss_fn, weights
 
+import pallas_kernels
 import zero_jax
 from zero_jax import Zero, checkpoint, host_mesh
 from zero_jax._hosts import by_host
@@ -78,6 +79,22 @@ def quantized_gradient(mesh, rows):
 
 def waves(w, x):
     return jnp.mean(jnp.sin(x @ w / 8 + 1))
+
+
+def sums():
+    """Returns the gradients of a weight and of a quantized gather, each with its program."""
+    zero, results = Zero(3), []
+
+    @jax.shard_map(mesh=zero.mesh, in_specs=(jax.P(None, "data"), jax.P("data")), out_specs=jax.P())
+    def gathered(w, x):
+        whole = pallas_kernels.quantized_all_gather(w, "data", "int8", axis=1, tiled=True)
+        return jax.lax.psum(jnp.sum(jnp.sin(x) @ whole), "data")
+
+    args = zero.shard(normal(0, 64, 128)), zero.shard_batch(normal(1, 24, 64)[own_rows()])
+    for step in (zero.value_and_grad(waves), jax.value_and_grad(gathered)):
+        compiled = jax.jit(step).lower(*args).compile()
+        results.append((zero.unshard(compiled(*args))[1], compiled.as_text()))
+    return results
 
 
 def place(zero):
@@ -149,6 +166,7 @@ def work(directory):
         **{name: train(zero(), directory / name) for name, zero in LAYOUTS.items()},
         **place(LAYOUTS["stage 3, padded, hpZ"]()),
         "quantized": quantized_gradient(mesh, own_rows()),
+        "sums": sums(),
         **split_batches(),
         **save_and_restore(directory),
     }
@@ -203,6 +221,15 @@ def test_a_checkpoint_of_two_processes_resumes_on_two_and_on_one(results, direct
     assert_same_bits(
         run.zero.unshard(checkpoint.restore(directory / layout, run.abstract())), saved
     )
+
+
+def test_sums_avoid_the_reduce_scatter_that_gloo_gets_wrong(results):
+    w, x = normal(0, 64, 128), normal(1, 24, 64)
+    expected = jax.grad(waves)(w, x), np.sin(x).T @ np.ones((24, 128), np.float32)
+    for (gradient, program), wanted in zip(results[0]["sums"], expected, strict=True):
+        assert_close(gradient, wanted)
+        assert " all-to-all(" in program
+        assert " reduce-scatter(" not in program
 
 
 def test_zero_plus_plus_rounds_as_in_one_process(results):

@@ -218,7 +218,8 @@ def _quantized_sum(
 
 
 def _reduce_scatter(part: jax.Array, dim: int, over: Names, axes: Axes) -> jax.Array:
-    if not _is_widened(part, axes):
+    # Gloo's reduce-scatter can return wrong sums (jax-ml/jax#40830), and slows later transfers.
+    if not (axes.over_gloo or _is_widened(part, axes)):
         return lax.psum_scatter(part, over, scatter_dimension=dim, tiled=True)
     # An all-to-all needs no arithmetic, so it can keep the narrow dtype on the wire.
     count = axes.size(over)
@@ -226,7 +227,7 @@ def _reduce_scatter(part: jax.Array, dim: int, over: Names, axes: Axes) -> jax.A
         *part.shape[:dim], count, part.shape[dim] // count, *part.shape[dim + 1 :]
     )
     pieces = _move(lambda x: lax.all_to_all(x, over, dim, dim), pieces, axes)
-    return pieces.astype(jnp.float32).sum(dim).astype(part.dtype)
+    return pieces.astype(jnp.promote_types(part.dtype, jnp.float32)).sum(dim).astype(part.dtype)
 
 
 def _is_widened(x: jax.Array, axes: Axes) -> bool:

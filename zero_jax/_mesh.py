@@ -105,6 +105,11 @@ class Axes:
         return self.mesh.devices.flat[0].platform == "cpu"
 
     @property
+    def over_gloo(self) -> bool:
+        """Whether collectives go through gloo, as all on the CPU do in a distributed program."""
+        return self.on_cpu and jax.distributed.is_initialized()
+
+    @property
     def on_gpu(self) -> bool:
         return self.mesh.devices.flat[0].platform == "gpu"
 
