@@ -52,16 +52,13 @@ SPARSE_CORES = {
     "xla_tpu_enable_sparse_core_collective_offload_all_gather": True,
     "xla_tpu_enable_sparse_core_collective_offload_reduce_scatter": True,
 }
-# Those in docs/planning.md.
+# Those in docs/performance.md.
 FLAGS = {
     "v4": {"xla_enable_async_all_gather": True},
     "v5e": {},
     "v5p": SPARSE_CORES,
     "v6e": SPARSE_CORES,
-    "h100": {
-        "xla_gpu_pipeline_all_gather": "COLLECTIVE_PIPELINING_MODE_ON",
-        "xla_gpu_enable_while_loop_double_buffering": True,
-    },
+    "h100": {},
 }
 
 
