@@ -49,7 +49,7 @@ def test_model_state_is_what_the_paper_says(stage):
 @pytest.mark.parametrize("options", [{}, {"scan": True}, {"scan": True, "remat": True}], ids=str)
 @pytest.mark.long
 def test_32_transformer_layers_need_little_beyond_their_shards(options):
-    zero = Zero(3, min_size=4096)  # Whole vectors only make this quicker to compile.
+    zero = Zero(3)
     loss, params, batch = transformer(zero, layers=32, width=WIDTH, **options)
     compiled = hlo.compile_lean(zero.value_and_grad(loss), params, batch)
     assert hlo.temporaries(compiled) < whole_bytes(params) / 4

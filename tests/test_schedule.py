@@ -115,6 +115,25 @@ class TestPrefetch:
         compiled = hlo.compile_lean(zero.value_and_grad(chain), zero.shard([weight] * 24), x)
         assert hlo.temporaries(compiled) < 5 * whole_bytes(weight)
 
+    @pytest.mark.parametrize(
+        ("dtype", "format"), [("float32", None), ("float32", "int8"), ("bfloat16", None)]
+    )
+    def test_a_kept_vector_does_not_keep_its_bucket(self, dtype, format):
+        def loss(layers, x):
+            for scale, w in layers:
+                x = jnp.tanh(x * scale @ w)
+            return x.astype(float).sum()
+
+        def temporaries(depth):
+            layer = [jax.ShapeDtypeStruct(shape, dtype) for shape in [(256,), (256, 256)]]
+            x = zero.shard_batch(jax.ShapeDtypeStruct((8, 256), dtype))
+            compiled = hlo.compile_lean(zero.value_and_grad(loss), zero.shard([layer] * depth), x)
+            return hlo.temporaries(compiled)
+
+        zero = Zero(3, quantize_weights=format)
+        # Eight more layers add their activations, which are smaller than four int8 matrices.
+        assert temporaries(12) - temporaries(4) < 4 * 256 * 256
+
 
 def stack(layers, per_layer=2):
     return {

@@ -11,6 +11,7 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from zero_jax._jaxprs import aval_of, shape_of
+from zero_jax._link import is_matrix
 from zero_jax._regions import Region, Writer, flattened, variables
 
 _MOVES, _SUMS = ("all_gather", "all_to_all"), ("reduce_scatter", "psum")
@@ -56,14 +57,17 @@ def _groups(eqns: list[JaxprEqn], on_cpu: bool) -> dict[tuple[str, Any, Any], li
 
     On the CPU, scales and vectors go as bytes with quantized codes. A TPU would retile them.
     """
-    as_bytes = on_cpu and any(aval_of(eqn.invars[0]).dtype == jnp.int8 for eqn in eqns)
-    groups = collections.defaultdict(list)
-    for eqn in eqns:
-        name, dtype = eqn.primitive.name, aval_of(eqn.invars[0]).dtype
-        if as_bytes and name in _MOVES and dtype in (jnp.float32, jnp.uint16):
-            dtype = jnp.dtype(jnp.int8)
-        groups[name, eqn.params["axes" if name == "psum" else "axis_name"], dtype].append(eqn)
+    keys, groups = list(map(_key, eqns)), collections.defaultdict(list)
+    for eqn, (name, over, dtype) in zip(eqns, keys, strict=True):
+        codes = name, over, jnp.dtype(jnp.int8)
+        can_join = on_cpu and name in _MOVES and dtype in (jnp.float32, jnp.uint16)
+        groups[codes if can_join and codes in keys else (name, over, dtype)].append(eqn)
     return groups
+
+
+def _key(eqn: JaxprEqn) -> tuple[str, Any, Any]:
+    name = eqn.primitive.name
+    return name, eqn.params["axes" if name == "psum" else "axis_name"], aval_of(eqn.invars[0]).dtype
 
 
 def _shared(
@@ -87,7 +91,11 @@ def _shared(
     else:
         buffer = (lax.psum if name == "psum" else lax.psum_scatter)(buffer, over)
     pieces = [*lax.split(buffer, [piece.shape[-2] for piece in pieces], buffer.ndim - 2)]
+    has_matrices = any(is_matrix(shape_of(eqn.outvars[0])) for eqn in eqns)
     for eqn, x, piece in zip(eqns, arrays, pieces, strict=True):
+        # The backward pass keeps a vector. Read in place, it would keep the matrices beside it too.
+        if name == "all_gather" and has_matrices and not is_matrix(shape_of(eqn.outvars[0])):
+            piece = lax.optimization_barrier(piece)
         dim = eqn.params.get("all_gather_dimension", eqn.params.get("concat_axis"))
         shape, piece = shape_of(eqn.outvars[0]), lax.collapse(piece, -2).view(x.dtype)
         yield piece.reshape(shape) if dim is None else _from_rows(piece, dim, shape)
