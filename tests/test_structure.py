@@ -107,4 +107,4 @@ def test_no_requirement_asks_an_index_for_this_project():
 def test_the_manual_lists_every_extra():
     table = manual.text("docs/install.md").partition("## Extras")[2]
     cells = re.findall(r"^\|([^|]+)\|", table, re.MULTILINE)
-    assert set(re.findall(r"`(\w+)`", " ".join(cells))) == set(EXTRAS)
+    assert set(re.findall(r"`([\w-]+)`", " ".join(cells))) == set(EXTRAS)
