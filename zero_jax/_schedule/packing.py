@@ -16,6 +16,7 @@ from zero_jax._regions import Region, Writer, flattened, variables
 
 _MOVES, _SUMS = ("all_gather", "all_to_all"), ("reduce_scatter", "psum")
 _LANES, _FEWEST_LANES = 128, 16
+_SMALL = 1 / 64  # Of the largest matrix in a buffer.
 
 
 def together(bodies: Sequence[Jaxpr], on_cpu: bool, *operands: jax.Array) -> tuple[jax.Array, ...]:
@@ -91,14 +92,28 @@ def _shared(
     else:
         buffer = (lax.psum if name == "psum" else lax.psum_scatter)(buffer, over)
     pieces = [*lax.split(buffer, [piece.shape[-2] for piece in pieces], buffer.ndim - 2)]
-    has_matrices = any(is_matrix(shape_of(eqn.outvars[0])) for eqn in eqns)
-    for eqn, x, piece in zip(eqns, arrays, pieces, strict=True):
-        # The backward pass keeps a vector. Read in place, it would keep the matrices beside it too.
-        if name == "all_gather" and has_matrices and not is_matrix(shape_of(eqn.outvars[0])):
-            piece = lax.optimization_barrier(piece)
+    shapes = [shape_of(eqn.outvars[0]) for eqn in eqns]
+    if name == "all_gather":
+        pieces = _with_small_ones_copied(pieces, shapes)
+    for eqn, x, piece, shape in zip(eqns, arrays, pieces, shapes, strict=True):
         dim = eqn.params.get("all_gather_dimension", eqn.params.get("concat_axis"))
-        shape, piece = shape_of(eqn.outvars[0]), lax.collapse(piece, -2).view(x.dtype)
+        piece = lax.collapse(piece, -2).view(x.dtype)
         yield piece.reshape(shape) if dim is None else _from_rows(piece, dim, shape)
+
+
+def _with_small_ones_copied(
+    pieces: list[jax.Array], shapes: list[tuple[int, ...]]
+) -> list[jax.Array]:
+    """Copies out what the backward pass may read, which would otherwise keep the whole buffer.
+
+    It keeps vectors, and XLA also repeats cheap uses there, such as the addition of a bias.
+    """
+    largest = max(map(math.prod, filter(is_matrix, shapes)), default=0)
+    if not largest:
+        return pieces
+    large = (is_matrix(shape) and math.prod(shape) > _SMALL * largest for shape in shapes)
+    pairs = zip(pieces, large, strict=True)
+    return [piece if is_large else lax.optimization_barrier(piece) for piece, is_large in pairs]
 
 
 def _to_rows(x: jax.Array, dim: int, devices: int) -> jax.Array:
