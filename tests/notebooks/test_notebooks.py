@@ -172,7 +172,10 @@ def test_zero_plus_plus(tmp_path, chips, many, one):
     text = printed(notebook)
     assert f"Sharding runs on {many}.\nKernels are timed on {one}." in text
     # Two bf16 gathers and a float32 sum become int8 once and int4 once, with their scales.
-    gathers = 1 if jax.__version_info__ < (0, 11) else 2  # The older CPU compiler merges them.
+    # Only the two hidden layers are gathered twice. The older CPU compiler merges one such pair.
+    embedding, hidden, head = 128 * 16, 256 * 256, 256 * 128
+    twice = 1 if jax.__version_info__ < (0, 11) else 2
+    gathers = 1 + twice * hidden / (embedding + 2 * hidden + head)
     (saving,) = numbers(r"(\S+) times fewer bytes", text)
     assert saving == pytest.approx((2 * gathers + 4) / (1.5 + 2 * 4 / 128), rel=0.03)
     assert "The 'tpu' kernels match the reference, interpreted on" in text
