@@ -58,8 +58,9 @@ def _groups(eqns: list[JaxprEqn], on_cpu: bool) -> dict[tuple[str, Any, Any], li
 
     On the CPU, scales and vectors go as bytes with quantized codes. A TPU would retile them.
     """
-    keys, groups = list(map(_key, eqns)), collections.defaultdict(list)
-    for eqn, (name, over, dtype) in zip(eqns, keys, strict=True):
+    keys, groups = set(map(_key, eqns)), collections.defaultdict(list)
+    for eqn in eqns:
+        name, over, dtype = _key(eqn)
         codes = name, over, jnp.dtype(jnp.int8)
         can_join = on_cpu and name in _MOVES and dtype in (jnp.float32, jnp.uint16)
         groups[codes if can_join and codes in keys else (name, over, dtype)].append(eqn)
