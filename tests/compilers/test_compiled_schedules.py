@@ -21,8 +21,17 @@ def test_four_fifths_of_a_llama_overlap_and_no_less_than_under_plain_jit(target)
     assert ours >= max(0.8, plain)
 
 
-@pytest.mark.parametrize(("width", "options"), [(1024, {}), (2048, {"quantize_weights": "int8"})])
-def test_a_gpu_overlaps_gathers_that_are_small_enough_for_it_to_merge(width, options):
+# The last two have gathers that are small enough for a GPU's compiler to merge.
+@pytest.mark.parametrize(
+    ("chip", "width", "options"),
+    [
+        ("v5e", 2048, {}),
+        ("h100", 2048, {}),
+        ("h100", 1024, {}),
+        ("h100", 2048, {"quantize_weights": "int8"}),
+    ],
+)
+def test_so_do_four_fifths_of_a_stack_of_matrices(chip, width, options):
     @jax.checkpoint
     def layer(x, matrices):
         for w in matrices:
@@ -32,7 +41,10 @@ def test_a_gpu_overlaps_gathers_that_are_small_enough_for_it_to_merge(width, opt
     def loss(stacks, x):
         return jax.lax.scan(layer, x, stacks)[0].astype(float).mean()
 
-    zero = Zero(3, targets.mesh("h100"), reduce_dtype=jnp.bfloat16, **options)
+    zero = Zero(3, targets.mesh(chip), reduce_dtype=jnp.bfloat16, **options)
     params = zero.shard([jax.ShapeDtypeStruct((16, width, width), jnp.bfloat16)] * 6)
     x = zero.shard_batch(jax.ShapeDtypeStruct((8192, width), jnp.bfloat16))
-    assert report(zero, zero.value_and_grad(loss), params, x).overlap >= 0.8
+    ours = report(zero, zero.value_and_grad(loss), params, x).overlap
+    plain = report(zero, jax.value_and_grad(loss), params, x).overlap
+    print(f"{chip}: {ours:.0%}, and {plain:.0%} under plain jit")
+    assert ours >= max(0.8, plain)
