@@ -67,8 +67,7 @@ class Layout:
 
     @property
     def sharding(self) -> NamedSharding:
-        sharding = self.axes.sharding(self.spec)
-        return sharding.with_memory_kind("pinned_host") if self.host else sharding
+        return self.axes.host_sharding(self.spec) if self.host else self.axes.sharding(self.spec)
 
     @property
     def padded_shape(self) -> Shape:

@@ -142,6 +142,12 @@ class Axes:
     def sharding(self, spec: PartitionSpec) -> NamedSharding:
         return NamedSharding(self.mesh, spec)
 
+    def host_sharding(self, spec: PartitionSpec) -> NamedSharding:
+        """As `sharding`, in pinned host memory."""
+        # GPUs that are only compiled for list no memories, and JAX then drops the memory kind.
+        mesh = self.mesh.abstract_mesh if self.sharding(spec).memory_kind is None else self.mesh
+        return NamedSharding(mesh, spec, memory_kind="pinned_host")
+
     def mode(self, typed: bool) -> contextlib.AbstractContextManager[Any]:
         """A context in which axes have the user's types if `typed`, and are all Auto otherwise."""
         if not self.explicit:
