@@ -29,9 +29,9 @@ from zero_jax._trees import (
     flatten,
     is_floating,
     is_key,
-    is_number,
     is_numeric,
     is_typed_key,
+    numbers_as_arrays,
 )
 
 # Weights that stay whole are worth a warning once they add this much to a device's share.
@@ -59,14 +59,16 @@ def shard(partitioner: Partitioner, tree: PyTree, dtype: Any) -> PyTree:
     graphs = Graphs(tree)
     pure = without_padding(graphs.pure, keep=functools.partial(_is_padded_for, partitioner))
     arrays = ArraysOf(pure, is_numeric)
-    plans = _plan(partitioner, arrays.leaves, dtype)
+    leaves = [leaf for leaf in arrays.leaves if not leaf.is_setting]
+    plans = _plan(partitioner, leaves, dtype)
     check_same_everywhere(
         partitioner.axes.mesh,
-        {leaf.name: leaf.array for leaf in arrays.leaves},
+        {leaf.name: leaf.array for leaf in leaves},
         "Every process must pass the same values to `shard`: use one seed, or load the same file.",
     )
-    placed = [_place(leaf, *plan) for leaf, plan in zip(arrays.leaves, plans, strict=True)]
-    return graphs.merge(arrays.rebuild(placed))[0]
+    placed = (_place(leaf, *plan) for leaf, plan in zip(leaves, plans, strict=True))
+    values = [leaf.value if leaf.is_setting else next(placed) for leaf in arrays.leaves]
+    return graphs.merge(arrays.rebuild(values))[0]
 
 
 def init(
@@ -81,8 +83,7 @@ def init(
     def create(_: None, *args: Any, **kwargs: Any) -> PyTree:
         graphs = Graphs(fn(*args, **kwargs))
         # A `TrainState` starts its step at a Python zero, which would compile the step twice.
-        numbers = jax.tree.map(lambda x: jnp.asarray(x) if is_number(x) else x, graphs.pure)
-        return graphs.merge(numbers)[0]
+        return graphs.merge(numbers_as_arrays(graphs.pure))[0]
 
     program = call.trace(create, axes, [type_of(leaf) for leaf in call.leaves])
     leaves = program.result.leaves

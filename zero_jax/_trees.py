@@ -9,13 +9,18 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax import nnx
+from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 
-from zero_jax._padding import is_padded
+from zero_jax._padding import Padded, is_padded
 
 PyTree = Any
 Path = tuple[str | int, ...]
 Shapes = Mapping[Path, tuple[int, ...]]
+
+# linen's collections of running statistics. Its fp8 layers keep their scales in the second.
+_STATISTICS = ("batch_stats", OVERWRITE_WITH_GRADIENT)
 
 
 class Role(enum.Enum):
@@ -36,12 +41,20 @@ class Leaf:
       value: The leaf itself.
       role: What it is to ZeRO.
       box: The `nnx.Variable` or `nn.Partitioned` around it, if any.
+      in_module: Whether it lies within an object such as an Equinox module, and not only within
+        dicts, lists, tuples and a training state.
     """
 
     path: Path
     value: Any
     role: Role
     box: Any = None
+    in_module: bool = False
+
+    @property
+    def is_setting(self) -> bool:
+        """Whether it is a module's Python number, such as a dropout rate, and so no weight."""
+        return self.in_module and self.box is None and is_number(self.value)
 
     @property
     def name(self) -> str:
@@ -129,32 +142,56 @@ def flatten_arrays(tree: PyTree, is_leaf: Any = None) -> tuple[list[Any], Any]:
 
 def flatten(tree: PyTree) -> tuple[list[Leaf], Any]:
     """Returns the leaves of a pytree with their paths and roles, and its structure."""
-    return list(_walk(tree, (), Role.PARAM, None)), jax.tree.structure(tree, is_leaf=is_padded)
+    return list(_walk(Leaf((), tree, Role.PARAM))), jax.tree.structure(tree, is_leaf=is_padded)
 
 
-def _walk(node: PyTree, path: Path, role: Role, box: Any) -> Iterator[Leaf]:
-    below = children(node)
+def numbers_as_arrays(tree: PyTree, kinds: tuple[type, ...] = (int, float)) -> PyTree:
+    """Makes an array of each Python number of these `kinds`, unless it is a module's setting."""
+    leaves, treedef = flatten(tree)
+    return treedef.unflatten(
+        jnp.asarray(x.value) if type(x.value) in kinds and not x.is_setting else x.value
+        for x in leaves
+    )
+
+
+def _walk(at: Leaf) -> Iterator[Leaf]:
+    """Yields the leaves of a subtree, which is described as if it were a leaf itself."""
+    node, below = at.value, children(at.value)
     if below is None:
-        yield Leaf(path, node, role, box)
+        yield at
         return
-    role = _role_within(node, role)
+    role = _role_within(node, at.role)
     if isinstance(node, nnx.Variable | nn.meta.AxisMetadata):
         for _, child in below:
-            yield from _walk(child, path, role, node)
+            yield from _walk(Leaf(at.path, child, role, node, at.in_module))
         return
-    has_params = "params" not in path and any(key == "params" for key, _ in below)
+    in_module = role is not Role.OPTIMIZER and (at.in_module or _is_module(node))
+    has_params = "params" not in at.path and any(key == "params" for key, _ in below)
     for key, child in below:
         child_role = role
-        if role in (Role.PARAM, Role.COLLECTION) and key == "batch_stats":
+        if role in (Role.PARAM, Role.COLLECTION) and key in _STATISTICS:
             child_role = Role.BUFFER
         elif role is Role.PARAM and has_params and key != "params":
             child_role = Role.COLLECTION
-        yield from _walk(child, (*path, key), child_role, box)
+        yield from _walk(Leaf((*at.path, key), child, child_role, at.box, in_module))
+
+
+def _is_module(node: PyTree) -> bool:
+    if isinstance(node, Mapping | list | tuple):
+        return False
+    # What holds an optimizer's state is a training state, and its numbers are counters.
+    return not any(map(_is_optimizer_state, jax.tree.leaves(node, is_leaf=_is_optimizer_state)))
+
+
+def _is_optimizer_state(node: PyTree) -> bool:
+    if isinstance(node, optax.LookaheadParams | optax.MaskedNode | Padded):
+        return False
+    package = type(node).__module__.partition(".")[0]
+    return package in ("optax", "zero_jax") or isinstance(node, nnx.OptState)
 
 
 def _role_within(node: PyTree, role: Role) -> Role:
-    package = type(node).__module__.partition(".")[0]
-    if role is Role.OPTIMIZER or package in ("optax", "zero_jax") or isinstance(node, nnx.OptState):
+    if role is Role.OPTIMIZER or _is_optimizer_state(node):
         return Role.OPTIMIZER
     if is_variable(node):
         return Role.PARAM if isinstance(node, nnx.Param) else Role.BUFFER
