@@ -1,20 +1,13 @@
 """Text to train on: the user's own file, or the prose that ships with Python."""
 
-import codecs
 import dataclasses
 import pathlib
 import re
 import unicodedata
 
+import formats
 import numpy as np
 
-# UTF-32 comes first, because its little-endian mark starts with UTF-16's.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _VALIDATION_SHARE = 0.1
 
 
@@ -33,28 +26,36 @@ def python_reference() -> str:
 
 
 def read(path: pathlib.Path, encoding: str | None = None) -> str:
-    """Reads a text file, so that the same words give the same string however they were saved."""
+    """Reads plain text, in UTF-8 by default. A file of any other kind is refused."""
     try:
         data = path.read_bytes()
     except OSError as error:
         raise CorpusError(f"Cannot read {path}: {error.strerror}. Name a text file.") from error
-    marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark))
-    encoding = encoding or next(marked, "utf-8")
+    if kind := formats.of_bytes(data):
+        raise CorpusError(f"{path} is {kind}, and train on that plain text.")
     try:
-        text = data.decode(encoding)
+        text = data.decode(encoding or "utf-8-sig")
     except LookupError as error:
         raise CorpusError(f"{encoding!r} is not a text encoding. Try utf-8 or cp1252.") from error
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise CorpusError(
-            f"{path} is not {encoding} text: line {line} has the byte {data[error.start]:#04x}. "
-            "Save it as UTF-8, or name its encoding, as in --encoding cp1252."
+            f"{path} is not {encoding or 'UTF-8'} text: line {line} has the byte "
+            f"{error.object[error.start]:#04x}. Save it as UTF-8, or name its encoding, as in "
+            "--encoding cp1252 or --encoding utf-16."
         ) from error
     if "\0" in text:
         raise CorpusError(
-            f"{path} has NUL characters, so it is not plain text, or is UTF-16 without a "
-            "byte-order mark. Save it as UTF-8, or pass --encoding utf-16-le."
+            f"{path} has NUL characters, so it is binary data or UTF-16. Save its text as UTF-8, "
+            "or pass --encoding utf-16-le."
         )
+    text = _normalized(text)
+    if kind := formats.of_text(text):
+        raise CorpusError(f"{path} is {kind}, and train on that plain text.")
+    return text
+
+
+def _normalized(text: str) -> str:
     # A byte-order mark can also be in the middle of files that were joined; ^Z ends DOS files.
     text = re.sub(r"\r+\n|\r", "\n", text.replace("\ufeff", "").removesuffix("\x1a"))
     # Differences that a reader cannot see would be different characters to the model.

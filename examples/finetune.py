@@ -200,7 +200,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--text", type=pathlib.Path, required=True, metavar="FILE", help="plain text to train on")
-    add("--encoding", help="of FILE; default: UTF-8, or as its byte-order mark says")
+    add("--encoding", help="of FILE; default: UTF-8")
     add("--output", type=pathlib.Path, required=True, help="a new folder, or one to --resume")
     add(
         "--model",

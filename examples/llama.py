@@ -27,6 +27,7 @@ class Config:
     tied: bool
     lora_rank: int = 0
     dtype: Any = jnp.bfloat16
+    padding: int | None = None  # A token whose embedding learns nothing from being looked up.
 
 
 class Linear(nn.Module):
@@ -107,7 +108,10 @@ class Llama(nn.Module):
             split_rngs={"params": True},
             length=config.layers,
         )
-        x, _ = stack(config, name="layers")(embed(tokens), None)
+        x = embed(tokens)
+        if config.padding is not None:
+            x = jnp.where(tokens[..., None] == config.padding, jax.lax.stop_gradient(x), x)
+        x, _ = stack(config, name="layers")(x, None)
         x = norm(config, "norm")(x)
         if config.tied:
             return embed.attend(x).astype(jnp.float32)

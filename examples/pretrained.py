@@ -1,5 +1,6 @@
 """A Llama model in the folder layout of Hugging Face: its config, tokenizer and weights."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -11,8 +12,11 @@ import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
+import safetensors
 import tokenizers
 from llama import Config, Llama
+from llama_config import ModelError
+from llama_config import parse as _config
 
 import zero_jax
 from zero_jax import weights
@@ -29,18 +33,7 @@ _COMPANIONS = [
     "tokenizer_config.json",
     "vocab.json",
 ]
-# Settings that the Flax model has only one value for.
-_FIXED = {
-    "hidden_act": "silu",
-    "attention_bias": False,
-    "mlp_bias": False,
-    "attention_dropout": 0,
-    "quantization_config": None,
-}
-
-
-class ModelError(ValueError):
-    """The model cannot be used. The message says why, and what to do."""
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 def tensor_of(path: tuple[Any, ...], leaf: Any) -> weights.Tensor:
@@ -51,40 +44,69 @@ def tensor_of(path: tuple[Any, ...], leaf: Any) -> weights.Tensor:
         names = [f"model.layers.{i}.{inner}.weight" for i in range(leaf.shape[0])]
         return weights.Tensor(names, axes=(2, 1) if is_kernel else None)
     if module == "lm_head":
-        return weights.Tensor("lm_head.weight", axes=(1, 0))
+        return weights.Tensor(_HEAD, axes=(1, 0))
     return weights.Tensor(f"model.{module}.weight")
 
 
 @dataclasses.dataclass(frozen=True)
 class Pretrained:
-    """A model's folder, and what its `config.json` says."""
+    """A model's folder, and what its `config.json` says.
+
+    Attributes:
+      embedding: The name of the stored embedding. A tied model may keep it as its output layer.
+    """
 
     folder: pathlib.Path
     settings: dict[str, Any]
     config: Config
+    embedding: str = _EMBEDDING
 
     @classmethod
     def open(cls, name: str) -> "Pretrained":
         """Opens a local folder, or else downloads the model of that name."""
         folder = pathlib.Path(name).expanduser()
-        if folder.exists():
-            return cls._read(folder)
-        if folder.is_absolute() or name.startswith(".") or len(folder.parts) > 2:
-            raise ModelError(f"The model's folder {folder} does not exist.")
-        cls._read(_download(name, ["config.json"]))  # Refuses a model before its weights arrive.
-        return cls._read(_download(name, ["config.json", "model*.safetensors*", *_COMPANIONS]))
+        if not folder.exists():
+            if folder.is_absolute() or name.startswith(".") or len(folder.parts) > 2:
+                raise ModelError(f"The model's folder {folder} does not exist.")
+            # Refuses a model before its weights arrive.
+            cls._read(_download(name, ["config.json", "adapter_config.json"]))
+            folder = _download(name, ["config.json", "model*.safetensors*", *_COMPANIONS])
+        return cls._read(folder)._tied_as_stored()
 
     @classmethod
     def _read(cls, folder: pathlib.Path) -> "Pretrained":
+        if (folder / "adapter_config.json").exists():
+            raise ModelError(
+                f"{folder} has adapter_config.json, and the example cannot apply PEFT's adapters. "
+                "Merge them into their model with `merge_and_unload`, and name that folder."
+            )
         file = folder / "config.json"
         try:
             settings = json.loads(file.read_bytes())
         except (OSError, ValueError) as error:
             raise ModelError(f"Cannot read {file}: {error}. Name a model's folder.") from error
+        if not isinstance(settings, dict):
+            raise ModelError(f"{file} is not a JSON object. Copy or download it again.")
         try:
             return cls(folder, settings, _config(settings))
         except KeyError as error:
             raise ModelError(f"{file} lacks {error}. Copy or download it again.") from error
+
+    def _tied_as_stored(self) -> "Pretrained":
+        """As in Transformers, a stored output layer overrules a config that says it is tied."""
+        stored = _stored_names(self.folder)
+        if not self.config.tied or _HEAD not in stored:
+            return self
+        if _EMBEDDING not in stored:
+            return dataclasses.replace(self, embedding=_HEAD)
+        like = np.empty((self.config.vocabulary, self.config.width), np.float32)
+        both = weights.load(self.folder, {_EMBEDDING: like, _HEAD: like}, ignore="*")
+        tied = np.array_equal(both[_EMBEDDING], both[_HEAD])
+        return dataclasses.replace(self, config=dataclasses.replace(self.config, tied=tied))
+
+    def _tensor_of(self, path: tuple[Any, ...], leaf: Any) -> weights.Tensor:
+        is_embedding = path[0] == "embed_tokens"
+        return weights.Tensor(self.embedding) if is_embedding else tensor_of(path, leaf)
 
     def fingerprint(self) -> str:
         """Tells this model from others of its shape, wherever its folder is."""
@@ -114,18 +136,20 @@ class Pretrained:
     def load(self, zero: zero_jax.Zero, dtype: Any) -> Any:
         """Returns the params in shards. No host or device holds the whole model on the way."""
         shapes = jax.eval_shape(Llama(self.config).init, jax.random.key(0), jnp.zeros((1, 1), int))
-        # Some files also store the rotary table, or a second copy of a tied embedding.
-        ignore = ["*.rotary_emb.inv_freq", *["lm_head.weight"] * self.config.tied]
+        # The rotary table follows from the config, and a tied output layer is the embedding.
+        ignore = ["*.rotary_emb.inv_freq", *[_HEAD] * self.config.tied]
         like = zero.shard(shapes["params"], dtype)
-        return weights.load(self.folder, like, names=tensor_of, ignore=ignore)
+        return weights.load(self.folder, like, names=self._tensor_of, ignore=ignore)
 
     def load_masters(self, opt_state: Any, params: Any) -> Any:
-        return weights.load_masters(self.folder, opt_state, params, names=tensor_of)
+        return weights.load_masters(self.folder, opt_state, params, names=self._tensor_of)
 
     def export(self, folder: pathlib.Path, params: Any, opt_state: Any, dtype: str) -> None:
         """Writes a folder that Transformers can load, replacing any model there."""
         weights.save(folder, params, opt_state, names=tensor_of, dtype=dtype, overwrite=True)
-        settings = self.settings | {"dtype": dtype, "torch_dtype": dtype}
+        changed = {"dtype": dtype, "torch_dtype": dtype, "tie_word_embeddings": self.config.tied}
+        settings = self.settings | changed
+        settings.pop("transformers_weights", None)
         (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
         for name in _COMPANIONS:
             if (self.folder / name).exists():
@@ -141,44 +165,10 @@ def _download(name: str, patterns: list[str]) -> pathlib.Path:
         ) from error
 
 
-def _config(settings: dict[str, Any]) -> Config:
-    if settings["model_type"] != "llama":
-        raise ModelError(
-            f"This is a {settings['model_type']!r} model, and the example implements 'llama'. "
-            "Use one such as HuggingFaceTB/SmolLM2-135M-Instruct."
-        )
-    for key, value in _FIXED.items():
-        if settings.get(key, value) != value:
-            raise ModelError(
-                f"The model has {key}={settings[key]!r}, and the example implements only {value!r}."
-            )
-    heads = settings["num_attention_heads"]
-    head_size = settings.get("head_dim") or settings["hidden_size"] // heads
-    return Config(
-        vocabulary=settings["vocab_size"],
-        layers=settings["num_hidden_layers"],
-        width=settings["hidden_size"],
-        hidden=settings["intermediate_size"],
-        heads=heads,
-        key_value_heads=settings.get("num_key_value_heads") or heads,
-        head_size=head_size,
-        frequencies=tuple(_frequencies(settings, head_size).tolist()),
-        epsilon=settings.get("rms_norm_eps", 1e-6),
-        tied=settings.get("tie_word_embeddings", False),
-    )
-
-
-def _frequencies(settings: dict[str, Any], head_size: int) -> np.ndarray:
-    # Transformers 5 moved these settings into `rope_parameters`.
-    rope = settings.get("rope_parameters") or settings.get("rope_scaling") or {}
-    theta = rope.get("rope_theta", settings.get("rope_theta", 10_000))
-    frequencies = float(theta) ** (-np.arange(0, head_size, 2) / head_size)
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind == "default":
-        return frequencies
-    if kind != "llama3":
-        raise ModelError(f"The model has {kind!r} rotary scaling, and the example only 'llama3'.")
-    # Pairs that turn too few times within the original context are slowed down.
-    turns = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
-    ends = [rope["low_freq_factor"], rope["high_freq_factor"]]
-    return frequencies * np.interp(turns, ends, [1 / rope["factor"], 1])
+def _stored_names(folder: pathlib.Path) -> set[str]:
+    single, names = folder / "model.safetensors", set[str]()
+    for file in [single] if single.exists() else folder.glob("*.safetensors"):
+        # `weights.load` will say what is wrong with a damaged file.
+        with contextlib.suppress(safetensors.SafetensorError):
+            names.update(safetensors.safe_open(file, "numpy").keys())
+    return names

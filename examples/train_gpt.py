@@ -126,9 +126,7 @@ def parse(argv: Sequence[str] | None) -> tuple[corpus.Corpus, argparse.Namespace
     parser.add_argument(
         "--text", type=pathlib.Path, metavar="FILE", help="default: Python's reference"
     )
-    parser.add_argument(
-        "--encoding", help="of FILE; default: UTF-8, or as its byte-order mark says"
-    )
+    parser.add_argument("--encoding", help="of FILE; default: UTF-8")
     parser.add_argument(
         "--deepspeed",
         type=pathlib.Path,

@@ -1,6 +1,5 @@
 """The example GPT trains, and reads text however it was saved."""
 
-import codecs
 import json
 import re
 import unicodedata
@@ -12,6 +11,7 @@ import jax.numpy as jnp
 import optax
 import pytest
 import train_gpt
+from texts import NOT_PROSE, PROSE
 
 TEXT = "Déjà vu: the same words,\nline after line.\n"
 
@@ -108,9 +108,7 @@ def test_the_default_text_is_prose_without_repeats():
     ("data", "encoding"),
     [
         (TEXT.encode("utf-8-sig"), None),
-        (TEXT.encode("utf-16"), None),
-        (codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"), None),
-        (TEXT.encode("utf-32"), None),
+        (TEXT.encode("utf-16"), "utf-16"),
         (TEXT.replace("\n", "\r\n").encode(), None),
         (TEXT.replace("\n", "\r").encode(), None),
         (unicodedata.normalize("NFD", TEXT).encode(), None),
@@ -124,11 +122,29 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, data, encoding):
     assert corpus.read(tmp_path / "text", encoding) == TEXT
 
 
+@pytest.mark.parametrize("encoding", [None, "latin-1"])
+@pytest.mark.parametrize("name", NOT_PROSE)
+def test_what_is_not_prose_is_refused_by_its_kind_whatever_its_name(tmp_path, name, encoding):
+    data, kind = NOT_PROSE[name]
+    (tmp_path / "book.txt").write_bytes(data)
+    with pytest.raises(corpus.CorpusError, match=rf"book\.txt is [^.]*{kind}"):
+        corpus.read(tmp_path / "book.txt", encoding)
+
+
+@pytest.mark.parametrize("name", PROSE)
+def test_prose_that_resembles_data_is_read(tmp_path, name):
+    (tmp_path / name).write_text(PROSE[name], encoding="utf-8")
+    assert corpus.read(tmp_path / name).split() == PROSE[name].split()
+
+
 @pytest.mark.parametrize(
     ("data", "options", "message"),
     [
         (None, [], "Cannot read .*: No such file"),
         (b"fine\n" + TEXT.encode("cp1252"), [], "line 2 has the byte 0xe9.*--encoding cp1252"),
+        (b"\xef\xbb\xbf\n\xe9", [], "line 2 has the byte 0xe9"),
+        (TEXT.encode("utf-16"), [], "not UTF-8 text.*--encoding utf-16"),
+        ('{"text": "a"}'.encode("utf-16"), ["--encoding=utf-16"], "is JSON"),
         ("plain".encode("utf-16-le"), [], "NUL characters.*--encoding utf-16-le"),
         (b"short", [], "has 6 characters.*at least 650"),
         (b"text", ["--encoding", "utf-9"], "'utf-9' is not a text encoding"),

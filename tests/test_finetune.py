@@ -9,6 +9,7 @@ import finetune
 import jax
 import jax.numpy as jnp
 import llama
+import llama_config
 import numpy as np
 import pytest
 from helpers import assert_close, assert_same_bits, mesh, normal
@@ -129,14 +130,132 @@ def assert_refused(run, capsys, message, *options):
     assert re.search(message, capsys.readouterr().err)
 
 
-def test_the_flax_model_computes_what_the_file_describes(tmp_path):
-    tensors = TENSORS | {"lm_head.weight": normal(99, VOCABULARY, WIDTH)}
-    write_model(tmp_path, tensors, tie_word_embeddings=False)
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+OWN_HEAD = TENSORS | {HEAD: normal(99, VOCABULARY, WIDTH)}
+COPIED_HEAD = TENSORS | {HEAD: TENSORS[EMBEDDING].copy()}
+
+
+@pytest.mark.parametrize(
+    ("stored", "said_tied", "meant"),
+    [
+        (OWN_HEAD, False, OWN_HEAD),
+        (OWN_HEAD, True, OWN_HEAD),
+        (COPIED_HEAD, True, TENSORS),
+        ({k: x for k, x in COPIED_HEAD.items() if k != EMBEDDING}, True, TENSORS),
+    ],
+    ids=["untied", "a head of its own", "a second copy", "only the head"],
+)
+def test_the_flax_model_computes_and_exports_what_the_file_describes(
+    tmp_path, stored, said_tied, meant
+):
+    write_model(tmp_path, stored, tie_word_embeddings=said_tied)
     source, zero = Pretrained.open(str(tmp_path)), zero_jax.Zero(3, mesh(data=1))
     model = llama.Llama(llama.Config(**vars(source.config) | {"dtype": jnp.float32}))
     ids = np.random.default_rng(0).integers(VOCABULARY, size=(2, 9))
-    logits = jax.jit(model.apply)({"params": source.load(zero, jnp.float32)}, ids)
-    assert_close(logits, np.stack([reference_logits(tensors, row) for row in ids]))
+    params = source.load(zero, jnp.float32)
+    logits = jax.jit(model.apply)({"params": params}, ids)
+    assert_close(logits, np.stack([reference_logits(meant, row) for row in ids]))
+
+    source.export(tmp_path / "out", params, None, "float32")
+    assert_same_bits(load_file(tmp_path / "out/model.safetensors"), meant)
+    settings = json.loads((tmp_path / "out/config.json").read_text())
+    assert settings["tie_word_embeddings"] == (HEAD not in meant)
+
+
+def test_a_head_in_a_file_of_its_own_is_found(tmp_path):
+    write_model(tmp_path)
+    (tmp_path / "model.safetensors").rename(tmp_path / "a.safetensors")
+    save_file({HEAD: OWN_HEAD[HEAD]}, tmp_path / "b.safetensors")
+    files = dict.fromkeys(TENSORS, "a.safetensors") | {HEAD: "b.safetensors"}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    params = Pretrained.open(str(tmp_path)).load(zero_jax.Zero(3, mesh(data=1)), jnp.float32)
+    assert_same_bits(params["lm_head"]["kernel"], OWN_HEAD[HEAD].T)
+
+
+def test_tensors_that_would_go_unused_are_refused(run, tmp_path, capsys):
+    bias = "model.layers.0.self_attn.q_proj.bias"
+    write_model(tmp_path / "tiny", TENSORS | {bias: normal(0, HEADS * SIZE)})
+    assert_refused(run, capsys, f"no leaf for 1 of the tensors.*{bias}")
+    write_model(tmp_path / "tiny")
+    (tmp_path / "tiny/adapter_config.json").write_text("{}")
+    assert_refused(run, capsys, "has adapter_config.json")
+
+
+def test_the_padding_token_learns_nothing_from_its_lookups():
+    config = llama_config.parse(SETTINGS | {"tie_word_embeddings": False, "pad_token_id": -1})
+    model, ids = llama.Llama(config), np.arange(VOCABULARY + 1)[None] % VOCABULARY
+    grads = jax.jit(lambda: jax.grad(model.loss)(model.init(jax.random.key(0), ids), ids))()
+    learns = np.any(grads["params"]["embed_tokens"]["embedding"], axis=1)
+    assert learns.tolist() == [True] * (VOCABULARY - 1) + [False]
+
+
+LINEAR = {"rope_type": "linear", "factor": 4.0}
+LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
+TRAINED_ON = "original_max_position_embeddings"
+# With theta 64 the frequencies are 1, 1/4 and 1/16. In 64 positions they turn 10.2, 2.55 and 0.64
+# times, so Llama 3 keeps the first, slows the last by 8, and the second by something between.
+SLOWED = [1, (1 / 8 + 7 / 8 * (8 / np.pi - 1) / 3) / 4, 1 / 128]
+
+
+@pytest.mark.parametrize(
+    ("settings", "frequencies"),
+    [
+        ({"rope_scaling": None}, [1, 1 / 4, 1 / 16]),
+        ({"rope_parameters": {"rope_theta": 8}}, [1, 1 / 2, 1 / 4]),
+        ({"rope_scaling": {"type": "linear", "factor": 2}}, [1 / 2, 1 / 8, 1 / 32]),
+        ({"rope_parameters": LINEAR, "rope_scaling": None}, [1 / 4, 1 / 16, 1 / 64]),
+        ({"rope_parameters": {"rope_theta": 64}, "rope_scaling": LINEAR}, [1 / 4, 1 / 16, 1 / 64]),
+        ({"rope_scaling": LLAMA3 | {TRAINED_ON: 64}, "max_position_embeddings": 9}, SLOWED),
+        ({"rope_scaling": LLAMA3 | {TRAINED_ON: 9}, TRAINED_ON: 64}, SLOWED),
+        ({"rope_parameters": LLAMA3, "max_position_embeddings": 64}, SLOWED),
+    ],
+)
+def test_rotary_settings_rank_as_in_transformers(settings, frequencies):
+    config = llama_config.parse(SETTINGS | {"rope_theta": 64} | settings)
+    assert config.frequencies == pytest.approx(frequencies, rel=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "named"),
+    [
+        ("attention_chunk_size", 4, ""),
+        ("attention_dropout", 0.1, ""),
+        ("auto_map", {"AutoModelForCausalLM": "own.Model"}, ""),
+        ("head_dim", 5, ""),
+        ("hidden_act", "gelu", ""),
+        ("hidden_size", "20", ""),
+        ("is_causal", False, ""),
+        ("layer_types", ["full_attention", "sliding_attention"], ""),
+        ("mlp_bias", True, ""),
+        ("num_key_value_heads", 3, ""),
+        ("pad_token_id", VOCABULARY, ""),
+        ("partial_rotary_factor", 0.5, ""),
+        ("per_layer_config", {"0": {"rms_norm_eps": 1}}, ""),
+        ("quantization_config", {"quant_method": "fp8"}, ""),
+        ("rms_norm_eps", "1e-5", ""),
+        ("rope_interleaved", True, ""),
+        ("rope_parameters", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("rope_parameters", {"full_attention": LINEAR}, "full_attention"),
+        ("rope_scaling", {"factor": 4}, "factor"),
+        ("rope_scaling", {"type": "dynamic", "factor": 4}, "'dynamic'"),
+        ("rope_scaling", LINEAR | {"factor": 0}, "factor=0"),
+        ("rope_scaling", LLAMA3 | {"low_freq_factor": 5}, "high_freq_factor"),
+        ("rope_scaling", "linear", ""),
+        ("sliding_window", 4, ""),
+        ("tie_word_embeddings", "false", ""),
+        ("transformers_weights", "other.safetensors", ""),
+    ],
+)
+def test_a_setting_that_is_not_honoured_is_refused_by_name(key, value, named):
+    with pytest.raises(ModelError, match=named or f"{key}="):
+        llama_config.parse(SETTINGS | {key: value})
+
+
+def test_scaling_that_would_drop_the_models_theta_is_refused():
+    with pytest.raises(ModelError, match="rope_theta would be 50 and not 500"):
+        llama_config.parse(
+            SETTINGS | {"rope_parameters": {"rope_theta": 500}, "rope_scaling": LINEAR}
+        )
 
 
 @pytest.mark.long
@@ -202,6 +321,7 @@ def test_lora_changes_each_kernel_by_its_rank_and_nothing_else(run):
         ({}, ["--model=./absent"], "folder absent does not exist"),
         ({}, ["--model=."], "Cannot read config.json"),
         ({}, ["--text=absent"], "Cannot read absent: No such file"),
+        ({}, ["--text=tiny/tokenizer.json"], "tokenizer.json is JSON"),
         ({}, ["--context=120"], "has 240 tokens.*at least 242"),
         ({}, ["--batch=8"], "multiple of the 3 devices"),
         ({}, ["--resume"], "no run to resume in out"),
@@ -229,7 +349,7 @@ def test_a_model_that_cannot_be_used_is_refused_before_its_weights_are_fetched(
     write_model(tmp_path, model_type="gpt2")
     with pytest.raises(ModelError, match="'gpt2' model"):
         Pretrained.open("org/tiny")
-    assert fetched == ["config.json"]
+    assert fetched == ["config.json", "adapter_config.json"]
     with pytest.raises(ModelError, match=r"'org/other' is not a folder, and could not .* no route"):
         Pretrained.open("org/other")
     write_model(tmp_path)

@@ -15,6 +15,7 @@ import tokenizers
 from cells import FINETUNE, NOTEBOOKS, PLUS_PLUS, ROOT, STAGES, sources
 from kernel import plots, printed, run
 from pretrained import Pretrained, tensor_of
+from texts import NOT_PROSE
 
 import zero_jax
 
@@ -44,6 +45,17 @@ STAND_IN = {
     "rms_norm_eps": 1e-2,
     "rope_theta": 50,
     "tie_word_embeddings": True,
+}
+NOT_PROSE_IN_SHORT = {
+    "chat.jsonl": "JSON",
+    "indented.json": "JSON",
+    "pairs.json": "JSON",
+    "chat.csv": "CSV",
+    "chat.tsv": "CSV",
+    "book.pdf": "PDF",
+    "book.html": "HTML",
+    "book.gz": "compressed",
+    "chat.parquet": "binary",
 }
 
 
@@ -140,12 +152,20 @@ def test_finetune_suits_the_runtime(chips, size, offload):
 
 
 def test_finetune_has_a_text_of_its_own_and_refuses_a_short_one(tmp_path, stand_in):
-    names = {"np": np, "pathlib": pathlib, "tokenizers": tokenizers, "topics": topics}
+    names = {"np": np, "pathlib": pathlib, "tokenizers": tokenizers, "topics": topics, "re": re}
     names |= {"folder": stand_in, "CONTEXT": 512, "TEXT": ""}
     exec(sources(FINETUNE)["text"], names)
     assert len(names["held_out_ids"]) > 8 * 512
     with pytest.raises(AssertionError, match="1200 tokens are too few"):
         exec(sources(FINETUNE)["text"], names | {"TEXT": tmp_path / "text.txt"})
+
+
+@pytest.mark.parametrize("name", NOT_PROSE_IN_SHORT)
+def test_finetune_refuses_what_is_not_plain_text(tmp_path, stand_in, name):
+    (tmp_path / name).write_bytes(NOT_PROSE[name][0])
+    names = {"pathlib": pathlib, "tokenizers": tokenizers, "re": re, "folder": stand_in}
+    with pytest.raises(ValueError, match=rf"{name} is .*{NOT_PROSE_IN_SHORT[name]}"):
+        exec(sources(FINETUNE)["text"], names | {"TEXT": tmp_path / name})
 
 
 @pytest.mark.parametrize(
@@ -155,6 +175,12 @@ def test_finetune_has_a_text_of_its_own_and_refuses_a_short_one(tmp_path, stand_
         {"tie_word_embeddings": False},
         {"rope_scaling": {"rope_type": "llama3"}},
         {"rope_scaling": {"type": "linear"}},
+        {"rope_parameters": {"rope_type": "default"}, "rope_scaling": {"rope_type": "linear"}},
+        {"rope_parameters": {"rope_theta": 500}, "rope_scaling": {"rope_type": "default"}},
+        {"hidden_act": "gelu"},
+        {"attention_dropout": 0.1},
+        {"is_causal": False},
+        {"quantization_config": {"bits": 4}},
     ],
     ids=str,
 )
