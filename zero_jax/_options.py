@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 import pallas_kernels
+from zero_jax._hosts import by_slice, default_mesh
 from zero_jax._layout import Partitioner
 from zero_jax._link import Link
 from zero_jax._mesh import Axes, Names, as_names
@@ -30,7 +31,7 @@ def mesh(value: Any) -> Mesh:
     if value is None and not jax.sharding.get_abstract_mesh().empty:
         return jax.sharding.get_mesh()  # Under `jax.set_mesh`, no other mesh would work.
     if value is None:
-        return jax.make_mesh((jax.device_count(),), ("data",), (jax.sharding.AxisType.Auto,))
+        return default_mesh()
     if not isinstance(value, Mesh) or value.empty or value.manual_axes:
         raise TypeError(
             f"mesh must be a jax.sharding.Mesh with Auto or Explicit axes, got {value!r}. Make one "
@@ -157,7 +158,8 @@ def check_link(link: Link, axes: Axes) -> None:
             'of them. List the slowest link first, as in shard_axes=("host", "device"), '
             'secondary_axes="device".'
         )
-    pallas_kernels.check_implementation(link.kernels, axes.mesh.devices.flat[0])
+    if link.kernels != "auto":
+        pallas_kernels.check_implementation(link.kernels, axes.mesh.devices.flat[0])
     if link.kernels != "auto" and not (link.weights or link.grads):
         raise ValueError(
             f"kernels={link.kernels!r} chooses how to quantize, and nothing is quantized. Set "
@@ -178,7 +180,7 @@ def check_link(link: Link, axes: Axes) -> None:
 
 def _crosses_slices(axes: Axes, names: Names) -> bool:
     ring = tuple(slice(None if name in names else 1) for name in axes.mesh.axis_names)
-    return len({getattr(d, "slice_index", 0) for d in axes.mesh.devices[ring].flat}) > 1
+    return len(by_slice(axes.mesh.devices[ring].flat)) > 1
 
 
 def _is_integer(value: Any) -> bool:

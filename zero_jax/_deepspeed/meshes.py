@@ -1,5 +1,6 @@
 """Finds the mesh axes that stand for DeepSpeed's groups of consecutive ranks."""
 
+import itertools
 import math
 
 import jax
@@ -7,6 +8,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from zero_jax._deepspeed.sharding import Sharding
+from zero_jax._hosts import by_host
 from zero_jax._mesh import Names
 
 # The axes that are left to the user's tensor parallelism.
@@ -34,12 +36,19 @@ def arrange(mesh: Mesh, sharding: Sharding) -> tuple[Mesh, Names, Names, Names]:
         mesh = _regroup(mesh, *groups)
     elif sharding.quantize_grads and len(data_axes(mesh)) == 1 and not _mesh_is_set():
         # Quantized gradients are summed within each host first, if the axes tell hosts apart.
-        hosts = [device.process_index for device in _devices(mesh)[:, 0]]
-        local = hosts.count(hosts[0])
-        if 1 < local < len(hosts) and len(hosts) % local == 0:
+        local = _ranks_on_a_host(mesh)
+        if 1 < local < size(mesh, data_axes(mesh)):
             mesh = _regroup(mesh, sharding.shard_size, local)
     shard, secondary = ((_last_axes(mesh, group) or ()) if group else () for group in groups)
     return mesh, data_axes(mesh)[: -len(shard)], shard, secondary
+
+
+def _ranks_on_a_host(mesh: Mesh) -> int:
+    """How many consecutive data-parallel ranks share each host, or 1 if that varies."""
+    ranks = _devices(mesh)
+    host_of = {device: i for i, host in enumerate(by_host(ranks.flatten())) for device in host}
+    runs = {len(list(run)) for _, run in itertools.groupby(ranks[:, 0], host_of.get)}
+    return runs.pop() if len(runs) == 1 else 1
 
 
 def _last_axes(mesh: Mesh, devices: int) -> Names | None:

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
+from zero_jax._hosts import HOST_AXES
 from zero_jax._mesh import as_names
 from zero_jax._planning import formula
 from zero_jax._planning.display import Result, Table, size
 from zero_jax._planning.targets import GPUS, Target
 
 Options = Mapping[str, Any]
-_HOST_MESH = ("host", "device")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,7 +138,7 @@ def usual_settings(sizes: Mapping[str, int]) -> list[Options]:
     settings: list[Options] = [{"stage": stage} for stage in range(4)]
     if max(sizes.values()) == 1:
         settings = settings[:1]
-    elif tuple(sizes)[:2] == _HOST_MESH:
+    elif tuple(sizes)[:2] == HOST_AXES:
         settings += [{"stage": 3, "replica_axes": "host"}, {"stage": 3, "secondary_axes": "device"}]
     return [*settings, {"stage": 3, "offload": "optimizer"}, {"stage": 3, "offload": "all"}]
 
@@ -192,13 +192,9 @@ def of(target: Target, n_params: float, candidates: list[Candidate], note: str) 
 
 
 def _code(options: Options, target: Target) -> str:
-    arguments, sizes = _keywords(options), target.sizes
-    if tuple(sizes) == _HOST_MESH and not target.reshaped:
-        arguments.insert(1, "mesh=zero_jax.host_mesh()")
-    elif tuple(sizes) != ("data",):
-        shape = f"{tuple(sizes.values())}, {_quoted(tuple(sizes))}"
-        types = f"(jax.sharding.AxisType.Auto,) * {len(sizes)}"
-        arguments.insert(1, f"mesh=jax.make_mesh({shape}, {types})")
+    arguments = _keywords(options)
+    if mesh := target.mesh_code:
+        arguments.insert(1, f"mesh={mesh}")
     return f"zero_jax.Zero({', '.join(arguments)})"
 
 

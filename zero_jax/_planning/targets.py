@@ -15,6 +15,8 @@ import numpy as np
 from jax.experimental import mesh_utils, topologies
 from jax.sharding import Mesh
 
+from zero_jax._hosts import HOST_AXES, by_host, by_slice, host_mesh
+
 _GIB = 2**30
 _GPUS_IN_A_HOST = 8
 _FLAT = ("1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16")
@@ -80,17 +82,17 @@ class Target:
       sizes: The mesh: "data", or "host" and "device" where the links between hosts are slower.
       memory: The bytes on each, if known.
       chip: A key of `TPUS` or `GPUS`, or None for the devices present.
-      reshaped: Whether `sizes` is the user's, and not the hardware's own.
+      hosts: How many equal hosts they are on, or 1 if the mesh need not tell hosts apart.
     """
 
     name: str
     sizes: dict[str, int]
     memory: int | None
     chip: str | None = None
-    reshaped: bool = False
+    hosts: int = 1
 
     def with_sizes(self, sizes: dict[str, int]) -> "Target":
-        return dataclasses.replace(self, sizes=sizes, reshaped=sizes != self.sizes)
+        return dataclasses.replace(self, sizes=sizes)
 
     @property
     def count(self) -> int:
@@ -115,22 +117,37 @@ class Target:
 
     def mesh(self) -> Mesh:
         """Call it within `offline`."""
-        devices, sizes = self._devices(), self.sizes
-        if devices[0].platform == "tpu":  # Neighbours on the mesh should be so on the torus.
-            grid = mesh_utils.create_device_mesh(
-                tuple(sizes.values()), devices, allow_split_physical_axes=True
-            )
+        devices, shape = self._devices(), tuple(self.sizes.values())
+        if self.hosts > 1:
+            grid = host_mesh(devices).devices.reshape(shape)
+        else:  # Neighbours on the mesh should be so on a TPU's torus.
+            grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+        return Mesh(grid, tuple(self.sizes))
+
+    @property
+    def mesh_code(self) -> str | None:
+        """An expression that builds `mesh` on the target, or None if the default mesh serves.
+
+        `jax.make_mesh` would refuse several machines, and most shapes on a large TPU slice.
+        """
+        names, shape = tuple(self.sizes), tuple(self.sizes.values())
+        if names == ("data",):
+            return None
+        if self.hosts == 1:
+            create = "jax.experimental.mesh_utils.create_device_mesh"
+            grid = f"{create}({shape}, allow_split_physical_axes=True)"
+        elif names == HOST_AXES and shape[0] == self.hosts:
+            return "zero_jax.host_mesh()"
         else:
-            grid = np.reshape(devices, tuple(sizes.values()))
-        return Mesh(grid, tuple(sizes))
+            grid = f"zero_jax.host_mesh().devices.reshape({shape})"
+        return f"jax.sharding.Mesh({grid}, {names})".replace("'", '"')
 
     def _devices(self) -> list[Any]:
         if self.chip is None:
-            return sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
+            return jax.devices()
         if self.chip in GPUS:
-            local = min(self.count, _GPUS_IN_A_HOST)
             options = {"target_config": _gpu_config(GPUS[self.chip])}
-            options["topology"] = f"1x{self.count // local}x{local}"
+            options["topology"] = f"1x{self.hosts}x{self.count // self.hosts}"
             return topologies.get_topology_desc(platform="cuda", **options).devices
         tpu = TPUS[self.chip]
         extra: dict[str, Any] = {"chip_config_name": "megacore"} if tpu.cores == 2 else {}
@@ -157,7 +174,7 @@ def named(name: str) -> Target:
         if not count or (hosts and rest):
             raise ValueError(f"{name!r} must have 1 to 8 GPUs, or whole hosts of 8.")
         sizes = {"host": hosts, "device": _GPUS_IN_A_HOST} if hosts > 1 else {"data": count}
-        return Target(f"{count}x{chip}", sizes, GPUS[chip].memory, chip)
+        return Target(f"{count}x{chip}", sizes, GPUS[chip].memory, chip, max(hosts, 1))
     tpu = TPUS[chip]
     counts = {chips * (tpu.cores if cloud else 1): chips for chips in tpu.slices}
     if count not in counts:
@@ -168,13 +185,18 @@ def named(name: str) -> Target:
 
 def present() -> Target:
     devices, local = jax.devices(), jax.local_devices()
-    hosts, first = len(devices) // len(local), local[0]
+    hosts, first = by_host(devices), local[0]
     memory = (first.memory_stats() or {}).get("bytes_limit")
     if memory is None and hasattr(os, "sysconf"):  # Simulated devices share the machine's memory.
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // len(local)
-    two_levels = first.platform != "tpu" and 1 < hosts < len(devices) == hosts * len(local)
-    sizes = {"host": hosts, "device": len(local)} if two_levels else {"data": len(devices)}
-    return Target(f"{len(devices)}x{first.device_kind}", sizes, memory)
+    name, sizes = f"{len(devices)}x{first.device_kind}", {"data": len(devices)}
+    # The hosts of one TPU slice are joined by links as fast as those within each.
+    one_slice = first.platform == "tpu" and len(by_slice(devices)) == 1
+    if one_slice or len(set(map(len, hosts))) > 1:
+        return Target(name, sizes, memory)
+    if 1 < len(hosts) < len(devices):
+        sizes = {"host": len(hosts), "device": len(hosts[0])}
+    return Target(name, sizes, memory, hosts=len(hosts))
 
 
 @contextlib.contextmanager
