@@ -1,7 +1,9 @@
 """What is saved comes back bit for bit, in any layout."""
 
 import collections
+import os
 import pathlib
+import shutil
 import threading
 
 import flax.linen as nn
@@ -11,6 +13,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
+import tensorstore as ts
 from flax import nnx
 from flax.training.train_state import TrainState
 from helpers import assert_close, assert_same_bits, layout, mesh, normal
@@ -289,10 +292,8 @@ def test_training_goes_on_during_an_asynchronous_save(run, tmp_path, monkeypatch
     state, order, trained = run.train(run.start(), [0]), np.arange(3), threading.Event()
     expected = run.zero.unshard([state, order.copy()])
     # Holds back every write, however quick the disk, until the arrays have been reused.
-    mkdir = type(ocp.utils.epath.Path()).mkdir
-    monkeypatch.setattr(
-        type(ocp.utils.epath.Path()), "mkdir", lambda *a, **k: trained.wait(60) and mkdir(*a, **k)
-    )
+    mkdir = os.mkdir
+    monkeypatch.setattr(os, "mkdir", lambda *a, **k: trained.wait(60) and mkdir(*a, **k))
     pending = checkpoint.save_async(tmp_path / "run", [state, order])
     state, order[:] = run.train(state, [1, 2]), 7
     assert not list(tmp_path.iterdir())
@@ -340,3 +341,23 @@ def test_format_1_opens():
     assert_same_bits((state["opt_state"].master, state["opt_state"].inner), (master, 1.5 * w))
     assert tuple(state["opt_state"].loss_scale) == (2**16, 2, 2, False)
     assert (state["key"], state["step"]) == (jax.random.key(7), 2)
+
+
+def test_format_1_opens_without_its_joined_database(tmp_path):
+    """Never make this fixture anew. Two processes saved it under a path with brackets."""
+    path = shutil.copytree(FIXTURE.with_name("checkpoint_format_1_unmerged"), tmp_path / "[1]")
+    before, w = sorted(path.rglob("*")), np.arange(512, dtype=np.float32).reshape(32, 16)
+    restored = checkpoint.restore(path, {"w": Zero(3).shard(0 * w), "step": 0})
+    assert_same_bits(restored["w"], w)
+    assert (restored["step"], sorted(path.rglob("*"))) == (3, before)
+
+
+def test_each_database_is_committed_once_whatever_the_size(tmp_path):
+    """A bucket takes one write a second to an object, and each commit rewrites the manifest."""
+    checkpoint.save(tmp_path, [normal(i, 512, 1024) for i in range(6)])
+    manifests = list(tmp_path.rglob("manifest.ocdbt"))
+    assert (len(manifests), len(list(tmp_path.rglob("d/*"))) > 12) == (2, True)
+    for manifest in manifests:
+        database = ts.KvStore.open({"driver": "file", "path": f"{manifest.parent}/"}).result()
+        versions = ts.ocdbt.dump(database).result()["versions"]
+        assert [version["generation_number"] for version in versions] == [1]

@@ -4,12 +4,12 @@ import errno
 import itertools
 import multiprocessing.connection
 import os
+import re
 import resource
 import shutil
 import signal
 import subprocess
 import sys
-import threading
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ import pytest
 from helpers import assert_same_bits, normal, train_step
 
 from zero_jax import Zero, checkpoint
+from zero_jax.checkpoint import _blocks, _destination, _writing
 
 CHANGES = ("os.mkdir", "os.rename", "os.remove", "os.rmdir")
 
@@ -121,7 +122,7 @@ class Kills:
             assert process.exitcode in (-signal.SIGKILL, -signal.SIGXFSZ)
         path = arguments[1]
         if moment[0] == "byte":
-            unfinished = (file for file in path.rglob("*") if "checkpoint-tmp" in str(file))
+            unfinished = (file for file in path.rglob("*") if re.search("-tmp|-unfin", str(file)))
             assert moment[1] in [file.stat().st_size for file in unfinished if file.is_file()]
         state = restore(path, self.states[1])
         done = int(state[1].inner[0].count)
@@ -164,19 +165,28 @@ def test_one_of_two_processes_killed_at_20_moments(kills):
     assert left[-1] == "new"
 
 
-def save_and_leave(path):
-    leaving = threading.Event()
-    threading._register_atexit(leaving.set)
-    sys.addaudithook(lambda event, _: event == "os.mkdir" and leaving.wait())
-    checkpoint.save_async(path, normal(0, 8))
+LEAVING = """
+import atexit, sys, threading
+import numpy as np
+from zero_jax import checkpoint
+
+def wait_for_the_end(event, args):
+    if event == "os.mkdir" and threading.current_thread() is not threading.main_thread():
+        threading.main_thread().join()
+
+sys.addaudithook(wait_for_the_end)
+atexit.register(checkpoint.save, sys.argv[2], np.arange(3) + 1)
+start = lambda: checkpoint.save_async(sys.argv[1], np.arange(3))
+(daemon := threading.Thread(target=start, daemon=True)).start()
+daemon.join()
+"""
 
 
-def test_a_program_that_ends_finishes_its_save_first(tmp_path):
-    with processes.started(save_and_leave, tmp_path / "run", devices=(1,)) as ((process, pipe),):
-        assert pipe.recv() == (None, None)
-        pipe.close()
-        process.join()
-    assert_same_bits(checkpoint.restore(tmp_path / "run", normal(1, 8)), normal(0, 8))
+def test_a_program_that_ends_finishes_its_save_and_can_make_another(tmp_path):
+    paths = [tmp_path / "background", tmp_path / "at exit"]
+    subprocess.run([sys.executable, "-c", LEAVING, *paths], check=True, timeout=200)
+    restored = [checkpoint.restore(path, np.zeros(3, int)).tolist() for path in paths]
+    assert restored == [[0, 1, 2], [1, 2, 3]]
 
 
 @pytest.fixture
@@ -249,3 +259,86 @@ def test_both_processes_learn_that_one_has_no_room(tmp_path):
         assert_same_bits(kept, normal(0, 256, 256))
     new = checkpoint.restore(tmp_path / "run", {"w": np.zeros((256, 256), np.float32)})
     assert_same_bits(new, normal(1, 256, 256))
+
+
+def run_out_of_room_under_the_manager(path):
+    state, errors = Zero(3).shard({"w": normal(0, 256, 256)}), []
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    for victim in range(2):
+        if jax.process_index() == victim:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+        steps = manager(path / str(victim))
+        steps.save(0, args=checkpoint.Save(state))
+        with pytest.raises(OSError, match="was not saved") as failure:
+            steps.wait_until_finished()
+        errors.append(failure.value.errno)
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    with pytest.raises(ValueError, match="Some processes are saving while others restore"):
+        (checkpoint.save, checkpoint.restore)[jax.process_index()](path / "run", state)
+    with pytest.raises(ValueError, match="path is empty"):
+        checkpoint.save([path / "run", ""][jax.process_index()], state)
+    return errors
+
+
+def test_no_process_waits_for_one_that_has_failed(tmp_path):
+    errors = processes.run(run_out_of_room_under_the_manager, tmp_path, devices=(1, 1))
+    assert errors == [[errno.EFBIG, None], [None, errno.EFBIG]]
+
+
+def data_files(directory):
+    staged = directory.glob(".zero_jax-unfinished*/arrays-*/ocdbt.process_0/d/*")
+    return sorted(staged, key=lambda file: file.stat().st_size)
+
+
+@pytest.mark.parametrize("fault", ["lost file", "changed bytes", "lost block", "no merge"])
+def test_the_old_checkpoint_stays_unless_the_new_one_opens(tmp_path, monkeypatch, fault):
+    old, new = ({"w": normal(seed, 1024, 512)} for seed in range(2))
+    checkpoint.save(tmp_path, old)
+    before, merge, blocks = files(tmp_path), _writing.merge, _blocks.blocks
+
+    def faulty_merge(*args):
+        if fault != "no merge":
+            merge(*args)
+        for file in data_files(tmp_path):
+            if fault == "lost file":
+                file.unlink()
+            elif fault == "changed bytes":
+                file.write_bytes(file.read_bytes().replace(new["w"][-1].tobytes(), bytes(2048)))
+
+    monkeypatch.setattr(_writing, "merge", faulty_merge)
+    if fault == "lost block":
+        monkeypatch.setattr(_blocks, "blocks", lambda *args: list(blocks(*args))[1:])
+    with pytest.raises(OSError, match="was not saved"):
+        checkpoint.save(tmp_path, new, overwrite=True)
+    assert files(tmp_path) == before
+
+
+def test_another_program_that_saves_to_the_same_path_loses_nothing(tmp_path, monkeypatch):
+    """It begins, and so clears unfinished saves, between two batches of this one."""
+    old, new = ({"w": normal(seed, 1024, 1024)} for seed in range(2))
+    checkpoint.save(tmp_path, old)
+    write_batch, numbers = _writing._write_batch, itertools.count()
+
+    def interrupted(*args):
+        if next(numbers) == 2:
+            _destination.prepare(tmp_path, overwrite=True)
+        write_batch(*args)
+
+    monkeypatch.setattr(_writing, "_write_batch", interrupted)
+    with pytest.raises(OSError, match="was not saved"):
+        checkpoint.save(tmp_path, new, overwrite=True)
+    assert_same_bits(checkpoint.restore(tmp_path, new), old)
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_what_a_killed_first_save_left_is_cleared(tmp_path, monkeypatch, exists):
+    path = tmp_path / "run"
+    if exists:
+        path.mkdir()
+    with monkeypatch.context() as killed:
+        killed.setattr(_destination.Destination, "commit", lambda _: None)
+        checkpoint.save(path, np.arange(3))
+    assert path.exists() == exists
+    checkpoint.save(path, np.arange(3) + 1)
+    assert not list(tmp_path.rglob(".*"))
+    assert checkpoint.restore(path, np.arange(3)).tolist() == [1, 2, 3]

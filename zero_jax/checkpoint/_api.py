@@ -3,9 +3,9 @@
 import os
 
 from zero_jax._trees import PyTree
-from zero_jax.checkpoint._destination import absolute
-from zero_jax.checkpoint._handler import Handler, Restore, Save
-from zero_jax.checkpoint._saving import PendingSave, wait_for_last
+from zero_jax.checkpoint import _reading
+from zero_jax.checkpoint._handler import Restore, Save
+from zero_jax.checkpoint._saving import PendingSave, turn
 
 __all__ = ["Restore", "Save", "restore", "save", "save_async"]
 
@@ -37,7 +37,8 @@ def save(path: str | os.PathLike[str], tree: PyTree, *, overwrite: bool = False)
       >>> print(restored["w"][:4], restored["w"].is_fully_replicated)
       [0. 1. 2. 3.] True
     """
-    save_async(path, tree, overwrite=overwrite).result()
+    with turn("save", path) as location:
+        PendingSave(location, tree, overwrite).result()
 
 
 def save_async(
@@ -49,7 +50,8 @@ def save_async(
       An object whose `result()` waits for the checkpoint and raises any error. If it has not been
       called, the next save or restore calls it. The program does not end before the save does.
     """
-    return PendingSave(absolute(path), tree, overwrite)
+    with turn("save", path) as location:
+        return PendingSave(location, tree, overwrite)
 
 
 def restore(path: str | os.PathLike[str], like: PyTree, *, partial: bool = False) -> PyTree:
@@ -65,5 +67,5 @@ def restore(path: str | os.PathLike[str], like: PyTree, *, partial: bool = False
       FileNotFoundError: If there is no checkpoint at `path`.
       ValueError: If it is damaged, has a newer format or does not match `like`.
     """
-    wait_for_last()
-    return Handler().restore(absolute(path), Restore(like, partial=partial))
+    with turn("restore", path) as location:
+        return _reading.restore(location, like, partial)

@@ -1,6 +1,6 @@
 """Divides arrays into blocks, so that only a few are on their way to or from the disk at a time.
 
-Orbax's own handlers move whole shards, and hold up to five copies of the largest while they do.
+Orbax's own handlers hold a second copy of all that they write in one commit, and read whole shards.
 """
 
 import itertools

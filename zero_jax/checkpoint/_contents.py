@@ -22,6 +22,7 @@ from zero_jax._trees import (
     path_name,
     strip_variables,
 )
+from zero_jax.checkpoint import _store
 from zero_jax.checkpoint._manifest import ArrayType, Manifest, Value
 
 
@@ -103,6 +104,11 @@ def _checked(leaf: Leaf) -> Any:
         raise TypeError(
             f"{leaf.name!r} is a {type(x).__name__}. A checkpoint holds arrays of numbers, Python "
             "numbers and strings, and pickles nothing. Convert this leaf, or leave it out."
+        )
+    if is_array(x) and not _store.can_hold(x.dtype):
+        raise TypeError(
+            f"{leaf.name!r} has dtype {x.dtype}, which a checkpoint cannot hold. Convert it to "
+            "one of JAX's."
         )
     return x
 

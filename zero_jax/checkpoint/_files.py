@@ -1,49 +1,78 @@
 """The files of a checkpoint: whether all are there in full, and that they reach the disk."""
 
+import contextlib
 import errno
 import os
+import pathlib
+import shutil
 from collections.abc import Iterator, Mapping
+from typing import TypeAlias
 
-import jax
 from etils import epath
 
 from zero_jax import _disk
 
+# Local files go through pathlib. etils takes /gs/… for a bucket and brackets for a pattern, and
+# cannot give the size of a file whose owner has no name.
+Location: TypeAlias = pathlib.Path | epath.Path
+
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def is_local(path: epath.Path) -> bool:
-    return "://" not in os.fspath(path)
+def locate(path: _disk.PathLike) -> Location:
+    if not _disk.is_url(path):
+        return _disk.resolved(path)
+    if not (url := _disk.text(path)).startswith(("gs://", "s3://")):
+        raise ValueError(
+            f"{url!r} is a URL that a checkpoint cannot have. Pass a local path, or one in a "
+            "bucket that starts with gs:// or s3://."
+        )
+    return epath.Path(url)
 
 
-def sizes(root: epath.Path, within: str = "") -> Iterator[tuple[str, int]]:
+def is_local(path: Location) -> bool:
+    return isinstance(path, pathlib.Path)
+
+
+def sizes(root: Location, within: str = "") -> Iterator[tuple[str, int]]:
     """Yields the path from `root` and the size of every file."""
     for child in sorted((root / within).iterdir()):
-        name, status = f"{within}/{child.name}".lstrip("/"), child.stat()
-        yield from sizes(root, name) if status.is_directory else [(name, status.length)]
+        name = f"{within}/{child.name}".lstrip("/")
+        yield from sizes(root, name) if child.is_dir() else [(name, _size(child))]
 
 
-def verify(root: epath.Path, saved: Mapping[str, int]) -> None:
-    """Checks this process's share of the files. Checksums are checked as the arrays are read."""
-    for name in sorted(saved)[jax.process_index() :: jax.process_count()]:
+def verify(root: Location, saved: Mapping[str, int], share: slice = slice(None)) -> None:
+    """Checks that files are there in full. Checksums are checked as the arrays are read."""
+    for name in sorted(saved)[share]:
         if not (root / name).exists():
             raise damaged(root / name, "is missing")
-        if (size := (root / name).stat().length) != saved[name]:
+        if (size := _size(root / name)) != saved[name]:
             cause = "is truncated" if size < saved[name] else "has grown"
             raise damaged(root / name, f"{cause}: it has {size} bytes, not {saved[name]}")
 
 
-def damaged(file: epath.Path, cause: str) -> ValueError:
+def _size(file: Location) -> int:
+    return file.stat().st_size if isinstance(file, pathlib.Path) else file.stat().length
+
+
+def remove(directory: Location) -> None:
+    """Frees what it can. Whatever stays is in nobody's way, and the next save tries again."""
+    if isinstance(directory, pathlib.Path):
+        shutil.rmtree(directory, ignore_errors=True)
+    else:
+        with contextlib.suppress(OSError):
+            directory.rmtree()
+
+
+def damaged(file: Location, cause: str) -> ValueError:
     return ValueError(
         f"The checkpoint is damaged: {file} {cause}. Copy the checkpoint again if it is a copy, or "
         "restore an earlier one."
     )
 
 
-def not_saved(error: Exception, path: epath.Path) -> OSError:
+def not_saved(error: Exception, path: Location) -> OSError:
     """TensorStore reports a failed write as a `ValueError`, with the cause deep in its text."""
-    while isinstance(error, OSError) and isinstance(error.__cause__, ValueError):
-        error = error.__cause__  # Explained once already, with a temporary path.
     code = next((code for code in _NO_ROOM if os.strerror(code) in str(error)), None)
     outcome = f"The checkpoint was not saved to {path}, and earlier ones are untouched"
     if code is None:
@@ -55,7 +84,7 @@ def not_saved(error: Exception, path: epath.Path) -> OSError:
     return explained
 
 
-def flush(path: epath.Path) -> None:
+def flush(path: Location) -> None:
     """A bucket has stored whatever it has accepted."""
     if is_local(path):
         _disk.flush(path)

@@ -10,9 +10,10 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from etils import epath
+import jax
 
 from zero_jax.checkpoint import _files
+from zero_jax.checkpoint._files import Location
 
 FORMAT = 1
 FILE = "zero_jax.json"
@@ -24,6 +25,10 @@ class ArrayType:
 
     shape: tuple[int, ...]
     dtype: str
+
+    @property
+    def has_data(self) -> bool:
+        return all(self.shape) and self.dtype != str(jax.dtypes.float0)
 
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
@@ -49,7 +54,7 @@ class Manifest:
     files: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
 
-def write(directory: epath.Path, manifest: Manifest) -> None:
+def write(directory: Location, manifest: Manifest) -> None:
     content = dataclasses.asdict(manifest)
     document = {"format": FORMAT, "checksum": _checksum(content), **content}
     (directory / FILE).write_text(json.dumps(document) + "\n")
@@ -57,7 +62,7 @@ def write(directory: epath.Path, manifest: Manifest) -> None:
     _files.flush(directory)
 
 
-def read(directory: epath.Path) -> Manifest:
+def read(directory: Location) -> Manifest:
     file = directory / FILE
     if not file.exists():
         raise FileNotFoundError(_why_absent(directory))
@@ -85,7 +90,7 @@ def _checksum(content: Any) -> int:
     return zlib.crc32(json.dumps(content, sort_keys=True).encode())
 
 
-def _why_absent(directory: epath.Path) -> str:
+def _why_absent(directory: Location) -> str:
     if not directory.exists():
         return f"There is no checkpoint at {directory}: the path does not exist."
     below = sorted(

@@ -3,20 +3,23 @@
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-from etils import epath
 
 from zero_jax._checks import check_has_layout
+from zero_jax._trees import is_typed_key
 from zero_jax.checkpoint._contents import Contents, placement
+from zero_jax.checkpoint._files import Location
 from zero_jax.checkpoint._manifest import ArrayType, Manifest, Value
 
 _SHOWN = 5
 
 
-def check_fits(path: epath.Path, saved: Manifest, like: Contents, partial: bool) -> None:
+def check_fits(path: Location, saved: Manifest, like: Contents, partial: bool) -> None:
     """Raises unless every leaf of `like` can be restored, naming the first few that cannot."""
     for name, x in like.values.items():
         check_has_layout(x, name)
+        _check_has_room(x, name)
     extra = [] if partial else [name for name in saved.leaves if name not in like.values]
     causes = [
         *_leaf_differences(saved, like),
@@ -32,6 +35,16 @@ def check_fits(path: epath.Path, saved: Manifest, like: Contents, partial: bool)
             f"The checkpoint at {path} does not match `like`:{lines}\nBuild `like` with the model, "
             "dtypes and optimizer that were saved. To restore only a part, such as the params, "
             "leave the rest out of `like` and pass partial=True."
+        )
+
+
+def _check_has_room(like: Any, name: str) -> None:
+    if not isinstance(like, jax.ShapeDtypeStruct) or is_typed_key(like):
+        return
+    if (narrow := jax.dtypes.canonicalize_dtype(like.dtype)) != like.dtype:
+        raise ValueError(
+            f"{name!r} is {like.dtype} in `like`, which JAX would cut down to {narrow}. Set "
+            "jax_enable_x64, or make that leaf a NumPy array."
         )
 
 

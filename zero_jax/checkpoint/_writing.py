@@ -1,24 +1,24 @@
 """Writes this process's shards into an Orbax checkpoint, at their arrays' true shapes."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 import tensorstore as ts
-from etils import epath
 
 from zero_jax._padding import Shape
 from zero_jax._processes import is_own, is_primary
 from zero_jax._trees import is_typed_key
-from zero_jax.checkpoint import _blocks
+from zero_jax.checkpoint import _blocks, _store
 from zero_jax.checkpoint._contents import Contents
+from zero_jax.checkpoint._files import Location
 from zero_jax.checkpoint._manifest import ArrayType
 
-# Trained weights hardly shrink, so they are not compressed.
-_CODECS = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
+# An array's key, with a part of its data and where that goes, or with None for its description.
+_Block = tuple[str, tuple[_blocks.Index, np.ndarray] | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Shards:
 
     Attributes:
       shape: The array's true shape.
-      dtype: Its dtype.
+      dtype: Its dtype on disk.
       chunk: The shape of its chunks on disk.
       data: Each shard, on the host, after its index in the array.
     """
@@ -45,30 +45,39 @@ class Shards:
 def to_host(contents: Contents) -> dict[str, Shards]:
     """Copies out what this process is to write. After that, the arrays may change."""
     started = {
-        name: _start_copying(contents.values[name], x.shape, turn)
+        _store.key(name, x.dtype): _start_copying(contents.values[name], x.shape, turn)
         for turn, (name, x) in enumerate(contents.manifest.leaves.items())
-        if isinstance(x, ArrayType) and all(x.shape)
+        if isinstance(x, ArrayType) and x.has_data
     }
     return {
-        name: dataclasses.replace(x, data=[(index, np.asarray(data)) for index, data in x.data])
-        for name, x in started.items()
+        key: dataclasses.replace(x, data=[(at, _store.encoded(data)) for at, data in x.data])
+        for key, x in started.items()
     }
 
 
-async def start(directory: epath.Path, arrays: Mapping[str, Shards]) -> Sequence[ocp.Future]:
-    return await _handler().async_save(directory, args=ocp.args.PyTreeSave(arrays)) or []
+def write(directory: Location, arrays: Mapping[str, Shards]) -> None:
+    """Writes this process's database in one commit, with one batch of blocks in memory at a time.
+
+    A transaction holds all that it is given until it commits. So each batch is committed to a
+    scratch database, whose data files are the real ones and whose manifest is in memory, and the
+    one real transaction holds only references into those files.
+    """
+    with _store.opened(directory) as store:
+        database = store.database(jax.process_index())
+        with ts.Transaction(atomic=True) as commit:
+            target = store.open(database).with_transaction(commit)
+            limit = _blocks.batch_bytes((x.nbytes for x in arrays.values()), share=16)
+            for number, batch in enumerate(_blocks.batches(_work(arrays), limit)):
+                scratch = database | {"manifest": f"memory://{number}/"}
+                _write_batch(store, scratch, arrays, batch)
+                store.open(scratch).experimental_copy_range_to(target).result()
 
 
-def finish(directory: epath.Path) -> None:
-    """Joins the parts that the processes wrote."""
-    _handler().finalize(directory)
-
-
-def _handler() -> ocp.PyTreeCheckpointHandler:
-    # Orbax warns of a registry without `jax.Array`.
-    handlers = (Shards, _ShardsHandler()), (jax.Array, ocp.type_handlers.ArrayHandler())
-    registry = ocp.type_handlers.create_type_handler_registry(*handlers)
-    return ocp.PyTreeCheckpointHandler(use_zarr3=True, type_handler_registry=registry)
+def merge(directory: Location, keys: Iterable[str]) -> None:
+    """Joins the databases of all processes into the one that readers open."""
+    with _store.opened(directory) as store:
+        store.join(range(jax.process_count())).commit_sync()
+    _store.describe(directory, keys)
 
 
 def _start_copying(x: Any, shape: Shape, turn: int) -> Shards:
@@ -85,46 +94,36 @@ def _start_copying(x: Any, shape: Shape, turn: int) -> Shards:
         data = [(s.index, s.data) for s in x.addressable_shards if s.replica_id == turn % replicas]
         for _, array in data:
             array.copy_to_host_async()
-    return Shards(shape, x.dtype, _blocks.chunk_shape(shape, shard, x.dtype.itemsize), data)
+    chunk = _blocks.chunk_shape(shape, shard, x.dtype.itemsize)
+    return Shards(shape, _store.stored_dtype(x.dtype), chunk, data)
 
 
-class _ShardsHandler(ocp.type_handlers.NumpyHandler):
-    """Stores `Shards` so that Orbax reads them as it does NumPy arrays."""
-
-    async def serialize(
-        self, values: Sequence[Shards], infos: Sequence[Any], args: Any = None
-    ) -> Sequence[ocp.Future]:
-        return [ocp.future.CommitFutureAwaitingContractedSignals(_write(values, infos))]
-
-
-async def _write(arrays: Sequence[Shards], infos: Sequence[Any]) -> None:
-    """Commits one batch at a time, so that no write is still under way after one has failed."""
-    specs = list(map(_spec, arrays, infos))
-    context = _blocks.context()
-    if is_primary():
-        async with ts.Transaction(atomic=True) as transaction:
-            for spec in specs:
-                await ts.open(spec, create=True, context=context, transaction=transaction)
-
-    def blocks() -> Iterator[tuple[tuple[ts.TensorStore, np.ndarray], int]]:
-        for array, spec in zip(arrays, specs, strict=True):
-            store = ts.open(spec, open=True, assume_metadata=True, context=context).result()
-            for index, data in array.data:
-                for in_array, in_shard in _blocks.blocks(index, array.shape, array.chunk):
-                    yield (store[in_array], data[in_shard]), data[in_shard].nbytes
-
-    limit = _blocks.batch_bytes((x.nbytes for x in arrays), share=16)
-    for batch in _blocks.batches(blocks(), limit):
-        async with ts.Transaction(atomic=True) as transaction:
-            for store, block in batch:
-                view = store.with_transaction(transaction)
-                await view.write(block, can_reference_source_data_indefinitely=True).copy
+def _work(arrays: Mapping[str, Shards]) -> Iterator[tuple[_Block, int]]:
+    for key, array in arrays.items():
+        if is_primary():
+            yield (key, None), 0
+        for index, data in array.data:
+            for in_array, in_shard in _blocks.blocks(index, array.shape, array.chunk):
+                block = data[(*in_shard, ...)]
+                yield (key, (in_array, block)), block.nbytes
 
 
-def _spec(array: Shards, info: Any) -> dict[str, Any]:
-    spec = ocp.type_handlers.get_json_tspec_write(
-        info, True, array.shape, array.chunk, array.dtype, process_index=jax.process_index()
-    )
-    grid = {"name": "regular", "configuration": {"chunk_shape": array.chunk}}
-    metadata = {"shape": array.shape, "chunk_grid": grid, "codecs": _CODECS}
-    return spec | {"dtype": array.dtype.name, "metadata": metadata}
+def _write_batch(
+    store: _store.Store,
+    database: _store.Spec,
+    arrays: Mapping[str, Shards],
+    batch: Sequence[_Block],
+) -> None:
+    with ts.Transaction(atomic=True) as transaction:
+        for key, blocks in itertools.groupby(batch, key=lambda block: block[0]):
+            array = arrays[key]
+            spec = _store.array(database, key, array.shape, array.chunk, array.dtype)
+            options = {"context": store.context, "transaction": transaction}
+            target = ts.open(spec, open=True, assume_metadata=True, **options).result()
+            for _, block in blocks:
+                if block is None:
+                    ts.open(spec, create=True, **options).result()
+                else:
+                    index, data = block
+                    write = target[index].write(data, can_reference_source_data_indefinitely=True)
+                    write.copy.result()
