@@ -8,7 +8,6 @@ import pickle
 import re
 import resource
 import stat
-import subprocess
 import sys
 
 import jax
@@ -20,7 +19,7 @@ from helpers import assert_same_bits, normal
 from safetensors.numpy import load_file, save_file
 
 from zero_jax import weights
-from zero_jax.weights import Tensor, _headers, _slices
+from zero_jax.weights import Tensor, _slices
 
 OLD = {f"layer{i}": normal(i, 8, 32) for i in range(3)}
 NEW = {name: x + 1 for name, x in OLD.items()}
@@ -135,15 +134,6 @@ def test_bad_arguments_write_nothing(tmp_path, monkeypatch, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         weights.save(**{"path": "out", "params": OLD, **options})
     assert not contents(tmp_path)
-
-
-def test_headers_are_read_without_jax(sharded):
-    code = (
-        "import runpy, sys; headers = runpy.run_path(sys.argv[1])['read_headers'](sys.argv[2]); "
-        "print(len(headers), *headers['layer2'][1:], 'jax' in sys.modules)"
-    )
-    command = [sys.executable, "-c", code, _headers.__file__, sharded]
-    assert subprocess.check_output(command, text=True) == "3 F32 (8, 32) False\n"
 
 
 def test_calls_under_jit_are_refused(sharded):

@@ -1,4 +1,4 @@
-"""Finds safetensors files and reads what they hold, without their data. It needs no JAX."""
+"""Finds safetensors files and reads what they hold, without their data."""
 
 import json
 import os
@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import safetensors
 
-PathLike = str | os.PathLike[str]
+from zero_jax import _disk
+from zero_jax._disk import PathLike
 
 SUFFIX = ".safetensors"
 INDEX_SUFFIX = ".safetensors.index.json"
@@ -24,12 +25,12 @@ class Header(NamedTuple):
 
 
 def local_path(path: PathLike) -> pathlib.Path:
-    if "://" in os.fspath(path):
+    if _disk.is_url(path):
         raise ValueError(
             f"{os.fspath(path)!r} is a URL, and safetensors need a local path. Copy the files, or "
             "mount the bucket."
         )
-    return pathlib.Path(path).expanduser().absolute()
+    return _disk.absolute(path)
 
 
 def read_headers(path: PathLike) -> dict[str, Header]:

@@ -1,20 +1,23 @@
 """Loads safetensors into params, and into the masters of their optimizer."""
 
+import contextlib
 import difflib
 import fnmatch
-from collections.abc import Iterable, Mapping, Sequence
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 
 from zero_jax._checks import check_has_layout
+from zero_jax._disk import PathLike
 from zero_jax._metrics import find_masters, replace_masters
 from zero_jax._padding import Padded, is_padded
 from zero_jax._trees import ArraysOf, Graphs, Leaf, PyTree
 from zero_jax.weights import _dtypes, _on_device
-from zero_jax.weights._headers import Header, PathLike, local_path, read_headers
+from zero_jax.weights._headers import Header, local_path, read_headers
 from zero_jax.weights._names import Arrangement, NameRule, arrange
-from zero_jax.weights._processes import failing_together
+from zero_jax.weights._processes import LOCK, failing_together
 from zero_jax.weights._slices import read_like
 
 
@@ -58,8 +61,8 @@ def load(
     graphs = Graphs(like)
     arrays = ArraysOf(graphs.pure)
     together = failing_together(arrays.leaves)
-    with together():
-        arrangements, headers = arrange(arrays.leaves, names), read_headers(path)
+    with LOCK, together(), _opened(path) as headers:
+        arrangements = arrange(arrays.leaves, names)
         _check_stored(path, arrangements, headers)
         _check_used(path, arrangements, headers, [ignore] if isinstance(ignore, str) else ignore)
         _check_abstract(arrays.leaves, arrangements)
@@ -88,9 +91,9 @@ def load_masters(
     """
     leaves = ArraysOf(Graphs(params).pure).leaves
     together = failing_together(leaves)
-    with together():
+    with LOCK, together(), _opened(path) as headers:
         masters = find_masters(opt_state, leaves, "params")
-        arrangements, headers = arrange(leaves, names), read_headers(path)
+        arrangements = arrange(leaves, names)
         _check_stored(path, arrangements, headers)
         arrangements = [x for x in arrangements if x.leaf.path in masters]
         _on_device.check_concrete([x.leaf for x in arrangements], "params")
@@ -107,6 +110,24 @@ def load_masters(
             )
     new = {masters[leaf_path].path: array for leaf_path, array in loaded.items()}
     return replace_masters(opt_state, lambda old: new.get(old.path, old.value))
+
+
+@contextlib.contextmanager
+def _opened(path: PathLike) -> Iterator[dict[str, Header]]:
+    """Yields the headers. Files are opened anew for each slice, so they must stay as they are."""
+
+    def versions() -> list[tuple[int, int]]:
+        return [(status.st_size, status.st_mtime_ns) for status in map(os.stat, files)]
+
+    headers = read_headers(path)
+    files = {header.file for header in headers.values()}
+    before = versions()
+    yield headers
+    if versions() != before:
+        raise ValueError(
+            f"The weights at {local_path(path)} were replaced while they were being read. Load "
+            "them again."
+        )
 
 
 def _read(arrangement: Arrangement, headers: Mapping[str, Header]) -> Any:
@@ -140,9 +161,10 @@ def _check_fits(name: str, header: Header, arrangement: Arrangement) -> None:
         raise ValueError(
             f"{where} is {header.dtype}, which cannot be read. Use unquantized weights."
         )
-    if not _dtypes.same_kind(_dtypes.BY_CODE[header.dtype], leaf.value.dtype):
+    if not _dtypes.can_fill(_dtypes.BY_CODE[header.dtype], leaf.value.dtype):
+        stored = header.dtype if header.dtype.startswith("F8") else _dtypes.BY_CODE[header.dtype]
         raise ValueError(
-            f"{where} is {_dtypes.BY_CODE[header.dtype]}, but {leaf.name!r} is {leaf.value.dtype}. "
+            f"{where} is {stored}, but {leaf.name!r} is {leaf.value.dtype}. "
             "Use unquantized weights of this model."
         )
     if header.shape != shape:

@@ -10,8 +10,8 @@ import numpy as np
 from jax import lax
 
 from zero_jax._master_weights import current_master
-from zero_jax._mesh import Axes, is_on_host
-from zero_jax._padding import Shape, unpad
+from zero_jax._mesh import Axes, is_on_host, to_device
+from zero_jax._padding import Shape
 from zero_jax._trees import Leaf
 from zero_jax.weights._names import Arrangement
 
@@ -20,6 +20,11 @@ def check_concrete(leaves: Sequence[Leaf], argument: str) -> None:
     for leaf in leaves:
         if isinstance(leaf.array, jax.ShapeDtypeStruct):
             raise TypeError(f"{leaf.name!r} is abstract in `{argument}`. Pass the real arrays.")
+        if isinstance(leaf.array, jax.Array) and leaf.array.is_deleted():
+            raise ValueError(
+                f"{leaf.name!r} has been deleted, most likely by donating it to a step. Pass what "
+                "the step returned."
+            )
 
 
 def rounds_to(master: Any, leaf: Leaf) -> bool:
@@ -32,8 +37,8 @@ def rounds_to(master: Any, leaf: Leaf) -> bool:
 def tensors(arrangement: Arrangement, master: Any) -> Iterator[np.ndarray]:
     """Yields each of a leaf's tensors on the host, from its master if one is given."""
     leaf = arrangement.leaf
-    if master is None and not isinstance(leaf.array, jax.Array):  # JAX would narrow 64-bit arrays.
-        whole = np.asarray(unpad(leaf.value)).transpose(arrangement.order)
+    if master is None and _needs_numpy(leaf.array):
+        whole = np.asarray(leaf.array)[(*map(slice, leaf.shape), ...)].transpose(arrangement.order)
         yield from whole.reshape(len(arrangement.names), *arrangement.tensor_shape)
         return
     mesh, (param, master) = _on_auto_mesh(leaf.array, master)
@@ -49,6 +54,13 @@ def tensors(arrangement: Arrangement, master: Any) -> Iterator[np.ndarray]:
         del tensor
 
 
+def _needs_numpy(x: Any) -> bool:
+    """JAX would narrow NumPy's 64-bit arrays, and cannot compute with every dtype below a byte."""
+    if not isinstance(x, jax.Array):
+        return True
+    return x.is_fully_addressable and jax.dtypes.itemsize_bits(x.dtype) < 8
+
+
 def _on_auto_mesh(*arrays: Any) -> tuple[Any, list[Any]]:
     """Brings arrays to device memory, on Auto axes, where any dimension can be sliced."""
     mesh, moved = None, []
@@ -56,10 +68,19 @@ def _on_auto_mesh(*arrays: Any) -> tuple[Any, list[Any]]:
         if isinstance(x, jax.Array) and isinstance(x.sharding, jax.NamedSharding):
             mesh = Axes(x.sharding.mesh, ()).auto_mesh  # type: ignore[arg-type]
             sharding = jax.NamedSharding(mesh, x.sharding.spec)
-            x = jax.device_put(x, x.sharding.with_memory_kind("device")) if is_on_host(x) else x
-            x = jax.device_put(x, sharding)
+            x = jax.device_put(_in_device_memory(x), sharding)
+        elif is_on_host(x):
+            x = _in_device_memory(x)
         moved.append(x)
     return mesh, moved
+
+
+def _in_device_memory(x: jax.Array) -> jax.Array:
+    if not is_on_host(x):
+        return x
+    # Compiled, since `device_put` alone cannot copy what a program has left in host memory.
+    with jax.set_mesh(None):
+        return jax.jit(to_device, out_shardings=x.sharding.with_memory_kind("device"))(x)
 
 
 def _trimmed(x: jax.Array, shape: Shape) -> jax.Array:

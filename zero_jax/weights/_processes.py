@@ -1,6 +1,7 @@
-"""Whether a load or an export involves other processes."""
+"""How a load or an export gets on with other threads and processes."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +9,9 @@ import jax
 
 from zero_jax._processes import together
 from zero_jax._trees import Leaf, has_devices
+
+# Held through each load and export, so that none sees the files of another half done.
+LOCK = threading.RLock()
 
 
 def spans_processes(leaves: Sequence[Leaf]) -> bool:

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import numbers
-import pathlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from zero_jax._disk import PathLike
 from zero_jax._master_weights import needs_master
 from zero_jax._metrics import find_masters
 from zero_jax._trees import ArraysOf, Graphs, Leaf, PyTree, is_floating
 from zero_jax.weights import _dtypes, _on_device
-from zero_jax.weights._headers import SUFFIX, PathLike, local_path
 from zero_jax.weights._names import Arrangement, NameRule, arrange
-from zero_jax.weights._processes import failing_together, spans_processes
-from zero_jax.weights._writer import Entry, Writer
+from zero_jax.weights._processes import LOCK, failing_together, spans_processes
+from zero_jax.weights._writer import Entry, Target, Writer
 
 _MAX_FILE_SIZE = 5 * 10**9
 # Transformers 4 refuses a file that does not say this.
@@ -62,21 +61,22 @@ def save(
     leaves = ArraysOf(Graphs(params).pure).leaves
     writes = not spans_processes(leaves) or jax.process_index() == 0
     together = failing_together(leaves)
-    path, dtype = local_path(path), _checked_dtype(dtype)
-    arrangements = arrange(leaves, names)
-    _on_device.check_concrete([x.leaf for x in arrangements], "params")
-    masters = {} if opt_state is None else find_masters(opt_state, leaves, "params")
-    entries = _entries(arrangements, dtype)
-    writer = Writer(path, entries, _file_size(path, max_file_size), _checked_metadata(metadata))
-
-    with contextlib.closing(writer):
+    with LOCK, contextlib.ExitStack() as cleanup:
         with together():
+            target, dtype = Target.of(path), _checked_dtype(dtype)
+            arrangements = arrange(leaves, names)
+            _on_device.check_concrete([x.leaf for x in arrangements], "params")
+            masters = {} if opt_state is None else find_masters(opt_state, leaves, "params")
+            entries, size = _entries(arrangements, dtype), _file_size(target, max_file_size)
+            writer = Writer(target, entries, size, _checked_metadata(metadata))
+            cleanup.callback(writer.close)
             if writes:
                 writer.start(overwrite)
         for arrangement in arrangements:
             leaf, stored = arrangement.leaf, _stored_dtype(arrangement.leaf, dtype)
             # A param is its master, rounded, so in its own dtype it has nothing to gain.
-            gains = leaf.path in masters and needs_master(leaf.value) and stored != leaf.value.dtype
+            is_cast = dtype is not None and stored != leaf.value.dtype
+            gains = is_cast and leaf.path in masters and needs_master(leaf.value)
             tensors = _on_device.tensors(arrangement, masters[leaf.path].value if gains else None)
             for name in arrangement.names:
                 tensor = next(tensors)
@@ -94,7 +94,10 @@ def _entries(arrangements: Sequence[Arrangement], dtype: np.dtype | None) -> lis
     for arrangement in arrangements:
         leaf, stored = arrangement.leaf, _stored_dtype(arrangement.leaf, dtype)
         if stored not in _dtypes.CODES:
-            raise ValueError(f"{leaf.name!r} is {stored}, which cannot be written. Cast it first.")
+            raise ValueError(
+                f"{leaf.name!r} is {stored}, a dtype that safetensors lack. Cast it first, or use "
+                "`zero_jax.checkpoint`."
+            )
         for name in arrangement.names:
             if name in owners:
                 raise ValueError(
@@ -107,14 +110,16 @@ def _entries(arrangements: Sequence[Arrangement], dtype: np.dtype | None) -> lis
 
 
 def _stored_dtype(leaf: Leaf, dtype: np.dtype | None) -> np.dtype:
-    return dtype if dtype is not None and is_floating(leaf.value) else np.dtype(leaf.value.dtype)
+    if dtype is not None and is_floating(leaf.value):
+        return dtype
+    return _dtypes.writable(np.dtype(leaf.value.dtype))
 
 
 def _checked_dtype(dtype: Any) -> np.dtype | None:
     if dtype is None:
         return None
     with contextlib.suppress(TypeError):
-        if jnp.dtype(dtype) in _dtypes.CODES and jnp.issubdtype(dtype, jnp.floating):
+        if _dtypes.CODES.get(jnp.dtype(dtype)) in ("BF16", "F16", "F32", "F64"):
             return jnp.dtype(dtype)
     raise ValueError(
         f"dtype must be float32, bfloat16, float16 or float64, or None to keep each leaf's, got "
@@ -122,11 +127,13 @@ def _checked_dtype(dtype: Any) -> np.dtype | None:
     )
 
 
-def _file_size(path: pathlib.Path, max_file_size: Any) -> float:
+def _file_size(target: Target, max_file_size: Any) -> float:
     if max_file_size is None:
-        return math.inf if path.suffix == SUFFIX else _MAX_FILE_SIZE
-    if path.suffix == SUFFIX:
-        raise ValueError(f"max_file_size needs a folder to write into, but {path} names one file.")
+        return math.inf if target.is_file else _MAX_FILE_SIZE
+    if target.is_file:
+        raise ValueError(
+            f"max_file_size needs a folder to write into, but {target.path} names one file."
+        )
     if not isinstance(max_file_size, numbers.Real) or not float(max_file_size) > 0:
         raise ValueError(
             f"max_file_size must be a positive number of bytes, got {max_file_size!r}."

@@ -1,6 +1,7 @@
 """Builds a sharded array from a file, reading only the slices that this process holds."""
 
 import collections
+import json
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +12,7 @@ import safetensors
 
 from zero_jax._padding import trim_to
 from zero_jax._trees import has_devices
-from zero_jax.weights._dtypes import cast
+from zero_jax.weights._dtypes import BY_CODE, cast
 from zero_jax.weights._headers import Header
 from zero_jax.weights._names import Arrangement
 
@@ -69,6 +70,16 @@ def _read_slice(header: Header, name: str, box: Box, arrangement: Arrangement) -
         on_disk.append(slice(outer.start * math.prod(inner), outer.stop * math.prod(inner)))
         unmerged += [len(outer), *inner]
         wanted += [slice(None), *(slice(box[axis].start, box[axis].stop) for axis in group[1:])]
-    # Opened for each read, since the pages of a mapped file stay resident until it is closed.
-    with safetensors.safe_open(header.file, "numpy") as tensors:
-        return tensors.get_slice(name)[tuple(on_disk)].reshape(unmerged)[(*wanted, ...)]
+    return _read_range(header, name, tuple(on_disk)).reshape(unmerged)[(*wanted, ...)]
+
+
+def _read_range(header: Header, name: str, index: tuple[slice, ...]) -> np.ndarray:
+    """Opens the file for each read, since its pages stay resident until it is closed."""
+    if not header.dtype.startswith("F8"):
+        with safetensors.safe_open(header.file, "numpy") as tensors:
+            return tensors.get_slice(name)[index]
+    with header.file.open("rb") as stream:  # The library has no NumPy dtype for these.
+        tensors = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+        start = stream.tell() + tensors[name]["data_offsets"][0]
+        mapped = np.memmap(stream, np.uint8, "r", start, header.shape)
+        return np.array(mapped[index]).view(BY_CODE[header.dtype])

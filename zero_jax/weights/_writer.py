@@ -17,11 +17,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from zero_jax._disk import flush
+from zero_jax import _disk
 from zero_jax.weights._dtypes import CODES
-from zero_jax.weights._headers import INDEX_FILE, SINGLE_FILE, SUFFIX
+from zero_jax.weights._headers import INDEX_FILE, SINGLE_FILE, SUFFIX, local_path, read_headers
 
 _SHARD = re.compile(r"model-\d{5}-of-\d{5}(-\d+)?\.safetensors")
+# How much of a file's name goes into that of its staging folder, which must fit in 255 bytes.
+_NAME_KEPT = 56
 
 
 class Entry(NamedTuple):
@@ -36,25 +38,43 @@ class Entry(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+class Target(NamedTuple):
+    """Where weights are to be written: one file, or a folder."""
+
+    path: pathlib.Path
+    is_file: bool
+
+    @classmethod
+    def of(cls, path: _disk.PathLike) -> "Target":
+        """Goes by the name as given, since a link may lead to a file of any name."""
+        resolved = _disk.resolved(local_path(path))
+        return cls(resolved, _disk.text(path).endswith(SUFFIX) and not os.path.isdir(resolved))
+
+
 class Writer:
     """Stages files beside their destination: `start`, `write` each entry, `commit` and `close`."""
 
     def __init__(
         self,
-        path: pathlib.Path,
+        target: Target,
         entries: Sequence[Entry],
         max_file_size: float,
         metadata: Mapping[str, str],
     ):
-        self._path, self._entries, self._metadata = path, entries, metadata
-        self._is_file = path.suffix == SUFFIX
-        self._folder = path.parent if self._is_file else path
-        self._single = path.name if self._is_file else SINGLE_FILE
+        self._path, self._is_file = target
+        self._entries, self._metadata = entries, metadata
+        self._folder = self._path.parent if self._is_file else self._path
+        self._single = self._path.name if self._is_file else SINGLE_FILE
         self._groups = _grouped(entries, max_file_size)
         self._places: dict[str, tuple[pathlib.Path, int]] = {}
         self._staging: pathlib.Path | None = None
 
     def start(self, overwrite: bool) -> None:
+        if not self._is_file and os.path.isfile(self._path):
+            raise FileExistsError(
+                f"{self._path} is a file, and a path that does not end in {SUFFIX} names a folder. "
+                "Choose another."
+            )
         existing = self._existing()
         if existing and not overwrite:
             raise FileExistsError(
@@ -62,7 +82,7 @@ class Writer:
             )
         with self._explained():
             self._folder.mkdir(parents=True, exist_ok=True)
-            prefix = f".{self._single}.partial-"
+            prefix = f".{self._single[:_NAME_KEPT]}.partial-"
             for abandoned in self._folder.glob(glob.escape(prefix) + "*"):
                 shutil.rmtree(abandoned, ignore_errors=True)
             self._staging = pathlib.Path(tempfile.mkdtemp(prefix=prefix, dir=self._folder))
@@ -87,11 +107,12 @@ class Writer:
                 files.append(self._staging / INDEX_FILE)
                 files[-1].write_text(json.dumps(self._index(), indent=2, sort_keys=True) + "\n")
             for file in files:
-                flush(file)
+                _disk.flush(file)
+        self._check_opens()
         new = [self._folder / file.name for file in files]
         for file, destination in zip(files, new, strict=True):
             file.replace(destination)
-        flush(self._folder)
+        _disk.flush(self._folder)
         for old in self._existing():
             if old not in new:
                 old.unlink()
@@ -99,6 +120,16 @@ class Writer:
     def close(self) -> None:
         if self._staging:
             shutil.rmtree(self._staging, ignore_errors=True)
+
+    def _check_opens(self) -> None:
+        assert self._staging
+        try:
+            read_headers(self._staging / (self._single if len(self._groups) == 1 else INDEX_FILE))
+        except ValueError as error:
+            raise ValueError(
+                f"The weights for {self._path} do not open as written, so nothing there was "
+                f"replaced. Check that names and metadata are valid Unicode. {error}"
+            ) from error
 
     def _existing(self) -> list[pathlib.Path]:
         """The files that these weights would replace, starting with those that readers open."""
