@@ -106,6 +106,19 @@ def check_axes(axes: Axes) -> None:
             f"shard_axes is empty. Name one or more of {axes.mesh.axis_names}, and use stage=0 to "
             "shard nothing."
         )
+    _check_compilation_cache(axes)
+
+
+def _check_compilation_cache(axes: Axes) -> None:
+    """Only the first process writes entries, and on the CPU the others do not find them."""
+    config: Any = jax.config
+    is_on = config.jax_enable_compilation_cache and config.jax_compilation_cache_dir
+    if is_on and axes.over_gloo and axes.mesh.is_multi_process:
+        raise ValueError(
+            "JAX's persistent compilation cache is on. With several processes on CPU devices it "
+            "saves no time, and a run that finds it warm can hang. Unset "
+            "jax_compilation_cache_dir, or set jax_enable_compilation_cache to False."
+        )
 
 
 def check_combinations(options: Partitioner) -> None:

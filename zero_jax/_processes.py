@@ -1,17 +1,21 @@
 """What the processes of a run tell each other: small values, and that one of them has failed.
 
-These are collectives, so every process calls them in the same order, from its main thread.
+Every process calls them in the same order, from its main thread.
 """
 
 import contextlib
 import json
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.interpreters import partial_eval
 
+from zero_jax._compat import closed
+from zero_jax._rendezvous import CALL, meet
 from zero_jax._trees import is_number, is_typed_key
 
 # The errors that callers may want to tell apart, most specific first.
@@ -47,6 +51,7 @@ def from_each(value: Any) -> list[Any]:
     """Returns every process's small JSON value."""
     if jax.process_count() == 1:
         return [value]
+    meet(range(jax.process_count()), {CALL: "a call that places, saves or loads arrays"})
     message, size = json.dumps(value).encode(), 64
     while True:
         # A longer message fills its row, and is sent again in a wider one.
@@ -60,8 +65,8 @@ def first_difference(values: Mapping[str, Any]) -> str | None:
     """Names an array or a printable value that differs between processes, if one does."""
     if jax.process_count() == 1:
         return None
-    digests = {name: _digest(x) for name, x in values.items()}
-    if len(set(from_each(_digest(digests)))) == 1:
+    digests = {name: digest(x) for name, x in values.items()}
+    if len(set(from_each(digest(digests)))) == 1:
         return None
     everyones = from_each(digests)
     names = (name for theirs in everyones for name in theirs)
@@ -78,18 +83,36 @@ def check_same_everywhere(mesh: jax.sharding.Mesh, values: Mapping[str, Any], fi
         raise ValueError(f"{name!r} differs from one process to another. {fix}")
 
 
+def check_same_program(
+    mesh: jax.sharding.Mesh, jaxpr: Jaxpr, operands: Sequence[Any], outputs: Iterable[int], fix: str
+) -> None:
+    """Raises unless the processes agree on every number that some outputs of a jaxpr come from."""
+    if not mesh.is_multi_process:
+        return
+    wanted = set(outputs)
+    jaxpr, used = partial_eval.dce_jaxpr(jaxpr, [i in wanted for i in range(len(jaxpr.outvars))])
+    given = (x for x, is_used in zip(operands, used, strict=True) if is_used)
+    digests = [digest(x) for x in (*given, *_constants(jaxpr)) if is_own(x) or is_number(x)]
+    check_same_everywhere(mesh, {"a seed or a constant": digest(digests)}, fix)
+
+
+def check_all_call(name: str, arrays: Iterable[Any]) -> None:
+    """Raises if a process with shards of the arrays makes another call, or has ended."""
+    split = (x for x in arrays if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer))
+    groups = {x.sharding for x in split if not (x.is_fully_addressable or x.is_fully_replicated)}
+    meet({device.process_index for s in groups for device in s.device_set}, {CALL: name})
+
+
 def shared(error: Exception | None) -> Exception | None:
     """Returns the error of the last process that has one, if any has.
 
     The first process reports on the others' work, so its error may be a mere result of theirs.
     """
-    reports = from_each(None if error is None else _report(error))
+    reports = from_each(None if error is None else report_of(error))
     process = max((i for i, report in enumerate(reports) if report), default=None)
     if process is None or reports[process] == reports[jax.process_index()]:
         return error
-    kind, code, text = reports[process]
-    message = f"In process {process}: {text}"
-    theirs = OSError(code, message) if code else _KINDS[kind](message)
+    theirs = reported(reports[process], process)
     theirs.__context__ = error
     return theirs
 
@@ -123,14 +146,35 @@ def _identity(x: jax.Array) -> jax.Array:
     return x
 
 
-def _digest(x: Any) -> int:
+def digest(x: Any) -> int:
+    """A checksum of an array of this process's own, or of anything else as it prints."""
     if not is_own(x):
         return zlib.crc32(repr(x).encode())
     data = np.ascontiguousarray(jax.random.key_data(x) if is_typed_key(x) else x)
-    return zlib.crc32(data.reshape(-1).view(np.uint8).data, _digest((x.shape, str(x.dtype))))
+    return zlib.crc32(data.reshape(-1).view(np.uint8).data, digest((x.shape, str(x.dtype))))
 
 
-def _report(error: Exception) -> list[Any]:
+def report_of(error: Exception) -> list[Any]:
+    """An error as JSON, from which another process makes it anew with `reported`."""
     kind = next((i for i, kind in enumerate(_KINDS) if isinstance(error, kind)), -1)
     code = getattr(error, "errno", None)
     return [kind, code, str(error).removeprefix(f"[Errno {code}] ")]
+
+
+def reported(report: Sequence[Any], process: int) -> Exception:
+    kind, code, text = report
+    message = f"In process {process}: {text}"
+    return OSError(code, message) if code else _KINDS[kind](message)
+
+
+def _constants(value: Any) -> Iterator[Any]:
+    """The literals and constants of a jaxpr and of those within it."""
+    if isinstance(value, tuple | list):
+        for item in value:
+            yield from _constants(item)
+    elif isinstance(value, Jaxpr | ClosedJaxpr):
+        jaxpr = closed(value).jaxpr
+        atoms = (*jaxpr.outvars, *(x for eqn in jaxpr.eqns for x in eqn.invars))
+        yield from closed(value).consts
+        yield from (x.val for x in atoms if isinstance(x, Literal))
+        yield from _constants([list(eqn.params.values()) for eqn in jaxpr.eqns])
