@@ -1,6 +1,8 @@
 """`zero-jax plan`."""
 
 import json
+import math
+import re
 import subprocess
 import sys
 
@@ -68,6 +70,66 @@ def test_safetensors_with_a_deepspeed_config(plan, tmp_path):
     assert plan(tmp_path / "model.safetensors", "--devices", 1)["n_params"] == 513 * 512
 
 
+def write_header(file, tensors):
+    """Takes "F16 64 8" for each tensor, since NumPy lacks some of the dtypes."""
+    header, end = {}, 0
+    for name, text in {"embed.weight": "BF16 4096 64", **tensors}.items():
+        dtype, *shape = text.split()
+        shape = list(map(int, shape))
+        start, end = end, end + math.prod(shape) * int(re.search(r"\d+", dtype)[0]) // 8
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    file.write_bytes(len(text).to_bytes(8, "little") + text + bytes(end))
+
+
+# One layer of 64 by 64 weights, as each format stores it.
+PACKED = {
+    "GPTQ": ({"q.qweight": "I32 8 64", "q.scales": "F16 1 64", "q.g_idx": "I32 64"}, "GPTQ"),
+    "AWQ": ({"q.qweight": "I32 64 8", "q.qzeros": "I32 1 8", "q.scales": "F16 1 64"}, "AWQ"),
+    "nf4": ({"q.weight": "U8 2048 1", "q.weight.absmax": "F32 64"}, "bitsandbytes"),
+    "nf4 within bfloat16": (
+        {"q.weight": "BF16 1024 1", "q.weight.quant_state.bitsandbytes__nf4": "U8 80"},
+        "bitsandbytes",
+    ),
+    "LLM.int8": ({"q.weight": "I8 64 64", "q.SCB": "F32 64"}, "bitsandbytes"),
+    "MLX": ({"q.weight": "U32 64 8", "q.scales": "F16 64 1", "q.biases": "F16 64 1"}, "U32 codes"),
+    "W4A16": ({"q.weight_packed": "I32 64 8", "q.weight_scale": "F16 64 1"}, "compressed-tensors"),
+    "W8A8": ({"q.weight": "I8 64 64", "q.weight_scale": "F16 64 1"}, "I8 codes"),
+    "2:4 sparse": ({"q.compressed": "BF16 64 32", "q.bitmask": "U8 64 8"}, "compressed-tensors"),
+    "mxfp4": (
+        {"e.up_blocks": "U8 2 32 2 16", "e.up_scales": "U8 2 32 2"},
+        "'e.up_blocks' holds U8",
+    ),
+    "nvfp4": ({"q.weight": "U8 64 32", "q.weight_scale": "F8_E4M3 64 4"}, "U8 codes"),
+    "HQQ": ({"q.W_q": "U8 32 64", "q.scale": "F16 64 1"}, "'q.W_q' holds U8"),
+    "unknown": ({"q.a": "I16 512 64", "q.b": "F16 64"}, "'q.a' holds I16"),
+}
+COUNTED = {
+    "fp8": {"q.weight": "F8_E4M3 64 64"},
+    "fp8 in blocks": {"q.weight": "F8_E4M3 64 64", "q.weight_scale_inv": "F32 2 2"},
+    "fp8 by rows": {"q.weight": "F8_E5M2 64 64", "q.weight_scale": "F32 64 1", "k_scale": "F32"},
+    "fp4": {"q.weight": "F4 64 64", "q.scale": "F8_E8M0 64 2"},
+    "a norm's scale": {"q.kernel": "F32 63 64", "norm.scale": "F32 64"},
+    "indices": {"q.weight": "F16 64 64", "position_ids": "I32 1 512", "a.index": "I32 49 49"},
+    "masks": {"q.weight": "F16 64 64", "0.bias": "F32 1 1 256 256", "1.bias": "U8 1 1 256 256"},
+}
+
+
+@pytest.mark.parametrize("format", PACKED)
+def test_packed_weights_are_refused_by_cause(plan, tmp_path, capsys, format):
+    tensors, cause = PACKED[format]
+    write_header(tmp_path / "model.safetensors", tensors)
+    with pytest.raises(SystemExit):
+        plan(tmp_path, "--devices", 8)
+    assert re.search(rf"is quantized \(.*{cause}.*Pass that count", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize("format", COUNTED)
+def test_scales_indices_and_masks_are_no_weights(plan, tmp_path, format):
+    write_header(tmp_path / "model.safetensors", COUNTED[format])
+    assert plan(tmp_path, "--devices", 8)["n_params"] == 4096 * 64 + 64 * 64
+
+
 @pytest.mark.parametrize(
     ("args", "message"),
     [
@@ -78,6 +140,8 @@ def test_safetensors_with_a_deepspeed_config(plan, tmp_path):
         ("7B", "--devices --target is required"),
         ("7B --devices 8 --memory 80", "such as 80GB"),
         ("corrupt.safetensors --devices 8", "truncated or damaged"),
+        ("model-00001-of-00004.safetensors --devices 8", "one of a model's 4 files"),
+        ("7B --devices 8 --deepspeed config.json", "a model's config.json"),
         ("absent.safetensors --devices 8", "does not exist"),
         ("7B --devices 8 --deepspeed absent.json", "absent.json"),
         ("7B --devices 8 --deepspeed fp32.json --dtype bfloat16", "the config says float32"),
@@ -86,6 +150,8 @@ def test_safetensors_with_a_deepspeed_config(plan, tmp_path):
 def test_errors_are_one_line(args, message, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "corrupt.safetensors").write_bytes(b"\xff" * 8 + b'{"w":')
+    write_header(tmp_path / "model-00001-of-00004.safetensors", {})
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     (tmp_path / "fp32.json").write_text('{"train_batch_size": 8}')
     with pytest.raises(SystemExit) as exit:
         main(["plan", *args.split()])

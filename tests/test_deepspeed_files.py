@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from zero_jax._deepspeed import read_settings
+from zero_jax._deepspeed import keys, read_settings, section
 
 CLEAN = """\
 {
@@ -36,6 +36,7 @@ def read(tmp_path):
 
 SAVED = {
     "clean": CLEAN,
+    "no outer braces": CLEAN[1:-2].replace('n": {', 'n":\n  {'),
     "one line": json.dumps(json.loads(CLEAN)),
     "line comments": "// Mine.\n" + CLEAN.replace("32,", '32, // "A" {step}, it\'s'),
     "hash comments": CLEAN.replace("500000000", "500000000  # Large."),
@@ -110,6 +111,73 @@ REFUSED = {
 def test_refused(read, message):
     with pytest.raises(ValueError, match=message):
         read(REFUSED[message])
+
+
+ACCELERATE = {
+    "compute_environment": "LOCAL_MACHINE",
+    "deepspeed_config": {"gradient_accumulation_steps": 2, "zero_stage": 3},
+    "distributed_type": "DEEPSPEED",
+}
+FOREIGN_TEXT = [
+    (
+        "compute_environment: LOCAL_MACHINE\ndeepspeed_config:\n  offload_param_device: cpu\n"
+        "  zero_stage: 3\ndowncast_bf16: 'no'\ntpu_env: []\n",
+        "a config of Accelerate's.*deepspeed_config_file",
+    ),
+    ("train_batch_size: 32\nzero_optimization:  # All.\n\n  stage: 3\n", "looks like YAML"),
+    ("train_batch_size: 32\ntensorboard:\n  enabled: true\n  stage: 3\n", "looks like YAML"),
+    ("---\ntrain_batch_size: 32\n", "looks like YAML"),
+    ("train_batch_size: 32\ndatasets:\n- alpaca\n", "looks like YAML"),
+    ("stage: sft\ngradient_accumulation_steps: 2\ndeepspeed: z3.json\n", "Pass 'z3.json'"),
+    ("# Mine.\ntrain_batch_size = 32\n[zero_optimization]\nstage = 3\n", "looks like TOML"),
+    ("[zero_optimization]\nstage = 3\n", "looks like TOML"),
+]
+FOREIGN = [
+    (ACCELERATE, "a config of Accelerate's"),
+    (ACCELERATE["deepspeed_config"], "a config of Accelerate's"),
+    (
+        {"model_type": "qwen", "hidden_size": 8, "vocab_size": 9, "bf16": True},
+        "a model's config.json, not a DeepSpeed config",
+    ),
+    (
+        {"train_batch_size": 8, "epoch": 1.0, "global_step": 9, "log_history": []},
+        "3 of its 4 keys are unknown to DeepSpeed, such as 'epoch'",
+    ),
+    ({"stage": 3}, "not a DeepSpeed config"),
+    ({"deepspeed": json.loads(CLEAN)}, "within 'deepspeed'. Pass that part"),
+    ({"train_batch_size": 8, "a": [{"b": json.loads(CLEAN)}]}, r"within 'a\.0\.b'"),
+    ({"fp16": {}, "engine": {"train_batch_size": 8}}, "train_batch_size is within 'engine'"),
+    ({"train_batch_size": 8, "wandb": {"zero_optimization": {}}}, "check the braces"),
+]
+
+
+@pytest.mark.parametrize(("text", "message"), FOREIGN_TEXT)
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_other_formats_are_refused_by_name(read, text, message, newline):
+    with pytest.raises(ValueError, match=rf"ds_config\.json: .*{message}"):
+        read(text.replace("\n", newline))
+
+
+@pytest.mark.parametrize(("config", "message"), FOREIGN)
+def test_the_settings_of_other_tools_are_refused(read, config, message):
+    with pytest.raises(ValueError, match=message):
+        read(json.dumps(config, indent=2))
+    with pytest.raises(ValueError, match=message):
+        read_settings(config, 8, {"train_micro_batch_size_per_gpu": 4})
+
+
+def test_a_trainers_own_keys_may_stand_beside_deepspeeds():
+    own = {f"layer_{i}": i for i in range(9)} | {"before": {"zero_optimization": {"stage": 1}}}
+    settings = read_settings(json.loads(CLEAN) | own, 8)
+    assert (settings.sharding.stage, set(settings.ignored)) == (3, set(own))
+    assert read_settings({"train_batch_size": 8, "seed": 1, "name": "a"}, 8).batch.size == 8
+
+
+def test_every_key_that_is_read_counts_as_deepspeeds(monkeypatch):
+    asked = []
+    monkeypatch.setattr(section.Section, "close", lambda self, **_: asked.append(self.names()))
+    read_settings(json.loads(CLEAN), 8)
+    assert set(asked[-1]) == {*keys.READ, *keys.IGNORED, *keys.REFUSED}
 
 
 def test_what_is_not_a_config(tmp_path):

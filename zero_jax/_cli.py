@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import decimal
-import math
 import os
 import re
 from collections.abc import Sequence
@@ -12,7 +11,7 @@ from typing import Any, NoReturn
 from zero_jax._deepspeed import Settings, read_settings
 from zero_jax._deepspeed.files import load
 from zero_jax._planning import formula, plans, targets
-from zero_jax.weights._headers import read_headers
+from zero_jax._planning.weight_files import weight_sizes
 
 _DTYPES = ("bfloat16", "float16", "float32")
 _NUMBER = r"(\d{1,3}(?:,\d{3})+|\d[\d_]*\.?\d*|\.\d+)(e\+?\d{1,2})?"
@@ -96,15 +95,11 @@ def _target(args: argparse.Namespace) -> targets.Target:
 
 
 def _weight_sizes(model: str) -> list[int]:
-    """The elements of each floating-point tensor in a file, or else the one count."""
+    """The elements of each weight in a file, or else the one count."""
     count = _quantity(model, _COUNTS)
     is_path = os.sep in model or model.endswith((".safetensors", ".json"))
     if os.path.exists(model) or (count is None and is_path):
-        headers = read_headers(model).values()
-        sizes = [math.prod(h.shape) for h in headers if h.dtype.startswith(("F", "BF"))]
-        if not sum(sizes):
-            raise ValueError(f"{model} holds no floating-point weights. Pass their count instead.")
-        return sizes
+        return weight_sizes(model)
     if count is None or not 1 <= count <= 10**18 or count % 1:
         raise ValueError(
             f"{model!r} is neither a whole, positive count of weights nor a file. Pass a count "

@@ -8,6 +8,8 @@ from typing import Any
 
 import hjson  # type: ignore[import-untyped]
 
+from zero_jax._deepspeed import foreign
+
 Config = str | os.PathLike[str] | Mapping[str, Any]
 
 _MAX_BYTES = 1_000_000
@@ -58,7 +60,7 @@ class _Decoder(hjson.HjsonDecoder):
 
 def load(config: Config) -> dict[str, Any]:
     if isinstance(config, Mapping):
-        return _plain(config, (), None)
+        return _checked(config, None)
     if not isinstance(config, str | os.PathLike):
         raise TypeError(f"config must be a path or a dict, got a {type(config).__name__}.")
     if isinstance(config, str) and config.lstrip().startswith("{"):
@@ -77,6 +79,7 @@ def _parse(data: bytes) -> dict[str, Any]:
     # Only comments and paths hold anything but ASCII, so a legacy encoding does no harm.
     text = data.decode(json.detect_encoding(data), errors="replace")
     text = re.sub(r"\r\n?", "\n", text).replace("\xa0", " ")
+    foreign.check_syntax(text)
     try:
         parsed = _Decoder().decode(text)
     except hjson.HjsonDecodeError as error:
@@ -94,7 +97,13 @@ def _parse(data: bytes) -> dict[str, Any]:
         raise ValueError("The config is empty.")
     if not isinstance(parsed, _Pairs):
         raise ValueError('Line 1 should start an object, such as {"train_batch_size": 32}.')
-    return _plain(parsed, (), text)
+    return _checked(parsed, text)
+
+
+def _checked(parsed: Any, text: str | None) -> dict[str, Any]:
+    config = _plain(parsed, (), text)
+    foreign.check_keys(config)
+    return config
 
 
 def _plain(value: Any, path: tuple[str, ...], text: str | None) -> Any:

@@ -9,12 +9,35 @@ def _stage3(reason: str, keys: str) -> dict[str, str]:
     return {prefix + key: reason for key in keys.split() for prefix in ("", "stage3_")}
 
 
+def is_comment(key: str) -> bool:
+    return key.lstrip("_").lower().startswith(("comment", "#", "//", "$schema"))
+
+
 _COLLECTIVES = "XLA chooses, combines and schedules the collectives."
 _CHECKPOINTS = "It concerns DeepSpeed's checkpoints. Use zero_jax.checkpoint."
 _PYTORCH = "It only concerns PyTorch or DeepSpeed's engine."
 _STREAMING = "It tunes offload. Here state streams through the device from pinned host memory."
 _KERNELS = "It picks a PyTorch kernel. XLA compiles the update."
 _MASTERS = "Masters and moments are always float32. Remove it."
+
+# The top-level keys that are neither always ignored nor refused.
+READ = (
+    "train_batch_size",
+    "train_micro_batch_size_per_gpu",
+    "gradient_accumulation_steps",
+    "zero_optimization",
+    "bf16",
+    "bfloat16",
+    "fp16",
+    "data_types",
+    "communication_data_type",
+    "gradient_clipping",
+    "optimizer",
+    "scheduler",
+    "gradient_allreduce_op",
+    "sequence_parallel_size",
+    "tensor_parallel",
+)
 
 IGNORED = {
     **_each(

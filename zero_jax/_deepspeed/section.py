@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from zero_jax._deepspeed import auto
+from zero_jax._deepspeed.keys import is_comment
 from zero_jax._deepspeed.kinds import Kind, choice
 
 REQUIRED: Any = object()
@@ -138,7 +139,7 @@ class Section:
             name, match = self.name(key), homes.get(key) or auto.closest(key, self._known)
             hint = f" Did you mean {match}?" if match else ""
             slip = auto.closest(key, self._known - set(self._values), cutoff=0.8)
-            if key.lstrip("_").lower().startswith(("comment", "#", "//", "$schema")):
+            if is_comment(key):
                 self.ignored[name] = "It is a comment."
             elif lenient and (slip is None or slip in self._unused):
                 self.ignored[name] = f"DeepSpeed has no such key, and ignores it too.{hint}"
