@@ -6,6 +6,8 @@ CPU processes hold bfloat16 weights and Adam's state at stage 3. A figure is fro
 the kernel's peak resident size during the call, less the size before it, in the process where that
 is largest. On the CPU the restored shards are themselves host memory, and count. It needs Linux and
 4 GB, and fails if a figure passes the process's own shards plus the largest tensor.
+
+With --orbax, and 8 GB, it also measures Orbax's own writer at the lowest limit that it takes.
 """
 
 import argparse
@@ -20,6 +22,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+import orbax.checkpoint as ocp
 
 from zero_jax import Zero, checkpoint
 
@@ -46,6 +49,15 @@ def create(zero: Zero, width: int) -> Any:
     return params, state
 
 
+def save_with_orbax(path: pathlib.Path, state: Any) -> None:
+    arrays = jax.tree.leaves(state)
+    handler = ocp.PyTreeCheckpointHandler(
+        use_zarr3=True, use_compression=False, save_concurrent_gb=1
+    )
+    chunks = [ocp.SaveArgs(chunk_byte_size=MIB)] * len(arrays)
+    ocp.Checkpointer(handler).save(path, args=ocp.args.PyTreeSave(arrays, chunks), force=True)
+
+
 def measure(action: str, path: pathlib.Path, width: int) -> tuple[int, int, float]:
     """Returns the bytes of this process's shards, its extra bytes at the peak, and the seconds."""
     zero = Zero(3, pad=True)
@@ -53,7 +65,9 @@ def measure(action: str, path: pathlib.Path, width: int) -> tuple[int, int, floa
     small = zero.shard({"w": jnp.ones((8, 8))})
     checkpoint.save(path.with_name("small"), small, overwrite=True)
     checkpoint.restore(path.with_name("small"), small)
-    if action == "save":
+    if action == "orbax":
+        save_with_orbax(path, small)
+    if action != "restore":
         state = jax.block_until_ready(create(zero, width))
     else:
         state = zero.shard(jax.eval_shape(lambda: create(zero, width)))
@@ -63,6 +77,8 @@ def measure(action: str, path: pathlib.Path, width: int) -> tuple[int, int, floa
     before, start = resident("VmRSS"), time.perf_counter()
     if action == "save":
         checkpoint.save(path, state, overwrite=True)
+    elif action == "orbax":
+        save_with_orbax(path, state)
     else:
         state = jax.block_until_ready(checkpoint.restore(path, state))
     extra, seconds = resident("VmHWM") - before, time.perf_counter() - start
@@ -73,6 +89,8 @@ def measure(action: str, path: pathlib.Path, width: int) -> tuple[int, int, floa
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--widths", type=int, nargs="+", default=[768, 2432])
+    parser.add_argument("--orbax", action="store_true")
+    args = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
     print("Weights  Call                 Own shards  Largest tensor  Extra (MiB)  Seconds")
     cases = [
@@ -81,9 +99,10 @@ def main() -> None:
         ("restore", (1, 1, 1)),
         ("restore", (1,)),
         ("save", (1,)),
+        *[("orbax", (1,))] * args.orbax,
     ]
     fits = True
-    for width in parser.parse_args().widths:
+    for width in args.widths:
         largest = 4 * (8 * width + 1) * width
         weights = largest // 4 + LAYERS * 8 * width**2
         with tempfile.TemporaryDirectory() as directory:
@@ -91,7 +110,7 @@ def main() -> None:
                 path = pathlib.Path(directory, "run")
                 results = processes.run(measure, action, path, width, devices=devices)
                 own, extra, seconds = max(results, key=lambda result: result[1])
-                fits &= extra <= own + largest
+                fits &= action == "orbax" or extra <= own + largest
                 print(
                     f"{weights / 1e6:6.1f}M  {f'{action} on {len(devices)} x {devices[0]}':19}"
                     f"{own / MIB:12.0f}{largest / MIB:16.0f}{extra / MIB:13.0f}{seconds:9.1f}"

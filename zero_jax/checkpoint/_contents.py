@@ -1,5 +1,6 @@
 """A tree as a checkpoint sees it: leaves by name, with their true shapes."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -19,6 +20,7 @@ from zero_jax._trees import (
     has_devices,
     is_array,
     is_numeric,
+    is_variable,
     path_name,
     strip_variables,
 )
@@ -54,6 +56,7 @@ class Contents:
         self.manifest = Manifest(
             {name: _describe(leaf, shapes) for name, leaf in self._leaves.items()},
             dict(_links(self._graphs.pure, ())),
+            classes=dict(_classes(tree, ())),
         )
 
     def check_can_be_saved(self) -> None:
@@ -119,11 +122,16 @@ def _describe(leaf: Leaf, shapes: Mapping[int, Shape]) -> ArrayType | Value:
     return ArrayType(shapes.get(id(leaf.value), leaf.shape), str(leaf.value.dtype))
 
 
+def _zero_states(tree: PyTree) -> list[ZeroState]:
+    nodes = jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, ZeroState))
+    return [node for node in nodes if isinstance(node, ZeroState)]
+
+
 def _state_shapes(tree: PyTree) -> dict[int, Shape]:
     """The true shapes in each `ZeroState`, by `id`, since nnx dissolves one within a module."""
     shapes: dict[int, Shape] = {}
-    for state in jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, ZeroState)):
-        if isinstance(state, ZeroState) and _is_readable(sizes := strip_variables(state.sizes)):
+    for state in _zero_states(tree):
+        if _is_readable(sizes := strip_variables(state.sizes)):
             arrays = jax.tree.leaves((state.inner, state.master))
             shapes |= dict(zip(map(id, arrays), true_shapes(state), strict=True))
             shapes[id(sizes)] = sizes.shape
@@ -157,3 +165,17 @@ def _links(node: PyTree, path: Path) -> Iterator[tuple[str, str]]:
         yield _name(path), type(node).__name__ if len(node) else "EmptyState"
     for key, child in children(node) or ():
         yield from _links(child, (*path, key))
+
+
+def _classes(node: PyTree, path: Path, is_link: bool = False) -> Iterator[tuple[str, str]]:
+    """Yields what `_links` misses: the states of users' transforms, and all within nnx modules."""
+    is_named_tuple = isinstance(node, tuple) and hasattr(node, "_fields")
+    # One that holds a `ZeroState` is the user's state of training, whose name does not matter.
+    may_be_state = is_named_tuple and len(node) and not _zero_states(tuple(node))
+    if may_be_state or (is_link and dataclasses.is_dataclass(node)):
+        yield _name(path), type(node).__name__
+    for key, child in children(node) or ():
+        in_chain = (
+            key == "inner" if isinstance(node, ZeroState) else is_link and type(node) is tuple
+        )
+        yield from _classes(child, path if is_variable(node) else (*path, key), in_chain)

@@ -46,12 +46,14 @@ class Manifest:
       links: For the name of each link's state in an optimizer, the name of its class.
       directory: The subdirectory that holds the arrays, as an Orbax checkpoint.
       files: The size of each file in it.
+      classes: As `links`, but for every named tuple. Early checkpoints have none.
     """
 
     leaves: Mapping[str, ArrayType | Value]
     links: Mapping[str, str]
     directory: str = ""
     files: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    classes: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 
 def write(directory: Location, manifest: Manifest) -> None:
@@ -83,7 +85,8 @@ def read(directory: Location) -> Manifest:
         name: ArrayType(tuple(x["shape"]), x["dtype"]) if isinstance(x, dict) else x
         for name, x in content["leaves"].items()
     }
-    return Manifest(leaves, content["links"], content["directory"], content["files"])
+    classes = content.get("classes", {})
+    return Manifest(leaves, content["links"], content["directory"], content["files"], classes)
 
 
 def _checksum(content: Any) -> int:

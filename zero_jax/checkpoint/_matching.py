@@ -28,6 +28,8 @@ def check_fits(path: Location, saved: Manifest, like: Contents, partial: bool) -
     changed = list(_link_differences(saved, like.manifest, partial))
     if changed:
         causes.insert(0, f"the optimizer has changed: {changed[0]}")
+    else:
+        causes[:0] = _class_differences(saved, like.manifest)
     if causes:
         more = [f"and {len(causes) - _SHOWN} more"] if len(causes) > _SHOWN else []
         lines = "".join(f"\n  - {cause}" for cause in causes[:_SHOWN] + more)
@@ -69,6 +71,12 @@ def _link_differences(saved: Manifest, like: Manifest, partial: bool) -> Iterato
     for name in {**like.links, **saved.links}:
         found, wanted = saved.links.get(name, "absent"), like.links.get(name, "absent")
         if found != wanted and (name in like.links or not partial):
+            yield f"{name!r} is {found} in the checkpoint but {wanted} in `like`"
+
+
+def _class_differences(saved: Manifest, like: Manifest) -> Iterator[str]:
+    for name, wanted in like.classes.items():
+        if (found := saved.classes.get(name, saved.links.get(name, wanted))) != wanted:
             yield f"{name!r} is {found} in the checkpoint but {wanted} in `like`"
 
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 import jax
 import orbax.checkpoint as ocp
 
+from zero_jax._belonging import check_belongs
 from zero_jax._processes import first_difference, from_each, is_own, is_primary, together
 from zero_jax._trees import PyTree
 from zero_jax.checkpoint import _files, _manifest, _reading, _writing
@@ -31,6 +32,7 @@ class Snapshot:
         with together():
             contents = Contents(tree)
             contents.check_can_be_saved()
+            check_belongs(tree, tree)
             arrays = _writing.to_host(contents)
         own = {name: x for name, x in contents.values.items() if is_own(x) and x.dtype.itemsize}
         if name := first_difference({**contents.manifest.leaves, **own}):

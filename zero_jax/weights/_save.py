@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from zero_jax._belonging import check_belongs
 from zero_jax._disk import PathLike
 from zero_jax._master_weights import needs_master
 from zero_jax._metrics import find_masters
@@ -67,6 +68,7 @@ def save(
             arrangements = arrange(leaves, names)
             _on_device.check_concrete([x.leaf for x in arrangements], "params")
             masters = {} if opt_state is None else find_masters(opt_state, leaves, "params")
+            check_belongs(opt_state, params)
             entries, size = _entries(arrangements, dtype), _file_size(target, max_file_size)
             writer = Writer(target, entries, size, _checked_metadata(metadata))
             cleanup.callback(writer.close)

@@ -1,0 +1,113 @@
+"""An optimizer's state is stored and restored only with its own params, and into its own kind."""
+
+import collections
+
+import flax.struct
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from flax.training.train_state import TrainState
+from helpers import assert_same_bits, normal
+
+from zero_jax import Zero, checkpoint, weights
+from zero_jax.checkpoint import _snapshot
+
+FOREIGN = r"(does not belong to the params|has a master of shape).*\(50, 3\).*\(53, 3\)"
+
+
+def start(rows, dtype=jnp.float32, tx=None, stage=3):
+    zero = Zero(stage, pad=stage == 3)
+    params = zero.shard({"embed": {"table": normal(0, rows, 3)}, "table": normal(1, 8)}, dtype)
+    return params, zero.optimizer(tx or optax.adam(0.1)).init(params)
+
+
+@pytest.mark.parametrize(("dtype", "stage"), [(jnp.float32, 1), (jnp.bfloat16, 3)])
+def test_50_rows_against_53_which_both_pad_to_56(tmp_path, monkeypatch, dtype, stage):
+    (_, state), (params, own) = (start(rows, dtype, stage=stage) for rows in (50, 53))
+    assert [x.shape for x in jax.tree.leaves(state)] == [x.shape for x in jax.tree.leaves(own)]
+    mixed = {"params": params, "opt_state": state}
+    for tree in (mixed, (params, state), TrainState(0, None, params, None, state)):
+        with pytest.raises(ValueError, match=FOREIGN):
+            checkpoint.save(tmp_path / "run", tree)
+    with pytest.raises(ValueError, match=FOREIGN):
+        weights.save(tmp_path / "weights", params, state)
+    assert not list(tmp_path.iterdir())
+
+    monkeypatch.setattr(_snapshot, "check_belongs", lambda *_: None)  # As saves once were.
+    checkpoint.save(tmp_path, mixed)
+    abstract = Zero(stage, pad=stage == 3).shard(jax.eval_shape(lambda: mixed))
+    for like in (mixed, abstract):
+        with pytest.raises(ValueError, match=FOREIGN):
+            checkpoint.restore(tmp_path, like)
+    with pytest.raises(ValueError, match=r"\[50, 3\] in the checkpoint but float32\[53, 3\]"):
+        checkpoint.restore(tmp_path, {"opt_state": own}, partial=True)
+    assert_same_bits(checkpoint.restore(tmp_path, {"params": params}, partial=True), params)
+
+
+class Trainer(nnx.Module):
+    def __init__(self, tx, rows=50):
+        zero = Zero(1)
+        self.net = zero.shard(nnx.Sequential(nnx.Linear(rows, 3, rngs=nnx.Rngs(0))))
+        self.optimizer = zero.shard(nnx.Optimizer(self.net, zero.optimizer(tx), wrt=nnx.Param))
+
+
+def test_nnx_optimizers(tmp_path):
+    trainer, other = Trainer(optax.adam(0.1)), Trainer(optax.adam(0.1), rows=53)
+    with pytest.raises(ValueError, match=FOREIGN):
+        checkpoint.save(tmp_path, (other.net, trainer.optimizer))
+    with pytest.raises(ValueError, match=FOREIGN):
+        weights.save(tmp_path, other.net, trainer.optimizer)
+    checkpoint.save(tmp_path, trainer)
+    with pytest.raises(ValueError, match="ScaleByAdamState in the checkpoint but ScaleByBelief"):
+        checkpoint.restore(tmp_path, Trainer(optax.adabelief(0.1)))
+
+
+def test_what_only_looks_foreign_is_saved(tmp_path):
+    (student, state), (teacher, _) = start(50), start(53)
+    wide = {"w": normal(0, 24, 16), "b": normal(1, 16)}
+    optimizers = optax.contrib.galore(0.1, rank=2), optax.adafactor(0.1, min_dim_size_to_factor=2)
+    trees = [
+        {"teacher": teacher, "student": student, "opt_state": state},
+        {"norms": jax.tree.map(lambda _: np.float32(1), Zero(3).unshard(student)), "state": state},
+        {"history": normal(0, 5), "state": Zero(1).optimizer(optax.adam(0.1)).init(wide["b"])},
+        [(wide, Zero(1).optimizer(tx).init(wide)) for tx in optimizers],
+    ]
+    for tree in trees:
+        checkpoint.save(tmp_path, tree, overwrite=True)
+        assert_same_bits(checkpoint.restore(tmp_path, tree), tree)
+
+
+def named_tuple(name):
+    return collections.namedtuple(name, "moment")
+
+
+def dataclass(name):
+    return flax.struct.dataclass(type(name, (), {"__annotations__": {"moment": object}}))
+
+
+@pytest.mark.parametrize("make_class", [named_tuple, dataclass])
+def test_states_of_other_classes_with_the_same_fields(tmp_path, make_class):
+    def state_of(name):
+        link = optax.GradientTransformation(make_class(name), lambda g, state, _=None: (g, state))
+        return start(8, tx=optax.chain(link, optax.sgd(0.1)))
+
+    checkpoint.save(tmp_path, saved := state_of("Momentum"))
+    assert_same_bits(checkpoint.restore(tmp_path, state_of("Momentum")), saved)
+    with pytest.raises(ValueError, match="'1/inner/0' is Momentum in the checkpoint but Variance"):
+        checkpoint.restore(tmp_path, state_of("Variance"))
+
+
+def test_a_class_that_was_renamed_is_read_as_a_dictionary(tmp_path):
+    checkpoint.save(tmp_path, named_tuple("Old")(np.arange(3)))
+    with pytest.raises(ValueError, match="is Old in the checkpoint but New"):
+        checkpoint.restore(tmp_path, named_tuple("New")(np.zeros(3, int)))
+    assert_same_bits(checkpoint.restore(tmp_path, {"moment": np.zeros(3, int)}), np.arange(3))
+
+
+def test_the_name_of_a_training_state_does_not_matter(tmp_path):
+    state = start(8)
+    checkpoint.save(tmp_path, named_tuple("Old")(state))
+    assert_same_bits(checkpoint.restore(tmp_path, named_tuple("New")(state)), state)
