@@ -146,12 +146,13 @@ def spread(changes, count):
 
 
 @pytest.mark.long
-def test_killed_at_20_moments(kills):
+def test_killed_at_every_change(kills):
+    changes = kills.changes(overwrite, (4,))
+    (switch,) = (i for i, x in enumerate(changes) if x[0] == "os.rename" and "json" in x[1])
     moments = [("byte", n) for n in (0, 100, 400, 1500, 4000)]
-    moments += spread(kills.changes(overwrite, (4,)), 15)
+    moments += [("change", n) for n in range(switch + 6)]
     left = [kills.survivor(overwrite, checkpoint.restore, (4,), 0, moment) for moment in moments]
-    assert left[:18] == ["previous"] * 18
-    assert left[-1] == "new"
+    assert left == ["previous"] * (switch + 6) + ["new"] * 5
 
 
 @pytest.mark.long

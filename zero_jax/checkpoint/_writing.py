@@ -118,7 +118,7 @@ def _write_batch(
         for key, blocks in itertools.groupby(batch, key=lambda block: block[0]):
             array = arrays[key]
             spec = _store.array(database, key, array.shape, array.chunk, array.dtype)
-            options = {"context": store.context, "transaction": transaction}
+            options: dict[str, Any] = {"context": store.context, "transaction": transaction}
             target = ts.open(spec, open=True, assume_metadata=True, **options).result()
             for _, block in blocks:
                 if block is None:
