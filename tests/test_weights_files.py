@@ -136,6 +136,22 @@ def test_bad_arguments_write_nothing(tmp_path, monkeypatch, options, message):
     assert not contents(tmp_path)
 
 
+def test_a_square_kernel_whose_axes_were_forgotten(tmp_path):
+    stored = {"q.weight": normal(0, 8, 8), "up.weight": normal(1, 32, 8)}
+    save_file(stored, tmp_path / SINGLE)
+
+    def load(up=(8, 32), **axes):
+        like = {"q": {"kernel": np.zeros((8, 8), "f")}, "up": {"kernel": np.zeros(up, "f")}}
+        names = lambda path, _: Tensor(f"{path[0]}.weight", axes.get(f"{path[0]}_axes"))  # noqa: E731
+        return weights.load(tmp_path, like, names=names)["q"]
+
+    with pytest.raises(ValueError, match=r"'q/kernel' is square.*axes=\(1, 0\) too"):
+        load(up_axes=(1, 0))
+    assert_same_bits(load(up_axes=(1, 0), q_axes=(1, 0)), stored["q.weight"].T)
+    assert_same_bits(load(up_axes=(1, 0), q_axes=(0, 1)), stored["q.weight"])
+    assert_same_bits(load(up=(32, 8)), stored["q.weight"])
+
+
 def test_calls_under_jit_are_refused(sharded):
     for call in (weights.load, weights.save):
         with pytest.raises(TypeError, match="outside `jit`"):

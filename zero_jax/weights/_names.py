@@ -67,7 +67,7 @@ def arrange(leaves: Sequence[Leaf], names: NameRule | None) -> list[Arrangement]
     """Returns the arrangement of each leaf that belongs in a file."""
     if names is not None and not callable(names):
         raise TypeError(f"names must be a function of (path, leaf), got {type(names).__name__}.")
-    arrangements = []
+    arrangements, unstated = [], []
     for leaf in leaves:
         if leaf.role is Role.OPTIMIZER:
             raise ValueError(
@@ -81,11 +81,34 @@ def arrange(leaves: Sequence[Leaf], names: NameRule | None) -> list[Arrangement]
         tensor = names(leaf.path, leaf.for_rules) if names else ".".join(map(str, leaf.path))
         if tensor is not None:
             arrangements.append(_checked(leaf, tensor))
+            if isinstance(tensor, str) or tensor.axes is None:
+                unstated.append(arrangements[-1])
     if not arrangements:
         raise ValueError(
             "No leaf has a tensor: the tree holds no arrays, or `names` returned None for them all."
         )
+    _check_square_kernels(arrangements, unstated)
     return arrangements
+
+
+def _check_square_kernels(every: Sequence[Arrangement], unstated: Sequence[Arrangement]) -> None:
+    """A square kernel fits either way round. The other kernels tell which way the file has them."""
+
+    def is_kernel(x: Arrangement) -> bool:
+        is_matrix = [len(group) for group in x.groups] == [1, 1]
+        is_weight = all(name.endswith(".weight") for name in x.names)
+        return is_matrix and is_weight and x.leaf.path[-1:] == ("kernel",)
+
+    oblong = [x for x in every if is_kernel(x) and x.tensor_shape[0] != x.tensor_shape[1]]
+    if not oblong or any(x.groups[0] < x.groups[1] for x in oblong):
+        return
+    for x in filter(is_kernel, unstated):
+        (rows,), (columns,) = x.groups
+        raise ValueError(
+            f"{x.leaf.name!r} is square and has no `axes`, but every kernel that is not square is "
+            f"transposed, as {oblong[0].leaf.name!r} is. Give its Tensor axes={columns, rows} too, "
+            f"or axes={rows, columns} if it is stored as it is."
+        )
 
 
 def _checked(leaf: Leaf, returned: Any) -> Arrangement:

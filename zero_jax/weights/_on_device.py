@@ -11,8 +11,8 @@ from jax import lax
 
 from zero_jax._master_weights import current_master
 from zero_jax._mesh import Axes, is_on_host, to_device
-from zero_jax._padding import Shape
-from zero_jax._trees import Leaf
+from zero_jax._padding import Shape, trim_to
+from zero_jax._trees import Leaf, is_floating
 from zero_jax.weights._names import Arrangement
 
 
@@ -38,7 +38,7 @@ def tensors(arrangement: Arrangement, master: Any) -> Iterator[np.ndarray]:
     """Yields each of a leaf's tensors on the host, from its master if one is given."""
     leaf = arrangement.leaf
     if master is None and _needs_numpy(leaf.array):
-        whole = np.asarray(leaf.array)[(*map(slice, leaf.shape), ...)].transpose(arrangement.order)
+        whole = trim_to(np.asarray(leaf.array), leaf.shape).transpose(arrangement.order)
         yield from whole.reshape(len(arrangement.names), *arrangement.tensor_shape)
         return
     mesh, (param, master) = _on_auto_mesh(leaf.array, master)
@@ -50,7 +50,7 @@ def tensors(arrangement: Arrangement, master: Any) -> Iterator[np.ndarray]:
             )
         # Rebound, so that the devices' copy is freed before the caller makes one more.
         tensor = np.asarray(tensor).reshape(arrangement.tensor_shape)
-        yield tensor
+        yield tensor.view(param.dtype) if master is None else tensor
         del tensor
 
 
@@ -109,6 +109,8 @@ def _tensor(
         one_layer = (*shape[:layer_axis], 1, *shape[layer_axis + 1 :])
         return _trimmed(lax.dynamic_index_in_dim(x, layer, layer_axis), one_layer)
 
+    if master is None and is_floating(param) and jnp.finfo(param.dtype).bits == 8:
+        param = lax.bitcast_convert_type(param, jnp.uint8)  # XLA may move them by way of float16.
     tensor = part(param) if master is None else current_master(part(param), part(master))
     tensor = tensor.transpose(order)
     # Within one process the host can collect the shards itself, with no copy on each device.

@@ -73,7 +73,7 @@ def _read_slice(header: Header, name: str, box: Box, arrangement: Arrangement) -
     return _read_range(header, name, tuple(on_disk)).reshape(unmerged)[(*wanted, ...)]
 
 
-def _read_range(header: Header, name: str, index: tuple[slice, ...]) -> np.ndarray:
+def _read_range(header: Header, name: str, index: tuple[slice, ...]) -> Any:
     """Opens the file for each read, since its pages stay resident until it is closed."""
     if not header.dtype.startswith("F8"):
         with safetensors.safe_open(header.file, "numpy") as tensors:

@@ -160,10 +160,16 @@ class Writer:
             yield
         except OSError as error:
             size = sum(entry.nbytes for entry in self._entries)
+            was_cleared = self._staging and isinstance(error, FileNotFoundError)
+            fix = (
+                "Another export to this path has begun. Let only one process write there."
+                if was_cleared
+                else "Make room, or choose another path."
+            )
             raise OSError(
                 error.errno,
                 f"Cannot write {size:,} bytes of weights to {self._path}: {error.strerror}. "
-                "Nothing there was replaced. Make room, or choose another path.",
+                f"Nothing there was replaced. {fix}",
             ) from error
 
 
