@@ -1,0 +1,67 @@
+"""Offload, as the GPU's compiler sees it. Only there are the host and the device two memories."""
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+import targets
+from helpers import train_step
+
+import zero_jax
+from zero_jax import Zero
+
+WIDTH, LAYERS, VOCABULARY = 1024, 8, 2048
+PARAMS = {
+    "embedding": jax.ShapeDtypeStruct((VOCABULARY, WIDTH), jnp.bfloat16),
+    "stack": jax.ShapeDtypeStruct((LAYERS, WIDTH, WIDTH), jnp.bfloat16),
+    "bias": jax.ShapeDtypeStruct((WIDTH,), jnp.bfloat16),
+}
+WEIGHTS = sum(x.size for x in PARAMS.values())
+TOKENS = jax.ShapeDtypeStruct((16,), jnp.int32)
+ADAM = optax.chain(zero_jax.clip_by_global_norm(1.0), optax.adamw(1e-3))
+
+
+def loss(params, tokens):
+    def layer(x, w):
+        return jnp.tanh(x @ w + params["bias"]), None
+
+    x, _ = jax.lax.scan(layer, params["embedding"][tokens], params["stack"])
+    return (x @ params["embedding"].T).astype(jnp.float32).mean()
+
+
+@pytest.mark.parametrize("devices", [1, 8])
+def test_the_compiler_puts_the_bytes_on_the_host(devices):
+    mesh, share = targets.need(f"{devices}xH100").mesh(), WEIGHTS / devices
+
+    def memory(offload):
+        zero = Zero(3, mesh, offload=offload)
+        tx, params = zero.optimizer(ADAM), zero.shard(PARAMS)
+        _, state = zero.shard((params, jax.eval_shape(tx.init, params)))
+        step = jax.jit(train_step(zero.value_and_grad(loss), tx), donate_argnums=(0, 1))
+        return step.lower(params, state, zero.shard_batch(TOKENS)).compile().memory_analysis()
+
+    resident = memory(None)
+    assert resident.host_argument_size_in_bytes == 0
+    for offload, moved in {"optimizer": 12 * share, "all": 14 * share}.items():
+        found = memory(offload)
+        assert found.host_argument_size_in_bytes == moved
+        assert found.host_alias_size_in_bytes == moved  # The host holds no second copy.
+        assert resident.argument_size_in_bytes - found.argument_size_in_bytes == moved
+        # The state passes through the device in pieces, and never lies there whole.
+        assert found.temp_size_in_bytes - resident.temp_size_in_bytes < moved / 4
+
+
+@pytest.mark.parametrize(("target", "settings"), [("1xH100", 3), ("8xH100", 6), ("16xH100", 8)])
+def test_plan_compiles_its_default_settings(target, settings):
+    share = WIDTH**2 / targets.need(target).count
+    found = zero_jax.plan(
+        jax.ShapeDtypeStruct((WIDTH, WIDTH), jnp.bfloat16),
+        lambda w, x: jnp.tanh(x @ w).mean(),
+        optax.adam(1e-3),
+        target,
+        batch=jax.ShapeDtypeStruct((16, WIDTH), jnp.bfloat16),
+    )
+    assert [(c.source, c.fits) for c in found.candidates] == [("compiler", True)] * settings
+    assert [c.host for c in found.candidates] == [0] * (settings - 2) + [12 * share, 14 * share]
+    assert found.candidates[-2].peak < found.candidates[0].peak - 8 * share
+    assert found.candidates[-1].parts["params"] == 0
