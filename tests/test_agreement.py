@@ -216,9 +216,8 @@ def test_two_uint32_numbers_are_labels_or_a_key_as_the_batch_tells(results):
             assert "may be one random key or an entry for each" in found[case]
 
 
-@pytest.mark.parametrize(("devices", "size"), [(1, 2), (2, 2), (2, 4)])
-def test_in_one_process_two_uint32_numbers_keep_their_values(devices, size):
-    zero = Zero(1, mesh(data=devices))
-    _, placed = zero.shard_batch((normal(0, size, 3), KEY))
-    assert placed.tolist() == zero.shard_batch(KEY).tolist() == [0, 7]
-    assert placed.sharding.is_fully_replicated == (size == 4 or devices == 1)
+def test_in_one_process_two_uint32_numbers_serve_as_labels_and_as_a_key():
+    zero = Zero(1, mesh(explicit=True, data=2))
+    _, placed = zero.shard_batch((normal(0, 2, 3), KEY))
+    assert placed.tolist() == [0, 7]
+    assert jax.jit(jax.random.split)(placed).tolist() == jax.random.split(KEY).tolist()

@@ -106,16 +106,17 @@ def _has_rows(leaf: Leaf, batch: Sequence[Leaf], axes: Axes) -> bool:
     x = leaf.value
     if not leaf.shape or not is_key(x):
         return bool(leaf.shape)
-    share = _own_share(axes, x)
-    if _KEY_NAME.search(leaf.name) or x.shape[0] % (axes.size(axes.splits[0]) * share):
+    # With every row in this process, a whole array serves as either.
+    if _own_share(axes, x) == 1:
+        return False
+    if _KEY_NAME.search(leaf.name) or x.shape[0] % len(_own_parts(axes)):
         return False
     others = [other.value for other in batch if other.shape and not is_key(other.value)]
     beside = [other for other in others if other.shape[0] == x.shape[0]]
     from_jax = isinstance(x, jax.Array)
     if beside and (not from_jax or any(isinstance(other, jax.Array) for other in beside)):
         return True
-    # With every row in this process, either reading gives the same values.
-    if share == 1 or (not beside and (others or from_jax)):
+    if not beside and (others or from_jax):
         return False
     raise ValueError(
         f"The batch's {leaf.name!r} is {x.shape[0]} uint32 numbers, which may be one random key or "
@@ -173,7 +174,7 @@ def _holders(axes: Axes) -> dict[int, set[int]]:
     """For each of the equal parts of a batch's rows, the processes whose devices hold it."""
     parts = axes.size(axes.splits[0])
     holders = collections.defaultdict(set)
-    indices = axes.sharding(axes.spec(axes.splits[:1])).devices_indices_map((parts,))
+    indices: Any = axes.sharding(axes.spec(axes.splits[:1])).devices_indices_map((parts,))
     for device, (rows,) in indices.items():
         holders[rows.start or 0].add(device.process_index)
     return dict(holders)

@@ -51,7 +51,7 @@ def default_mesh() -> Mesh:
     return Mesh(np.concatenate(rings), ("data",))
 
 
-def by_host(devices: Sequence[Any]) -> list[list[Any]]:
+def by_host(devices: Iterable[Any]) -> list[list[Any]]:
     """Groups devices by host, as `host_mesh` defines it, keeping those of a process together."""
     devices = sorted(devices, key=lambda device: device.process_index)
     platform, slices = devices[0].platform, by_slice(devices)

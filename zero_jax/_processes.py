@@ -99,8 +99,9 @@ def check_same_program(
 def check_all_call(name: str, arrays: Iterable[Any]) -> None:
     """Raises if a process with shards of the arrays makes another call, or has ended."""
     split = (x for x in arrays if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer))
-    groups = {x.sharding for x in split if not (x.is_fully_addressable or x.is_fully_replicated)}
-    meet({device.process_index for s in groups for device in s.device_set}, {CALL: name})
+    shardings = {x.sharding for x in split if not (x.is_fully_addressable or x.is_fully_replicated)}
+    devices: set[Any] = {device for sharding in shardings for device in sharding.device_set}
+    meet({device.process_index for device in devices}, {CALL: name})
 
 
 def shared(error: Exception | None) -> Exception | None:

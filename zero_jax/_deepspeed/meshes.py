@@ -46,7 +46,7 @@ def arrange(mesh: Mesh, sharding: Sharding) -> tuple[Mesh, Names, Names, Names]:
 def _ranks_on_a_host(mesh: Mesh) -> int:
     """How many consecutive data-parallel ranks share each host, or 1 if that varies."""
     ranks = _devices(mesh)
-    host_of = {device: i for i, host in enumerate(by_host(ranks.flatten())) for device in host}
+    host_of = {device: i for i, host in enumerate(by_host(ranks.flat)) for device in host}
     runs = {len(list(run)) for _, run in itertools.groupby(ranks[:, 0], host_of.get)}
     return runs.pop() if len(runs) == 1 else 1
 
