@@ -1,11 +1,13 @@
 """Any optax optimizer runs on sharded masters as it does on one device."""
 
 import functools
+import inspect
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import optax.contrib
 import pytest
 from helpers import STAGES, assert_close, device_bytes, layout, mesh, normal, optimize, whole_bytes
 
@@ -80,3 +82,32 @@ def test_muon_divides_its_work(shape):
 
     zero, muon, params = Zero(3), optax.contrib.muon(0.01), {"w": normal(0, *shape)}
     assert flops(zero.optimizer(muon), zero.shard(params)) < 1.2 * flops(muon, params) / 8
+
+
+def needs_only_a_rate(fn):
+    parameters = inspect.signature(fn).parameters if inspect.isfunction(fn) else {}
+    required = {name for name, p in parameters.items() if p.default is p.empty}
+    return "learning_rate" in parameters and required <= {"learning_rate"}
+
+
+# The first needs a key, and the others a loss function or its value.
+NEED_MORE = ("noisy_sgd", "lbfgs", "momo", "momo_adam", "sophia")
+CATALOGUE = {
+    name: fn
+    for module in (optax, optax.contrib)
+    for name, fn in vars(module).items()
+    if not name.startswith("_") and name not in NEED_MORE and needs_only_a_rate(fn)
+}
+
+
+@pytest.mark.parametrize("name", CATALOGUE)
+@pytest.mark.long
+def test_every_optimizer_of_optax(name):
+    zero, tx = Zero(3, pad=True), CATALOGUE[name](learning_rate=0.01)
+    grads = [tree(seed, np.float32) for seed in (1, 2, 3)]
+    params, state = optimize(zero.optimizer(tx), zero.shard(tree(0)), grads)
+    expected, expected_state = optimize(tx, tree(0, np.float32), grads)
+    assert_close(zero.unshard(master_params(state, params)), expected)
+    assert [(x.shape, x.dtype) for x in jax.tree.leaves(zero.unshard(state).inner)] == [
+        (x.shape, x.dtype) for x in jax.tree.leaves(expected_state)
+    ]

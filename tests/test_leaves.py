@@ -2,14 +2,18 @@
 
 import dataclasses
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
+from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training.train_state import TrainState
-from helpers import device_bytes
+from helpers import assert_close, assert_same_bits, device_bytes, layout, normal
 
+import pallas_kernels
 from zero_jax import Zero
 
 BF16 = jnp.bfloat16
@@ -51,3 +55,76 @@ def test_the_counter_of_a_training_state_is_no_setting(place):
 def test_lookahead_params_are_params(place):
     placed = place(optax.LookaheadParams.init_synced(np.ones((8, 8), np.float32)), BF16)
     assert [(x.dtype, device_bytes(x)) for x in placed] == [(BF16, 16)] * 2
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Packed:
+    data: jax.Array
+    step: jax.Array
+    minimum: jax.Array
+
+
+def codes(dtype):
+    return jnp.ones((64, 16), dtype)
+
+
+SCALES = jnp.full((8, 16), 1.001)
+QUANTIZED = {
+    "int8": lambda: pallas_kernels.quantize(jnp.asarray(normal(0, 1024, 256)), "int8"),
+    "fp8": lambda: pallas_kernels.quantize(jnp.asarray(normal(0, 1024, 256)), "fp8"),
+    "any object": lambda: Packed(codes(jnp.int4), SCALES, SCALES),
+    "a pair": lambda: (codes(jnp.uint8), SCALES),
+    "Qwix": lambda: {"qvalue": codes(jnp.int8), "scale": SCALES, "zero_point": SCALES},
+    "GPTQ": lambda: {"up.qweight": codes(jnp.int32), "up.scales": SCALES.astype(jnp.float16)},
+    "nnx": lambda: nnx.Dict(qvalue=nnx.Param(codes(jnp.int8)), scale=nnx.Param(SCALES)),
+}
+
+
+@pytest.mark.parametrize("dtype", [BF16, lambda path, leaf: BF16], ids=["dtype", "rule"])
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_a_quantized_array_is_sharded_but_never_cast(place, name, dtype):
+    quantized = QUANTIZED[name]()
+    placed = place({"q": quantized, "norm": {"scale": jnp.ones(8)}}, dtype)
+    assert_same_bits(placed["q"], quantized)
+    assert device_bytes(placed["q"]) * 8 == sum(x.nbytes for x in jax.tree.leaves(quantized))
+    assert placed["norm"]["scale"].dtype == BF16
+
+
+def test_weights_beside_codes_are_cast():
+    weights = {"bias": jnp.ones(16), "lora_a": jnp.ones((64, 2))}
+    layer = {"kernel": codes(jnp.int8), "kernel_scale": SCALES, **weights}
+    table = {"ids": jnp.arange(64), "w": jnp.ones(8)}
+    layer, table, alone = Zero(3).shard([layer, table, {"w": codes(jnp.float8_e4m3fn)}], BF16)
+    cast = [layer["bias"], layer["lora_a"], table["w"], alone["w"]]
+    assert [x.dtype for x in cast] == [BF16] * 4
+    assert layer["kernel_scale"].dtype == jnp.float32
+
+
+@pytest.mark.parametrize(("stage", "offload"), [(1, None), (3, None), (3, "all")])
+def test_fp8_layers_train_in_a_train_state(stage, offload):
+    zero, model = (
+        Zero(stage, offload=offload),
+        nn.Dense(16, dot_general_cls=nn.Fp8DirectDotGeneralOp),
+    )
+    variables = model.init(jax.random.key(0), normal(0, 32, 16))
+
+    def train(state, value_and_grad, place):
+        grad_fn = value_and_grad(lambda v, x: jnp.mean(model.apply(v, x) ** 2))
+        step = jax.jit(lambda s, x: s.apply_gradients(grads=grad_fn(s.params, x)[1]))
+        for seed in range(3):
+            state = jax.block_until_ready(step(state, place(normal(seed, 32, 16))))
+        return state
+
+    def create(tx):
+        return TrainState.create(apply_fn=None, params=variables, tx=tx)
+
+    first = zero.shard(create(zero.optimizer(optax.sgd(0.1))))
+    last = train(first, zero.value_and_grad, zero.shard_batch)
+    expected = train(create(optax.sgd(0.1)), jax.value_and_grad, jnp.asarray)
+    assert_close(last.params, expected.params)
+    assert layout(last) == layout(first)
+    for dtype in (BF16, lambda path, leaf: BF16):
+        cast = zero.shard(create(optax.sgd(0.1)), dtype).params
+        assert cast["params"]["kernel"].dtype == BF16
+        assert_same_bits(cast[OVERWRITE_WITH_GRADIENT], variables[OVERWRITE_WITH_GRADIENT])

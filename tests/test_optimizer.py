@@ -272,9 +272,15 @@ def test_a_clip_after_another_link_measures_its_own_gradients():
     assert float(metrics(state).grad_norm) == pytest.approx(norm(tree(1)), rel=1e-5)
 
 
-def test_a_link_after_the_optimizer_is_counted_and_reported():
+def test_updates_that_the_loop_changes_are_counted_and_reported():
     zero = Zero(1)
-    tx = optax.chain(zero.optimizer(optax.sgd(0.1)), optax.scale(0.5))
+    inner = zero.optimizer(optax.sgd(0.1))
+
+    def update(*args):
+        updates, state = inner.update(*args)
+        return optax.tree.scale(0.5, updates), state
+
+    tx = optax.GradientTransformation(inner.init, update)
     _, state = optimize(tx, zero.shard(tree(0)), [tree(seed) for seed in range(1, 6)])
     with pytest.warns(UserWarning, match=r"Move it inside: zero\.optimizer"):
         assert metrics(state).resynced > 0.8 * 64 * 32

@@ -8,9 +8,15 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from zero_jax._checks import check_transform, check_update_arguments
+from zero_jax._chain_check import check_comes_last
+from zero_jax._checks import (
+    are_per_example,
+    check_transform,
+    differentiated,
+    params_to_update,
+)
 from zero_jax._mesh import on_mesh_of
-from zero_jax._norm import Total, plain_total, widen
+from zero_jax._norm import Total, needs_master, plain_total, widen
 from zero_jax._state import MasterWeightsState
 from zero_jax._trees import Leaf, PyTree, check_same_leaves, flatten, flatten_arrays, is_inexact
 
@@ -27,8 +33,8 @@ def master_weights(tx: optax.GradientTransformation) -> optax.GradientTransforma
     Float32 params are their own masters, and integer params are frozen.
 
     A param that no longer equals its rounded master was changed elsewhere, say by loading weights,
-    and replaces the master. A link chained after this one has the same effect at every step, which
-    loses the masters' precision, so keep this link last. `metrics` counts the replacements.
+    and replaces the master. `metrics` counts the replacements. A transform that is chained after
+    this one and changes its updates would lose the masters' precision, and is refused.
 
     Args:
       tx: The transform to run in float32.
@@ -44,7 +50,13 @@ def master_weights(tx: optax.GradientTransformation) -> optax.GradientTransforma
       >>> print(params, zero_jax.master_params(state, params))
       1 0.9999
     """
-    return with_masters(tx, plain_total)
+    tx = with_masters(tx, plain_total)
+
+    def update(grads: PyTree, state: PyTree, params: PyTree = None, **extra_args: Any) -> Any:
+        check_comes_last(state, params, "master_weights")
+        return tx.update(grads, state, params, **extra_args)
+
+    return optax.GradientTransformationExtraArgs(tx.init, update)
 
 
 def with_masters(
@@ -65,18 +77,20 @@ def with_masters(
     def update(
         grads: PyTree, state: MasterWeightsState, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, MasterWeightsState]:
-        check_update_arguments(grads, params)
+        params = params_to_update(grads, params)
+        _check_dtypes(params)
         check_masters(state.master, params)
         visible, treedef = flatten_arrays(jax.tree.map(jnp.asarray, params))
         kept = treedef.flatten_up_to(state.master)
         masters = [current_master(p, m) for p, m in zip(visible, kept, strict=True)]
-        wide_grads = [
-            _NONE if m is _NONE else _as(g, m.dtype)
-            for g, m in zip(treedef.flatten_up_to(grads), masters, strict=True)
-        ]
-        steps, inner = tx.update(
-            treedef.unflatten(wide_grads), state.inner, treedef.unflatten(masters), **extra_args
+        wide_grads = jax.tree.map(
+            lambda p, g: _as(g, _master_dtype(p)) if is_inexact(p) else _NONE,
+            differentiated(grads, treedef.unflatten(visible)),
+            grads,
         )
+        steps, inner = tx.update(wide_grads, state.inner, treedef.unflatten(masters), **extra_args)
+        if are_per_example(grads, params):
+            _check_examples_are_combined(steps, treedef.unflatten(masters))
         moves = [
             _move(*x) for x in zip(visible, masters, treedef.flatten_up_to(steps), strict=True)
         ]
@@ -92,8 +106,8 @@ def with_masters(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def needs_master(param: Any) -> bool:
-    return is_inexact(param) and param.dtype.itemsize < 4
+def _master_dtype(param: jax.Array) -> Any:
+    return jnp.float32 if needs_master(param) else param.dtype
 
 
 def current_master(param: jax.Array, master: Any) -> Any:
@@ -119,6 +133,22 @@ def check_masters(master: PyTree, params: PyTree) -> None:
         f"The param {odd.name!r} is {jnp.result_type(odd.value)}, but the optimizer state has "
         f"{'a' if odd.path in have else 'no'} master weight for it. {fix}"
     )
+
+
+def _check_dtypes(params: PyTree) -> None:
+    """JAX adds nothing wider to an 8-bit float, and an 8-bit update can miss its target."""
+    for leaf in flatten(params)[0]:
+        if needs_master(leaf.value) and leaf.value.dtype.itemsize < 2:
+            raise TypeError(
+                f"The param {leaf.name!r} is {leaf.value.dtype}, to which no float32 update can "
+                "be added. Store it in bfloat16 and let the layer cast it, or freeze it with "
+                "`optax.partition` outside this optimizer."
+            )
+
+
+def _check_examples_are_combined(steps: PyTree, masters: PyTree) -> None:
+    fix = "Pass gradients without the leading dimension, or a transform that sums over it."
+    check_same_leaves(steps, "the updates", masters, "the params", fix)
 
 
 @_traced_once

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from zero_jax._master_weights import current_master, needs_master
+from zero_jax._master_weights import current_master
 from zero_jax._mesh import is_on_host, retyped, to_device, to_host
+from zero_jax._norm import needs_master
 from zero_jax._padding import pad_to, trim_to, unpad
 from zero_jax._processes import put
 from zero_jax._state import (
@@ -17,7 +18,7 @@ from zero_jax._state import (
     MasterWeightsState,
     SkipNonfiniteState,
     ZeroState,
-    true_shapes,
+    known_shapes,
 )
 from zero_jax._trees import (
     Leaf,
@@ -58,7 +59,7 @@ def metrics(opt_state: PyTree) -> Metrics:
     """Returns the gradient norm and the counters in an optimizer's state.
 
     It works under `jit`, and never waits for the device. Outside `jit` it warns if the masters
-    are being replaced at every step, as a link chained after `zero.optimizer` causes.
+    are being replaced at every step, as when the loop itself changes the updates.
 
     Args:
       opt_state: The state of a chain with `zero.optimizer` or any of its parts in it, or a
@@ -205,12 +206,11 @@ def find_masters(opt_state: PyTree, weights: list[Leaf], name: str) -> dict[Path
 
 
 def _master_shapes(state: Any, masters: list[Leaf]) -> Sequence[tuple[int, ...] | None]:
-    """The masters' true shapes, or None where padding hides them under `jit`."""
+    """The masters' true shapes, or None where they are not known."""
     if not isinstance(state, ZeroState):
         return [leaf.shape for leaf in masters]
-    if isinstance(strip_variables(state.sizes), jax.core.Tracer):
-        return [None] * len(masters)
-    return list(true_shapes(state))[len(jax.tree.leaves(state.inner)) :]
+    known = known_shapes(state)
+    return [known.get(("master", *leaf.path)) for leaf in masters]
 
 
 def _require(tree: PyTree, kinds: tuple[type, ...], made_by: str) -> list[tuple[Path, Any]]:

@@ -24,6 +24,10 @@ def plain_total(arrays: Sequence[jax.Array]) -> jax.Array:
     return sum((jnp.sum(x, dtype=jnp.float32) for x in arrays), jnp.zeros((), jnp.float32))
 
 
+def needs_master(param: Any) -> bool:
+    return is_inexact(param) and param.dtype.itemsize < 4
+
+
 def widen(x: jax.Array) -> jax.Array:
     """Casts to float32 what is narrower, and returns the very same object otherwise."""
     return x.astype(jnp.float32) if x.dtype.itemsize < 4 else x

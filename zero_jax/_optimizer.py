@@ -1,7 +1,7 @@
 """`zero.optimizer`: master weights and skipping, with every array in its ZeRO layout."""
 
-import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,16 +10,26 @@ import optax
 from jax.extend.core import ClosedJaxpr
 
 from zero_jax import _collectives, _in_place, _loss_scale, _matmuls, _streaming
-from zero_jax._checks import check_state, check_transform, check_update_arguments
+from zero_jax._chain_check import check_comes_last, check_wrappers
+from zero_jax._checks import check_transform, params_to_update, state_mismatch, state_refusal
 from zero_jax._jaxprs import evaluate
 from zero_jax._layout import Layout, Partitioner, find_owners
-from zero_jax._master_weights import needs_master, with_masters
+from zero_jax._master_weights import with_masters
 from zero_jax._mesh import to_device
-from zero_jax._norm import Total, global_norm, plain_total, widen
-from zero_jax._padding import is_padded, pad_to, trim_to, unpad
+from zero_jax._norm import Total, global_norm, needs_master, plain_total, widen
+from zero_jax._padded_masks import accepting_padded_masks
+from zero_jax._padding import is_padded, pad_to, trim_to, unpad, unpad_all
+from zero_jax._retracing import ExtraArgs, Retracer
+from zero_jax._scale_check import check_scale_applied
 from zero_jax._schedule import with_shared_gathers
 from zero_jax._skip_nonfinite import guard
-from zero_jax._state import MasterWeightsState, SkipNonfiniteState, ZeroState, record_sizes
+from zero_jax._state import (
+    MasterWeightsState,
+    SkipNonfiniteState,
+    ZeroState,
+    record_sizes,
+    with_static_sizes,
+)
 from zero_jax._trees import (
     Leaf,
     Path,
@@ -31,6 +41,9 @@ from zero_jax._trees import (
     strip_variables,
 )
 
+# How many steps a transform's state may take to reach its final structure and shapes.
+_FORMING_STEPS = 2
+
 
 class _Weight(NamedTuple):
     """One leaf of the params: its path, the layout of its state, and its own."""
@@ -40,23 +53,13 @@ class _Weight(NamedTuple):
     stored: Layout
 
 
-@dataclasses.dataclass(frozen=True)
-class _ExtraArgs:
-    """The structure of `update`'s extra arguments, and the leaves that `jit` cannot trace."""
+class _Operands(NamedTuple):
+    """The arguments of `update`. Of its extra ones, `traced` has those that are arrays."""
 
-    treedef: Any
-    static: tuple[Any, ...]
-
-    @classmethod
-    def split(cls, extra_args: dict[str, Any]) -> tuple["_ExtraArgs", list[Any]]:
-        leaves, treedef = flatten_arrays(extra_args)
-        traced = [x if is_array(x) or isinstance(x, float) else None for x in leaves]
-        static = tuple(x if t is None else None for x, t in zip(leaves, traced, strict=True))
-        return cls(treedef, static), traced
-
-    def merge(self, traced: list[Any]) -> dict[str, Any]:
-        pairs = zip(self.static, traced, strict=True)
-        return self.treedef.unflatten(static if x is None else x for static, x in pairs)
+    grads: PyTree
+    state: ZeroState
+    params: PyTree
+    traced: list[Any]
 
 
 class ShardedOptimizer:
@@ -68,10 +71,11 @@ class ShardedOptimizer:
         # `init` can see tensor-parallel specs that `update` cannot: `nnx.Optimizer` drops the
         # metadata, and under `jit` an array hides its Auto axes.
         self._seen: dict[tuple[Path, tuple[int, ...]], _Weight] = {}
-        self._jit_update = jax.jit(self._update, static_argnums=(0, 1))
+        self._retracer = Retracer()
 
     def init(self, params: PyTree) -> ZeroState:
         params = jax.tree.map(lambda x: x if is_array(x) else jnp.asarray(x), params)
+        check_wrappers(params, "zero.optimizer")
         leaves = flatten(params)[0]
         self._seen.update({(leaf.path, leaf.shape): self._visible(leaf) for leaf in leaves})
         weights, abstract = self._weights(params), self._abstract_state(params)
@@ -80,7 +84,7 @@ class ShardedOptimizer:
         def create(params: PyTree) -> list[jax.Array]:
             params = jax.tree.map(to_device, self._axes.enter(params))
             with self._axes.auto_mode():
-                arrays = _stored(self._init(_shards(params, weights)), layouts)
+                arrays = _stored(self._init(_shards(params, weights), params), layouts)
             return [layout.leave(x) for x, layout in zip(arrays, layouts, strict=True)]
 
         def create_some(batch: list[int]) -> dict[int, jax.Array]:
@@ -100,51 +104,88 @@ class ShardedOptimizer:
     def update(
         self, grads: PyTree, state: ZeroState, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, ZeroState]:
-        check_update_arguments(grads, params)
+        params = params_to_update(grads, params)
         if not isinstance(state, ZeroState):
             raise TypeError(
                 "Expected the state that this optimizer's `init` returned, got a "
                 f"{type(state).__name__}. Call `tx.update(grads, opt_state, params)`."
             )
-        extras, traced = _ExtraArgs.split(extra_args)
-        return self._jit_update(self._weights(params), extras, grads, state, params, traced)
+        check_comes_last(state, params, "zero.optimizer")
+        check_scale_applied(self._loss_scale, state, grads, params, "zero.optimizer")
+        weights, (extras, traced) = self._weights(params), ExtraArgs.split(extra_args)
+        operands = _Operands(grads, with_static_sizes(state), params, traced)
+
+        def trace() -> ClosedJaxpr:
+            abstract = self._recognize(weights, extras, operands)
+            return self._trace_unsharded(extras, operands._replace(state=abstract))[0]
+
+        update = functools.partial(self._update, weights, extras)
+        return self._retracer(update, operands, (weights, extras.treedef), trace)
+
+    def _trace_unsharded(
+        self, extras: ExtraArgs, operands: _Operands
+    ) -> tuple[ClosedJaxpr, ZeroState]:
+        """Traces an update with no layouts. Also returns the types of the new state."""
+
+        def update(grads: PyTree, state: ZeroState, params: PyTree, traced: list[Any]) -> Any:
+            tx, extra_args = self._parts(operands.params), unpad_all(extras.merge(traced))
+            updates, new = tx.update(grads, _nested(state), params, **extra_args)
+            return updates, _flat(new)
+
+        with self._axes.auto_mode():
+            program, (_, new) = jax.make_jaxpr(update, return_shape=True)(*_types(operands))
+        return program, new
+
+    def _recognize(
+        self, weights: tuple[_Weight, ...], extras: ExtraArgs, operands: _Operands
+    ) -> ZeroState:
+        """Returns the types of the state at its true shapes, or raises if it is not the params'."""
+        state, expected, causes = operands.state, self._abstract_state(operands.params), []
+        while cause := state_mismatch(state, expected, self._state_layouts(weights, expected)):
+            causes.append(cause)
+            if len(causes) > _FORMING_STEPS:
+                raise state_refusal(causes[0])
+            _, expected = self._trace_unsharded(extras, operands._replace(state=expected))
+        pairs = zip(jax.tree.leaves(expected), jax.tree.leaves(_types(state)), strict=True)
+        types = (own.update(shape=like.shape) for like, own in pairs)
+        return jax.tree.unflatten(jax.tree.structure(expected), types)
 
     def _update(
-        self,
-        weights: tuple[_Weight, ...],
-        extras: _ExtraArgs,
-        grads: PyTree,
-        state: ZeroState,
-        params: PyTree,
-        traced: list[Any],
+        self, weights: tuple[_Weight, ...], extras: ExtraArgs, operands: _Operands
     ) -> tuple[PyTree, ZeroState]:
-        axes, abstract = self._axes, self._abstract_state(params)
+        (grads, state, params, traced), axes, n = operands, self._axes, len(weights)
+        abstract = self._recognize(weights, extras, operands)
         layouts = self._state_layouts(weights, abstract)
-        check_state(state, abstract, layouts)
         param_arrays, params_def = flatten_arrays(params)
         arrays = axes.enter([*param_arrays, *jax.tree.leaves(state)])
-        n = len(weights)
-        pairs = zip(jax.tree.leaves(grads, is_leaf=is_padded), param_arrays, strict=True)
-        grads = [jax.tree.map(to_device, g) if is_inexact(p) else None for g, p in pairs]
-        grads, traced = axes.enter((grads, traced))
+        # The gradients are those of all the params or, with lookahead, of their first half.
+        pairs = zip(jax.tree.leaves(grads, is_leaf=is_padded), param_arrays, strict=False)
+        grad_arrays = [jax.tree.map(to_device, g) if is_inexact(p) else None for g, p in pairs]
+        grad_arrays, traced = axes.enter((grad_arrays, jax.tree.map(to_device, traced)))
 
-        def step(*arrays: jax.Array) -> list[jax.Array]:
+        def step(*arrays: jax.Array) -> tuple[list[jax.Array], ZeroState]:
             pairs = zip(arrays[n:], layouts, strict=True)
             trimmed = [axes.constrain(trim_to(x, at.shape), at.spec) for x, at in pairs]
             current = jax.tree.unflatten(jax.tree.structure(abstract), trimmed)
-            params = params_def.unflatten(arrays[:n])
-            updates, new = self._step(weights, grads, current, params, extras.merge(traced))
-            return [*updates, *_stored(new, layouts)]
+            params, extra_args = params_def.unflatten(arrays[:n]), unpad_all(extras.merge(traced))
+            updates, new = self._step(weights, grad_arrays, current, params, extra_args)
+            new_layouts.extend(self._state_layouts(weights, _types(new)))
+            return updates, jax.tree.unflatten(jax.tree.structure(new), _stored(new, new_layouts))
 
-        all_layouts = [*(weight.stored for weight in weights), *layouts]
+        new_layouts: list[Layout] = []
         with axes.auto_mode():
             types = [jax.typeof(x).update(memory_space=jax.memory.Space.Device) for x in arrays]
-            program = _in_place.read_new_state(jax.make_jaxpr(step)(*types))
-            results = self._run(program, arrays, _offloaded(weights, abstract, all_layouts))
-        results = [layout.leave(x) for x, layout in zip(results, all_layouts, strict=True)]
-        return params_def.unflatten(results[:n]), jax.tree.unflatten(
-            jax.tree.structure(state), results[n:]
-        )
+            program, (_, new) = jax.make_jaxpr(step, return_shape=True)(*types)
+            same_form = flatten_arrays(new)[1] == flatten_arrays(abstract)[1]
+            results_at = [*(weight.stored for weight in weights), *new_layouts]
+            if same_form and _on_host(new, new_layouts) == _on_host(abstract, layouts):
+                offloaded = _offloaded(weights, abstract, results_at)
+            else:  # A state that changes its form cannot be streamed back to where it was.
+                arrays, offloaded = [to_device(x) for x in arrays], []
+            results = self._run(_in_place.read_new_state(program), arrays, offloaded)
+        results = [layout.leave(x) for x, layout in zip(results, results_at, strict=True)]
+        state_def = jax.tree.structure(state if same_form else strip_variables(new))
+        return params_def.unflatten(results[:n]), jax.tree.unflatten(state_def, results[n:])
 
     def _run(
         self, program: ClosedJaxpr, arrays: list[Any], offloaded: list[_streaming.Group]
@@ -165,41 +206,49 @@ class ShardedOptimizer:
     ) -> tuple[list[jax.Array], ZeroState]:
         """One update on arrays that are on the device, with the state at its true shapes."""
         shards, treedef = flatten_arrays(_shards(params, weights))
-        grads = [
-            jnp.zeros_like(shard) if g is None else self._axes.constrain(unpad(g), w.state.spec)
-            for g, shard, w in zip(grads, shards, weights, strict=True)
-        ]
-        inexact = [w.state for w, shard in zip(weights, shards, strict=True) if is_inexact(shard)]
-        total = functools.partial(_collectives.total, layouts=inexact, axes=self._axes)
+        per_example = any(
+            g is not None and g.ndim > x.ndim for g, x in zip(grads, shards, strict=False)
+        )
+
+        def placed(grad: Any, shard: jax.Array, weight: _Weight) -> jax.Array:
+            if grad is None:
+                return jnp.zeros_like(shard)
+            return grad if per_example else self._axes.constrain(unpad(grad), weight.state.spec)
+
+        def total(arrays: Sequence[jax.Array]) -> jax.Array:
+            layouts = [w.state for w, x in zip(weights, shards, strict=True) if is_inexact(x)]
+            return _collectives.total(arrays, layouts[: len(arrays)], self._axes)
+
+        grads = list(map(placed, grads, shards, weights))
         # Widened here, so that a clip receives the very arrays whose norm is known. That norm is
         # taken of the narrow ones, which have the same values.
         wide = [_in_place.widen(g, self._axes) if is_inexact(g) else g for g in grads]
-        norm = global_norm(grads, total)
-        steps, new = self._parts(total, lambda _: norm).update(
-            treedef.unflatten(wide), _nested(state), treedef.unflatten(shards), **extra_args
+        norm = global_norm(grads, plain_total if per_example else total)
+        whole = treedef.unflatten(shards)
+        grads_def = jax.tree.structure(whole if len(wide) == len(shards) else whole.fast)
+        steps, new = self._parts(params, total, lambda _: norm).update(
+            jax.tree.unflatten(grads_def, wide), _nested(state), whole, **extra_args
         )
         leaves = zip(weights, jax.tree.leaves(params), shards, jax.tree.leaves(steps), strict=True)
-        return [_update_for(*leaf) for leaf in leaves], _flat(new, state.sizes)
+        return [_update_for(*leaf) for leaf in leaves], _flat(new)
 
     def _parts(
-        self, total: Total = plain_total, norm_of: Any = global_norm
+        self, stored: PyTree, total: Total = plain_total, norm_of: Any = global_norm
     ) -> optax.GradientTransformationExtraArgs:
         # Plain sums can be taken slice by slice, as offloaded masters pass through the device.
         count = plain_total if self._partitioner.offload else total
-        return guard(with_masters(self._tx, count), self._loss_scale, norm_of)
+        tx = accepting_padded_masks(self._tx, stored)
+        return guard(with_masters(tx, count), self._loss_scale, norm_of)
 
-    def _init(self, params: PyTree) -> ZeroState:
-        state = self._parts().init(params)
-        return _flat(state, jnp.asarray(record_sizes(state.inner.inner, state.inner.master)))
+    def _init(self, params: PyTree, stored: PyTree) -> ZeroState:
+        return jax.tree.map(_strong, _flat(self._parts(stored).init(params)))
 
     def _abstract_state(self, params: PyTree) -> ZeroState:
-        """The state at its true shapes."""
-
-        def abstract(param: Any) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(param.shape, jax.dtypes.canonicalize_dtype(param.dtype))
-
+        """A new state at its true shapes."""
         with self._axes.auto_mode():
-            return jax.eval_shape(self._init, jax.tree.map(abstract, params, is_leaf=is_padded))
+            return jax.eval_shape(
+                lambda shards: self._init(shards, params), _types(params, weak=False)
+            )
 
     def _visible(self, leaf: Leaf) -> _Weight:
         stored = self._partitioner.stored(leaf)
@@ -218,6 +267,22 @@ class ShardedOptimizer:
     def _state_layouts(self, weights: tuple[_Weight, ...], state: ZeroState) -> list[Layout]:
         owners = [(weight.path, weight.state) for weight in weights]
         return self._partitioner.optimizer_state(flatten(state)[0], owners)
+
+
+def _types(tree: PyTree, weak: bool = True) -> PyTree:
+    """The true shapes and dtypes of a tree's arrays, with no layouts."""
+
+    def type_of(x: Any) -> jax.ShapeDtypeStruct:
+        aval = jax.typeof(x.array if is_padded(x) else x)
+        shape = x.shape if is_padded(x) else aval.shape
+        return jax.ShapeDtypeStruct(shape, aval.dtype, weak_type=weak and aval.weak_type)
+
+    return jax.tree.map(type_of, tree, is_leaf=is_padded)
+
+
+def _on_host(state: ZeroState, layouts: list[Layout]) -> list[Any]:
+    pairs = zip(jax.tree.leaves(state), layouts, strict=True)
+    return [(layout, x.dtype) if layout.host else None for x, layout in pairs]
 
 
 def _shards(params: PyTree, weights: tuple[_Weight, ...]) -> PyTree:
@@ -242,14 +307,19 @@ def _update_for(weight: _Weight, param: jax.Array, shard: jax.Array, step: jax.A
     return -(widen(old) - widen(new))  # -0.0 where unchanged, which leaves even a -0.0 as it is.
 
 
-def _stored(state: ZeroState, layouts: list[Layout]) -> list[jax.Array]:
-    def stored(x: Any, layout: Layout) -> jax.Array:
-        x = jnp.asarray(x)
-        # A weak type would turn strong in the first step, and compile the second anew.
-        x = x.astype(x.dtype) if jax.typeof(x).weak_type else x
-        return pad_to(x, layout.padded_shape)
+def _strong(x: Any) -> jax.Array:
+    """A weak type would turn strong in the first step, and compile the second anew.
 
-    return [stored(x, at) for x, at in zip(jax.tree.leaves(state), layouts, strict=True)]
+    A Python integer stays weak, since it may yet become a float, which `scan` then allows.
+    """
+    array = jnp.asarray(x)
+    is_weak = jax.typeof(array).weak_type and type(x) is not int
+    return array.astype(array.dtype) if is_weak else array
+
+
+def _stored(state: ZeroState, layouts: list[Layout]) -> list[jax.Array]:
+    pairs = zip(jax.tree.leaves(state), layouts, strict=True)
+    return [pad_to(x, layout.padded_shape) for x, layout in pairs]
 
 
 def _offloaded(
@@ -266,8 +336,10 @@ def _offloaded(
     return list(groups.values())
 
 
-def _flat(state: SkipNonfiniteState, sizes: jax.Array) -> ZeroState:
-    return ZeroState(**state._asdict() | state.inner._asdict(), sizes=sizes)
+def _flat(state: SkipNonfiniteState) -> ZeroState:
+    sizes = record_sizes(state.inner.inner, state.inner.master)
+    fields = state._asdict() | state.inner._asdict()
+    return with_static_sizes(ZeroState(**fields, sizes=jnp.asarray(sizes)), sizes)
 
 
 def _nested(state: ZeroState) -> SkipNonfiniteState:

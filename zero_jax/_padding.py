@@ -1,11 +1,13 @@
 """Zero padding for dimensions that the device count does not divide."""
 
+import operator
 from typing import Any
 
 import flax.struct
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from zero_jax._mesh import retyped
 
@@ -34,9 +36,22 @@ class Padded:
     def ndim(self) -> int:
         return len(self.shape)
 
+    # Mapping over the params leaves a mask's flags and labels inside such nodes.
+    def __bool__(self) -> bool:
+        return bool(self.array)
+
+    def __eq__(self, other: object) -> Any:
+        if isinstance(other, Padded):
+            return (self.array, self.shape) == (other.array, other.shape)
+        return self.array == other
+
 
 def is_padded(x: Any) -> bool:
-    return isinstance(x, Padded)
+    """Whether `x` is a padded weight, and not what masking or a reduction has left of one."""
+    if not isinstance(x, Padded) or isinstance(x.array, optax.MaskedNode | None):
+        return False
+    stored = getattr(x.array, "shape", x.shape)
+    return len(stored) == len(x.shape) and all(map(operator.ge, stored, x.shape))
 
 
 def pad_to(x: Any, shape: Shape) -> Any:
@@ -58,3 +73,7 @@ def trim_to(x: Any, shape: Shape) -> Any:
 def unpad(x: Any) -> Any:
     """Returns the true array of a `Padded` weight, and anything else as it is."""
     return trim_to(x.array, x.shape) if is_padded(x) else x
+
+
+def unpad_all(tree: Any) -> Any:
+    return jax.tree.map(unpad, tree, is_leaf=is_padded)

@@ -1,7 +1,6 @@
 """Puts params, state and batches on the mesh, and brings them back."""
 
 import functools
-import itertools
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -13,19 +12,28 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from zero_jax._jaxprs import bind, interpret
-from zero_jax._layout import Layout, Partitioner, Specs, find_owners
-from zero_jax._master_weights import needs_master
+from zero_jax._layout import Layout, Partitioner, Specs
 from zero_jax._mesh import to_device
-from zero_jax._padding import Padded, is_padded, pad_to, unpad
-from zero_jax._processes import check_same_everywhere, is_own, put
+from zero_jax._padding import Padded, is_padded, pad_to, unpad, unpad_all
+from zero_jax._processes import (
+    check_all_call,
+    check_same_everywhere,
+    check_same_program,
+    is_own,
+    put,
+)
+from zero_jax._scales import quantized_paths
 from zero_jax._state import without_padding
+from zero_jax._state_placement import recording_sizes, state_layouts, state_shapes
 from zero_jax._tracing import Call, type_of
 from zero_jax._trees import (
     ArraysOf,
     Graphs,
     Leaf,
+    Path,
     PyTree,
     Role,
+    Shapes,
     flatten,
     is_floating,
     is_key,
@@ -56,11 +64,11 @@ def specs(partitioner: Partitioner, params: PyTree) -> Specs:
 
 
 def shard(partitioner: Partitioner, tree: PyTree, dtype: Any) -> PyTree:
-    graphs = Graphs(tree)
+    graphs = Graphs(recording_sizes(tree))
     pure = without_padding(graphs.pure, keep=functools.partial(_is_padded_for, partitioner))
     arrays = ArraysOf(pure, is_numeric)
     leaves = [leaf for leaf in arrays.leaves if not leaf.is_setting]
-    plans = _plan(partitioner, leaves, dtype)
+    plans = _plan(partitioner, leaves, dtype, state_shapes(tree))
     check_same_everywhere(
         partitioner.axes.mesh,
         {leaf.name: leaf.array for leaf in leaves},
@@ -87,7 +95,7 @@ def init(
 
     program = call.trace(create, axes, [type_of(leaf) for leaf in call.leaves])
     leaves = program.result.leaves
-    plans = _plan(partitioner, leaves, dtype)
+    plans = _plan(partitioner, leaves, dtype, {})
 
     def run(operands: list[Any]) -> tuple[list[Any], dict[int, Any]]:
         operands = operands if program.typed else axes.enter(operands)
@@ -107,6 +115,14 @@ def init(
             for i, x in enumerate(x for x in operands if is_own(x) and is_key(x))
         },
         "Every process must pass the same key to `init`, which still gives each different shards.",
+    )
+    check_same_program(
+        axes.mesh,
+        program.jaxpr.jaxpr,
+        operands,
+        # Another collection may hold what a layer made of this process's own sample rows.
+        [i for i, leaf in enumerate(leaves) if leaf.role is not Role.COLLECTION],
+        "The function given to `init` must make the same weights in every process: use one seed.",
     )
     results, changed = jax.jit(run, out_shardings=shardings)(operands)
     boxed = [_boxed(x, leaf, plan[0]) for x, leaf, plan in zip(results, leaves, plans, strict=True)]
@@ -128,7 +144,8 @@ def unshard(tree: PyTree) -> PyTree:
         )
 
     graphs = Graphs(tree)
-    host = jax.tree.map(unpad, jax.tree.map(to_numpy, graphs.pure), is_leaf=is_padded)
+    check_all_call("unshard", jax.tree.leaves(graphs.pure))
+    host = unpad_all(jax.tree.map(to_numpy, graphs.pure))
     return graphs.merge(without_padding(host))[0]
 
 
@@ -139,20 +156,14 @@ def _is_padded_for(partitioner: Partitioner, sizes: Any) -> bool:
     return getattr(getattr(sizes, "sharding", None), "mesh", None) == partitioner.axes.mesh
 
 
-def _plan(partitioner: Partitioner, leaves: Sequence[Leaf], dtype: Any) -> list[tuple[Layout, Any]]:
+def _plan(
+    partitioner: Partitioner, leaves: Sequence[Leaf], dtype: Any, shapes: Shapes
+) -> list[tuple[Layout, Any]]:
     """Returns each leaf's layout and its new dtype, if any, before anything is moved."""
-    dtypes = list(map(_dtype_rule(dtype), leaves))
-    param_dtypes = [d for d, leaf in zip(dtypes, leaves, strict=True) if leaf.role is Role.PARAM]
-    state = [leaf for leaf in leaves if leaf.role is Role.OPTIMIZER]
-    params = [leaf for leaf in leaves if leaf.role is Role.PARAM]
-    # The optimizer knows the params by their paths within whatever holds both.
-    levels = zip(*(leaf.path for leaf in params), strict=False)
-    root = len(list(itertools.takewhile(lambda keys: len(set(keys)) == 1, levels)))
-    owners = [(leaf.path[root:], partitioner.state(leaf)) for leaf in params]
-    _check_masters_stay_valid(params, param_dtypes, state, owners)
-    state_layouts = iter(partitioner.optimizer_state(state, owners))
+    dtypes = list(map(_dtype_rule(dtype, quantized_paths(leaves)), leaves))
+    of_state = iter(state_layouts(partitioner, leaves, dtypes, shapes))
     layouts = [
-        next(state_layouts) if leaf.role is Role.OPTIMIZER else partitioner.stored(leaf)
+        next(of_state) if leaf.role is Role.OPTIMIZER else partitioner.stored(leaf)
         for leaf in leaves
     ]
     weights = [leaf for leaf in leaves if leaf.role is not Role.OPTIMIZER]
@@ -162,28 +173,13 @@ def _plan(partitioner: Partitioner, leaves: Sequence[Leaf], dtype: Any) -> list[
     return list(zip(layouts, dtypes, strict=True))
 
 
-def _check_masters_stay_valid(
-    params: Sequence[Leaf], dtypes: Sequence[Any], state: Sequence[Leaf], owners: Sequence[Any]
-) -> None:
-    """Whether a weight has a master was settled by its dtype when `tx.init` saw it."""
-    if not any(leaf.path[-1:] == ("resync_streak",) for leaf in state):
-        return
-    for i in sorted({i for i in find_owners(state, owners) if i is not None}):
-        if dtypes[i] is not None and (dtypes[i].itemsize < 4) != needs_master(params[i].value):
-            raise ValueError(
-                f"dtype would cast {params[i].name!r} from {params[i].value.dtype} to {dtypes[i]}, "
-                "but the optimizer state beside it was made for the old dtype. Cast the params "
-                "first, with `zero.shard(params, dtype)`, and then call `tx.init`."
-            )
-
-
-def _dtype_rule(dtype: Any) -> Callable[[Leaf], np.dtype | None]:
+def _dtype_rule(dtype: Any, quantized: set[Path]) -> Callable[[Leaf], np.dtype | None]:
     is_rule = callable(dtype) and not isinstance(dtype, type)
     fixed = None if is_rule else _floating(dtype, "dtype")
     roles = (Role.PARAM, Role.COLLECTION) if is_rule else (Role.PARAM,)
 
     def dtype_of(leaf: Leaf) -> np.dtype | None:
-        if leaf.role not in roles or not is_floating(leaf.value):
+        if leaf.role not in roles or not is_floating(leaf.value) or leaf.path in quantized:
             return None
         if not is_rule:
             return fixed
@@ -242,7 +238,8 @@ def _convert(x: jax.Array, layout: Layout, dtype: np.dtype | None) -> jax.Array:
 
 
 def _boxed(x: Any, leaf: Leaf, layout: Layout) -> Any:
-    return x if layout.even or leaf.role is Role.OPTIMIZER else Padded(x, layout.shape)
+    is_bare = leaf.role is Role.OPTIMIZER and not is_padded(leaf.value)
+    return x if layout.even or is_bare else Padded(x, layout.shape)
 
 
 def _hidden_sharding(partitioner: Partitioner, weights: Sequence[Leaf]) -> str | None:

@@ -18,8 +18,9 @@ from zero_jax._norm import (
     multiply,
     reusing,
 )
+from zero_jax._scale_check import check_scale_applied
 from zero_jax._state import SkipNonfiniteState
-from zero_jax._trees import PyTree, is_inexact
+from zero_jax._trees import PyTree, flatten_arrays, is_inexact
 
 # The named scope of the choice between the new state and the old, by which `_in_place` finds it.
 KEEP_OR_SKIP = "zero_keep_or_skip"
@@ -49,7 +50,14 @@ def skip_nonfinite(
       >>> print(updates, zero_jax.metrics(state).skipped)
       [-0. -0.] 1
     """
-    return guard(tx, _loss_scale.resolve(loss_scale), global_norm)
+    rule = _loss_scale.resolve(loss_scale)
+    tx = guard(tx, rule, global_norm)
+
+    def update(grads: PyTree, state: PyTree, params: PyTree = None, **extra_args: Any) -> Any:
+        check_scale_applied(rule, state, grads, params, "skip_nonfinite")
+        return tx.update(grads, state, params, **extra_args)
+
+    return optax.GradientTransformationExtraArgs(tx.init, update)
 
 
 def guard(
@@ -76,11 +84,16 @@ def guard(
         clean = jnp.isfinite(norm)
         with reusing(Measured(inexact_leaves(grads), norm, scaled, unscale)):
             updates, inner = tx.update(grads, state.inner, params, **extra_args)
+        kept = state.inner
+        if not _can_stand_for(kept, inner):
+            # A state that takes its form in the first step must take it in a skipped one too.
+            kept = tx.update(optax.tree.zeros_like(grads), kept, params, **extra_args)[1]
+            kept = _keeping_what_fits(state.inner, kept)
 
         # Adding -0.0 leaves every weight bit for bit as it was; 0.0 would turn -0.0 into 0.0.
         updates = jax.tree.map(lambda u: jnp.where(clean, u, -0.0) if is_inexact(u) else u, updates)
         return updates, SkipNonfiniteState(
-            inner=jax.tree.map(lambda new, old: _choose(clean, new, old), inner, state.inner),
+            inner=jax.tree.map(lambda new, old: _choose(clean, new, old), inner, kept),
             grad_norm=norm,
             skipped=jnp.where(clean, state.skipped, optax.safe_increment(state.skipped)),
             loss_scale=_loss_scale.advance(rule, state.loss_scale, clean),
@@ -89,9 +102,23 @@ def guard(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
+def _can_stand_for(old: PyTree, new: PyTree) -> bool:
+    (before, old_def), (after, new_def) = flatten_arrays(old), flatten_arrays(new)
+    pairs = zip(before, after, strict=True)
+    return old_def == new_def and all(jnp.shape(x) in ((), jnp.shape(y)) for x, y in pairs)
+
+
+def _keeping_what_fits(old: PyTree, new: PyTree) -> PyTree:
+    """Returns `new`, with the leaves of `old` wherever that has the same path and shape."""
+    before = {(path, jnp.shape(x)): x for path, x in jax.tree.leaves_with_path(old)}
+    return jax.tree.map_with_path(lambda path, x: before.get((path, jnp.shape(x)), x), new)
+
+
 def _choose(clean: jax.Array, new: Any, old: Any) -> jax.Array:
+    """The result has the dtype that the transform gave it, as it would have with no guard."""
     new, old = jnp.asarray(new), jnp.asarray(old)
-    new = new if new.dtype == old.dtype else new.astype(old.dtype)
+    if new.dtype != old.dtype and not jax.typeof(new).weak_type:
+        old = old.astype(new.dtype)
     with jax.named_scope(KEEP_OR_SKIP):
         return (
             lax.select(clean, new, old)

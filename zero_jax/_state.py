@@ -1,6 +1,6 @@
 """The states of the library's optax transforms. All are NamedTuples of plain arrays."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -8,7 +8,7 @@ import numpy as np
 import optax
 
 from zero_jax._padding import trim_to
-from zero_jax._trees import PyTree, strip_variables
+from zero_jax._trees import Path, PyTree, flatten, strip_variables
 
 
 class ClipByGlobalNormState(NamedTuple):
@@ -65,7 +65,39 @@ class SkipNonfiniteState(NamedTuple):
     loss_scale: LossScaleState | None
 
 
-class ZeroState(NamedTuple):
+class _StaticSizes:
+    """`sizes` as part of a state's structure. A state rebuilt from its fields matches any."""
+
+    def __init__(self, sizes: tuple[int, ...] | None = None):
+        self.sizes = sizes
+
+    def __repr__(self) -> str:
+        return f"sizes={self.sizes}"
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _StaticSizes):
+            return NotImplemented
+        return self.sizes is None or other.sizes is None or self.sizes == other.sizes
+
+    def __hash__(self) -> int:
+        return 0
+
+
+class ZeroState(
+    NamedTuple(
+        "ZeroState",
+        [
+            ("inner", optax.OptState),
+            ("master", PyTree),
+            ("resynced", jax.Array),
+            ("resync_streak", jax.Array),
+            ("grad_norm", jax.Array),
+            ("skipped", jax.Array),
+            ("loss_scale", LossScaleState | None),
+            ("sizes", jax.Array),
+        ],
+    )
+):
     """State of `zero.optimizer`: the fields of its parts, with `inner` as your transform's state.
 
     Attributes:
@@ -75,19 +107,43 @@ class ZeroState(NamedTuple):
         A dimension that the device count does not divide is stored with zero padding.
     """
 
-    inner: optax.OptState
-    master: PyTree
-    resynced: jax.Array
-    resync_streak: jax.Array
-    grad_norm: jax.Array
-    skipped: jax.Array
-    loss_scale: LossScaleState | None
-    sizes: jax.Array
+    # 50 rows and 53 may both be padded to 56, and `jit` hides the values of `sizes`.
+    _static = _StaticSizes()
+
+
+def _flatten_with_keys(state: ZeroState) -> tuple[list[Any], _StaticSizes]:
+    keys = map(jax.tree_util.GetAttrKey, state._fields)
+    return list(zip(keys, state, strict=True)), state._static
+
+
+def _unflatten(static: _StaticSizes, fields: Iterable[Any]) -> ZeroState:
+    state = ZeroState(*fields)
+    state._static = static
+    return state
+
+
+jax.tree_util.register_pytree_with_keys(
+    ZeroState, _flatten_with_keys, _unflatten, lambda state: (tuple(state), state._static)
+)
 
 
 def record_sizes(inner: PyTree, master: PyTree) -> np.ndarray:
     sizes = [size for x in jax.tree.leaves((inner, master)) for size in np.shape(x)]
     return np.array([*sizes, 0], np.int32)  # Never empty, since Orbax cannot store that.
+
+
+def with_static_sizes(state: ZeroState, sizes: np.ndarray | None = None) -> ZeroState:
+    """Returns a state whose true shapes are known under `jit`: `sizes`, or else its own."""
+    known = _sizes(state) if sizes is None else tuple(sizes.tolist())
+    # `optax.tree_map_params` matches a state with one that was made for no arrays at all.
+    return _unflatten(_StaticSizes(known if known != (0,) else None), state)
+
+
+def _sizes(state: ZeroState) -> tuple[int, ...] | None:
+    sizes = strip_variables(state.sizes)
+    if isinstance(sizes, jax.core.Tracer | jax.ShapeDtypeStruct) or np.ndim(sizes) != 1:
+        return state._static.sizes
+    return tuple(np.asarray(sizes).tolist())
 
 
 def true_shapes(state: ZeroState) -> Iterator[tuple[int, ...]]:
@@ -97,14 +153,25 @@ def true_shapes(state: ZeroState) -> Iterator[tuple[int, ...]]:
         yield tuple(next(sizes) for _ in x.shape)
 
 
+def known_shapes(state: ZeroState) -> dict[Path, tuple[int, ...]]:
+    """The true shapes in `inner` and `master` by path, also under `jit`. Empty if they are lost."""
+    leaves = [leaf for leaf in flatten(state)[0] if leaf.path[0] in ("inner", "master")]
+    sizes = _sizes(state)
+    if sizes is None or len(sizes) != sum(len(leaf.shape) for leaf in leaves) + 1:
+        return {}
+    remaining = iter(sizes)
+    return {leaf.path: tuple(next(remaining) for _ in leaf.shape) for leaf in leaves}
+
+
+def is_zero_state(x: Any) -> bool:
+    return isinstance(x, ZeroState)
+
+
 def without_padding(tree: PyTree, keep: Callable[[Any], bool] = lambda _: False) -> PyTree:
     """Trims the arrays of every `ZeroState` in a tree, but for states whose `sizes` pass `keep`."""
 
-    def is_state(x: Any) -> bool:
-        return isinstance(x, ZeroState)
-
     def trim(state: Any) -> Any:
-        if not is_state(state) or keep(strip_variables(state.sizes)):
+        if not is_zero_state(state) or keep(strip_variables(state.sizes)):
             return state
         shapes = true_shapes(state)
         inner, master = jax.tree.map(
@@ -112,4 +179,4 @@ def without_padding(tree: PyTree, keep: Callable[[Any], bool] = lambda _: False)
         )
         return state._replace(inner=inner, master=master)
 
-    return jax.tree.map(trim, tree, is_leaf=is_state)
+    return jax.tree.map(trim, tree, is_leaf=is_zero_state)

@@ -43,6 +43,7 @@ class Leaf:
       box: The `nnx.Variable` or `nn.Partitioned` around it, if any.
       in_module: Whether it lies within an object such as an Equinox module, and not only within
         dicts, lists, tuples and a training state.
+      is_field: Whether its parent is an object or a named tuple.
     """
 
     path: Path
@@ -50,6 +51,7 @@ class Leaf:
     role: Role
     box: Any = None
     in_module: bool = False
+    is_field: bool = False
 
     @property
     def is_setting(self) -> bool:
@@ -163,9 +165,10 @@ def _walk(at: Leaf) -> Iterator[Leaf]:
     role = _role_within(node, at.role)
     if isinstance(node, nnx.Variable | nn.meta.AxisMetadata):
         for _, child in below:
-            yield from _walk(Leaf(at.path, child, role, node, at.in_module))
+            yield from _walk(dataclasses.replace(at, value=child, role=role, box=node))
         return
     in_module = role is not Role.OPTIMIZER and (at.in_module or _is_module(node))
+    has_fields = hasattr(node, "_fields") or not isinstance(node, Mapping | list | tuple)
     has_params = "params" not in at.path and any(key == "params" for key, _ in below)
     for key, child in below:
         child_role = role
@@ -173,7 +176,7 @@ def _walk(at: Leaf) -> Iterator[Leaf]:
             child_role = Role.BUFFER
         elif role is Role.PARAM and has_params and key != "params":
             child_role = Role.COLLECTION
-        yield from _walk(Leaf((*at.path, key), child, child_role, at.box, in_module))
+        yield from _walk(Leaf((*at.path, key), child, child_role, at.box, in_module, has_fields))
 
 
 def _is_module(node: PyTree) -> bool:

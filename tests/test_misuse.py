@@ -1,0 +1,203 @@
+"""Mistakes that would stall training are refused, and right programs that resemble them run."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import models
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from flax.training.train_state import TrainState
+from helpers import assert_close, normal, optimize
+
+import zero_jax
+from zero_jax import Zero, master_params, metrics
+
+START = {"w": np.ones((8, 8), np.float32), "b": np.ones(8, np.float32)}
+GRADS = [jax.tree.map(lambda p, i=i: normal(i, *p.shape), START) for i in range(3)]
+ONLY_B = {"w": False, "b": True}
+EVERYTHING = {"w": True, "b": True}
+zero = Zero(3)
+
+CHANGING = {
+    "scale": lambda tx: optax.chain(tx, optax.scale(0.5)),
+    "after a harmless one": lambda tx: optax.chain(tx, optax.identity(), optax.ema(0.9)),
+    "nested": lambda tx: optax.chain(optax.chain(optax.identity(), tx), optax.clip(1e-4)),
+    "named": lambda tx: optax.named_chain(("a", tx), ("b", optax.add_decayed_weights(0.1))),
+    "masked": lambda tx: optax.chain(optax.masked(tx, EVERYTHING), optax.scale(0.5)),
+    "accumulated": lambda tx: optax.chain(optax.MultiSteps(tx, 2), optax.scale(0.5)),
+    "schedule-free": lambda tx: optax.contrib.schedule_free(tx, 0.1),
+    "mechanize": optax.contrib.mechanize,
+}
+HARMLESS = {
+    "identity": lambda tx: optax.chain(tx, optax.identity()),
+    "observer": lambda tx: optax.chain(tx, optax.snapshot("norm", optax.tree.norm)),
+    "zero_nans": lambda tx: optax.chain(tx, optax.zero_nans()),
+    "other leaves": lambda tx: optax.chain(
+        optax.masked(tx, {"w": True, "b": False}), optax.masked(optax.set_to_zero(), ONLY_B)
+    ),
+}
+
+
+@pytest.mark.parametrize("wrap", [zero.optimizer, zero_jax.master_weights])
+@pytest.mark.parametrize("name", CHANGING)
+def test_changing_rounded_updates_is_refused(name, wrap):
+    with pytest.raises(ValueError, match=r"changes the update of 'b'.*Move it inside"):
+        optimize(CHANGING[name](wrap(optax.sgd(1e-4))), zero.shard(START, jnp.bfloat16), GRADS)
+
+
+def test_it_is_refused_outside_jit_and_with_extra_arguments():
+    tx = optax.chain(zero.optimizer(optax.sgd(1e-4)), optax.contrib.reduce_on_plateau())
+    params = zero.shard(START, jnp.bfloat16)
+    with pytest.raises(ValueError, match=r"chained after zero\.optimizer"):
+        tx.update(GRADS[0], tx.init(params), params, value=jnp.float32(1))
+
+
+@pytest.mark.parametrize(
+    ("wrap", "dtype"),
+    [
+        *((wrap, jnp.bfloat16) for wrap in HARMLESS.values()),
+        (CHANGING["scale"], jnp.float32),
+        (CHANGING["schedule-free"], jnp.float32),
+        (
+            lambda tx: optax.chain(tx, optax.masked(optax.scale(0.5), ONLY_B)),
+            lambda path, _: jnp.bfloat16 if path == ("w",) else None,
+        ),
+    ],
+)
+def test_what_loses_nothing_may_come_after(wrap, dtype):
+    sgd = optax.sgd(1e-3)
+    params, state = optimize(wrap(zero.optimizer(sgd)), zero.shard(START, dtype), GRADS)
+    assert_close(master_params(state, params), optimize(wrap(sgd), START, GRADS)[0], rtol=1e-6)
+
+
+X = normal(0, 16, 8)
+
+
+def loss(params, x):
+    return jnp.mean(jnp.tanh(x @ params["w"] / 8 + params["b"]) ** 2)
+
+
+def update_with(tx, gradient, *args):
+    """One update under `jit`, on the gradients that `gradient(params, state, *args)` returns."""
+
+    def step(params, state, *args):
+        return tx.update(gradient(params, state, *args), state, params)[0]
+
+    params = zero.shard(START)
+    return jax.jit(step)(params, tx.init(params), *args)
+
+
+FORGOTTEN = {
+    "zero": lambda p, s, x: zero.value_and_grad(loss)(p, x)[1],
+    "jax": lambda p, s, x: jax.grad(loss)(p, x),
+    "micro-batches": lambda p, s, x: zero.value_and_grad(loss, microbatches=2)(p, x)[1],
+    "passed but unused": lambda p, s, x: zero.value_and_grad(lambda p, x, _: loss(p, x))(
+        p, x, metrics(s).loss_scale
+    )[1],
+    "cast afterwards": lambda p, s, x: optax.tree.cast(jax.jit(jax.grad(loss))(p, x), "float16"),
+    "a sum": lambda p, s, x: zero.value_and_grad(lambda p, x: (x @ p["w"]).sum())(p, x)[1],
+}
+
+
+@pytest.mark.parametrize("scale", ["dynamic", 128.0])
+@pytest.mark.parametrize("name", FORGOTTEN)
+def test_a_forgotten_loss_scale_is_refused(name, scale):
+    with pytest.raises(ValueError, match=r"not multiplied by it.*metrics\(opt_state\)\.loss_scale"):
+        update_with(zero.optimizer(optax.sgd(1.0), loss_scale=scale), FORGOTTEN[name], X)
+
+
+def test_it_is_refused_without_a_mesh_and_in_flax():
+    match = "65536 times too small"
+    with pytest.raises(ValueError, match=match):
+        tx = zero_jax.skip_nonfinite(optax.sgd(1.0), loss_scale="dynamic")
+        update_with(tx, FORGOTTEN["jax"], X)
+
+    tx, dense = zero.optimizer(optax.sgd(1.0), loss_scale="dynamic"), nn.Dense(8)
+    state = TrainState.create(apply_fn=None, params=dense.init(jax.random.key(0), X), tx=tx)
+    grad_fn = zero.value_and_grad(lambda p, x: dense.apply(p, x).mean())
+    with pytest.raises(ValueError, match=match):
+        jax.jit(lambda s, x: s.apply_gradients(grads=grad_fn(s.params, x)[1]))(state, X)
+
+    model = nnx.Linear(8, 8, rngs=nnx.Rngs(0))
+    grad_fn = zero.value_and_grad(lambda m, x: m(x).mean())
+    with pytest.raises(ValueError, match=match):
+        step = nnx.jit(lambda m, opt, x: opt.update(m, grad_fn(m, x)[1]))
+        step(model, nnx.Optimizer(model, tx, wrt=nnx.Param), X)
+
+
+@pytest.mark.parametrize("name", models.LINEN)
+def test_the_constants_of_a_real_model_do_not_pass_for_the_scale(name):
+    task, tx = models.LINEN[name], zero.optimizer(optax.sgd(1.0), loss_scale="dynamic")
+    stats = dict(jax.eval_shape(task.init))
+    params = stats.pop("params")
+
+    def step(params, *args):
+        _, grads = zero.value_and_grad(task.loss, has_aux=True)(params, *args)
+        return tx.update(grads, tx.init(params), params)
+
+    with pytest.raises(ValueError, match="not multiplied"):
+        jax.eval_shape(step, params, task.batch(0), stats, jax.random.key(0))
+
+
+def scaled(params, x, scale):
+    return loss(params, x) * scale
+
+
+def gradient(*args, **options):
+    return zero.value_and_grad(scaled, **options)(*args)[1]
+
+
+def from_cotangent(params, _, x, cotangent):
+    return jax.vjp(lambda p: jnp.tanh(x @ p["w"] / 8 + p["b"]) ** 2, params)[1](cotangent)[0]
+
+
+SCALE = jnp.float32(1024)
+APPLIED = {
+    "from metrics": (lambda p, s, x: gradient(p, x, metrics(s).loss_scale),),
+    "from the state": (lambda p, s, x: gradient(p, x, s.loss_scale.scale, microbatches=2),),
+    "an argument": (lambda p, s, x, scale: gradient(p, x, scale), SCALE),
+    "an integer argument": (lambda p, s, x, scale: gradient(p, x, scale), 1024),
+    "closed over": (lambda p, s, x: gradient(p, x, SCALE),),
+    "a number": (lambda p, s, x: gradient(p, x, 1024),),
+    "a folded number": (lambda p, s, x: jax.grad(lambda p: scaled(p, x, 256.0) * 4)(p),),
+    "a divisor": (lambda p, s, x: jax.grad(lambda p: loss(p, x) / 2**-10)(p),),
+    "on the gradients": (
+        lambda p, s, x: optax.tree.scale(metrics(s).loss_scale, jax.grad(loss)(p, x)),
+    ),
+    "in another program": (lambda p, s, x, g: g, jax.grad(scaled)(START, X, 1024.0)),
+    "in a cotangent": (from_cotangent, np.full((16, 8), 1024 / 128, np.float32)),
+}
+
+
+@pytest.mark.parametrize("name", APPLIED)
+def test_any_way_to_apply_the_scale_works(name):
+    tx, (fn, *args) = zero.optimizer(optax.sgd(1.0), loss_scale=1024.0), APPLIED[name]
+    assert_close(update_with(tx, fn, X, *args), optax.tree.scale(-1, jax.grad(loss)(START, X)))
+
+
+@pytest.mark.parametrize(
+    "earlier", [optax.clip_by_global_norm(1.0), optax.clip(1.0), optax.scale_by_adam()]
+)
+def test_clipping_scaled_gradients_is_refused(earlier):
+    tx = optax.chain(earlier, zero.optimizer(optax.sgd(1.0), loss_scale=1024.0))
+    with pytest.raises(ValueError, match=r"chained before zero\.optimizer.*Move it inside"):
+        update_with(tx, *APPLIED["from metrics"], X)
+
+
+def test_what_is_linear_may_come_before_the_scale_is_removed():
+    earlier = optax.zero_nans(), optax.scale(0.5), optax.snapshot("norm", optax.tree.norm)
+    tx = optax.chain(*earlier, zero.optimizer(optax.sgd(1.0), loss_scale=1024.0))
+    expected = optax.tree.scale(-0.5, jax.grad(loss)(START, X))
+    assert_close(update_with(tx, *APPLIED["from metrics"], X), expected)
+
+
+def test_two_optimizers_may_be_chained_on_different_params():
+    def both(wrap):
+        masks = {"w": True, "b": False}, ONLY_B
+        return optax.chain(*(optax.masked(wrap(optax.adam(0.1)), mask) for mask in masks))
+
+    tx = both(lambda tx: zero.optimizer(tx, loss_scale=4.0))
+    params, state = optimize(tx, zero.shard(START, jnp.bfloat16), optax.tree.scale(4, GRADS))
+    assert_close(master_params(state, params), optimize(both(lambda tx: tx), START, GRADS)[0])

@@ -1,0 +1,114 @@
+"""Lays out the optimizer state within a tree, and checks it against the params beside it."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from flax import nnx
+
+from zero_jax._checks import state_refusal
+from zero_jax._layout import Layout, Partitioner, find_owners
+from zero_jax._norm import needs_master
+from zero_jax._padding import Shape, is_padded
+from zero_jax._state import is_zero_state, known_shapes, with_static_sizes
+from zero_jax._trees import Leaf, Path, PyTree, Role, Shapes, plain_key
+
+
+def recording_sizes(tree: PyTree) -> PyTree:
+    """Makes true shapes known under `jit` again, which Flax's serialization undoes."""
+    return jax.tree.map(
+        lambda x: with_static_sizes(x) if is_zero_state(x) else x,
+        tree,
+        is_leaf=lambda x: is_zero_state(x) or isinstance(x, nnx.Pytree | nnx.Variable),
+    )
+
+
+def state_shapes(tree: PyTree) -> dict[Path, Shape]:
+    """The true shapes of the arrays in every state of `zero.optimizer` within a tree."""
+    states = jax.tree.leaves_with_path(tree, is_leaf=is_zero_state)
+    return {
+        (*map(plain_key, root), *path): shape
+        for root, state in states
+        if is_zero_state(state)
+        for path, shape in known_shapes(state).items()
+    }
+
+
+def state_layouts(
+    partitioner: Partitioner, leaves: Sequence[Leaf], dtypes: Sequence[Any], shapes: Shapes
+) -> list[Layout]:
+    """The layouts of those leaves that are optimizer state.
+
+    Args:
+      partitioner: The stage and the options.
+      leaves: All the leaves of a tree.
+      dtypes: The dtype that each is to be cast to, or None.
+      shapes: The `state_shapes` of the tree.
+    """
+    param_dtypes = [d for d, leaf in zip(dtypes, leaves, strict=True) if leaf.role is Role.PARAM]
+    state = [leaf for leaf in leaves if leaf.role is Role.OPTIMIZER]
+    params = [leaf for leaf in leaves if leaf.role is Role.PARAM]
+    # The optimizer knows the params by their paths within whatever holds both.
+    levels = zip(*(leaf.path for leaf in params), strict=False)
+    root = len(list(itertools.takewhile(lambda keys: len(set(keys)) == 1, levels)))
+    owners = [(leaf.path[root:], partitioner.state(leaf)) for leaf in params]
+    _check_state_belongs(params, state, shapes, partitioner)
+    _check_masters_stay_valid(params, param_dtypes, state, owners)
+    return _usable_layouts(partitioner, state, owners)
+
+
+def _usable_layouts(
+    partitioner: Partitioner, state: Sequence[Leaf], owners: Sequence[tuple[Path, Layout]]
+) -> list[Layout]:
+    """Only `zero.optimizer` can trim its state, and fetch it from the host.
+
+    What surrounds it, such as the accumulator of `optax.MultiSteps`, lies as the gradients do.
+    """
+    # Told by a field and not by its class, which nnx dissolves within a module.
+    roots = {leaf.path[:-1] for leaf in state if leaf.path[-1:] == ("sizes",)}
+
+    def usable(leaf: Leaf, layout: Layout) -> Layout:
+        if any(leaf.path[: len(root)] == root for root in roots):
+            return layout
+        layout = dataclasses.replace(layout, host=False)
+        return layout if is_padded(leaf.value) else layout.unpadded()
+
+    return list(map(usable, state, partitioner.optimizer_state(state, owners)))
+
+
+def _check_state_belongs(
+    params: Sequence[Leaf], state: Sequence[Leaf], shapes: Shapes, partitioner: Partitioner
+) -> None:
+    """Raises if a master or a moment would pass for that of a weight only thanks to its padding."""
+    weights: dict[Path, list[Leaf]] = {}
+    for leaf in params:
+        for start in range(len(leaf.path) + 1):
+            weights.setdefault(leaf.path[start:], []).append(leaf)
+    for leaf in (leaf for leaf in state if leaf.path in shapes):
+        shape, ends = shapes[leaf.path], (leaf.path[i:] for i in range(len(leaf.path) + 1))
+        namesakes = next((weights[end] for end in ends if end in weights), [])
+        if not namesakes or any(weight.shape == shape for weight in namesakes):
+            continue
+        padded = partitioner.by_shape(shape).padded_shape
+        for weight in namesakes:
+            if partitioner.state(weight).padded_shape in (leaf.shape, padded):
+                raise state_refusal(
+                    f"{leaf.name!r} has shape {shape}, and {weight.name!r} {weight.shape}"
+                )
+
+
+def _check_masters_stay_valid(
+    params: Sequence[Leaf], dtypes: Sequence[Any], state: Sequence[Leaf], owners: Sequence[Any]
+) -> None:
+    """Whether a weight has a master was settled by its dtype when `tx.init` saw it."""
+    if not any(leaf.path[-1:] == ("resync_streak",) for leaf in state):
+        return
+    for i in sorted({i for i in find_owners(state, owners) if i is not None}):
+        if dtypes[i] is not None and (dtypes[i].itemsize < 4) != needs_master(params[i].value):
+            raise ValueError(
+                f"dtype would cast {params[i].name!r} from {params[i].value.dtype} to {dtypes[i]}, "
+                "but the optimizer state beside it was made for the old dtype. Cast the params "
+                "first, with `zero.shard(params, dtype)`, and then call `tx.init`."
+            )
