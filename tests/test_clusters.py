@@ -6,7 +6,6 @@ import json
 import math
 
 import jax
-import numpy as np
 import pytest
 from jax.experimental import mesh_utils
 
