@@ -38,13 +38,30 @@ def test_50_rows_against_53_which_both_pad_to_56(tmp_path, monkeypatch, dtype, s
 
     monkeypatch.setattr(_snapshot, "check_belongs", lambda *_: None)  # As saves once were.
     checkpoint.save(tmp_path, mixed)
-    abstract = Zero(stage, pad=stage == 3).shard(jax.eval_shape(lambda: mixed))
-    for like in (mixed, abstract):
+
+    def abstract(tree):
+        return Zero(stage, pad=stage == 3).shard(jax.eval_shape(lambda: tree))
+
+    for like in (mixed, {name: abstract(part) for name, part in mixed.items()}):
         with pytest.raises(ValueError, match=FOREIGN):
             checkpoint.restore(tmp_path, like)
-    with pytest.raises(ValueError, match=r"\[50, 3\] in the checkpoint but float32\[53, 3\]"):
-        checkpoint.restore(tmp_path, {"opt_state": own}, partial=True)
+    for like in (own, abstract(own)):
+        with pytest.raises(ValueError, match=r"\[50, 3\] in the checkpoint but float32\[53, 3\]"):
+            checkpoint.restore(tmp_path, {"opt_state": like}, partial=True)
     assert_same_bits(checkpoint.restore(tmp_path, {"params": params}, partial=True), params)
+
+
+def test_a_state_that_was_donated_zeroed_or_stacked_keeps_its_true_shapes(tmp_path):
+    (params, state), (_, donated), (_, other) = start(50), start(50), start(53)
+    checkpoint.save(tmp_path / "one", state)
+    jax.tree.map(lambda x: x.delete(), (donated, other))
+    for like in (donated, jax.tree.map(jnp.zeros_like, state)):
+        assert_same_bits(checkpoint.restore(tmp_path / "one", like), state)
+    with pytest.raises(ValueError, match=r"\[50, 3\] in the checkpoint but float32\[53, 3\]"):
+        checkpoint.restore(tmp_path / "one", other)
+    stacked = jax.tree.map(lambda x: jnp.stack([x, x]), (Zero(3).unshard(params), state))
+    checkpoint.save(tmp_path / "two", stacked)
+    assert_same_bits(checkpoint.restore(tmp_path / "two", stacked), stacked)
 
 
 class Trainer(nnx.Module):

@@ -11,8 +11,18 @@ import jax
 import optax
 
 from zero_jax._padding import Shape
-from zero_jax._state import MasterWeightsState, ZeroState, true_shapes
-from zero_jax._trees import PyTree, Role, children, flatten, is_inexact, path_name
+from zero_jax._state import MasterWeightsState, ZeroState, known_shapes
+from zero_jax._trees import (
+    PyTree,
+    Role,
+    Shapes,
+    children,
+    flatten,
+    is_inexact,
+    path_name,
+    shapes_of,
+    strip_variables,
+)
 
 # As strings, since nnx numbers a list's items one way in a module and another in its state.
 _Path = tuple[str, ...]
@@ -38,16 +48,27 @@ def check_belongs(opt_state: PyTree, params: PyTree) -> None:
             )
 
 
+def stored_shapes(state: ZeroState) -> Shapes:
+    """As `known_shapes`, but also of a state that has been donated, zeroed or stacked."""
+    sizes = strip_variables(state.sizes)
+    stack = sizes.shape[:-1]
+    is_deleted = isinstance(sizes, jax.Array) and sizes.is_deleted()
+    if stack or is_deleted or not any(map(any, known_shapes(state).values())):
+        state = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[len(stack) :], x.dtype), state)
+    return {path: stack + shape for path, shape in known_shapes(state).items()}
+
+
 def _has_masters(x: PyTree) -> bool:
     return isinstance(x, ZeroState | MasterWeightsState)
 
 
 def _shapes_of_params(state: ZeroState | MasterWeightsState) -> dict[_Path, list[Shape]]:
     """The true shapes of the arrays that a state keeps for each param: its master, or moments."""
-    parts = {"inner": state.inner, "master": state.master}
-    leaves = flatten(parts)[0]
-    true = true_shapes(state) if isinstance(state, ZeroState) else (x.shape for x in leaves)
-    arrays = {tuple(map(str, leaf.path)): shape for leaf, shape in zip(leaves, true, strict=True)}
+    if isinstance(state, ZeroState):
+        true = stored_shapes(state)
+    else:
+        true = shapes_of({"inner": state.inner, "master": state.master})
+    arrays = {tuple(map(str, path)): shape for path, shape in true.items()}
     marked = jax.tree.map(
         lambda _: 0, state.master, is_leaf=lambda x: isinstance(x, optax.MaskedNode)
     )

@@ -8,8 +8,9 @@ import jax
 import numpy as np
 import optax
 
+from zero_jax._belonging import stored_shapes
 from zero_jax._padding import Padded, Shape, is_padded
-from zero_jax._state import ZeroState, true_shapes
+from zero_jax._state import ZeroState
 from zero_jax._trees import (
     Graphs,
     Leaf,
@@ -131,9 +132,9 @@ def _state_shapes(tree: PyTree) -> dict[int, Shape]:
     """The true shapes in each `ZeroState`, by `id`, since nnx dissolves one within a module."""
     shapes: dict[int, Shape] = {}
     for state in _zero_states(tree):
-        if _is_readable(sizes := strip_variables(state.sizes)):
-            arrays = jax.tree.leaves((state.inner, state.master))
-            shapes |= dict(zip(map(id, arrays), true_shapes(state), strict=True))
+        sizes, leaves = strip_variables(state.sizes), flatten(state)[0]
+        if known := stored_shapes(state):
+            shapes |= {id(leaf.value): known[leaf.path] for leaf in leaves if leaf.path in known}
             shapes[id(sizes)] = sizes.shape
     return shapes
 
