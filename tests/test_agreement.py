@@ -6,12 +6,14 @@ import threading
 import time
 from unittest import mock
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import processes
 import pytest
-from helpers import mesh, normal
+from flax import nnx
+from helpers import assert_close, mesh, normal
 
 from zero_jax import Zero, _rendezvous, checkpoint, host_mesh
 
@@ -115,6 +117,33 @@ def two_numbers(zero):
     return {name: outcome(last_leaf, batch) for name, batch in batches.items()}
 
 
+class Stack(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        self.sow("losses", "mean", x.mean())
+        layers = nn.scan(
+            lambda layer, x, _: (layer(x), None),
+            variable_axes={"params": 0},
+            split_rngs={"params": True},
+            length=2,
+        )
+        return layers(nn.Dense(6), x, None)[0]
+
+
+def initialized(zero):
+    rank, key, x = jax.process_index(), jax.random.key(0), rows(4, 6)
+    calls = {
+        "key": [lambda: jax.random.normal(jax.random.key(rank), (6,))],
+        "nested": [jax.jit(lambda: jax.random.normal(jax.random.fold_in(key, rank), (6,)))],
+        "argument": [lambda seed: nnx.Linear(6, 6, rngs=nnx.Rngs(seed)), rank],
+        "NumPy": [lambda: jnp.asarray(normal(rank, 6))],
+        "NumPy, nested": [jax.jit(lambda: jnp.sin(normal(rank, 6)))],
+        "own rows": [jax.jit(Stack().init), key, x],
+        "own rows in a closure": [lambda: Stack().init(key, x)],
+    }
+    return {name: outcome(lambda c: zero.unshard(zero.init(*c)), c) for name, c in calls.items()}
+
+
 def with_the_cache_on(directory):
     jax.config.update("jax_compilation_cache_dir", str(directory))
     try:
@@ -141,6 +170,8 @@ def work(directory):
         pair = Zero(1, jax.sharding.Mesh(np.array(jax.devices()[2:]), "data"))
         found["two of three"] = with_an_odd_one(pair, odd)
     found["cache"] = with_the_cache_on(directory / "cache")
+    found["init"], placed = initialized(zero), zero.shard_batch(rows())
+    found["unshard"] = outcome(zero.unshard, placed) if is_odd else outcome(zero.shard_batch, 1)
     if is_odd:  # Its data has run out.
         found["save"] = outcome(checkpoint.save, directory / "run", {"step": 1})
         _rendezvous._leave()
@@ -199,6 +230,24 @@ def test_a_process_with_fewer_batches_is_noticed(results):
         assert "out of step: it is shard_batch in process 0 and a call that" in result["save"]
     for result in results[::2]:
         assert "the end of the program in process 1" in result["end"]
+
+
+def test_a_call_in_one_process_alone_is_noticed(results):
+    for result in results:
+        assert "it is shard_batch in process 0 and unshard in process 1" in result["unshard"]
+
+
+@pytest.mark.parametrize("case", ["key", "nested", "argument", "NumPy", "NumPy, nested"])
+def test_a_seed_within_init_is_compared(results, case):
+    for result in results:
+        assert "ValueError: 'a seed or a constant' differs from one process" in result["init"][case]
+
+
+@pytest.mark.parametrize("case", ["own rows", "own rows in a closure"])
+def test_init_may_take_each_processs_own_rows(results, case):
+    expected = Stack().init(jax.random.key(0), np.ones((4, 6), np.float32))["params"]
+    for result in results:
+        assert_close(result["init"][case]["params"], expected)
 
 
 def test_the_compilation_cache_is_refused_between_cpu_processes(results):
