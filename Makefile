@@ -11,7 +11,7 @@ ACCELERATOR ?= $(shell if nvidia-smi -L >/dev/null 2>&1; then echo cuda; \
 	then echo tpu; fi)
 
 .PHONY: demo test test-long test-compilers test-notebooks test-install reference lint
-.PHONY: bench bench-kernels
+.PHONY: bench bench-kernels check-hardware
 
 # Pass options with ARGS, as in: make demo ARGS="--text book.txt"
 demo: $(VENV)/.examples $(addprefix $(VENV)/.,$(ACCELERATOR))
@@ -51,6 +51,18 @@ bench: $(addprefix $(VENV)/.,benchmarks $(ACCELERATOR) $(PEERS))
 
 bench-kernels: $(VENV)/.examples $(addprefix $(VENV)/.,$(ACCELERATOR))
 	$(BIN)/python benchmarks/kernels.py $(ARGS)
+
+# It downloads nothing if PYTHON can already run zero_jax on this machine's accelerators. Otherwise
+# it uses the virtual environment, like the other targets.
+READY = import jax, zero_jax; assert not "$(ACCELERATOR)" or jax.default_backend() != "cpu"
+check-hardware:
+	@python=$(PYTHON); \
+	if ! $$python -c '$(READY)' 2>/dev/null; then \
+		echo "$$python cannot run zero_jax on this machine's devices, so $(VENV) is used."; \
+		$(MAKE) $(VENV)/.$(or $(ACCELERATOR),examples) && python=$(BIN)/python || exit; \
+	fi; \
+	PYTHONPATH=.:benchmarks:examples$${PYTHONPATH:+:$$PYTHONPATH} \
+		exec $$python -m check_hardware $(if $(ACCELERATOR),--accelerator) $(ARGS)
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .

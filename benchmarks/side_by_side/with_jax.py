@@ -58,9 +58,13 @@ def adamw() -> optax.GradientTransformation:
     )
 
 
+def clipped_adamw() -> optax.GradientTransformation:
+    return optax.chain(zero_jax.clip_by_global_norm(settings.MAX_NORM), adamw())
+
+
 def with_zero(zero: zero_jax.Zero, loss: Any) -> tuple[Any, Any]:
     """Returns the functions that make the optimizer's state, and that take a step."""
-    tx = zero.optimizer(optax.chain(zero_jax.clip_by_global_norm(settings.MAX_NORM), adamw()))
+    tx = zero.optimizer(clipped_adamw())
 
     def step(params: Any, state: Any, tokens: jax.Array) -> Any:
         value, grads = zero.value_and_grad(loss)(params, tokens)
@@ -101,7 +105,7 @@ def plain_jit(zero: zero_jax.Zero, loss: Any) -> tuple[Any, Any]:
 
 def without_communication(zero: zero_jax.Zero, loss: Any) -> tuple[Any, Any]:
     """One device's share of the work: whole weights, its own rows, and one shard of the update."""
-    tx = zero.optimizer(optax.chain(zero_jax.clip_by_global_norm(settings.MAX_NORM), adamw()))
+    tx = zero.optimizer(clipped_adamw())
 
     def shard(tree: Any) -> Any:
         return jax.tree.map(lambda x: x[: len(x) // jax.device_count()], tree)

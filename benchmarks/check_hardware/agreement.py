@@ -1,0 +1,116 @@
+"""Holds training and the kernels on the devices to plain JAX and optax on one CPU device."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import kernels
+import numpy as np
+import optax
+from side_by_side.problem import Problem
+
+import zero_jax
+from check_hardware import workload
+from check_hardware.machine import Machine
+from check_hardware.results import Result
+
+PROBLEM = Problem(layers=2, width=256, hidden=512, vocabulary=512, rows=2, length=32)
+STEPS, MAX_NORM = 3, 0.5
+# Relative L2 errors. TF32 would miss the first, so float32 matmuls run at full precision.
+EXACT, ROUNDED = 3e-4, 5e-2
+
+
+def _optimizer(clip: Callable[[float], Any]) -> optax.GradientTransformation:
+    # So large an epsilon keeps Adam from blowing up the rounding of gradients near zero.
+    return optax.chain(clip(MAX_NORM), optax.adamw(1e-2, eps=1e-2))
+
+
+def _observed(losses: Any, norms: Any, masters: Any, moments: Any) -> dict[str, Any]:
+    changes = jax.tree.map(np.subtract, masters, workload.weights(PROBLEM))
+    return {
+        "losses": np.array(losses),
+        "gradient norms": np.array(norms),
+        "updates": changes,
+        "moments": jax.device_get(optax.tree_utils.tree_get(moments, "mu")),
+    }
+
+
+@functools.cache
+def _reference(devices: int) -> dict[str, Any]:
+    tx, loss_fn = _optimizer(optax.clip_by_global_norm), workload.model(PROBLEM, "float32").loss
+
+    @jax.jit
+    def step(params: Any, state: Any, tokens: jax.Array) -> Any:
+        loss, grads = jax.value_and_grad(loss_fn)(params, tokens)
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state, (loss, optax.tree.norm(grads))
+
+    cpu, history = jax.devices("cpu")[0], []
+    with jax.default_device(cpu):
+        params = jax.device_put(workload.weights(PROBLEM), cpu)
+        state = jax.device_put(tx.init(params), cpu)
+        for i in range(STEPS):
+            params, state, figures = step(params, state, workload.tokens(PROBLEM, devices, i))
+            history.append(figures)
+    losses, norms = np.array(jax.device_get(history)).T
+    return _observed(losses, norms, jax.device_get(params), state)
+
+
+def program(zero: zero_jax.Zero, dtype: str, microbatches: int) -> tuple[Any, Any]:
+    """Returns the function that makes the optimizer's state, and the step."""
+    tx = zero.optimizer(_optimizer(zero_jax.clip_by_global_norm))
+    grad_fn = zero.value_and_grad(workload.model(PROBLEM, dtype).loss, microbatches=microbatches)
+
+    def step(params: Any, state: Any, tokens: jax.Array) -> Any:
+        with jax.default_matmul_precision("highest" if dtype == "float32" else None):
+            loss, grads = grad_fn(params, tokens)
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state, loss
+
+    return tx.init, jax.jit(step, donate_argnums=(0, 1))
+
+
+def _errors(actual: dict[str, Any], expected: dict[str, Any]) -> dict[str, float]:
+    """For each quantity, the relative error of its worst array."""
+
+    def error(a: np.ndarray, e: np.ndarray) -> float:
+        return float(np.linalg.norm(np.subtract(a, e, dtype=np.float64)) / np.linalg.norm(e))
+
+    each = jax.tree.map(error, actual, expected)
+    return {name: float(np.max(jax.tree.leaves(x))) for name, x in each.items()}  # Keeps a NaN.
+
+
+def training(
+    machine: Machine, setting: workload.Setting, dtype: str = "float32", microbatches: int = 1
+) -> Result:
+    if dtype not in ("float32", machine.dtype):
+        return Result("skipped", f"{machine.kind} has no {dtype} matmuls")
+    zero = zero_jax.Zero(**setting, pad=setting["stage"] == 3)
+    init, step = program(zero, dtype, microbatches)
+    params = zero.shard(workload.weights(PROBLEM), dtype)
+    state, losses, norms = init(params), [], []
+    for i in range(STEPS):
+        tokens = zero.shard_batch(workload.tokens(PROBLEM, machine.count, i))
+        params, state, loss = jax.block_until_ready(step(params, state, tokens))
+        losses.append(float(loss))
+        norms.append(float(zero_jax.metrics(state).grad_norm))
+    whole = zero.unshard(state)
+    masters = zero.unshard(zero_jax.master_params(state, params))
+    errors = _errors(_observed(losses, norms, masters, whole.inner), _reference(machine.count))
+
+    limit = EXACT if dtype == "float32" and not zero.quantize_weights else ROUNDED
+    name, worst = list(errors.items())[np.argmax(list(errors.values()))]
+    summary = f"error {worst:.1e} in the {name}, limit {limit:.0e}"
+    return Result.judged(worst <= limit, summary, errors | {"limit": limit})
+
+
+def codec(machine: Machine, format: str, implementation: str) -> Result:
+    kernels.check_codec(format, implementation, machine.dtype)
+    return Result("passed", "quantize and dequantize give the CPU's values")
+
+
+def gather(machine: Machine, implementation: str) -> Result:
+    for format in kernels.FORMATS:
+        kernels.check_gather(kernels.all_devices(), format, implementation)
+    return Result("passed", f"{machine.count} devices get the CPU's values in every format")
