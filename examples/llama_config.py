@@ -8,7 +8,7 @@ from llama import Config
 
 # Settings that change what the model computes, with the values that the Flax model implements.
 # Each may also be absent or null. Transformers' Llama computes with no other but those read below.
-_FIXED = {
+_FIXED: dict[str, list[Any]] = {
     "hidden_act": ["silu", "swish"],
     "attention_bias": [False],
     "attention_chunk_size": [],
