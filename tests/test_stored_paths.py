@@ -141,6 +141,16 @@ def test_a_mount_point_is_not_taken_for_a_bucket(root):
         assert (base["driver"], os.path.realpath(base["path"])) == ("file", f"{root}/runs/1")
 
 
+def test_a_bucket_is_written_in_place_and_never_overwritten(tmp_path, monkeypatch):
+    """A local directory stands in for one, behind the class of path that a bucket has."""
+    monkeypatch.setattr(_files, "locate", ocp.utils.epath.Path)
+    kind, path = KINDS["checkpoint"], tmp_path / "layers=[64]"
+    kind.save(path, 1)
+    with pytest.raises(FileExistsError, match="cannot be replaced safely in a bucket"):
+        kind.save(path, 2, overwrite=True)
+    assert (kind.load(path), len(os.listdir(path)), os.listdir(tmp_path)) == (1, 2, [path.name])
+
+
 def test_a_save_in_the_background_stays_where_its_path_led(tmp_path, monkeypatch):
     for name in ("first", "second"):
         (tmp_path / name).mkdir()

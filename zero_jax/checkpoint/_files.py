@@ -22,10 +22,10 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 def locate(path: _disk.PathLike) -> Location:
     if not _disk.is_url(path):
         return _disk.resolved(path)
-    if not (url := _disk.text(path)).startswith(("gs://", "s3://")):
+    if not (url := _disk.text(path)).startswith("gs://"):
         raise ValueError(
-            f"{url!r} is a URL that a checkpoint cannot have. Pass a local path, or one in a "
-            "bucket that starts with gs:// or s3://."
+            f"{url!r} is a URL that a checkpoint cannot have. Pass a local path or one that "
+            "starts with gs://, or mount the bucket."
         )
     return epath.Path(url)
 
