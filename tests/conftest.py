@@ -23,6 +23,15 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 def pytest_addoption(parser):
     parser.addoption("--draws", type=int, default=12, help="how many cases the property test draws")
+    parser.addoption("--upgrade", action="store_true", help="turn JAX's next defaults on")
+
+
+def pytest_configure(config):
+    # Not `jax_scan3`, under which `jax.grad` itself fails.
+    flags = ["jax_remat3", "jax_custom_vjp3", "jax_custom_jvp3", "jax_remat_barrier_no_cotangents"]
+    for flag in [*flags, "jax_softmax_custom_jvp", "jax_enable_custom_prng"]:
+        if config.getoption("upgrade") and flag in jax.config.values:
+            jax.config.update(flag, True)
 
 
 def pytest_collection_finish():

@@ -73,11 +73,9 @@ def replay(case, devices):
 
     log, skips = [], 0
     for step in range(len(case["steps"]["loss"])):
-        # A device's rows are those of its first micro-batch, then of its second, and so on.
         tokens = all_tokens[step * parts : (step + 1) * parts].reshape(parts, devices, -1, 13)
-        tokens = tokens.swapaxes(0, 1)
         factors = np.ones(tokens.shape[:3], np.float32)
-        factors[-1, 0] = np.inf if step in case["poisoned_steps"] else 1
+        factors[0, -1] = np.inf if step in case["poisoned_steps"] else 1
         batch = zero.shard_batch((tokens.reshape(-1, 13), factors.ravel()))
 
         (_, losses), grads = jax.block_until_ready(gradient(zero, parts)(params, batch))

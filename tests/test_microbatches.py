@@ -2,6 +2,7 @@
 
 import functools
 
+import flax.linen as nn
 import hlo
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from flax.linen import fp8_ops
 from helpers import STAGES, assert_close, mesh, normal, train_step, whole_bytes
 
 from zero_jax import Zero, metrics
@@ -28,17 +30,16 @@ def tokens(batch):
     return batch["mask"].sum()
 
 
-def micro_batch(x, index, count, devices=8):
-    """The rows of one micro-batch: the next few of every device."""
-    return x.reshape(devices, count, -1, *x.shape[1:])[:, index].reshape(-1, *x.shape[1:])
+def micro_batch(x, index, count):
+    return np.split(x, count)[index]
 
 
 @every_stage
 @pytest.mark.parametrize("count", [2, 4])
 def test_unequal_token_counts(stage, count):
     # Of 4 micro-batches, the first has 10 tokens, the second 100, and the others only padding.
-    mask = np.zeros((8, 4, 16), np.float32)
-    mask[0, 0, :10], mask[1:, 1].flat[:100] = 1, 1
+    mask = np.zeros((4, 8, 16), np.float32)
+    mask[0, 0, :10], mask[1].flat[:100] = 1, 1
     batch = {"x": normal(2, 32, 16, 16), "mask": mask.reshape(32, 16)}
     assert tokens(batch) == 110
     zero = Zero(stage)
@@ -108,6 +109,7 @@ def test_traffic_and_accumulator(stage):
     traffic = hlo.traffic(compiled)
     # The backward pass still has the last weight, and does not need the first.
     assert traffic.pop(("all-gather", "f32"), 0) == 4 * (16 + 14) * size // 16 * (stage == 3)
+    assert traffic.pop(("collective-permute", "f32")) == whole_bytes(x) // 8  # Each row, once.
     once, each_time = {("reduce-scatter", "f32"): size // 8}, {("reduce-scatter", "f32"): size // 2}
     assert traffic == [{("all-reduce", "f32"): size}, once, each_time, each_time][stage]
     if stage >= 2:
@@ -131,6 +133,129 @@ def test_every_micro_batch_has_its_own_keys_and_aux_is_stacked(make_key):
     np.testing.assert_array_equal(rows, [micro_batch(batch["x"], i, 4) for i in range(4)])
 
 
+@jax.custom_vjp
+def noisy_forward(x, key):
+    return x + jax.random.uniform(key)
+
+
+noisy_forward.defvjp(lambda x, key: (noisy_forward(x, key), None), lambda _, g: (g, None))
+
+
+def in_a_loop(key):
+    def step(carry):
+        return carry[0] + 1, carry[1], jax.random.uniform(carry[1])
+
+    return jax.lax.while_loop(lambda carry: carry[0] < 1, step, (0, key, 0.0))[2]
+
+
+def on_each_device(key):
+    return jax.shard_map(jax.random.uniform, mesh=mesh(), in_specs=jax.P(), out_specs=jax.P())(key)
+
+
+OLD_KEY = jax.random.PRNGKey(0)
+DRAWS = {
+    "custom_vjp": (OLD_KEY, lambda key: noisy_forward(0.0, key)),
+    "while_loop": (OLD_KEY, in_a_loop),
+    "shard_map": (OLD_KEY, on_each_device),
+    "cond": (OLD_KEY, lambda k: jax.lax.cond(k[0] >= 0, jax.random.uniform, lambda _: 0.0, k)),
+    "reshaped": (np.uint32([1, 2, 3, 4]), lambda key: jax.random.uniform(key.reshape(2, 2)[1])),
+    "typed rbg": (jax.random.key(0, impl="rbg"), jax.random.uniform),
+    "bits of rbg": (
+        jax.random.PRNGKey(0, impl="rbg"),
+        lambda key: jax.random.uniform(jax.random.wrap_key_data(key, impl="rbg")),
+    ),
+    "closure of a jit": (None, jax.jit(lambda _: jax.random.uniform(OLD_KEY))),
+    "nnx Variable": (nnx.Variable(jax.random.key(0)), lambda key: jax.random.uniform(key[...])),
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_keys_differ_wherever_they_are_used(name):
+    key, draw = DRAWS[name]
+    loss = lambda w, x, key: ((x * w).sum(), draw(key))  # noqa: E731
+    grad_fn = Zero(3).value_and_grad(loss, has_aux=True, microbatches=4)
+    (_, draws), _ = nnx.jit(grad_fn)(np.ones(8, np.float32), normal(0, 32, 8), nnx.clone(key))
+    assert len(np.unique(draws)) == 4
+
+
+def test_a_key_that_only_the_backward_pass_uses():
+    noisy = jax.custom_vjp(lambda x, key: x)
+    noisy.defvjp(lambda x, key: (x, key), lambda k, g: (g * jax.random.uniform(k, g.shape), None))
+    loss = lambda w, x, key: noisy(x @ w, key).sum()  # noqa: E731
+    grad_fn = Zero(3).value_and_grad(loss, microbatches=2)
+    _, grad = jax.jit(grad_fn)(np.ones(16, np.float32), np.eye(16, dtype=np.float32), OLD_KEY)
+    draws = [jax.random.uniform(jax.random.fold_in(OLD_KEY, i), (8,)) for i in range(2)]
+    assert_close(grad, np.concatenate(draws))
+
+
+def test_two_labels_are_rows_and_a_key_beside_them_is_not():
+    def loss(w, batch):
+        return jnp.mean(batch["x"] * w * batch["y"]), jax.random.uniform(batch["key"])
+
+    batch = {"x": np.float32([1, 10]), "y": np.uint32([3, 5]), "key": OLD_KEY}
+    grad_fn = Zero(3, mesh(data=1)).value_and_grad(loss, has_aux=True, microbatches=2)
+    (_, draws), grad = jax.jit(grad_fn)(np.float32(1), batch)
+    assert grad == 26.5
+    assert draws[0] != draws[1]
+
+
+@pytest.mark.parametrize(
+    ("count", "sizes", "shard_axes"),
+    [
+        (3, {"data": 8}, "data"),
+        (4, {"data": 8}, "data"),
+        (8, {"data": 4}, "data"),
+        (4, {"data": 6}, "data"),
+        (6, {"a": 2, "b": 4}, ("b", "a")),
+    ],
+)
+def test_parts_are_consecutive_rows(count, sizes, shard_axes):
+    def loss(w, x):
+        pairs = jnp.tanh(x @ w).reshape(-1, 2)
+        return jnp.mean(jax.nn.softplus(pairs[:, 1] - pairs[:, 0])), x
+
+    zero, w, x = Zero(3, mesh(**sizes), shard_axes=shard_axes), normal(0, 24), normal(1, 96, 24)
+    grad_fn = jax.jit(zero.value_and_grad(loss, has_aux=True, microbatches=count))
+    (_, rows), grad = grad_fn(zero.shard(w), zero.shard_batch(x))
+    np.testing.assert_array_equal(rows, x.reshape(count, -1, 24))
+    assert_close(grad, jax.grad(loss, has_aux=True)(w, x)[0])
+
+
+class Fp8Twice(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        for op in (nn.Fp8DirectDotGeneralOp, nn.Fp8DotGeneral):
+            x = nn.Dense(16, dot_general_cls=op)(x)
+        return x
+
+
+@pytest.mark.parametrize(
+    ("stage", "name", "dtype"),
+    [
+        (3, fp8_ops.OVERWRITE_WITH_GRADIENT, jnp.float32),
+        (1, fp8_ops.OVERWRITE_WITH_GRADIENT, jnp.float32),
+        (3, "scales", jnp.float32),
+        (1, "scales", jnp.float32),
+        (2, "scales", fp8_ops.fp32_max_grad),
+    ],
+)
+def test_fp8_statistics_are_those_of_the_whole_batch(stage, name, dtype):
+    x = normal(0, 32, 16)
+    variables = Fp8Twice().init(jax.random.key(0), x)
+
+    def loss(params, x):
+        typed = jax.tree.map(lambda x: jax.lax.convert_element_type(x, dtype), params[name])
+        variables = {"params": params["w"], fp8_ops.OVERWRITE_WITH_GRADIENT: typed}
+        return jnp.mean(Fp8Twice().apply(variables, x) ** 2)
+
+    params = {"w": variables["params"], name: variables[fp8_ops.OVERWRITE_WITH_GRADIENT]}
+    plain, ours = jax.jit(jax.grad(loss)), jax.jit(Zero(stage).value_and_grad(loss, microbatches=4))
+    for _ in range(2):  # The second step's scales come from the first one's maxima.
+        expected = plain(params, x)
+        assert_close(ours(params, x)[1], expected)
+        params = params | {name: expected[name]}
+
+
 def test_numbers_that_only_look_like_a_key_stay_as_they_are():
     grad_fn = Zero(3).value_and_grad(lambda w, x, pair: (x * w).mean() * pair.sum(), microbatches=2)
     _, grad = grad_fn(np.ones(8, np.float32), np.ones((16, 8), np.float32), np.uint32([3, 5]))
@@ -138,7 +263,7 @@ def test_numbers_that_only_look_like_a_key_stay_as_they_are():
 
 
 def test_a_micro_batch_of_padding_leaves_statistics_alone():
-    zero, x, mask = Zero(3), normal(0, 16, 8), np.arange(16) % 2 == 0
+    zero, x, mask = Zero(3), normal(0, 16, 8), np.arange(16) < 8
     reference = nnx.BatchNorm(8, momentum=0.5, rngs=nnx.Rngs(0))
     model = zero.shard(reference)
 
@@ -165,10 +290,10 @@ def test_nnx_state_is_threaded(name, stage):
         model, zero.shard_batch(batch)
     )
     grad_fn = nnx.jit(nnx.grad(task.loss))
-    parts = [
-        grad_fn(reference, {k: micro_batch(x, i, 2) for k, x in batch.items()}) for i in range(2)
-    ]
-    assert_close(grads, jax.tree.map(lambda a, b: (a + b) / 2, *parts))
+    halves = [{k: micro_batch(x, i, 2) for k, x in batch.items()} for i in range(2)]
+    share = tokens(halves[0]) / tokens(batch) if "mask" in batch else 0.5
+    parts = [grad_fn(reference, half) for half in halves]
+    assert_close(grads, jax.tree.map(lambda a, b: share * a + (1 - share) * b, *parts))
     state = (nnx.BatchStat, nnx.RngCount)
     assert_close(nnx.state(model, nnx.Any(*state)), nnx.state(reference, nnx.Any(*state)))
 

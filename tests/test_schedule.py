@@ -185,18 +185,9 @@ class TestScans:
     def test_the_numbers_are_one_devices(self, platform, name, options, zero, microbatches):
         platform(name)
         zero, params, loss = Zero(3, **zero), stack(9), functools.partial(scanned, **options)
-
-        def mean(params, x):
-            parts = (
-                x.reshape(8, microbatches, -1, WIDTH)
-                .swapaxes(0, 1)
-                .reshape(microbatches, -1, WIDTH)
-            )
-            return jax.vmap(loss, (None, 0))(params, parts).mean()
-
         step = jax.jit(zero.value_and_grad(loss, microbatches=microbatches))
         actual = step(zero.shard(params), zero.shard_batch(BATCH))
-        assert_close(actual, jax.jit(jax.value_and_grad(mean))(params, BATCH))
+        assert_close(actual, jax.jit(jax.value_and_grad(loss))(params, BATCH))
 
 
 class TestOnTpu:
@@ -236,7 +227,7 @@ def residual(params, x):
     return jnp.mean((x @ params["large"]) ** 2)
 
 
-def unscheduled(fn, axes, *args):
+def unscheduled(fn, axes, *args, for_checkify):
     return jax.jit(fn)(*args)
 
 

@@ -19,9 +19,10 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from zero_jax._checks import params_to_update
-from zero_jax._jaxprs import callee, interpret
+from zero_jax._jaxprs import interpret
 from zero_jax._mesh import is_on_host
 from zero_jax._norm import needs_master
+from zero_jax._subjaxprs import callee
 from zero_jax._trees import Path, PyTree, flatten, path_name
 
 # These compute their own updates from those of the transform that they wrap.

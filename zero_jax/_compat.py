@@ -1,14 +1,46 @@
 """Every difference between the supported JAX versions."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, Effect, Jaxpr, JaxprEqn, take_current_trace
 
 
-def closed(jaxpr: Jaxpr | ClosedJaxpr) -> ClosedJaxpr:
+def closed(jaxpr: Jaxpr | ClosedJaxpr | jax.stages.Traced) -> ClosedJaxpr:
     """Attaches empty constants to a bare jaxpr. Newer JAX has one class for both kinds."""
+    if isinstance(jaxpr, jax.stages.Traced):
+        return jaxpr.jaxpr
     return jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, ())
+
+
+def hijax_operation(eqn: JaxprEqn) -> Any:
+    """The `HiPrim` that an equation applies, or None. JAX is moving its operations to these."""
+    return eqn.params.get("_prim") if eqn.primitive.name == "call_hi_primitive" else None
+
+
+def closure_size(custom_derivative: JaxprEqn) -> int:
+    """How many of an equation's first operands its function closed over."""
+    if (operation := hijax_operation(custom_derivative)) is None:
+        return custom_derivative.params["num_consts"]
+    return len(jax.tree.leaves(operation.in_avals[0])) if jax.__version_info__ >= (0, 11) else 0
+
+
+def names_axes(effect: Effect) -> bool:
+    """Whether an effect only says that a collective uses an axis. JAX does not export its class."""
+    return type(effect).__name__ == "NamedAxisEffect"
+
+
+def has_side_effects(x: JaxprEqn | ClosedJaxpr) -> bool:
+    return not all(map(names_axes, x.effects))
+
+
+def equations_so_far() -> list[JaxprEqn]:
+    """Within `make_jaxpr`, what it has traced until now. JAX has no public name for this."""
+    with take_current_trace() as trace:
+        return trace.frame.get_eqns()
 
 
 def scan_arity(eqn: JaxprEqn) -> tuple[int, int]:
@@ -23,6 +55,23 @@ def consts_as_inputs(closed_jaxpr: ClosedJaxpr) -> ClosedJaxpr:
     """Returns a jaxpr without constants, which takes them ahead of its other inputs."""
     jaxpr = closed_jaxpr.jaxpr
     return closed(jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars]))
+
+
+def with_constants(jaxpr: Jaxpr, consts: Sequence[Any]) -> ClosedJaxpr:
+    """Undoes `consts_as_inputs`."""
+    if ClosedJaxpr is not Jaxpr:
+        jaxpr = jaxpr.replace(
+            constvars=jaxpr.invars[: len(consts)], invars=jaxpr.invars[len(consts) :]
+        )
+    return ClosedJaxpr(jaxpr, consts)
+
+
+def varying_axes(shard_map: JaxprEqn, aval: Any) -> tuple[str, ...]:
+    """The axes along which a value within a `shard_map` may differ between devices."""
+    axes = manual_axes(shard_map)
+    return tuple(
+        sorted(axes & aval.manual_axis_type.varying if shard_map.params["check_vma"] else axes)
+    )
 
 
 def manual_axes(eqn: JaxprEqn) -> frozenset[str]:

@@ -3,11 +3,12 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.interpreters.ad import zeros_like_aval
 
 from zero_jax._gather import (
     AT_USE,
@@ -21,86 +22,123 @@ from zero_jax._gather import (
     stored,
     through_jaxpr,
 )
-from zero_jax._jaxprs import shape_of
+from zero_jax._jaxprs import evaluate, shape_of
 from zero_jax._layout import Layout, Partitioner
 from zero_jax._link import Link
 from zero_jax._mesh import to_device
-from zero_jax._padding import Padded, is_padded, pad_to, unpad
-from zero_jax._tracing import Call, Program, type_of
+from zero_jax._padding import Padded, Shape, is_padded, pad_to, unpad
+from zero_jax._selection import is_statistic
+from zero_jax._tracing import Call, Program, Traced, type_of
 from zero_jax._trees import Leaf, Role
+
+
+class Weight(NamedTuple):
+    """What is known about one leaf of the params.
+
+    Attributes:
+      storage: How the program reads it.
+      stored: Its layout between steps.
+      gradient: The layout of its gradient.
+      padded_shape: The shape of its array, if it is a `Padded`.
+      is_buffer: Counters, keys and running statistics are whole, and cheaper as plain arrays.
+      is_statistic: Whether its "gradient" is its next value, which must not be rounded.
+    """
+
+    storage: Storage
+    stored: Layout
+    gradient: Layout
+    padded_shape: Shape | None
+    is_buffer: bool
+    is_statistic: bool
+
+
+def trace(
+    partitioner: Partitioner,
+    fn: Callable[..., Any],
+    call: Call,
+    shapes: Mapping[int, Shape] | None = None,
+) -> Traced:
+    """Traces `fn`, with `shapes` in place of the shapes of some inputs."""
+    types = [_weight_type(leaf, partitioner.state(leaf)) for leaf in call.weights.leaves]
+    for i, leaf in enumerate(call.leaves[len(types) :], len(types)):
+        types.append(type_of(leaf, (shapes or {}).get(i)))
+    return call.trace(fn, partitioner.axes, types)
 
 
 @dataclasses.dataclass(frozen=True)
 class Execution:
     """A program with a layout for each weight and batch dimensions for each other input.
 
-    Under `jit`, call `enter`, then `forward` or `backward` within `mode`, then `leave`.
+    Under `jit`, call `enter`, then `forward` or `backward` within `mode`, then `leave`. Without
+    `at_use`, the program runs as plain JAX would run it.
     """
 
     partitioner: Partitioner
     program: Program
     reader: Reader
-    storages: list[Storage]
+    weights: list[Weight]
     batch_dims: list[BatchDims]
+    at_use: bool = True
 
     @classmethod
-    def trace(
-        cls,
-        partitioner: Partitioner,
-        reduce_dtype: np.dtype,
-        link: Link,
-        fn: Callable[..., Any],
-        call: Call,
-        shapes: Mapping[int, tuple[int, ...]] | None = None,
+    def of(
+        cls, partitioner: Partitioner, reduce_dtype: np.dtype, link: Link, traced: Traced
     ) -> "Execution":
-        """Traces `fn`, with `shapes` in place of the shapes of some inputs."""
-        axes, weights = partitioner.axes, call.weights.leaves
-        layouts = [partitioner.state(leaf) for leaf in weights]
-        types = [_weight_type(leaf, layout) for leaf, layout in zip(weights, layouts, strict=True)]
-        for i, leaf in enumerate(call.leaves[len(weights) :], len(weights)):
-            types.append(type_of(leaf, (shapes or {}).get(i)))
-        program = call.trace(fn, axes, types)
+        axes, program = partitioner.axes, traced.program
 
-        # Another collection may hold a mask, a table or a cache, which must not be rounded.
-        links = [link if leaf.role is Role.PARAM else link.unquantized() for leaf in weights]
-        storages = [
-            Storage(
-                layout.unpadded() if program.typed else layout,
-                types[i].dtype,
-                whole=partitioner.stored(weights[i]).dim is None,
-                link=links[i].for_leaf(layout.shape, types[i].dtype),
-                names=(weights[i].name,),
+        def weight(leaf: Leaf) -> Weight:
+            layout, kept, dtype = (
+                partitioner.state(leaf),
+                partitioner.stored(leaf),
+                type_of(leaf).dtype,
             )
-            for i, layout in enumerate(layouts)
-        ]
-        reader = Reader(axes, reduce_dtype, program.typed)
-        return cls(
-            partitioner, program, reader, storages, _batch_dims(program, types, len(axes.splits))
-        )
+            # Another collection may hold a mask, a table or a cache, which must not be rounded.
+            own_link = link if leaf.role is Role.PARAM else link.unquantized()
+            storage = Storage(
+                layout.unpadded() if program.typed else layout,
+                dtype,
+                whole=kept.dim is None,
+                link=own_link.for_leaf(layout.shape, dtype),
+                names=(leaf.name,),
+            )
+            padded_shape = leaf.array.shape if is_padded(leaf.value) else None
+            is_buffer = leaf.role is Role.BUFFER or is_statistic(leaf)
+            return Weight(storage, kept, layout, padded_shape, is_buffer, is_statistic(leaf))
 
-    @property
-    def operands(self) -> tuple[list[Any], list[Any]]:
-        """The program's inputs and constants."""
-        return [leaf.value for leaf in self.program.call.leaves], self.program.consts
+        weights = list(map(weight, traced.call.weights.leaves))
+        reader = Reader(axes, reduce_dtype, program.typed)
+        return cls(partitioner, program, reader, weights, _batch_dims(traced, len(axes.splits)))
+
+    def with_program(self, program: Program) -> "Execution":
+        """Runs a program with the same inputs, and perhaps more that have no rows."""
+        extra = len(program.jaxpr.in_avals) - len(self.batch_dims)
+        return dataclasses.replace(self, program=program, batch_dims=self.batch_dims + [{}] * extra)
 
     def mode(self) -> contextlib.AbstractContextManager[Any]:
         return self.reader.axes.mode(self.program.typed)
 
     def enter(self, inputs: list[Any], consts: list[Any]) -> tuple[list[Any], list[Any]]:
         """Retypes the operands as the program was traced, and removes their padding."""
-        axes, n_weights = self.reader.axes, len(self.storages)
-        weights = axes.enter(inputs[:n_weights])
+        axes, n_weights = self.reader.axes, len(self.weights)
+        arrays = axes.enter(inputs[:n_weights])
         with axes.auto_mode():
-            pairs = zip(weights, self.storages, strict=True)
-            weights = [self.reader.place(_unpadded(x), s.value_layout.spec) for x, s in pairs]
+            pairs = zip(arrays, self.weights, strict=True)
+            arrays = [
+                self.reader.place(_unpadded(x), w.storage.value_layout.spec) for x, w in pairs
+            ]
         if self.program.typed:
-            return weights + inputs[n_weights:], consts
-        return weights + axes.enter(inputs[n_weights:]), axes.enter(consts)
+            return arrays + inputs[n_weights:], consts
+        return arrays + axes.enter(inputs[n_weights:]), axes.enter(consts)
 
-    def forward(self, inputs: list[Any], consts: list[Any]) -> dict[int, Any]:
-        """Evaluates the program. An enclosing `jax.grad` gets gradients summed by the reader."""
-        weights = {i: self.reader.weight(inputs[i], self.storages[i]) for i in self._lazy}
-        return self._evaluate(weights, inputs, consts)
+    def forward(
+        self, inputs: list[Any], consts: list[Any], varying: Sequence[int] = ()
+    ) -> dict[int, Any]:
+        """Evaluates the program. An enclosing `jax.grad` gets gradients summed by the reader.
+
+        In a loop, `varying` names the inputs that change, so that the gathers stay inside it.
+        """
+        weights = {i: self.reader.weight(inputs[i], self.weights[i].storage) for i in self._lazy}
+        return self._evaluate(weights, inputs, consts, varying)
 
     def backward(
         self,
@@ -114,37 +152,61 @@ class Execution:
     ) -> tuple[dict[int, Any], dict[int, jax.Array]]:
         """Evaluates the program, and the gradient of `scale` times its first output.
 
-        With `partial`, gradients are copies that have not been summed over devices yet. In a loop,
-        `varying` names the inputs that change, so that the gathers stay inside it.
+        With `partial`, the gradients of handles are copies that have not been summed over devices.
         """
-        storages = [dataclasses.replace(s, partial=partial) for s in self.storages]
 
-        # One barrier for all the weights would fetch them all, so offloaded ones get one each.
-        offloaded = self.partitioner.offload == "all"
-
-        def evaluate(handles: dict[int, jax.Array]) -> tuple[jax.Array, dict[int, Any]]:
-            lazy = {*self._lazy, *handles}
-            weights = {i: stored(inputs[i], handles.get(i), storages[i]) for i in lazy}
-            if varying and not offloaded:
-                tied = {i: inputs[i] for i in varying} | weights
-                weights = dict(zip(tied, after_the_rest(list(tied.values())), strict=True))
-            outputs = self._evaluate(weights, inputs, consts, tied=bool(varying) and offloaded)
+        def run(varied: dict[int, jax.Array]) -> tuple[jax.Array, dict[int, Any]]:
+            handles = {i: x for i, x in varied.items() if self.has_handle(i)}
+            weights = {
+                i: stored(inputs[i], handles.get(i), self._storage(i, partial))
+                for i in {*self._lazy, *handles}
+            }
+            arrays = [x if i in handles else varied.get(i, x) for i, x in enumerate(inputs)]
+            outputs = self._evaluate(weights, arrays, consts, varying)
             return outputs[0], outputs
 
-        handles = {i: self.reader.blank_handle(storages[i]) for i in chosen}
-        loss, pull_back, outputs = jax.vjp(evaluate, handles, has_aux=True)
-        return outputs, pull_back(jnp.asarray(scale, loss.dtype) * jnp.ones_like(loss))[0]
+        varied = {
+            i: self.zero_gradient(i, partial) if self.has_handle(i) else to_device(inputs[i])
+            for i in chosen
+        }
+        loss, pull_back, outputs = jax.vjp(run, varied, has_aux=True)
+        (grads,) = pull_back(jnp.asarray(scale, loss.dtype) * jnp.ones_like(loss))
+        return outputs, {i: x.astype(self._gradient_dtype(i)) for i, x in grads.items()}
+
+    def has_handle(self, i: int) -> bool:
+        """Whether a weight's gradient goes to a handle. Otherwise JAX differentiates its value."""
+        return self.at_use and not self.weights[i].is_statistic
+
+    def zero_gradient(self, i: int, partial: bool) -> jax.Array:
+        if self.has_handle(i):
+            return self.reader.blank_handle(self._storage(i, partial))
+        aval = self.program.jaxpr.in_avals[self.program.n_consts + i]
+        return zeros_like_aval(aval.update(dtype=self._gradient_dtype(i), weak_type=False))
+
+    def _storage(self, i: int, partial: bool) -> Storage:
+        return dataclasses.replace(self.weights[i].storage, partial=partial)
+
+    def _gradient_dtype(self, i: int) -> np.dtype:
+        dtype = self.weights[i].storage.wire
+        return dtype if self.weights[i].is_statistic else self.reader.grad_dtype(dtype)
 
     @property
     def _lazy(self) -> list[int]:
-        """Counters, keys and running statistics are whole, and cheaper as plain arrays."""
-        leaves = self.program.call.weights.leaves
-        return [i for i, leaf in enumerate(leaves) if leaf.role is not Role.BUFFER]
+        return [i for i, weight in enumerate(self.weights) if self.at_use and not weight.is_buffer]
 
     def _evaluate(
-        self, weights: Mapping[int, Any], inputs: list[Any], consts: list[Any], tied: bool = False
+        self, weights: dict[int, Any], inputs: list[Any], consts: list[Any], varying: Sequence[int]
     ) -> dict[int, Any]:
-        interpreter, jaxpr = Interpreter(self.reader).within(tied=tied), self.program.jaxpr
+        jaxpr = self.program.jaxpr
+        if not self.at_use:
+            outputs = evaluate(jaxpr, consts + list(map(to_device, inputs)))
+            return {i: jnp.asarray(outputs[i]) for i in self.program.wanted}
+        # One barrier for all the weights would fetch them all, so offloaded ones get one each.
+        offloaded = self.partitioner.offload == "all"
+        if varying and not offloaded:
+            tied = {i: inputs[i] for i in varying} | weights
+            weights = dict(zip(tied, after_the_rest(list(tied.values())), strict=True))
+        interpreter = Interpreter(self.reader).within(tied=bool(varying) and offloaded)
         args = [weights.get(i, x) for i, x in enumerate(inputs)]
         with jax.named_scope(AT_USE):
             values = interpreter.run(jaxpr, consts + args, self.batch_dims)
@@ -160,9 +222,9 @@ class Execution:
         dims = through_jaxpr(self.program.jaxpr, self.batch_dims) if needs_types else []
 
         def hand_back(i: int, x: Any) -> Any:
-            if i in replaces and replaces[i] < len(self.storages):
-                leaf = self.program.call.leaves[replaces[i]]
-                return self._store(self.reader.untyped(x), leaf, self.partitioner.stored(leaf))
+            if i in replaces and replaces[i] < len(self.weights):
+                weight = self.weights[replaces[i]]
+                return self._store(self.reader.untyped(x), weight, weight.stored)
             if not needs_types:
                 return x
             stacked = x.ndim - len(shape_of(self.program.jaxpr.jaxpr.outvars[i]))
@@ -174,24 +236,23 @@ class Execution:
     def leave_gradients(self, grads: Mapping[int, jax.Array]) -> list[Any]:
         """Hands back a gradient for every weight: zeros for those not differentiated."""
 
-        def hand_back(i: int, leaf: Leaf) -> Any:
-            layout = self.partitioner.state(leaf)
+        def hand_back(i: int, weight: Weight) -> Any:
             if i in grads:
-                return self._store(self.reader.untyped(grads[i]), leaf, layout)
+                return self._store(self.reader.untyped(grads[i]), weight, weight.gradient)
             with self.reader.axes.auto_mode():
-                zeros = jnp.zeros(leaf.shape, self.storages[i].wire)
+                zeros = jnp.zeros(weight.gradient.shape, weight.storage.wire)
             # Passed on as updates, these must be in the same memory as their params.
-            host = self.partitioner.stored(leaf).host
-            return self._store(zeros, leaf, dataclasses.replace(layout, host=host))
+            layout = dataclasses.replace(weight.gradient, host=weight.stored.host)
+            return self._store(zeros, weight, layout)
 
-        return [hand_back(i, leaf) for i, leaf in enumerate(self.program.call.weights.leaves)]
+        return [hand_back(i, weight) for i, weight in enumerate(self.weights)]
 
-    def _store(self, x: jax.Array, leaf: Leaf, layout: Layout) -> Any:
+    def _store(self, x: jax.Array, weight: Weight, layout: Layout) -> Any:
         axes = self.reader.axes
-        if is_padded(leaf.value):
+        if weight.padded_shape is not None:
             with axes.auto_mode():
-                x = pad_to(x, leaf.value.array.shape)
-            return Padded(layout.leave(x), leaf.shape)
+                x = pad_to(x, weight.padded_shape)
+            return Padded(layout.leave(x), layout.shape)
         if layout.even or layout.host or axes.explicit:
             return layout.unpadded().leave(x)
         # Within the caller's `jit` uneven shards are fine, and spare the optimizer a gather.
@@ -212,16 +273,15 @@ def _weight_type(leaf: Leaf, layout: Layout) -> jax.ShapeDtypeStruct:
     return own.update(sharding=jax.NamedSharding(mesh.abstract_mesh, spec))
 
 
-def _batch_dims(
-    program: Program, types: Sequence[jax.ShapeDtypeStruct], splits: int
-) -> list[BatchDims]:
+def _batch_dims(traced: Traced, splits: int) -> list[BatchDims]:
     """Seeds the batch dimensions of the jaxpr's inputs. The batch may be in a closure, too."""
-    n_weights, scalar = len(program.call.weights.leaves), jax.ShapeDtypeStruct((), np.int32)
-    remaining = iter(types[n_weights:])
+    types, n_consts = traced.program.jaxpr.in_avals, len(traced.consts)
+    n_weights, scalar = len(traced.call.weights.leaves), jax.ShapeDtypeStruct((), np.int32)
+    remaining = iter(types[n_consts + n_weights :])
     # An nnx Variable is state, not data.
     data = [
         [t if leaf.box is None else scalar for leaf, t in zip(part.leaves, remaining, strict=False)]
-        for part in program.call.arguments
+        for part in traced.call.arguments
     ]
-    *arguments, closure = seed_batch_dims([*data, list(map(jax.typeof, program.consts))], splits)
+    *arguments, closure = seed_batch_dims([*data, types[:n_consts]], splits)
     return [*closure, *[{}] * n_weights, *(dims for argument in arguments for dims in argument)]

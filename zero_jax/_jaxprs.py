@@ -2,18 +2,15 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, Var
 
-from zero_jax import _compat
+from zero_jax._subjaxprs import bodies, can_retrace, retrace
 
-_CALLS = ("jit", "closed_call", "core_call", "call", "remat2")
-_BODIES = {"jit": "jaxpr", "scan": "jaxpr", "while": "body_jaxpr", "cond": "branches"}
 ELEMENTWISE = frozenset(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj
     convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt
@@ -31,22 +28,32 @@ MOVEMENT = frozenset(
 
 @dataclasses.dataclass(frozen=True)
 class Op:
-    """A primitive and its parameters, hashable and free of sharding types."""
+    """A primitive, its parameters and its settings, hashable and free of sharding types."""
 
     primitive: Primitive
     params: tuple[tuple[str, Any], ...] = ()
+    context: Any = None
 
     @classmethod
     def of(cls, eqn: JaxprEqn) -> "Op":
         params = {k: None if k.endswith("sharding") else v for k, v in eqn.params.items()}
-        return cls(eqn.primitive, tuple(params.items()))
+        return cls(eqn.primitive, tuple(params.items()), eqn.ctx)
 
     def updated(self, **params: Any) -> "Op":
-        return Op(self.primitive, tuple((dict(self.params) | params).items()))
+        return dataclasses.replace(self, params=tuple((dict(self.params) | params).items()))
 
     def __call__(self, *operands: Any) -> list[jax.Array]:
-        result = self.primitive.bind(*operands, **dict(self.params))
+        with settings(self.context) if self.context else contextlib.nullcontext():
+            result = self.primitive.bind(*operands, **dict(self.params))
         return list(result) if self.primitive.multiple_results else [result]
+
+
+@contextlib.contextmanager
+def settings(context: Any) -> Iterator[None]:
+    """Restores what an equation was traced with, such as `set_xla_metadata`, but not its mesh."""
+    mesh = jax.sharding.get_abstract_mesh()
+    with context.manager, jax.sharding.use_abstract_mesh(mesh):
+        yield
 
 
 def aval_of(atom: Var | Literal) -> Any:
@@ -58,18 +65,13 @@ def shape_of(atom: Var | Literal) -> tuple[int, ...]:
     return getattr(atom.aval, "shape", ())
 
 
-def callee(eqn: JaxprEqn) -> ClosedJaxpr | None:
-    """The jaxpr that a `jit`, `remat` or plain call runs once on its operands."""
-    if eqn.primitive.name not in _CALLS:
-        return None
-    return _compat.closed(eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"])
+def is_ref(aval: Any) -> bool:
+    return isinstance(aval, jax.ref.AbstractRef)
 
 
-def with_bodies(eqn: JaxprEqn, rewrite: Callable[[ClosedJaxpr], ClosedJaxpr]) -> JaxprEqn:
-    """Rewrites what a `jit`, a loop or a branch runs. Any other equation is returned as it is."""
-    if (name := _BODIES.get(eqn.primitive.name)) is None:
-        return eqn
-    return eqn.replace(params=eqn.params | {name: jax.tree.map(rewrite, eqn.params[name])})
+def touches_refs(eqn: JaxprEqn) -> bool:
+    """Whether an equation makes, reads or writes a mutable array."""
+    return any(is_ref(atom.aval) for atom in (*eqn.invars, *eqn.outvars))
 
 
 @contextlib.contextmanager
@@ -106,6 +108,20 @@ def interpret(
     return [read(atom) for atom in jaxpr.outvars]
 
 
+def reinterpret(
+    eqn: JaxprEqn, operands: Sequence[Any], step: Callable[[JaxprEqn, list[Any]], Sequence[Any]]
+) -> list[Any]:
+    """Runs an equation, with `step` computing each one of any bodies that it can enter."""
+    with source_of(eqn):
+        if not can_retrace(eqn):
+            return bind(eqn, operands)
+        jaxprs = [body.jaxpr for body in bodies(eqn)]
+        with eqn.ctx.manager:
+            return retrace(eqn, operands, lambda i, xs, _: (interpret(jaxprs[i], xs, step), None))[
+                0
+            ]
+
+
 def evaluate(closed: ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
     def step(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         with source_of(eqn):
@@ -118,49 +134,3 @@ def scope_of(eqn: JaxprEqn) -> str | None:
     """The innermost named scope around an equation."""
     scopes = eqn.source_info.name_stack.stack
     return scopes[-1].name if scopes else None
-
-
-def containing(wanted: Callable[[JaxprEqn], Any]) -> Callable[[Jaxpr], bool]:
-    """Returns a test for whether a jaxpr has a `wanted` equation at any depth."""
-
-    @functools.cache
-    def holds(jaxpr: Jaxpr) -> bool:
-        return any(
-            wanted(eqn) or any(map(holds, jaxprs_in_params(eqn.params))) for eqn in jaxpr.eqns
-        )
-
-    return holds
-
-
-def forwarded(closed: ClosedJaxpr) -> list[int | None]:
-    """For each output, the input that it merely repeats, seeing through calls and scans.
-
-    nnx's transforms return every Variable that they were given, changed or not.
-    """
-
-    def step(eqn: JaxprEqn, sources: list[int | None]) -> list[int | None]:
-        body = callee(eqn)
-        if all(source is None for source in sources):
-            return [None] * len(eqn.outvars)
-        if body is not None:
-            repeats = forwarded(body)
-        elif eqn.primitive.name == "scan":
-            repeats = forwarded_by_scan(eqn)
-        else:
-            return [None] * len(eqn.outvars)
-        return [None if i is None else sources[i] for i in repeats]
-
-    return interpret(closed, range(len(closed.jaxpr.invars)), step, lambda _: None)
-
-
-def forwarded_by_scan(eqn: JaxprEqn) -> list[int | None]:
-    """As `forwarded`, for a scan: carries that never change, and scanned inputs stacked again."""
-    n_consts, n_carry = _compat.scan_arity(eqn)
-
-    def repeats(output: int, source: int) -> bool:
-        return source == n_consts + output if output < n_carry else source >= n_consts + n_carry
-
-    return [
-        source if source is not None and repeats(output, source) else None
-        for output, source in enumerate(forwarded(eqn.params["jaxpr"]))
-    ]

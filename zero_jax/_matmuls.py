@@ -10,8 +10,9 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from zero_jax._jaxprs import bind, callee, containing, interpret, source_of, with_bodies
+from zero_jax._jaxprs import bind, interpret, source_of
 from zero_jax._layout import Layout
+from zero_jax._subjaxprs import callee, containing, with_bodies
 
 
 def has_products(jaxpr: ClosedJaxpr) -> bool:

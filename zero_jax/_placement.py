@@ -93,8 +93,8 @@ def init(
         # A `TrainState` starts its step at a Python zero, which would compile the step twice.
         return graphs.merge(numbers_as_arrays(graphs.pure))[0]
 
-    program = call.trace(create, axes, [type_of(leaf) for leaf in call.leaves])
-    leaves = program.result.leaves
+    traced = call.trace(create, axes, [type_of(leaf) for leaf in call.leaves])
+    program, leaves = traced.program, ArraysOf(traced.result.pure).leaves
     plans = _plan(partitioner, leaves, dtype, {})
 
     def run(operands: list[Any]) -> tuple[list[Any], dict[int, Any]]:
@@ -107,7 +107,7 @@ def init(
         return results, {i: axes.leave(outputs[i], jax.P()) for i in changed}
 
     shardings = [layout.sharding for layout, _ in plans], axes.sharding(jax.P())
-    operands = [*program.consts, *(leaf.value for leaf in call.leaves)]
+    operands = [*traced.consts, *(leaf.value for leaf in call.leaves)]
     check_same_everywhere(
         partitioner.axes.mesh,
         {
@@ -126,7 +126,7 @@ def init(
     )
     results, changed = jax.jit(run, out_shardings=shardings)(operands)
     boxed = [_boxed(x, leaf, plan[0]) for x, leaf, plan in zip(results, leaves, plans, strict=True)]
-    return program.finish(dict(enumerate(boxed)) | changed)
+    return traced.finish(dict(enumerate(boxed)) | changed)
 
 
 def unshard(tree: PyTree) -> PyTree:

@@ -11,11 +11,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import Jaxpr
 from jax.interpreters import partial_eval
 
 from zero_jax._compat import closed
 from zero_jax._rendezvous import CALL, meet
+from zero_jax._subjaxprs import constants_in
 from zero_jax._trees import is_number, is_typed_key
 
 # The errors that callers may want to tell apart, most specific first.
@@ -92,7 +93,9 @@ def check_same_program(
     wanted = set(outputs)
     jaxpr, used = partial_eval.dce_jaxpr(jaxpr, [i in wanted for i in range(len(jaxpr.outvars))])
     given = (x for x, is_used in zip(operands, used, strict=True) if is_used)
-    digests = [digest(x) for x in (*given, *_constants(jaxpr)) if is_own(x) or is_number(x)]
+    digests = [
+        digest(x) for x in (*given, *constants_in(closed(jaxpr))) if is_own(x) or is_number(x)
+    ]
     check_same_everywhere(mesh, {"a seed or a constant": digest(digests)}, fix)
 
 
@@ -166,16 +169,3 @@ def reported(report: Sequence[Any], process: int) -> Exception:
     kind, code, text = report
     message = f"In process {process}: {text}"
     return OSError(code, message) if code else _KINDS[kind](message)
-
-
-def _constants(value: Any) -> Iterator[Any]:
-    """The literals and constants of a jaxpr and of those within it."""
-    if isinstance(value, tuple | list):
-        for item in value:
-            yield from _constants(item)
-    elif isinstance(value, Jaxpr | ClosedJaxpr):
-        jaxpr = closed(value).jaxpr
-        atoms = (*jaxpr.outvars, *(x for eqn in jaxpr.eqns for x in eqn.invars))
-        yield from closed(value).consts
-        yield from (x.val for x in atoms if isinstance(x, Literal))
-        yield from _constants([list(eqn.params.values()) for eqn in jaxpr.eqns])

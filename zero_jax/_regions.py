@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, no_effects
 
-from zero_jax import _compat
-from zero_jax._jaxprs import bind, containing, source_of
+from zero_jax._jaxprs import bind, source_of
+from zero_jax._subjaxprs import CALLS, CUSTOM_DERIVATIVES, bodies, construct_of, containing
 
 Atom = Var | Literal
 
@@ -148,12 +148,12 @@ def flattened(jaxpr: Jaxpr, wanted: Callable[[JaxprEqn], Any]) -> Region:
 
 def inlinable_body(eqn: JaxprEqn) -> ClosedJaxpr | None:
     """What a call runs, if the call adds nothing of its own to that."""
-    name, params = eqn.primitive.name, eqn.params
-    if name not in ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call"):
+    if construct_of(eqn) not in CALLS | CUSTOM_DERIVATIVES:
         return None
-    shardings = (*params.get("in_shardings", ()), *params.get("out_shardings", ()))
-    body = _compat.closed(params["jaxpr" if "jaxpr" in params else "call_jaxpr"])
-    return None if any(isinstance(x, jax.sharding.Sharding) for x in shardings) else body
+    shardings = (*eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ()))
+    if any(isinstance(x, jax.sharding.Sharding) for x in shardings):
+        return None
+    return next((body.jaxpr for body in bodies(eqn)), None)
 
 
 def is_barrier(eqn: JaxprEqn) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 from flax import nnx
+from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 
 from zero_jax._trees import Leaf, PyTree, flatten, is_inexact
 
@@ -28,6 +29,11 @@ def select(params: PyTree, leaves: Sequence[Leaf], wrt: Any) -> list[int]:
             "and as wrt a key, a function of (path, leaf), a tree of booleans or an nnx filter."
         )
     return chosen
+
+
+def is_statistic(leaf: Leaf) -> bool:
+    """Whether Flax overwrites a leaf with its gradient, as it does the scales of fp8 layers."""
+    return OVERWRITE_WITH_GRADIENT in (*leaf.path, type(leaf.box).__name__)
 
 
 def _predicate(wrt: Any, leaves: Sequence[Leaf]) -> Any:
@@ -56,7 +62,7 @@ def _is_sequence_of_booleans(wrt: Any) -> bool:
 
 def _mask_predicate(mask: PyTree, leaves: Sequence[Leaf]) -> Any:
     """As in `optax.masked`, one boolean may stand for a whole subtree."""
-    flags = {leaf.path: leaf.value for leaf in flatten(mask)[0]}
+    flags = {leaf.path: leaf.array for leaf in flatten(mask)[0]}
 
     def flag(leaf: Leaf) -> bool:
         prefixes = (leaf.path[:end] for end in range(len(leaf.path) + 1))

@@ -5,15 +5,17 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.extend.core import ClosedJaxpr
 
-from zero_jax import _compat
-from zero_jax._jaxprs import forwarded, shape_of
+from zero_jax import _closures, _compat
+from zero_jax._dataflow import forwarded
+from zero_jax._jaxprs import shape_of
 from zero_jax._mesh import Axes
-from zero_jax._trees import ArraysOf, Graphs, Leaf, PyTree, is_array
+from zero_jax._trees import ArraysOf, Graphs, Leaf, PyTree, is_array, numbers_as_arrays
+
+_CONTEXT = "zero_jax"  # The tag under which nnx matches the traced objects with the caller's.
 
 
 class Call:
@@ -28,30 +30,39 @@ class Call:
     def __init__(self, params: PyTree, args: Sequence[Any], kwargs: Mapping[str, Any]):
         self._graphs = Graphs((params, tuple(args), dict(kwargs)))
         pure_params, pure_args, pure_kwargs = self._graphs.pure
-        pure_params = jax.tree.map(lambda x: jnp.asarray(x) if type(x) is float else x, pure_params)
         self._keywords = list(pure_kwargs)
-        self.weights = ArraysOf(pure_params)
-        self.arguments = [
-            ArraysOf(tree, lambda x: is_array(x) and not isinstance(x, np.generic))
-            for tree in (*pure_args, *pure_kwargs.values())
-        ]
+        self.weights = ArraysOf(numbers_as_arrays(pure_params, (float,)))
+        self.arguments = [ArraysOf(tree, is_traced) for tree in (*pure_args, *pure_kwargs.values())]
         self.leaves = [leaf for part in (self.weights, *self.arguments) for leaf in part.leaves]
 
     def trace(
         self, fn: Callable[..., Any], axes: Axes, types: Sequence[jax.ShapeDtypeStruct]
-    ) -> "Program":
+    ) -> "Traced":
         """Traces `fn` on inputs of `types`, in Auto mode unless it needs Explicit types."""
         plain = [jax.ShapeDtypeStruct(t.shape, t.dtype, weak_type=t.weak_type) for t in types]
+        progress: list[int] = []
+
+        def attempt(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return fn(*args, **kwargs)
+            except Exception:
+                progress.append(len(_compat.equations_so_far()))
+                raise
+
         try:
             with axes.auto_mode():
-                return self._trace(fn, plain, typed=False)
+                return self._trace(attempt, plain, typed=False)
         except Exception as error:
-            if not axes.explicit or not _is_about_axis_types(error):
+            if not axes.explicit:
                 raise
+            first = error
         try:
             with axes.mode(typed=True):
-                return self._trace(fn, types, typed=True)
+                return self._trace(attempt, types, typed=True)
         except Exception as error:
+            # JAX has no class for errors about axis types. They are those that Explicit gets past.
+            if repr(error) == repr(first) or progress != sorted(progress):
+                raise first from first.__cause__
             error.add_note(
                 "zero_jax traced this function with Explicit sharding types, because it names "
                 "Explicit axes or closes over an array on the Explicit mesh. To use a model "
@@ -61,17 +72,17 @@ class Call:
 
     def _trace(
         self, fn: Callable[..., Any], types: Sequence[jax.ShapeDtypeStruct], typed: bool
-    ) -> "Program":
+    ) -> "Traced":
         found: dict[str, Any] = {}
 
         def flat_fn(*arrays: jax.Array) -> list[Any]:
             (params, args, kwargs), objects = self._rebuild(arrays)
-            before = _variables(objects)
+            graph, before = nnx.graphdef(objects, graph=True), _variables(objects)
             result = Graphs(fn(params, *args, **kwargs))
-            outputs = ArraysOf(result.pure)
-            position = {id(x): i for i, x in enumerate(arrays)}
-            changes, values = [], [leaf.value for leaf in outputs.leaves]
-            for path, (leaves, treedef) in _variables(objects).items():
+            values = [leaf.value for leaf in ArraysOf(result.pure).leaves]
+            position, after = {id(x): i for i, x in enumerate(arrays)}, _variables(objects)
+            changes = []
+            for path, (leaves, treedef) in after.items():
                 old, old_treedef = before.get(path, jax.tree.flatten(None))
                 if list(map(id, leaves)) == list(map(id, old)):
                     continue
@@ -81,14 +92,36 @@ class Call:
                     Change(path, treedef, range(len(values), len(values) + len(leaves)), inputs)
                 )
                 values += leaves
-            found.update(result=result, outputs=outputs, changes=changes)
+            with nnx.split_context(_CONTEXT) as context:
+                new_graph, _ = context.split(objects)
+            is_same = nnx.graphdef(objects, graph=True) == graph
+            found.update(
+                result=Graphs(result.merge(abstract(result.pure))[0]),
+                structure=None if is_same else (new_graph, list(after)),
+                changes=changes,
+            )
             return values
 
-        jaxpr = jax.make_jaxpr(flat_fn)(*types)
+        with nnx.update_context(_CONTEXT):
+            self._split()
+            jaxpr = _closures.make_jaxpr(flat_fn, types)
         sources = forwarded(jaxpr) if found["changes"] else []
         changes = [c for c in found["changes"] if [sources[i] for i in c.outputs] != c.inputs]
-        lifted, consts = _compat.consts_as_inputs(jaxpr), list(jaxpr.consts)
-        return Program(self, lifted, consts, typed, found["result"], found["outputs"], changes)
+        wanted = [*range(len(ArraysOf(found["result"].pure).leaves))]
+        wanted += [i for change in changes for i in change.outputs]
+        replaces = {
+            o: i
+            for change in changes
+            if change.inputs
+            for o, i in zip(change.outputs, change.inputs, strict=True)
+            if shape_of(jaxpr.jaxpr.outvars[o]) == types[i].shape
+        }
+        program = Program(
+            _compat.consts_as_inputs(jaxpr), len(jaxpr.consts), typed, wanted, replaces
+        )
+        return Traced(
+            self, program, list(jaxpr.consts), found["result"], changes, found["structure"]
+        )
 
     def _rebuild(self, arrays: Sequence[Any]) -> tuple[PyTree, list[Any]]:
         remaining = iter(arrays)
@@ -98,11 +131,23 @@ class Call:
         ]
         n_args = len(rest) - len(self._keywords)
         kwargs = dict(zip(self._keywords, rest[n_args:], strict=True))
-        return self._graphs.merge((params, tuple(rest[:n_args]), kwargs))
+        with nnx.merge_context(_CONTEXT, True) as context:
+            return self._graphs.merge((params, tuple(rest[:n_args]), kwargs), context.merge)
 
-    def write_back(self, state: Mapping[tuple[Any, ...], Any]) -> None:
-        if state:
-            nnx.update(self._graphs.objects, nnx.from_flat_state(state))
+    def _split(self) -> nnx.State:
+        with nnx.split_context(_CONTEXT) as context:
+            return context.split(self._graphs.objects)[1]
+
+    def write_back(self, changed: Mapping[tuple[Any, ...], Any], structure: Any) -> None:
+        """Gives the nnx objects their new Variables, and any new attributes."""
+        if structure is not None:
+            graph, paths = structure
+            with nnx.update_context(_CONTEXT):
+                state = dict(nnx.to_flat_state(self._split())) | dict(changed)
+                with nnx.merge_context(_CONTEXT, False) as context:
+                    context.merge(graph, nnx.from_flat_state({path: state[path] for path in paths}))
+        elif changed:
+            nnx.update(self._graphs.objects, nnx.from_flat_state(changed))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,57 +169,80 @@ class Change:
 
 @dataclasses.dataclass(frozen=True)
 class Program:
+    """The computation of a traced call. It holds no arrays.
+
+    Attributes:
+      jaxpr: Takes the constants that the function closed over, and then the inputs, which are the
+        call's leaves. Returns the arrays of the result, and then those of the changes.
+      n_consts: How many constants it takes.
+      typed: Whether it has Explicit sharding types.
+      wanted: The outputs that are needed.
+      replaces: For each output that is the new value of an input, that input.
+    """
+
+    jaxpr: ClosedJaxpr
+    n_consts: int
+    typed: bool
+    wanted: list[int]
+    replaces: dict[int, int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Traced:
     """A traced call.
 
-    The jaxpr takes the constants that the function closed over, and then the call's leaves. It
-    returns the arrays of the result, and then those of the changes.
+    Attributes:
+      call: The arguments.
+      program: The computation.
+      consts: What the function closed over.
+      result: What it returned, with abstract arrays.
+      changes: What it did to nnx Variables.
+      structure: The graph of the nnx objects and the paths of their state, if it changed those.
     """
 
     call: Call
-    jaxpr: ClosedJaxpr
+    program: Program
     consts: list[Any]
-    typed: bool
-    graphs: Graphs
-    result: ArraysOf
+    result: Graphs
     changes: list[Change]
+    structure: Any
 
     @property
-    def wanted(self) -> list[int]:
-        """The outputs that `finish` needs."""
-        return [*range(len(self.result.leaves)), *(i for c in self.changes for i in c.outputs)]
-
-    @property
-    def replaces(self) -> dict[int, int]:
-        """For each output that is the new value of an input, that input."""
-        pairs = [
-            pair for c in self.changes if c.inputs for pair in zip(c.outputs, c.inputs, strict=True)
-        ]
-        outputs, inputs = self.jaxpr.jaxpr.outvars, self.jaxpr.jaxpr.invars[len(self.consts) :]
-        return {o: i for o, i in pairs if shape_of(outputs[o]) == shape_of(inputs[i])}
+    def operands(self) -> tuple[list[Any], list[Any]]:
+        """The program's inputs and constants."""
+        return [leaf.value for leaf in self.call.leaves], self.consts
 
     def finish(self, outputs: Mapping[int, Any]) -> PyTree:
         """Updates the caller's nnx objects, and returns what the function returned."""
-        self.call.write_back(
-            {c.path: c.treedef.unflatten([outputs[i] for i in c.outputs]) for c in self.changes}
-        )
-        pure = self.result.rebuild([outputs[i] for i in range(len(self.result.leaves))])
-        return self.graphs.merge(pure)[0]
+        changed = {
+            c.path: c.treedef.unflatten([outputs[i] for i in c.outputs]) for c in self.changes
+        }
+        self.call.write_back(changed, self.structure)
+        arrays = ArraysOf(self.result.pure)
+        return self.result.merge(arrays.rebuild([outputs[i] for i in range(len(arrays.leaves))]))[0]
+
+
+def is_traced(x: Any) -> bool:
+    """Whether a leaf of an argument after the params is an input of the program."""
+    return is_array(x) and not isinstance(x, np.generic)
 
 
 def type_of(leaf: Leaf, shape: tuple[int, ...] | None = None) -> jax.ShapeDtypeStruct:
     """The type with which a leaf enters a trace, at its true shape unless `shape` is given."""
-    value = leaf.array
-    aval = jax.typeof(value)
+    return _type(leaf.array).update(shape=leaf.shape if shape is None else shape)
+
+
+def abstract(tree: PyTree) -> PyTree:
+    """Replaces tracers by their types, so that none outlives its trace in what keeps the tree."""
+    return jax.tree.map(lambda x: _type(x) if isinstance(x, jax.core.Tracer) else x, tree)
+
+
+def _type(x: Any) -> jax.ShapeDtypeStruct:
+    aval = jax.typeof(x)
     sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
-    shape = leaf.shape if shape is None else shape
-    return jax.ShapeDtypeStruct(shape, aval.dtype, weak_type=aval.weak_type, sharding=sharding)
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type, sharding=sharding)
 
 
 def _variables(objects: list[Any]) -> dict[tuple[Any, ...], tuple[list[Any], Any]]:
     state = nnx.to_flat_state(nnx.state(objects, graph=True))
     return {path: jax.tree.flatten(variable) for path, variable in state}
-
-
-def _is_about_axis_types(error: Exception) -> bool:
-    # JAX has no exception class for a mix of Auto and Explicit axes, but always names the types.
-    return "Auto" in str(error)

@@ -1,5 +1,6 @@
 """`zero.apply` and `zero.value_and_grad`: a traced call, evaluated with weights gathered at use."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,15 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from zero_jax import _microbatches
-from zero_jax._execution import Execution
+from zero_jax._execution import Execution, trace
 from zero_jax._layout import Partitioner
 from zero_jax._link import Link
+from zero_jax._microbatches import Accumulation, check_whole_batch
 from zero_jax._padding import is_padded
 from zero_jax._schedule import scheduled
 from zero_jax._selection import select
-from zero_jax._tracing import Call
-from zero_jax._trees import PyTree, plain_key
+from zero_jax._tracing import Call, Traced
+from zero_jax._trees import PyTree, flatten, is_array, plain_key
 
 
 def apply(
@@ -25,15 +26,16 @@ def apply(
 ) -> Any:
     @functools.wraps(fn)
     def applied(params: PyTree, *args: Any, **kwargs: Any) -> Any:
-        execution = Execution.trace(partitioner, reduce_dtype, link, fn, Call(params, args, kwargs))
+        traced = trace(partitioner, fn, Call(params, args, kwargs))
 
-        def run(inputs: list[Any], consts: list[Any]) -> dict[int, Any]:
+        def run(execution: Execution, inputs: list[Any], consts: list[Any]) -> dict[int, Any]:
             inputs, consts = execution.enter(inputs, consts)
             with execution.mode():
                 outputs = execution.forward(inputs, consts)
             return execution.leave(outputs)
 
-        return execution.program.finish(scheduled(run, partitioner.axes, *execution.operands))
+        execution = Execution.of(partitioner, reduce_dtype, link, traced)
+        return traced.finish(_execute(run, execution, traced))
 
     return applied
 
@@ -57,30 +59,42 @@ def value_and_grad(
             f"got {weight!r}."
         )
 
+    loss_fn = _checked(fn, has_aux)
+
     @functools.wraps(fn)
     def differentiated(params: PyTree, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
         call = Call(params, args, kwargs)
         chosen = select(params, call.weights.leaves, wrt)
-        split = _microbatches.Split.of(call, partitioner.axes, microbatches)
-        execution = Execution.trace(
-            partitioner, reduce_dtype, link, _checked(fn, has_aux), call, split.shapes
-        )
+        backward: Callable[..., Any]
+        if microbatches == 1:
+            check_whole_batch(call, partitioner.axes)
+            backward, traced = Execution.backward, trace(partitioner, loss_fn, call)
+        else:
+            accumulation, traced = Accumulation.trace(
+                partitioner, loss_fn, call, chosen, microbatches, weight
+            )
+            backward = accumulation.run
 
-        def run(inputs: list[Any], consts: list[Any]) -> tuple[dict[int, Any], list[Any]]:
+        def run(execution: Execution, inputs: list[Any], consts: list[Any]) -> Any:
             inputs, consts = execution.enter(inputs, consts)
             with execution.mode():
-                if microbatches == 1:
-                    outputs, grads = execution.backward(inputs, consts, chosen)
-                else:
-                    outputs, grads = _microbatches.accumulate(
-                        execution, split, weight, inputs, consts, chosen
-                    )
+                outputs, grads = backward(execution, inputs, consts, chosen)
             return execution.leave(outputs), execution.leave_gradients(grads)
 
-        outputs, grads = scheduled(run, partitioner.axes, *execution.operands)
-        return execution.program.finish(outputs), _gradient_tree(params, call, grads, chosen)
+        execution = Execution.of(partitioner, reduce_dtype, link, traced)
+        outputs, grads = _execute(run, execution, traced)
+        return traced.finish(outputs), _gradient_tree(params, call, grads, chosen)
 
     return differentiated
+
+
+def _execute(run: Callable[..., Any], execution: Execution, traced: Traced) -> Any:
+    return scheduled(
+        functools.partial(run, execution),
+        execution.reader.axes,
+        *traced.operands,
+        for_checkify=functools.partial(run, dataclasses.replace(execution, at_use=False)),
+    )
 
 
 def _checked(fn: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
@@ -111,7 +125,11 @@ def _describe(x: Any) -> str:
 
 def _gradient_tree(params: PyTree, call: Call, grads: list[Any], chosen: Sequence[int]) -> PyTree:
     """Shapes the gradients like the params. A module's hold only what was differentiated."""
-    tree = call.weights.rebuild(grads)
+    leaves, structure = flatten(call.weights.rebuild(grads))
+    # As in Equinox, what is no array in a module has no gradient.
+    tree = structure.unflatten(
+        None if x.in_module and x.box is None and not is_array(x.value) else x.value for x in leaves
+    )
     paths = {call.weights.leaves[i].path for i in chosen}
     prefixes = {path[:end] for path in paths for end in range(len(path) + 1)}
 

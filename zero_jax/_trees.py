@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -268,11 +269,12 @@ class Graphs:
         states = [state.get(i, nnx.State({})) for i in range(len(self.objects))]
         self.pure = self._with(parts, states)
 
-    def merge(self, pure: PyTree) -> tuple[PyTree, list[Any]]:
+    def merge(self, pure: PyTree, merge: Any = None) -> tuple[PyTree, list[Any]]:
         """Builds the tree anew from one shaped like `pure`. Also returns its new objects."""
         parts = self._treedef.flatten_up_to(pure)
         states = {i: parts[position] for i, position in enumerate(self._positions)}
-        objects = nnx.merge(self._graphdef, nnx.State(_raw(states)), copy=True)
+        merge = merge or functools.partial(nnx.merge, copy=True)
+        objects = merge(self._graphdef, nnx.State(_raw(states)))
         return self._with(parts, objects), objects
 
     def _with(self, parts: Sequence[Any], objects: Sequence[Any]) -> PyTree:

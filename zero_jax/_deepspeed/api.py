@@ -24,6 +24,16 @@ OwnOptimizer: TypeAlias = (
 )
 
 
+class _DeepSpeedZero(Zero):
+    """A `Zero` whose micro-batches count equally by default, as DeepSpeed's do."""
+
+    def value_and_grad(
+        self, fn: Callable[..., Any], *, weight: Any = None, **options: Any
+    ) -> Callable[..., Any]:
+        weight = (lambda _: 1) if weight is None else weight
+        return super().value_and_grad(fn, weight=weight, **options)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class DeepSpeedSetup:
     """What `from_deepspeed` makes of a config.
@@ -32,7 +42,8 @@ class DeepSpeedSetup:
     `tx` follows it.
 
     Attributes:
-      zero: The stage, the mesh and the options.
+      zero: The stage, the mesh and the options. As in DeepSpeed, its `value_and_grad` takes the
+        mean of the micro-batches' losses, unless it is given a `weight`.
       schedule: The learning rate of an update, from the number applied before it. `tx` already
         follows it. None if there is no rate, or if your own transform brought its own.
       param_dtype: The `dtype` for `zero.init` or `zero.shard`.
@@ -131,7 +142,7 @@ def from_deepspeed(
 def _zero(settings: Settings, mesh: Mesh) -> Zero:
     sharding = settings.sharding
     mesh, replica_axes, shard_axes, secondary_axes = meshes.arrange(mesh, sharding)
-    return Zero(
+    return _DeepSpeedZero(
         sharding.stage,
         mesh,
         shard_axes=shard_axes,

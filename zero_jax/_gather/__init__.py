@@ -1,16 +1,18 @@
 """Gather at use: evaluates a jaxpr with each weight gathered only where it is consumed."""
 
 from zero_jax._gather.batch import BatchDims, seed_batch_dims, through_jaxpr
+from zero_jax._gather.dimensions import REDUCTIONS
 from zero_jax._gather.interpreter import Interpreter
 from zero_jax._gather.lazy import Storage, stored
 from zero_jax._gather.lifetime import after_the_rest
-from zero_jax._gather.marks import AT_USE, Fallback, fallbacks_in, gathers_at_use
+from zero_jax._gather.marks import AT_USE, Fallback, fallbacks_in, gathers_at_use, scopes_in
 from zero_jax._gather.reader import Reader
 from zero_jax._gather.reads import seeds_for
 from zero_jax._gather.use import cut
 
 __all__ = [
     "AT_USE",
+    "REDUCTIONS",
     "BatchDims",
     "Fallback",
     "Interpreter",
@@ -20,6 +22,7 @@ __all__ = [
     "cut",
     "fallbacks_in",
     "gathers_at_use",
+    "scopes_in",
     "seed_batch_dims",
     "seeds_for",
     "stored",

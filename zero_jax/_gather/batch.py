@@ -4,14 +4,16 @@ Under `jit` on an Auto mesh a value does not show its sharding, so the batch is 
 arguments. A wrong inference stays correct, and makes the compiler move activations.
 """
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from zero_jax import _compat
+from zero_jax._dataflow import Analysis
 from zero_jax._gather.dimensions import dimension_map
-from zero_jax._jaxprs import callee, interpret, shape_of
+from zero_jax._jaxprs import shape_of
+from zero_jax._subjaxprs import Construct, construct_of
 from zero_jax._trees import is_key
 
 # Maps a leading dimension of the batch (0 for rows, 1 for a sharded sequence) to the dimension of
@@ -41,79 +43,50 @@ def seed_batch_dims(arguments: Sequence[Sequence[Any]], splits: int) -> list[lis
     return [[dims(x, position) for x in arrays] for position, arrays in enumerate(arguments)]
 
 
-def merge(alternatives: Iterable[BatchDims]) -> BatchDims:
-    """Settles disagreements in favour of the leading dimension, where batches usually are."""
-    merged: BatchDims = {}
-    for dims in alternatives:
-        for split, dim in dims.items():
-            merged[split] = min(dim, merged.get(split, dim))
-    return merged
+class _Batch(Analysis[BatchDims]):
+    def constant(self) -> BatchDims:
+        return {}
+
+    def join(self, a: BatchDims, b: BatchDims) -> BatchDims:
+        """Settles disagreements in favour of the leading dimension, where batches usually are."""
+        return a | {split: min(dim, a.get(split, dim)) for split, dim in b.items()}
+
+    def transfer(self, eqn: JaxprEqn, facts: list[BatchDims]) -> list[BatchDims]:
+        return [
+            functools.reduce(
+                self.join,
+                (_moved(eqn, operand, output, dims) for operand, dims in enumerate(facts) if dims),
+                self.constant(),
+            )
+            if shape_of(var)
+            else {}
+            for output, var in enumerate(eqn.outvars)
+        ]
+
+    def enters(self, eqn: JaxprEqn, facts: list[BatchDims]) -> bool:
+        return any(facts) and construct_of(eqn) is not Construct.SHARD_MAP
+
+    def sliced(self, scan: JaxprEqn, fact: BatchDims) -> BatchDims:
+        return {split: dim - 1 for split, dim in fact.items() if dim}
+
+    def stacked(self, scan: JaxprEqn, fact: BatchDims) -> BatchDims:
+        return {split: dim + 1 for split, dim in fact.items()}
 
 
 def through_jaxpr(jaxpr: ClosedJaxpr, dims: Sequence[BatchDims]) -> list[BatchDims]:
-    return interpret(jaxpr, dims, through, lambda _: {})
+    return _Batch().run(jaxpr, dims)
 
 
-def through(eqn: JaxprEqn, dims: Sequence[BatchDims]) -> list[BatchDims]:
+def through(eqn: JaxprEqn, dims: list[BatchDims]) -> list[BatchDims]:
     """Returns the batch dimensions of an equation's outputs, given those of its operands."""
-    name, params = eqn.primitive.name, eqn.params
-    if not any(dims):
-        return [{} for _ in eqn.outvars]
-    body = callee(eqn)
-    if name in ("custom_jvp_call", "custom_vjp_call"):
-        body = _compat.closed(params["call_jaxpr"])
-    if body is not None:
-        return through_jaxpr(body, dims)
-    if name == "scan":
-        _, n_carry = _compat.scan_arity(eqn)
-        _, outputs = in_scan_body(eqn, dims)
-        return outputs[:n_carry] + [_shifted(y, 1) for y in outputs[n_carry:]]
-    if name == "while":
-        return in_while_carry(eqn, dims)
-    if name == "cond":
-        outputs_by_branch = [through_jaxpr(branch, dims[1:]) for branch in params["branches"]]
-        return [merge(outputs) for outputs in zip(*outputs_by_branch, strict=True)]
-    return [
-        merge(_moved(eqn, operand, output, known) for operand, known in enumerate(dims) if known)
-        if shape_of(var)
-        else {}
-        for output, var in enumerate(eqn.outvars)
-    ]
+    return _Batch().step(eqn, dims)
 
 
-def in_scan_body(
-    eqn: JaxprEqn, dims: Sequence[BatchDims]
-) -> tuple[list[BatchDims], list[BatchDims]]:
-    """Returns the batch dimensions of the inputs and of the outputs of a scan's body."""
-    n_consts, n_carry = _compat.scan_arity(eqn)
-    split = n_consts + n_carry
-    inputs = [*dims[:split], *(_shifted(x, -1) for x in dims[split:])]
-    return _fixed_point(eqn.params["jaxpr"], inputs, n_consts, n_carry)
-
-
-def in_while_carry(eqn: JaxprEqn, dims: Sequence[BatchDims]) -> list[BatchDims]:
-    inputs = list(dims[eqn.params["cond_nconsts"] :])
-    n_consts = eqn.params["body_nconsts"]
-    return _fixed_point(eqn.params["body_jaxpr"], inputs, n_consts, len(eqn.outvars))[1]
-
-
-def _fixed_point(
-    body: ClosedJaxpr, inputs: list[BatchDims], n_consts: int, n_carry: int
-) -> tuple[list[BatchDims], list[BatchDims]]:
-    """A carry that starts as zeros gets its batch dimension from the loop's body."""
-    carries = slice(n_consts, n_consts + n_carry)
-    while True:
-        outputs = through_jaxpr(body, inputs)
-        carry = [merge(pair) for pair in zip(inputs[carries], outputs[:n_carry], strict=True)]
-        if carry == inputs[carries]:
-            return inputs, carry + outputs[n_carry:]
-        inputs[carries] = carry
+def in_loop_body(eqn: JaxprEqn, dims: Sequence[BatchDims]) -> list[BatchDims]:
+    """Returns those of a body's inputs. A carry that starts as zeros gets them from the body."""
+    return _Batch().through(eqn, dims).inputs
 
 
 def _moved(eqn: JaxprEqn, operand: int, output: int, dims: BatchDims) -> BatchDims:
     targets = dimension_map(eqn, operand, output)
     return {split: target for split, dim in dims.items() if (target := targets[dim]) is not None}
-
-
-def _shifted(dims: BatchDims, by: int) -> BatchDims:
-    return {split: dim + by for split, dim in dims.items() if dim + by >= 0}

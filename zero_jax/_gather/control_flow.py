@@ -2,25 +2,38 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from zero_jax import _compat
+from zero_jax._dataflow import Sources, forwarded_by
 from zero_jax._gather import batch, lazy
 from zero_jax._gather.batch import BatchDims
 from zero_jax._gather.lazy import Lazy, Recipe, is_lazy
 from zero_jax._gather.lifetime import after_the_rest, checkpointed, in_step
 from zero_jax._gather.reads import handle_spec
-from zero_jax._jaxprs import MOVEMENT, callee, forwarded, forwarded_by_scan, shape_of
+from zero_jax._jaxprs import MOVEMENT, settings
 from zero_jax._mesh import is_on_host
+from zero_jax._subjaxprs import (
+    CALLS,
+    CONTROL_FLOW,
+    Body,
+    Construct,
+    bodies,
+    can_retrace,
+    construct_of,
+    params_of,
+    prevents_cse,
+    scan_options,
+)
 
 if TYPE_CHECKING:
     from zero_jax._gather.interpreter import Interpreter
@@ -33,45 +46,41 @@ Rule = Callable[["Interpreter", JaxprEqn, list[Any], list[BatchDims]], list[Any]
 
 
 def rule_for(eqn: JaxprEqn) -> Rule | None:
-    name, params = eqn.primitive.name, eqn.params
-    if name == "cond" and params.get("branches_platforms") is not None:
-        return None
-    if name == "while" and shape_of(params["cond_jaxpr"].jaxpr.outvars[0]):
-        return None  # Under `vmap`, each row stops on its own.
-    return {"remat2": _remat, "scan": _scan, "while": _while, "cond": _cond}.get(name)
+    return _RULES.get(construct_of(eqn)) if can_retrace(eqn) else None
 
 
 def _remat(
     interpreter: Interpreter, eqn: JaxprEqn, operands: list[Any], dims: list[BatchDims]
 ) -> list[Any]:
-    body, policy = callee(eqn), eqn.params["policy"]
-    assert body is not None
+    body, policy = bodies(eqn)[0].jaxpr, params_of(eqn)["policy"]
+    repeats = _repeated_weights(eqn, operands)
     # Any other policy might save a gathered weight, so each use then gathers again for itself.
     saves_nothing = policy in (None, jax.checkpoint_policies.nothing_saveable)
-    holds = saves_nothing and len(_held(body, operands)) == sum(map(is_lazy, operands))
+    holds = saves_nothing and len(_held(body, operands, repeats)) == sum(map(is_lazy, operands))
     offloaded = any(map(is_on_host, Recipe.of(operands)[1]))
-    inner = interpreter.within(regather=not holds, tied=offloaded or interpreter.lifetime.tied)
-    repeats = _repeated_weights(forwarded(body), operands)
+    inner = interpreter.within(
+        regather=not holds, tied=offloaded or interpreter.lifetime.tied
+    ).enclosed()
 
     def compute(*operands: Any) -> list[Any]:
         return _run(inner, body, operands, dims, skip=repeats)
 
-    results = checkpointed(compute, operands, policy, bool(np.any(eqn.params["prevent_cse"])))
+    results = checkpointed(compute, operands, policy, prevents_cse(eqn), interpreter.is_enclosed)
     return [repeats.get(i, x) for i, x in enumerate(results)]
 
 
 def _scan(
     interpreter: Interpreter, eqn: JaxprEqn, operands: list[Any], dims: list[BatchDims]
 ) -> list[Any]:
-    body, params = eqn.params["jaxpr"], eqn.params
+    body = bodies(eqn)[0].jaxpr
     n_consts, n_carry = _compat.scan_arity(eqn)
-    body_dims, _ = batch.in_scan_body(eqn, dims)
-    repeats = _repeated_weights(forwarded_by_scan(eqn), operands)
+    body_dims = batch.in_loop_body(eqn, dims)
+    repeats = _repeated_weights(eqn, operands)
     # A weight that is carried and never changed is as good as a constant.
     fixed = {*range(n_consts), *(n_consts + i for i in repeats if i < n_carry)}
-    held = _held(body, [x if i in fixed else None for i, x in enumerate(operands)])
+    held = _held(body, [x if i in fixed else None for i, x in enumerate(operands)], repeats)
     stays = any(is_lazy(operands[i]) and i not in held for i in fixed)
-    inner = interpreter.within(regather=True, tied=stays or interpreter.lifetime.tied)
+    inner = interpreter.within(regather=True, tied=stays or interpreter.lifetime.tied).enclosed()
 
     def compute(*operands: Any) -> list[Any]:
         hoisted = _hoist(interpreter, operands, held)
@@ -94,13 +103,17 @@ def _scan(
             return results[:n_carry], results[n_carry:]
 
         stacks = [stack for stack, _ in layers]
-        options = {name: params[name] for name in ("length", "reverse", "unroll")}
-        carry, ys = lax.scan(step, init, stacks, **options)
+        with settings(eqn.ctx):
+            carry, ys = lax.scan(step, init, stacks, **scan_options(eqn))
         return [*carry, *ys]
 
     if held and interpreter.lifetime.regather and not eqn.effects:
         results = checkpointed(
-            compute, in_step(operands), jax.checkpoint_policies.everything_saveable
+            compute,
+            in_step(operands),
+            jax.checkpoint_policies.everything_saveable,
+            False,
+            interpreter.is_enclosed,
         )
     else:
         results = compute(*operands)
@@ -110,12 +123,12 @@ def _scan(
 def _while(
     interpreter: Interpreter, eqn: JaxprEqn, operands: list[Any], dims: list[BatchDims]
 ) -> list[Any]:
-    test, body = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
+    body, test = (found.jaxpr for found in bodies(eqn))
     n_test = eqn.params["cond_nconsts"]
     n_consts = n_test + eqn.params["body_nconsts"]
-    carry_dims = batch.in_while_carry(eqn, dims)
+    carry_dims = batch.through(eqn, dims)
     consts = operands[n_test:n_consts]
-    consts = _hoist(interpreter, consts, _held(body, consts))
+    consts = _hoist(interpreter, consts, _held(body, consts + [None] * len(eqn.outvars)))
 
     def proceed(carry: list[Any]) -> Any:
         return _run(interpreter, test, operands[:n_test] + carry, dims[:n_test] + carry_dims)[0]
@@ -126,18 +139,32 @@ def _while(
 
     triples = zip(operands[n_consts:], eqn.invars[n_consts:], carry_dims, strict=True)
     init = [interpreter.settle(x, var.aval, "a carry", known) for x, var, known in triples]
-    return lax.while_loop(proceed, step, init)
+    with settings(eqn.ctx):
+        return lax.while_loop(proceed, step, init)
 
 
 def _cond(
     interpreter: Interpreter, eqn: JaxprEqn, operands: list[Any], dims: list[BatchDims]
 ) -> list[Any]:
     index = interpreter.settle(operands[0], eqn.invars[0].aval, "cond")
-    inner, branches = interpreter.within(regather=True), eqn.params["branches"]
-    return lax.switch(
-        index,
-        [functools.partial(_run, inner, branch, operands[1:], dims[1:]) for branch in branches],
-    )
+    inner, repeats = interpreter.within(regather=True), _repeated_weights(eqn, operands)
+
+    def branch(body: Body) -> Callable[[], list[Any]]:
+        # XLA refuses branches that end in different layouts, unless something hides those.
+        run = functools.partial(_run, inner, body.jaxpr, operands[1:], dims[1:], skip=repeats)
+        return lambda: jax.tree.map(lax.optimization_barrier, run())
+
+    with settings(eqn.ctx):
+        results = lax.switch(index, list(map(branch, bodies(eqn))))
+    return [repeats.get(i, x) for i, x in enumerate(results)]
+
+
+_RULES: dict[Construct | None, Rule] = {
+    Construct.REMAT: _remat,
+    Construct.SCAN: _scan,
+    Construct.WHILE: _while,
+    Construct.COND: _cond,
+}
 
 
 def _run(
@@ -145,7 +172,7 @@ def _run(
     body: ClosedJaxpr,
     args: Sequence[Any],
     dims: Sequence[BatchDims],
-    skip: Sequence[int] | dict[int, Any] = (),
+    skip: Container[int] = (),
 ) -> list[Any]:
     """Evaluates a body to arrays, with None for the outputs in `skip`."""
     outputs = zip(interpreter.run(body, args, dims), body.out_avals, strict=True)
@@ -157,9 +184,9 @@ def _run(
     ]
 
 
-def _repeated_weights(sources: Sequence[int | None], operands: Sequence[Any]) -> dict[int, Lazy]:
+def _repeated_weights(eqn: JaxprEqn, operands: Sequence[Any]) -> dict[int, Lazy]:
     """The outputs that are only a lazy operand again, which can stay lazy."""
-    repeats = {output: operands[i] for output, i in enumerate(sources) if i is not None}
+    repeats = {output: operands[i] for output, i in enumerate(forwarded_by(eqn)) if i is not None}
     return {output: x for output, x in repeats.items() if is_lazy(x)}
 
 
@@ -190,18 +217,23 @@ def _by_layer(interpreter: Interpreter, x: Any, aval: Any) -> tuple[Any, Callabl
     return stacks, lambda arrays: Lazy(lazy.Step(layout.shape, x.step.dtype, layer), arrays)
 
 
-def _held(body: ClosedJaxpr, operands: Sequence[Any]) -> dict[int, Any]:
+def _held(body: ClosedJaxpr, operands: Sequence[Any], skip: Container[int] = ()) -> dict[int, Any]:
     """Finds the weights that a region may hold whole for as long as it runs.
 
     Returns:
-      For the position of each, the dtype that the region always casts it to, or None.
+      For the position of each, the dtype that the region always casts it to, or None. An output
+      is a use too, unless it is in `skip`.
     """
-    held = {}
-    for i, x in enumerate(operands):
-        reads = list(_reads(body, body.jaxpr.invars[i], None)) if is_lazy(x) else None
-        if reads is not None and not any(_takes_apart(eqn) for eqn, _ in reads):
-            dtypes = {dtype for _, dtype in reads}
-            held[i] = dtypes.pop() if len(dtypes) == 1 else None
+    weights, uses = [i for i, x in enumerate(operands) if is_lazy(x)], _Uses()
+    labels = [frozenset({(i, None)} if is_lazy(x) else ()) for i, x in enumerate(operands)]
+    for output, aliases in enumerate(uses.run(body, labels)):
+        if output not in skip:
+            uses.record(aliases)
+    held = {
+        i: uses.casts[i].pop() if len(uses.casts[i]) == 1 else None
+        for i in weights
+        if i not in uses.taken_apart
+    }
     return held if lazy.matrices([operands[i] for i in held]) <= _MATRICES_IN_A_LAYER else {}
 
 
@@ -215,26 +247,33 @@ def _hoist(interpreter: Interpreter, operands: Sequence[Any], held: dict[int, An
     return hoisted
 
 
-def _takes_apart(eqn: JaxprEqn) -> bool:
-    """Whether an equation may read one layer of a stack at a time."""
-    return lazy.picks_layer(eqn) or eqn.primitive.name in ("scan", "while", "cond")
+class _Uses(Sources):
+    """Follows weights to their consumers. A label is a weight and the first cast on the way.
 
+    Attributes:
+      casts: For each weight, the first cast on the way to each consumer, or None.
+      taken_apart: The weights that may be read one layer of a stack at a time.
+    """
 
-def _reads(body: ClosedJaxpr, var: Var, dtype: Any) -> Iterator[tuple[JaxprEqn, Any]]:
-    """Yields the equations that consume `var`, each with the first cast on the way to it."""
-    aliases = {var: dtype}
-    for eqn in body.jaxpr.eqns:
-        for i, operand in enumerate(eqn.invars):
-            if not isinstance(operand, Var) or operand not in aliases:
-                continue
-            first_cast, called = aliases[operand], callee(eqn)
-            if called is not None:
-                yield from _reads(called, called.jaxpr.invars[i], first_cast)
-            elif eqn.primitive.name == "convert_element_type":
-                aliases[eqn.outvars[0]] = (
-                    eqn.params["new_dtype"] if first_cast is None else first_cast
-                )
-            elif eqn.primitive.name in MOVEMENT and not lazy.picks_layer(eqn):
-                aliases.update(dict.fromkeys(eqn.outvars, first_cast))
-            else:
-                yield eqn, first_cast
+    def __init__(self) -> None:
+        self.casts: dict[int, set[Any]] = collections.defaultdict(set)
+        self.taken_apart: set[int] = set()
+
+    def record(self, aliases: frozenset[Any]) -> None:
+        for weight, cast in aliases:
+            self.casts[weight].add(cast)
+
+    def enters(self, eqn: JaxprEqn, facts: list[frozenset[Any]]) -> bool:
+        return any(facts) and construct_of(eqn) in CALLS
+
+    def transfer(self, eqn: JaxprEqn, facts: list[frozenset[Any]]) -> list[frozenset[Any]]:
+        aliases = frozenset().union(*facts)
+        if eqn.primitive.name == "convert_element_type":
+            dtype = eqn.params["new_dtype"]
+            return [frozenset((i, dtype if cast is None else cast) for i, cast in aliases)]
+        if lazy.picks_layer(eqn) or construct_of(eqn) in CONTROL_FLOW:
+            self.taken_apart.update(weight for weight, _ in aliases)
+        elif eqn.primitive.name in MOVEMENT:
+            return [aliases] * len(eqn.outvars)
+        self.record(aliases)
+        return [frozenset()] * len(eqn.outvars)

@@ -28,17 +28,17 @@ from zero_jax._jaxprs import (
     Op,
     aval_of,
     bind,
-    callee,
     interpret,
     shape_of,
     source_of,
 )
+from zero_jax._subjaxprs import Construct, callee, construct_of, name_of
 
 # Only operations whose derivative is linear in the gradient may be deferred, since each device
 # differentiates them with its own part of it. A `custom_vjp` need not be.
 _DEFERRABLE = ELEMENTWISE | MOVEMENT | {"dot_general", "gather", "pad", "rev", "tile"}
 # ZeRO owns a weight's layout and lifetime, so hints about either are dropped.
-_HINTS = frozenset({"copy", "name", "reshard", "sharding_constraint"})
+_HINTS = frozenset({"CheckpointName", "copy", "name", "reshard", "sharding_constraint"})
 # Each consumer repeats a deferred expression and gathers all its weights at once.
 _MAX_GATHERS, _MAX_STEPS = 8, 64
 
@@ -57,14 +57,19 @@ class Interpreter:
     Attributes:
       reader: Reads the weights.
       lifetime: How long gathered weights may live in the region being evaluated.
+      is_enclosed: Whether that region is within a `scan` or a `remat`.
     """
 
     reader: Reader
     lifetime: Lifetime = dataclasses.field(default_factory=Lifetime)
+    is_enclosed: bool = False
 
     def within(self, **changes: bool) -> "Interpreter":
         """The interpreter for an inner region with another `Lifetime`."""
-        return Interpreter(self.reader, self.lifetime._replace(**changes))
+        return dataclasses.replace(self, lifetime=self.lifetime._replace(**changes))
+
+    def enclosed(self) -> "Interpreter":
+        return dataclasses.replace(self, is_enclosed=True)
 
     def run(
         self, jaxpr: ClosedJaxpr, args: Sequence[Any], dims: Sequence[BatchDims]
@@ -89,7 +94,7 @@ class Interpreter:
 
     def _equation(self, eqn: JaxprEqn, values: list[Value]) -> list[Value]:
         operands, dims = [v.data for v in values], [v.dims for v in values]
-        name, body = eqn.primitive.name, callee(eqn)
+        name, body = name_of(eqn), callee(eqn)
         with source_of(eqn):
             if not any(map(is_lazy, operands)):
                 results = bind(eqn, operands)
@@ -137,14 +142,14 @@ class Interpreter:
                 return results
         if eqn.primitive.name in REDUCTIONS:
             return self._unknown(eqn, operands, Form.SHARDS)
-        with marks.fallback(operands, eqn.primitive.name, Effect.COMPUTED):
+        with marks.fallback(operands, name_of(eqn), Effect.COMPUTED):
             arrays = self._unknown(eqn, operands, Form.SHARDS)
-        return [self.reader.computed_weight(x, operands) if x.ndim else x for x in arrays]
+        return [self.reader.computed_weight(x, operands) if _can_shard(x) else x for x in arrays]
 
     def _unknown(self, eqn: JaxprEqn, operands: list[Any], form: Form) -> list[Any]:
         """Runs an equation as it was traced, and leaves its gradient's sum to the compiler."""
         run = bind
-        if eqn.primitive.name == "shard_map":
+        if construct_of(eqn) is Construct.SHARD_MAP:
             run, operands = bind_widened, [_widened(x, self.reader.reduce_dtype) for x in operands]
 
         def compute(*operands: Any) -> list[Any]:
@@ -177,6 +182,12 @@ class Interpreter:
             else Value(x, dims)
             for (x, dims), sharding in zip(values, shardings, strict=True)
         ]
+
+
+def _can_shard(x: Any) -> bool:
+    aval = jax.typeof(x)
+    is_array = isinstance(aval, jax.core.ShapedArray)
+    return is_array and aval.ndim > 0 and not jnp.issubdtype(aval.dtype, jax.dtypes.extended)
 
 
 def _is_weight_only(eqn: JaxprEqn, operands: Sequence[Any]) -> bool:

@@ -15,12 +15,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, primal_dtype_to_tangent_dtype
 from jax.interpreters.ad import zeros_like_aval
 
 from zero_jax._gather.lazy import Recipe, is_lazy, matrices
 from zero_jax._mesh import is_on_host, to_device
-from zero_jax._trees import is_inexact
 
 Consumer = Callable[..., list[Any]]
 
@@ -78,7 +77,7 @@ def _regathering(fn: Consumer, operands: Sequence[Any]) -> list[Any]:
         saved = _inputs(*residuals)
         varied = [i for i, flag in enumerate(residuals[2]) if flag.shape[1]]
         given = {i: x for i, x in enumerate(cotangents) if not isinstance(x, SymbolicZero)}
-        given = {i: x for i, x in given.items() if is_inexact(x)}
+        given = {i: x for i, x in given.items() if _has_tangent(x)}
         shards = {i: _fetched_anew(x) for i, x in saved.items() if recipe.sharded[i]}
         if shards:
             shards, given = lax.optimization_barrier((shards, given))
@@ -87,7 +86,7 @@ def _regathering(fn: Consumer, operands: Sequence[Any]) -> list[Any]:
         def outputs(some: dict[int, Any]) -> dict[int, Any]:
             return {i: x for i, x in enumerate(run(inputs | some)) if i in given}
 
-        (grads,) = jax.vjp(outputs, {i: inputs[i] for i in varied if is_inexact(inputs[i])})[1](
+        (grads,) = jax.vjp(outputs, {i: inputs[i] for i in varied if _has_tangent(inputs[i])})[1](
             given
         )
         return tuple(grads.get(i) for i in range(len(recipe.sharded)))
@@ -95,6 +94,11 @@ def _regathering(fn: Consumer, operands: Sequence[Any]) -> list[Any]:
     call = jax.custom_vjp(lambda *arrays: run(dict(enumerate(arrays))))
     call.defvjp(forward, backward, symbolic_zeros=True)
     return call(*arrays)
+
+
+def _has_tangent(x: jax.Array) -> bool:
+    """True of floats, and also of extended dtypes such as that of Flax's fp8 statistics."""
+    return primal_dtype_to_tangent_dtype(x.dtype) != jax.dtypes.float0
 
 
 def _fetched_anew(shard: jax.Array) -> jax.Array:
@@ -111,11 +115,12 @@ def checkpointed(
     fn: Consumer,
     operands: Sequence[Any],
     policy: Callable[..., Any] | None,
-    prevent_cse: bool = False,
+    prevent_cse: bool,
+    is_enclosed: bool,
 ) -> list[Any]:
     """Calls `fn(*operands)` under `jax.checkpoint`, never saving a weight that it gathered.
 
-    Secondary shards are always saved.
+    Secondary shards are always saved. `is_enclosed` says that a `scan` or a `remat` is around it.
     """
     recipe, arrays = Recipe.of(operands)
     has_secondary = any(step.storage and step.storage.link.secondary for step, _ in recipe.steps)
@@ -129,7 +134,8 @@ def checkpointed(
 
     barrier: Any = prevent_cse or any(recipe.sharded)
     if barrier and any(map(is_on_host, arrays)):
-        barrier = tuple(not is_on_host(x) for x in arrays)
+        # JAX miscounts such a tuple when what encloses the call splits it. A loop needs no barrier.
+        barrier = not is_enclosed and tuple(not is_on_host(x) for x in arrays)
     return jax.checkpoint(
         lambda *arrays: fn(*recipe.build(arrays)),
         policy=without_weights if policy is not None or has_secondary else None,

@@ -8,9 +8,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from zero_jax._gather.lazy import matrices, names_in
+from zero_jax._subjaxprs import inner_jaxprs
 
 AT_USE = "zero_at_use"
 _FALLBACK = "zero_fallback"
@@ -47,16 +48,19 @@ def fallback(operands: Sequence[Any], operation: str, effect: Effect) -> Any:
 
 
 def fallbacks_in(jaxpr: ClosedJaxpr) -> list[Fallback]:
-    marks = (name.removeprefix(_FALLBACK) for name in _scopes(jaxpr) if name.startswith(_FALLBACK))
+    marks = (
+        name.removeprefix(_FALLBACK) for name in scopes_in(jaxpr) if name.startswith(_FALLBACK)
+    )
     fields = map(json.loads, marks)
     return [Fallback(tuple(names), op, Effect[effect].value) for names, op, effect in fields]
 
 
 def gathers_at_use(jaxpr: ClosedJaxpr) -> bool:
-    return AT_USE in _scopes(jaxpr)
+    return AT_USE in scopes_in(jaxpr)
 
 
-def _scopes(closed: ClosedJaxpr) -> list[str]:
+def scopes_in(closed: ClosedJaxpr) -> list[str]:
+    """The named scopes of a program, at any depth."""
     seen: set[int] = set()
 
     def visit(jaxpr: Jaxpr) -> Iterator[str]:
@@ -64,7 +68,7 @@ def _scopes(closed: ClosedJaxpr) -> list[str]:
             seen.add(id(jaxpr))
             for eqn in jaxpr.eqns:
                 yield from (scope.name for scope in eqn.source_info.name_stack.stack)
-                for inner in jaxprs_in_params(eqn.params):
+                for inner in inner_jaxprs(eqn):
                     yield from visit(inner)
 
     return list(dict.fromkeys(visit(closed.jaxpr)))

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from zero_jax._gather import Fallback, fallbacks_in, gathers_at_use
+from zero_jax._microbatches import rules_in
 from zero_jax._planning import leaves, routes, traffic
 from zero_jax._planning.display import Result, Table, by_axis, size
 from zero_jax._planning.memory import Memory
@@ -28,6 +29,7 @@ class Report(Result):
         a device sends, those that are `.overlapped`, and whether the count is `.exact`.
       traffic: For each mesh axis, the bytes that a device sends in a step.
       memory: The `.peak`, made of `.arguments`, `.outputs`, `.temporaries` and `.code`.
+      accumulation: For each use of `microbatches=`, the rule by which their losses make one.
     """
 
     leaves: list[leaves.LeafReport]
@@ -35,6 +37,7 @@ class Report(Result):
     collectives: list[traffic.Collective]
     traffic: dict[str, int]
     memory: Memory
+    accumulation: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def overlap(self) -> float:
@@ -85,6 +88,7 @@ class Report(Result):
             Table("Fell back from gather at use", ("weights", "in", "effect"), "<<<", fallbacks)
             if fallbacks
             else "Nothing fell back from gather at use.",
+            *self.accumulation,
             Table(
                 "Collectives", ("kind", "dtype", "axes", "count", "sent", "overlap"), "<<<>>>", sent
             )
@@ -153,7 +157,8 @@ def report(
         for leaf in leaves.describe(zero._partitioner, name, tree, first=i == first)
     ]
     traced = jitted.trace(*args, **kwargs)
-    fallbacks = _fallbacks(zero, getattr(traced, "traced", traced).jaxpr, arrays)
+    jaxpr = getattr(traced, "traced", traced).jaxpr
+    fallbacks = _fallbacks(zero, jaxpr, arrays)
     if strict and fallbacks:
         causes = "; ".join(
             f"{', '.join(f.weights)} in {f.operation}: {f.effect}" for f in fallbacks
@@ -167,7 +172,7 @@ def report(
     found = traffic.collectives(compiled.as_text(), sizes)
     total = routes.total((c.traffic for c in found), sizes)
     offloaded = sum(leaf.bytes for leaf in arrays if leaf.offloaded)
-    return Report(arrays, fallbacks, found, total, Memory.of(compiled, offloaded))
+    return Report(arrays, fallbacks, found, total, Memory.of(compiled, offloaded), rules_in(jaxpr))
 
 
 def _fallbacks(zero: Zero, jaxpr: Any, arrays: Sequence[leaves.LeafReport]) -> list[Fallback]:

@@ -4,35 +4,56 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr
 from jax.interpreters import partial_eval
 
 from zero_jax import _compat
 from zero_jax._collectives import GATHER, GATHER_SLOW, REDUCE
-from zero_jax._jaxprs import containing, with_bodies
+from zero_jax._jaxprs import evaluate, is_ref
 from zero_jax._mesh import Axes, is_on_host
 from zero_jax._regions import Region, Writer, flattened, is_barrier
+from zero_jax._schedule import primitive
 from zero_jax._schedule.prefetch import Prefetcher
-from zero_jax._schedule.primitive import scheduled_p
 from zero_jax._schedule.products import with_narrow_products
 from zero_jax._schedule.scans import Loop
 from zero_jax._schedule.streams import Sorter
 from zero_jax._schedule.trailing import implicit_in_turn, in_turn
 from zero_jax._schedule.transfers import Merger, is_on_mesh, kind_of
+from zero_jax._subjaxprs import Construct, construct_of, containing, inner_jaxprs, with_bodies
 
 
-def scheduled(fn: Callable[..., Any], axes: Axes, *args: Any) -> Any:
-    """Returns `jax.jit(fn)(*args)`, with gathers prefetched and small transfers merged."""
-    jitted, operands = jax.jit(fn), jax.tree.leaves(args)
+def scheduled(
+    fn: Callable[..., Any], axes: Axes, *args: Any, for_checkify: Callable[..., Any]
+) -> Any:
+    """Returns `jax.jit(fn)(*args)`, with gathers prefetched and small transfers merged.
+
+    `for_checkify` is the same function with no `shard_map` in it.
+    """
+    jitted, (leaves, structure) = jax.jit(fn), jax.tree.flatten(args)
     closed, results = jax.make_jaxpr(jitted, return_shape=True)(*args)
-    traced = _compat.consts_as_inputs(closed)
+    traced = rewritten = _compat.consts_as_inputs(closed)
+    if any(map(is_ref, traced.in_avals)) or any(map(_compat.names_axes, traced.effects)):
+        return jitted(*args)  # JAX must see its writes, and its collectives over a `vmap`'s axis.
     foreign = containing(lambda eqn: kind_of(eqn) and not is_on_mesh(eqn, axes))
     # A barrier cannot mix host and device arrays, and a reordered effect would show.
-    if any(map(is_on_host, operands)) or traced.effects or foreign(traced.jaxpr):
-        return jitted(*args)
-    rewritten = _Passes(axes, Sorter(traced.jaxpr, axes)).within(traced)
-    flat = scheduled_p.bind(*closed.consts, *operands, scheduled=rewritten, traced=traced)
-    return jax.tree.unflatten(jax.tree.structure(results), flat)
+    if not (any(map(is_on_host, leaves)) or traced.effects):
+        lowered = _without_hijax(traced)
+        if not foreign(lowered.jaxpr):
+            rewritten = _Passes(axes, Sorter(lowered.jaxpr, axes)).within(lowered)
+
+    def flat(*operands: Any) -> list[Any]:
+        return jax.tree.leaves(for_checkify(*structure.unflatten(operands[len(closed.consts) :])))
+
+    operands = [*closed.consts, *leaves]
+    outputs = primitive.call(operands, scheduled=rewritten, traced=traced, for_checkify=flat)
+    return jax.tree.unflatten(jax.tree.structure(results), outputs)
+
+
+def _without_hijax(program: ClosedJaxpr) -> ClosedJaxpr:
+    """Expands hijax operations to primitives, so that the passes see the collectives in them."""
+    if not program.jaxpr.is_high:
+        return program
+    return jax.jit(lambda *args: evaluate(program, args)).trace(*program.in_avals).lojax.jaxpr
 
 
 def with_shared_gathers(program: ClosedJaxpr, axes: Axes) -> ClosedJaxpr:
@@ -56,9 +77,9 @@ class _Passes:
     def _inner(self, region: Region) -> Region:
         writer = Writer()
         for eqn in region.eqns:
-            if not any(map(self._has_transfers, jaxprs_in_params(eqn.params))):
+            if not any(map(self._has_transfers, inner_jaxprs(eqn))):
                 writer.add(eqn)
-            elif eqn.primitive.name == "scan" and not eqn.params["jaxpr"].consts:
+            elif construct_of(eqn) is Construct.SCAN and not eqn.params["jaxpr"].consts:
                 loop = Loop(eqn, self._merger)
                 loop.write(writer, self._schedule(eqn.params["jaxpr"], loop.prefetch))
             else:
@@ -71,7 +92,9 @@ class _Passes:
         jaxpr = _compat.consts_as_inputs(body).jaxpr
         # The backward pass of a use repeats its forward pass, most of which nothing reads.
         jaxpr, _ = partial_eval.dce_jaxpr(jaxpr, True, instantiate=True)
-        region = flattened(jaxpr, lambda eqn: eqn.primitive.name == "shard_map" or is_barrier(eqn))
+        region = flattened(
+            jaxpr, lambda eqn: construct_of(eqn) is Construct.SHARD_MAP or is_barrier(eqn)
+        )
         region = region.without_repeated_constraints()
         for kind in (GATHER_SLOW, GATHER):
             for small in (False, True):

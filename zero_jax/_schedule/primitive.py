@@ -2,10 +2,13 @@
 
 The passes drop custom derivatives. A `custom_jvp` would not do, since its rule cannot be batched
 when it holds a `custom_vjp`.
+
+`checkify` gets a third program, with no `shard_map`: after one, its errors have an entry for each
+device, and its next check fails on their shape.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,12 +17,52 @@ from jax.interpreters import ad, batching, mlir
 
 from zero_jax._jaxprs import evaluate
 
-scheduled_p = Primitive("zero_scheduled")
-scheduled_p.multiple_results = True
+
+class _Scheduled(Primitive):
+    multiple_results = True
+
+    def bind(self, *operands: Any, **params: Any) -> Any:
+        # `checkify` instruments the `call_jaxpr` of any primitive, and passes it back like this.
+        if "subfuns" in params:
+            return params["subfuns"][0].call_wrapped(*operands)
+        return super().bind(*operands, **params)
+
+    def is_high(self, *_: Any, **__: Any) -> bool:
+        return False  # The lowering expands any hijax operations by itself.
 
 
-@scheduled_p.def_impl
-def _run(*operands: Any, scheduled: ClosedJaxpr, traced: ClosedJaxpr) -> list[Any]:
+class _LazyJaxpr:
+    """Stands for the jaxpr of a function, which is traced only if something reads it."""
+
+    def __init__(self, fn: Callable[..., Any], types: Sequence[Any]):
+        self._trace = functools.cache(lambda: jax.make_jaxpr(jax.jit(fn))(*types).jaxpr)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("constvars", "invars", "outvars", "eqns", "debug_info"):
+            raise AttributeError(name)
+        return getattr(self._trace(), name)
+
+    def __repr__(self) -> str:
+        return "..."
+
+
+_scheduled_p = _Scheduled("zero_scheduled")
+
+
+def call(
+    operands: Sequence[Any],
+    *,
+    scheduled: ClosedJaxpr,
+    traced: ClosedJaxpr,
+    for_checkify: Callable[..., Sequence[Any]],
+) -> list[Any]:
+    """Runs one of three programs that take the same operands and have the same results."""
+    checked = _LazyJaxpr(for_checkify, traced.in_avals)
+    return _scheduled_p.bind(*operands, scheduled=scheduled, traced=traced, call_jaxpr=checked)
+
+
+@_scheduled_p.def_impl
+def _run(*operands: Any, scheduled: ClosedJaxpr, **_: Any) -> list[Any]:
     return evaluate(scheduled, operands)
 
 
@@ -34,14 +77,16 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, traced: ClosedJaxpr
 
 def _vmap(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], **params: Any) -> Any:
     if all(dim is None for dim in dims):
-        results = scheduled_p.bind(*operands, **params)
+        results = _scheduled_p.bind(*operands, **params)
         return results, [None] * len(results)
     run = functools.partial(evaluate, params["traced"])
     results = jax.vmap(run, [list(dims)], spmd_axis_name=axis.spmd_name)(list(operands))
     return results, [0] * len(results)
 
 
-scheduled_p.def_abstract_eval(lambda *_, scheduled, traced: traced.out_avals)
-mlir.register_lowering(scheduled_p, mlir.lower_fun(_run))
-ad.primitive_jvps[scheduled_p] = _jvp
-batching.fancy_primitive_batchers[scheduled_p] = _vmap
+_scheduled_p.def_effectful_abstract_eval(
+    lambda *_, traced, **__: (traced.out_avals, traced.effects)
+)
+mlir.register_lowering(_scheduled_p, mlir.lower_fun(_run))
+ad.primitive_jvps[_scheduled_p] = _jvp
+batching.fancy_primitive_batchers[_scheduled_p] = _vmap

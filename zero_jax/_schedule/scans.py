@@ -8,10 +8,10 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from zero_jax import _compat
-from zero_jax._jaxprs import with_bodies
 from zero_jax._regions import Region, Writer, types_of
 from zero_jax._schedule.prefetch import Prefetcher
 from zero_jax._schedule.transfers import Merger, results_of
+from zero_jax._subjaxprs import scan_options, with_bodies
 
 # The last iteration gathers a bucket for nothing. In a shorter scan that is too large a share.
 _MIN_LENGTH = 8
@@ -52,7 +52,7 @@ class Loop:
         eqn, n_consts, n_carry = self._eqn, self._n_consts, self._n_carry
         if not self._carried:
             return writer.add(with_bodies(eqn, body.as_body_of))
-        options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
+        options = scan_options(eqn)
         last, n_results = options["length"] - 1, len(eqn.outvars)
 
         def scan(*operands: Any) -> list[Any]:

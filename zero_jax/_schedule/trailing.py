@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from jax.extend.core import JaxprEqn, Var, jaxprs_in_params
 
-from zero_jax._jaxprs import containing
 from zero_jax._regions import Region, Writer, variables
 from zero_jax._schedule.flow import Flow
 from zero_jax._schedule.streams import Stream
@@ -16,6 +15,7 @@ from zero_jax._schedule.transfers import (
     operands_of,
     results_of,
 )
+from zero_jax._subjaxprs import containing
 
 
 def in_turn(region: Region, stream: Stream, merger: Merger) -> Region:

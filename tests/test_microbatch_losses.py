@@ -1,0 +1,337 @@
+"""However a loss reduces its rows, micro-batches give the whole batch's loss and gradient."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from helpers import assert_close, mesh, normal
+from jax import lax
+
+import zero_jax
+from zero_jax import Zero
+
+ROWS, TOKENS, CLASSES, PARTS = 16, 6, 5, 4
+PARAMS = {"w": normal(0, 8, CLASSES, scale=0.5), "s": np.float32(0.3)}
+MASK = np.random.default_rng(1).random((ROWS, TOKENS)) < np.linspace(0.9, 0.2, ROWS)[:, None]
+MASK[4:8] = False  # One micro-batch is all padding.
+BATCH = {
+    "x": normal(2, ROWS, TOKENS, 8),
+    "y": np.random.default_rng(3).integers(CLASSES, size=(ROWS, TOKENS), dtype=np.int32),
+    "mask": MASK.astype(np.float32),
+}
+MESH = mesh(data=2)
+
+
+def errors(p, b):
+    return optax.softmax_cross_entropy_with_integer_labels(b["x"] @ p["w"], b["y"])
+
+
+def masked(values, mask):
+    return (values * mask).sum() / mask.sum()
+
+
+def by_token(b):
+    return jax.tree.map(lambda x: x.swapaxes(0, 1), b)
+
+
+def in_chunks(b):
+    return jax.tree.map(lambda x: x.reshape(-1, 3, *x.shape[2:]), b)
+
+
+def scan_of_sums(p, b, chunks):
+    def step(carry, chunk):
+        return (
+            carry[0] + (errors(p, chunk) * chunk["mask"]).sum(),
+            carry[1] + chunk["mask"].sum(),
+        ), None
+
+    (total, count), _ = lax.scan(jax.checkpoint(step), (0.0, 0.0), chunks(b))
+    return total / count
+
+
+def scan_of_means(p, b):
+    step = lambda total, chunk: (total + masked(errors(p, chunk), chunk["mask"]), None)  # noqa: E731
+    return lax.scan(step, 1.0, by_token(b))[0]
+
+
+def loop_over_rows(p, b):
+    def add(i, total):
+        row = jax.tree.map(lambda x: x[i], b)
+        return total + (errors(p, row) * row["mask"]).sum() / b["mask"].sum()
+
+    return lax.fori_loop(0, len(b["x"]), add, 2.0)
+
+
+def with_own_gradient(reduce):
+    @jax.custom_vjp
+    def fused(values, mask):
+        return reduce(values, mask)
+
+    def backward(residuals, g):
+        return 2 * g * jax.grad(reduce)(*residuals), None
+
+    fused.defvjp(lambda *args: (fused(*args), args), backward)
+    return lambda p, b: fused(errors(p, b), b["mask"])
+
+
+def by_device(p, b):
+    def local(values, mask):
+        return lax.psum((values * mask).sum(), "data") / lax.psum(mask.sum(), "data")
+
+    split = jax.shard_map(local, mesh=MESH, in_specs=jax.P("data"), out_specs=jax.P())
+    return split(errors(p, b), b["mask"])
+
+
+def picked_by_row(p, b):
+    logits = jax.nn.log_softmax(b["x"][:, 0] @ p["w"])
+    return -masked(logits[jnp.arange(len(logits)), b["y"][:, 0]], b["mask"][:, 0])
+
+
+def by_class(p, b):
+    def sums(x):
+        return jax.ops.segment_sum(x.ravel(), b["y"].ravel(), CLASSES)
+
+    return jnp.mean(sums(errors(p, b) * b["mask"]) / jnp.maximum(sums(b["mask"]), 1))
+
+
+def penalty(p):
+    return 0.1 * jnp.sum(p["w"] ** 2)
+
+
+def of(reduce):
+    return lambda p, b: reduce(errors(p, b), b["mask"])
+
+
+LINEAR = {
+    "mean": of(lambda e, m: e.mean()),
+    "sum": of(lambda e, m: e.sum()),
+    "mean of sums": of(lambda e, m: e.sum(1).mean()),
+    "sum of means": of(lambda e, m: e.mean(1).sum()),
+    "sum of column means": of(lambda e, m: e.mean(0).sum()),
+    "over len": of(lambda e, m: e.sum() / len(e)),
+    "over len first": of(lambda e, m: (e / len(e)).sum()),
+    "over len before a square": of(lambda e, m: jnp.sum((e / np.sqrt(len(e))) ** 2)),
+    "over a fixed number": of(lambda e, m: e.sum() / (ROWS // PARTS)),
+    "numpy weights": of(lambda e, m: np.full(len(e), 1 / len(e), np.float32) @ e.sum(1)),
+    "masked mean": of(masked),
+    "times the inverse": of(lambda e, m: (e * m).sum() * (1 / (m.sum() + 1e-8))),
+    "where=": of(lambda e, m: jnp.mean(e, where=m > 0)),
+    "average": of(lambda e, m: jnp.average(e, weights=m)),
+    "ratio of means": of(lambda e, m: (e * m).mean() / m.mean()),
+    "vdot": of(lambda e, m: jnp.vdot(e, m) / jnp.count_nonzero(m)),
+    "einsum": of(lambda e, m: jnp.einsum("bt,bt->", e, m) / jnp.maximum(m.sum(), 1)),
+    "weights first": of(lambda e, m: jnp.sum(e * (m / m.sum()))),
+    "weights twice": of(lambda e, m: masked(e, m / m.sum())),
+    "guarded": of(lambda e, m: jnp.where(m.any(), masked(e, m), 0)),
+    "by column": of(lambda e, m: jnp.mean((e * m).sum(0) / m.sum(0))),
+    "by row": of(lambda e, m: masked((e * m).sum(1) / m.sum(1).clip(1), m.any(1))),
+    "first rows": of(lambda e, m: masked(e.sum(1), jnp.arange(len(e)) < 11)),
+    "advantages": of(lambda e, m: jnp.mean(e * (m - m.mean()) / m.std())),
+    "stacked terms": of(
+        lambda e, m: jnp.stack([masked(e, m), e.mean(), e.sum()]) @ jnp.arange(3.0)
+    ),
+    "jit": jax.jit(of(masked)),
+    "remat": jax.checkpoint(of(masked)),
+    "cond": of(lambda e, m: lax.cond(m.sum() > 0, masked, lambda *_: 7.0, e, m)),
+    "vmap": lambda p, b: jax.vmap(errors, (None, 0))(p, b).sum(),
+    "map": lambda p, b: masked(lax.map(lambda row: errors(p, row), b), b["mask"]),
+    "scan over tokens": lambda p, b: scan_of_sums(p, b, by_token),
+    "scan over chunks": lambda p, b: scan_of_sums(p, b, in_chunks),
+    "scan of means": scan_of_means,
+    "loop over rows": loop_over_rows,
+    "custom sum": with_own_gradient(lambda e, m: (e * m).sum()),
+    "custom mean": with_own_gradient(lambda e, m: (e * m).sum() / m.sum().clip(1)),
+    "shard_map": by_device,
+    "picked by row": picked_by_row,
+    "by class": by_class,
+    "sum and penalty": lambda p, b: errors(p, b).sum() + penalty(p),
+    "masked mean and penalty": lambda p, b: masked(errors(p, b), b["mask"]) + penalty(p),
+    "penalty in each row": lambda p, b: jnp.sum(errors(p, b) + penalty(p)),
+    "penalty over the count": lambda p, b: (errors(p, b).sum() + penalty(p)) / b["mask"].sum(),
+    "learned scale": lambda p, b: jnp.exp(-p["s"]) * masked(errors(p, b), b["mask"]) + p["s"],
+    "penalty alone": lambda p, b: penalty(p),
+}
+# These need the model's own results first.
+NONLINEAR = {
+    "root": of(lambda e, m: jnp.sqrt(masked(e, m))),
+    "norm": of(lambda e, m: jnp.linalg.norm(e) ** 2 / e.size),
+    "nanmean": of(lambda e, m: jnp.nanmean(jnp.where(m > 0, e, jnp.nan))),
+    "hard examples": of(lambda e, m: masked(e, e > 1.5)),
+    "product of means": of(lambda e, m: jnp.sum(e.mean(0) * (e**2).mean(0))),
+}
+
+
+def rule_and_result(zero, loss, parts=PARTS, batch=BATCH):
+    step = jax.jit(zero.value_and_grad(loss, microbatches=parts))
+    args = zero.shard(PARAMS), zero.shard_batch(batch)
+    (rule,) = zero_jax.report(zero, step, *args).accumulation
+    return rule, step(*args)
+
+
+def check(result, expected):
+    assert_close(result[0], expected[0])
+    assert_close(result[1], expected[1])
+
+
+@pytest.mark.parametrize("name", LINEAR | NONLINEAR)
+def test_a_loss_is_that_of_the_whole_batch(name):
+    loss = (LINEAR | NONLINEAR)[name]
+    rule, result = rule_and_result(Zero(3, MESH), loss)
+    check(result, jax.jit(jax.value_and_grad(loss))(PARAMS, BATCH))
+    assert rule.startswith("The loss is reduced over the whole batch")
+    assert ("forward pass runs 2 times" in rule) == (name in NONLINEAR)
+
+
+@pytest.mark.parametrize(
+    "name", ["mean", "where=", "einsum", "weights first", "first rows", "picked by row", "norm"]
+)
+@pytest.mark.parametrize(
+    ("zero", "parts"),
+    [(Zero(0, mesh(data=1)), ROWS), (Zero(1, mesh(True, data=4)), 2)],
+    ids=["one row", "explicit"],
+)
+def test_on_other_meshes(name, zero, parts):
+    loss = (LINEAR | NONLINEAR)[name]
+    check(rule_and_result(zero, loss, parts)[1], jax.jit(jax.value_and_grad(loss))(PARAMS, BATCH))
+
+
+def test_a_model_with_explicit_types():
+    def loss(p, b):
+        logits = jnp.einsum("btd,dc->btc", b["x"], p["w"], out_sharding=jax.P("data"))
+        return masked(jnp.sum(logits**2, -1), b["mask"])
+
+    zero = Zero(3, mesh(True, data=2))
+    with jax.set_mesh(zero.mesh):
+        result = rule_and_result(zero, loss)[1]
+        expected = jax.value_and_grad(loss)(PARAMS, zero.shard_batch(BATCH))
+    check(result, expected)
+
+
+def normalized(h):
+    return (h - h.mean(0)) / h.std(0)
+
+
+def similarities(p, b):
+    return (b["x"][:, 0] @ p["w"]) @ (b["x"][:, 1] @ p["w"]).T
+
+
+def contrastive(p, b):
+    scores = similarities(p, b)
+    return optax.softmax_cross_entropy_with_integer_labels(scores, jnp.arange(len(scores))).mean()
+
+
+INTERACTING = {
+    "batch norm": lambda p, b: jnp.mean(jnp.tanh(normalized(b["x"] @ p["w"]) + 1)),
+    "batch norm of the input": lambda p, b: jnp.mean(jnp.tanh(normalized(b["x"]) @ p["w"] + 1)),
+    "contrastive": contrastive,
+    "mean of pairs": lambda p, b: jnp.tanh(similarities(p, b)).mean(1).mean(),
+    "pairs over len": lambda p, b: jnp.tanh(similarities(p, b)).sum() / len(b["x"]),
+    "softmax over rows": of(lambda e, m: jnp.sum(e * jax.nn.softmax(e, 0))),
+    "maximum": of(lambda e, m: e.max()),
+    "neighbours": of(lambda e, m: jnp.mean(jnp.diff(e, axis=0) ** 2)),
+    "halves": of(lambda e, m: jnp.mean(jnp.tanh(jnp.subtract(*jnp.split(e, 2))))),
+    "running sum": of(lambda e, m: jnp.mean(jnp.cumsum(e, 0) ** 2)),
+}
+
+
+def mean_of_parts(loss):
+    def part(i):
+        return jax.tree.map(lambda x: np.split(x, PARTS)[i], BATCH)
+
+    return lambda p: sum(loss(p, part(i)) for i in range(PARTS)) / PARTS
+
+
+@pytest.mark.parametrize("name", INTERACTING)
+def test_where_rows_interact_the_parts_stay_separate(name):
+    rule, result = rule_and_result(Zero(3, MESH), INTERACTING[name])
+    check(result, jax.jit(jax.value_and_grad(mean_of_parts(INTERACTING[name])))(PARAMS))
+    assert "ows interact in" in rule
+    assert f"{__file__}:" in rule or "optax" in rule
+
+
+def test_a_masked_mean_beside_a_contrastive_term_is_still_whole():
+    rule, result = rule_and_result(Zero(3, MESH), lambda p, b: contrastive(p, b) + of(masked)(p, b))
+    expected = jax.value_and_grad(lambda p: mean_of_parts(contrastive)(p) + of(masked)(p, BATCH))
+    check(result, jax.jit(expected)(PARAMS))
+    assert "The other terms are reduced over the whole batch" in rule
+
+
+def test_a_masked_mean_after_batch_norm_counts_all_tokens():
+    def with_statistics_of(parts):
+        def loss(p, b):
+            h = [normalized(x * p["s"] + x**2) for x in jnp.split(b["x"], parts)]
+            return of(masked)(p, b | {"x": jnp.concatenate(h)})
+
+        return loss
+
+    rule, result = rule_and_result(Zero(3, MESH), with_statistics_of(1))
+    check(result, jax.jit(jax.value_and_grad(with_statistics_of(PARTS)))(PARAMS, BATCH))
+    assert "micro-batches sees only its own. The loss is then reduced over the whole batch" in rule
+
+
+def test_a_function_that_is_written_for_one_micro_batch():
+    loss = of(lambda e, m: e.reshape(ROWS // PARTS, TOKENS).mean())
+    rule, result = rule_and_result(Zero(3, MESH), loss)
+    check(result, jax.value_and_grad(mean_of_parts(loss))(PARAMS))
+    assert "fails on all rows" in rule
+
+
+def test_deepspeed_takes_the_mean_of_the_parts():
+    config = {"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": PARTS}
+    loss = LINEAR["sum"]
+    result = rule_and_result(zero_jax.from_deepspeed(config, mesh=MESH).zero, loss)[1]
+    check(result, jax.value_and_grad(mean_of_parts(loss))(PARAMS))
+
+
+def test_aux_is_each_micro_batch_s_own():
+    def loss(p, b):
+        count = b["mask"].sum()
+        value = (errors(p, b) * b["mask"]).sum() / jnp.maximum(count, 1)
+        return value, (value, count)
+
+    zero = Zero(3, MESH)
+    step = jax.jit(zero.value_and_grad(loss, has_aux=True, microbatches=PARTS))
+    (value, (values, counts)), _ = step(zero.shard(PARAMS), zero.shard_batch(BATCH))
+    np.testing.assert_array_equal(counts, MASK.reshape(PARTS, -1).sum(1))
+    assert_close(values @ counts / counts.sum(), value)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_random_mask_is_counted_as_it_is_drawn(stream):
+    def loss(p, b, source):
+        mask = jax.random.bernoulli(source() if stream else source, 0.3, b["y"].shape)
+        return masked(errors(p, b), mask), mask
+
+    zero, source = Zero(3, MESH), nnx.Rngs(0) if stream else jax.random.key(0)
+    step = nnx.jit(zero.value_and_grad(loss, has_aux=True, microbatches=PARTS))
+    (value, masks), grads = step(zero.shard(PARAMS), zero.shard_batch(BATCH), source)
+    batch = BATCH | {"mask": np.reshape(masks, (ROWS, TOKENS))}
+    check((value, grads), jax.value_and_grad(of(masked))(PARAMS, batch))
+    assert len(np.unique(np.sum(masks, (1, 2)))) > 1
+
+
+def test_counting_first_repeats_no_side_effect():
+    seen = []
+
+    @jax.jit
+    def loss(p, b):
+        value = masked(errors(p, b), b["mask"])
+        jax.debug.callback(seen.append, b["mask"].sum())
+        return value
+
+    zero = Zero(3, mesh(data=1))
+    check(rule_and_result(zero, loss)[1], jax.value_and_grad(of(masked))(PARAMS, BATCH))
+    jax.effects_barrier()
+    assert sorted(seen) == sorted(MASK.reshape(PARTS, -1).sum(1))
+
+
+@pytest.mark.parametrize("name", ["masked mean", "root"])
+def test_second_derivatives(name):
+    def second(grad_fn):
+        return jax.jit(jax.grad(lambda p: jnp.sum(grad_fn(p, BATCH)[1]["w"] ** 2)))(PARAMS)
+
+    loss = (LINEAR | NONLINEAR)[name]
+    actual = second(Zero(3, MESH).value_and_grad(loss, microbatches=PARTS))
+    assert_close(actual, second(jax.value_and_grad(loss)))

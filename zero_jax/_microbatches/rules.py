@@ -1,0 +1,175 @@
+"""The rule by which the losses of micro-batches make one loss, and the programs that it needs."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.interpreters import partial_eval
+
+from zero_jax import _compat
+from zero_jax._gather import scopes_in
+from zero_jax._jaxprs import touches_refs
+from zero_jax._microbatches.reductions import Fact, Path, Scope, describe
+from zero_jax._microbatches.whole_batch import Pair, Rewriter
+from zero_jax._regions import variables
+from zero_jax._subjaxprs import bodies, containing
+from zero_jax._tracing import Program, Traced
+
+_SCOPE = "zero_microbatches: "
+
+
+class Totals(NamedTuple):
+    """A pass over the micro-batches that takes the totals of some reductions.
+
+    Attributes:
+      program: Returns a micro-batch's result of each, and then any state that it needs.
+      combiners: For each, the function that reduces those results.
+    """
+
+    program: Program
+    combiners: list[Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """How micro-batches make one loss.
+
+    Each program takes the call's inputs, the micro-batch's index, and the totals so far.
+
+    Attributes:
+      text: The rule in words, for `report`.
+      program: Gives the losses whose mean is taken.
+      passes: What must run before it.
+    """
+
+    text: str
+    program: Program
+    passes: Sequence[Totals] = ()
+
+    @classmethod
+    def as_written(cls, text: str, program: Program) -> "Rule":
+        jaxpr = program.jaxpr.jaxpr
+        index = jax.make_jaxpr(lambda index: ())(jnp.int32(0)).jaxpr.invars
+        taking_index = _compat.closed(jaxpr.replace(invars=[*jaxpr.invars, *index]))
+        return cls(text, dataclasses.replace(program, jaxpr=taking_index))
+
+    def mark(self) -> Any:
+        """A scope by which `rules_in` finds the text."""
+        return jax.named_scope(_SCOPE + self.text)
+
+
+def rules_in(jaxpr: ClosedJaxpr) -> list[str]:
+    return [name.removeprefix(_SCOPE) for name in scopes_in(jaxpr) if name.startswith(_SCOPE)]
+
+
+def whole_batch_rule(
+    part: Traced, whole: Traced, count: int, divided: Sequence[int], chosen: Sequence[int]
+) -> Rule:
+    """Finds the rule that comes closest to the whole batch's loss, from a trace of each size."""
+    scope = Scope(part.program.jaxpr, whole.program.jaxpr, count)
+    scope.alignment.know(part.consts, whole.consts)
+    facts = [Fact(rows=i in divided, varies=i in chosen) for i in range(len(part.call.leaves))]
+    loss = scope.run(scope.jaxpr, [Fact()] * len(part.consts) + facts)[0]
+    mean = f"The loss is the mean of the losses of {count} micro-batches"
+    if not loss.has_whole:
+        text = f"{mean}, since rows interact in {describe(loss.separate)}." if loss.separate else ""
+        return Rule.as_written(text or _in_words(loss, count, 0), part.program)
+
+    needed = {
+        reduction.path for reduction in loss.reductions if loss.nonlinear or not reduction.varies
+    }
+    found = [
+        x for _, action in scope.walk() for x in action.reductions.values() if x[0].path in needed
+    ]
+    builder, passes = _Builder(part.program, scope), []
+    for level in sorted({reduction.level for reduction, *_ in found}):
+        combiners = {x.path: combine for x, combine, _ in found if x.level == level}
+        passes.append(Totals(builder.totals(list(combiners)), list(combiners.values())))
+    if any(containing(_reaches_outside)(x.program.jaxpr.jaxpr) for x in passes):
+        text = f"{mean}, since counting its terms first would repeat the function's side effects."
+        return Rule.as_written(text, part.program)
+    forward = sum(_reads_weights(x.program, chosen) for x in passes)
+    return Rule(_in_words(loss, count, forward), builder.loss(), passes)
+
+
+def _in_words(loss: Fact, count: int, forward_passes: int) -> str:
+    if loss.separate:
+        text = (
+            f"Rows interact in {describe(loss.separate)}, so that term is its mean over "
+            f"{count} micro-batches. The other terms are reduced over the whole batch."
+        )
+    elif loss.mixed:
+        text = (
+            f"Rows interact in {describe(loss.mixed)}, where each of {count} micro-batches sees "
+            "only its own. The loss is then reduced over the whole batch."
+        )
+    else:
+        text = f"The loss is reduced over the whole batch, as without its {count} micro-batches."
+    if forward_passes:
+        text += (
+            f" It is not linear in its sums, so the forward pass runs {1 + forward_passes} times."
+        )
+    return text
+
+
+def _reaches_outside(eqn: JaxprEqn) -> bool:
+    """Whether it has a side effect but on a mutable array, of which a pass gets a copy."""
+    return _compat.has_side_effects(eqn) and not bodies(eqn) and not touches_refs(eqn)
+
+
+def _reads_weights(program: Program, chosen: Sequence[int]) -> bool:
+    jaxpr = program.jaxpr.jaxpr
+    weights = {jaxpr.invars[program.n_consts + i] for i in chosen}
+    return any(not weights.isdisjoint(variables(eqn.invars)) for eqn in jaxpr.eqns)
+
+
+class _Builder:
+    """Traces the programs of a rule, in the order in which they run."""
+
+    def __init__(self, program: Program, scope: Scope):
+        self._program, self._scope = program, scope
+        self._totals: dict[Path, Any] = {}
+
+    def totals(self, paths: list[Path]) -> Program:
+        jaxpr, n_outputs = self._trace(paths), len(self._program.jaxpr.out_avals)
+        # A random mask, for one, needs the state of its stream.
+        state: dict[int, int] = {}
+        while True:
+            kept = [i >= n_outputs or i in state for i in range(len(jaxpr.out_avals))]
+            _, used = partial_eval.dce_jaxpr(_compat.consts_as_inputs(jaxpr).jaxpr, kept)
+            used = used[len(jaxpr.consts) + self._program.n_consts :]
+            needed = {o: i for o, i in self._program.replaces.items() if used[i]}
+            if needed.keys() == state.keys():
+                break
+            state = needed
+        self._totals |= zip(paths, jaxpr.out_avals[n_outputs:], strict=True)
+        outputs = [*range(n_outputs, len(kept)), *state]
+        replaces = dict(enumerate(state.values(), len(paths)))
+        pruned, wanted = _pruned(jaxpr, outputs), list(range(len(outputs)))
+        return dataclasses.replace(self._program, jaxpr=pruned, wanted=wanted, replaces=replaces)
+
+    def loss(self) -> Program:
+        jaxpr = self._trace([])
+        return dataclasses.replace(self._program, jaxpr=_pruned(jaxpr, range(len(jaxpr.out_avals))))
+
+    def _trace(self, wanted: list[Path]) -> ClosedJaxpr:
+        def run(args: list[Any], index: jax.Array, totals: list[jax.Array]) -> list[Any]:
+            known = dict(zip(self._totals, totals, strict=True))
+            rewriter = Rewriter(index, wanted, quiet=bool(wanted))
+            (loss, *rest), parts = rewriter.run(self._scope, list(map(Pair, args)), known)
+            return [loss.best, *(x.own for x in rest), *(parts[path] for path in wanted)]
+
+        return jax.make_jaxpr(run)(
+            self._program.jaxpr.in_avals, jnp.int32(0), list(self._totals.values())
+        )
+
+
+def _pruned(closed: ClosedJaxpr, outputs: Sequence[int]) -> ClosedJaxpr:
+    jaxpr = _compat.consts_as_inputs(closed).jaxpr
+    jaxpr = jaxpr.replace(outvars=[jaxpr.outvars[i] for i in outputs])
+    return _compat.with_constants(
+        partial_eval.dce_jaxpr(jaxpr, True, instantiate=True)[0], closed.consts
+    )
