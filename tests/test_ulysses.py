@@ -99,6 +99,15 @@ def test_further_arguments_reach_their_rows_and_heads(extra):
     assert_close(jax.jit(parallel)(*qkv, **extra), jax.nn.dot_product_attention(*qkv, **extra))
 
 
+@pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
+def test_a_key_that_is_bound_into_the_function_draws_as_on_one_device(make_key):
+    qkv = [normal(i, 4, 16, 8, 4) for i in range(3)]
+    attention = functools.partial(
+        nn.dot_product_attention, dropout_rng=make_key(0), dropout_rate=0.5, broadcast_dropout=False
+    )
+    assert_close(jax.jit(sequence_parallel(3).ulysses(attention))(*qkv), attention(*qkv))
+
+
 def test_bad_input():
     attention = sequence_parallel(3).ulysses(CAUSAL)
     with pytest.raises(ValueError, match="cannot divide 6 attention heads among the 4 devices"):

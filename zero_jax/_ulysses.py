@@ -8,9 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import JaxprEqn
 from jax.sharding import PartitionSpec
 
+from zero_jax._jaxprs import evaluate
 from zero_jax._mesh import Axes, Names
+from zero_jax._subjaxprs import containing
 from zero_jax._trees import ArraysOf, is_key
 
 _POSITIONS, _HEADS = 1, 2
@@ -59,15 +62,23 @@ def ulysses(axes: Axes, attention: Callable[..., jax.Array]) -> Callable[..., ja
             qkv = [
                 jnp.repeat(x, devices // math.gcd(devices, x.shape[_HEADS]), _HEADS) for x in qkv
             ]
-            if None in specs:
+            divided = axes.per_data_device(local, (by_position, specs), by_position)
+            program = None if None in specs else jax.make_jaxpr(divided)(qkv, arrays)
+            # A key that is bound into the function would give every device the same draws.
+            if program is None or containing(_takes_a_key)(program.jaxpr):
                 # Seeing whole arrays, the function draws the dropout that one device would.
                 qkv = [axes.constrain(axes.constrain(x, by_position), by_head) for x in qkv]
                 result = axes.constrain(axes.constrain(attend(qkv, arrays), by_head), by_position)
             else:
-                result = axes.per_data_device(local, (by_position, specs), by_position)(qkv, arrays)
+                result = evaluate(program, [*qkv, *arrays])[0]
         return axes.leave(result, by_position) if typed else result
 
     return parallel
+
+
+def _takes_a_key(eqn: JaxprEqn) -> bool:
+    dtypes = (getattr(x.aval, "dtype", bool) for x in eqn.invars)
+    return any(jnp.issubdtype(dtype, jax.dtypes.prng_key) for dtype in dtypes)
 
 
 def _check_heads(query: Any, key: Any, value: Any, devices: int) -> None:
