@@ -48,7 +48,7 @@ def parse(settings: dict[str, Any]) -> Config:
     layers, heads, width = map(size, ["num_hidden_layers", "num_attention_heads", "hidden_size"])
     vocabulary, head_size = size("vocab_size"), size("head_dim", width // heads)
     shared, padding = size("num_key_value_heads", heads), settings.get("pad_token_id")
-    allowed = _FIXED | {
+    allowed: dict[str, list[Any]] = _FIXED | {
         "layer_types": [["full_attention"] * layers],
         "tie_word_embeddings": [True, False],
     }

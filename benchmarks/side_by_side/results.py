@@ -40,7 +40,7 @@ class Record:
 def loss_errors(records: Mapping[str, Record]) -> dict[str, float]:
     """The worst relative distance from plain `jit`, or else from the first contender."""
     trained = {name: np.array(x.losses) for name, x in records.items() if name != ALONE}
-    reference = trained.get(PLAIN, next(iter(trained.values()), None))
+    reference = trained.get(PLAIN, next(iter(trained.values()), np.ones(0)))
     others = {name: x for name, x in trained.items() if x is not reference}
     return {name: float(np.max(np.abs(x / reference - 1))) for name, x in others.items()}
 
