@@ -304,7 +304,7 @@ class TestStateOfOtherParams:
     def test_shard(self, jit, rows):
         both = self.made_for(53)[0], self.made_for(rows)[1]
         for tree in (both, self.zero.unshard(both)):
-            with pytest.raises(ValueError, match=rf"shape \({rows}, 3\), and '0/w' \(53, 3\)"):
+            with pytest.raises(ValueError, match=rf"\({rows}, 3\) where '0/w' has \(53, 3\)"):
                 jit(self.zero.shard)(tree)
 
     def test_after_serialization(self, jit, rows):

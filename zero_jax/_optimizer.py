@@ -14,20 +14,14 @@ from zero_jax._chain_check import check_comes_last, check_wrappers
 from zero_jax._checks import check_transform, params_to_update, state_mismatch, state_refusal
 from zero_jax._jaxprs import evaluate
 from zero_jax._layout import Layout, Partitioner, find_owners
-from zero_jax._master_weights import with_masters
 from zero_jax._mesh import to_device
-from zero_jax._norm import Total, global_norm, needs_master, plain_total, widen
-from zero_jax._padded_masks import accepting_padded_masks
-from zero_jax._padding import is_padded, pad_to, trim_to, unpad, unpad_all
+from zero_jax._norm import global_norm, needs_master, plain_total, widen
+from zero_jax._padding import is_padded, pad_to, trim_to, unpad
 from zero_jax._retracing import ExtraArgs, Retracer
 from zero_jax._scale_check import check_scale_applied
 from zero_jax._schedule import with_shared_gathers
-from zero_jax._skip_nonfinite import guard
 from zero_jax._state import (
-    MasterWeightsState,
-    SkipNonfiniteState,
     ZeroState,
-    record_sizes,
     with_static_sizes,
 )
 from zero_jax._trees import (
@@ -40,6 +34,7 @@ from zero_jax._trees import (
     is_inexact,
     strip_variables,
 )
+from zero_jax._unsharded import Operands, Unsharded, true_types
 
 # How many steps a transform's state may take to reach its final structure and shapes.
 _FORMING_STEPS = 2
@@ -53,21 +48,12 @@ class _Weight(NamedTuple):
     stored: Layout
 
 
-class _Operands(NamedTuple):
-    """The arguments of `update`. Of its extra ones, `traced` has those that are arrays."""
-
-    grads: PyTree
-    state: ZeroState
-    params: PyTree
-    traced: list[Any]
-
-
 class ShardedOptimizer:
     """The `init` and `update` of `zero.optimizer`."""
 
     def __init__(self, partitioner: Partitioner, tx: optax.GradientTransformation, loss_scale: Any):
         self._partitioner, self._axes = partitioner, partitioner.axes
-        self._tx, self._loss_scale = check_transform(tx), _loss_scale.resolve(loss_scale)
+        self._plain = Unsharded(check_transform(tx), _loss_scale.resolve(loss_scale), self._axes)
         # `init` can see tensor-parallel specs that `update` cannot: `nnx.Optimizer` drops the
         # metadata, and under `jit` an array hides its Auto axes.
         self._seen: dict[tuple[Path, tuple[int, ...]], _Weight] = {}
@@ -78,13 +64,13 @@ class ShardedOptimizer:
         check_wrappers(params, "zero.optimizer")
         leaves = flatten(params)[0]
         self._seen.update({(leaf.path, leaf.shape): self._visible(leaf) for leaf in leaves})
-        weights, abstract = self._weights(params), self._abstract_state(params)
+        weights, abstract = self._weights(params), self._plain.abstract_state(params)
         layouts = self._state_layouts(weights, abstract)
 
         def create(params: PyTree) -> list[jax.Array]:
             params = jax.tree.map(to_device, self._axes.enter(params))
             with self._axes.auto_mode():
-                arrays = _stored(self._init(_shards(params, weights), params), layouts)
+                arrays = _stored(self._plain.init(_shards(params, weights), params), layouts)
             return [layout.leave(x) for x, layout in zip(arrays, layouts, strict=True)]
 
         def create_some(batch: list[int]) -> dict[int, jax.Array]:
@@ -111,47 +97,33 @@ class ShardedOptimizer:
                 f"{type(state).__name__}. Call `tx.update(grads, opt_state, params)`."
             )
         check_comes_last(state, params, "zero.optimizer")
-        check_scale_applied(self._loss_scale, state, grads, params, "zero.optimizer")
+        check_scale_applied(self._plain.loss_scale, state, grads, params, "zero.optimizer")
         weights, (extras, traced) = self._weights(params), ExtraArgs.split(extra_args)
-        operands = _Operands(grads, with_static_sizes(state), params, traced)
+        operands = Operands(grads, with_static_sizes(state), params, traced)
 
         def trace() -> ClosedJaxpr:
             abstract = self._recognize(weights, extras, operands)
-            return self._trace_unsharded(extras, operands._replace(state=abstract))[0]
+            return self._plain.trace(extras, operands._replace(state=abstract))[0]
 
         update = functools.partial(self._update, weights, extras)
         return self._retracer(update, operands, (weights, extras.treedef), trace)
 
-    def _trace_unsharded(
-        self, extras: ExtraArgs, operands: _Operands
-    ) -> tuple[ClosedJaxpr, ZeroState]:
-        """Traces an update with no layouts. Also returns the types of the new state."""
-
-        def update(grads: PyTree, state: ZeroState, params: PyTree, traced: list[Any]) -> Any:
-            tx, extra_args = self._parts(operands.params), unpad_all(extras.merge(traced))
-            updates, new = tx.update(grads, _nested(state), params, **extra_args)
-            return updates, _flat(new)
-
-        with self._axes.auto_mode():
-            program, (_, new) = jax.make_jaxpr(update, return_shape=True)(*_types(operands))
-        return program, new
-
     def _recognize(
-        self, weights: tuple[_Weight, ...], extras: ExtraArgs, operands: _Operands
+        self, weights: tuple[_Weight, ...], extras: ExtraArgs, operands: Operands
     ) -> ZeroState:
         """Returns the types of the state at its true shapes, or raises if it is not the params'."""
-        state, expected, causes = operands.state, self._abstract_state(operands.params), []
+        state, expected, causes = operands.state, self._plain.abstract_state(operands.params), []
         while cause := state_mismatch(state, expected, self._state_layouts(weights, expected)):
             causes.append(cause)
             if len(causes) > _FORMING_STEPS:
                 raise state_refusal(causes[0])
-            _, expected = self._trace_unsharded(extras, operands._replace(state=expected))
-        pairs = zip(jax.tree.leaves(expected), jax.tree.leaves(_types(state)), strict=True)
+            _, expected = self._plain.trace(extras, operands._replace(state=expected))
+        pairs = zip(jax.tree.leaves(expected), jax.tree.leaves(true_types(state)), strict=True)
         types = (own.update(shape=like.shape) for like, own in pairs)
         return jax.tree.unflatten(jax.tree.structure(expected), types)
 
     def _update(
-        self, weights: tuple[_Weight, ...], extras: ExtraArgs, operands: _Operands
+        self, weights: tuple[_Weight, ...], extras: ExtraArgs, operands: Operands
     ) -> tuple[PyTree, ZeroState]:
         (grads, state, params, traced), axes, n = operands, self._axes, len(weights)
         abstract = self._recognize(weights, extras, operands)
@@ -167,9 +139,9 @@ class ShardedOptimizer:
             pairs = zip(arrays[n:], layouts, strict=True)
             trimmed = [axes.constrain(trim_to(x, at.shape), at.spec) for x, at in pairs]
             current = jax.tree.unflatten(jax.tree.structure(abstract), trimmed)
-            params, extra_args = params_def.unflatten(arrays[:n]), unpad_all(extras.merge(traced))
+            params, extra_args = params_def.unflatten(arrays[:n]), extras.merge(traced)
             updates, new = self._step(weights, grad_arrays, current, params, extra_args)
-            new_layouts.extend(self._state_layouts(weights, _types(new)))
+            new_layouts.extend(self._state_layouts(weights, true_types(new)))
             return updates, jax.tree.unflatten(jax.tree.structure(new), _stored(new, new_layouts))
 
         new_layouts: list[Layout] = []
@@ -226,29 +198,12 @@ class ShardedOptimizer:
         norm = global_norm(grads, plain_total if per_example else total)
         whole = treedef.unflatten(shards)
         grads_def = jax.tree.structure(whole if len(wide) == len(shards) else whole.fast)
-        steps, new = self._parts(params, total, lambda _: norm).update(
-            jax.tree.unflatten(grads_def, wide), _nested(state), whole, **extra_args
-        )
-        leaves = zip(weights, jax.tree.leaves(params), shards, jax.tree.leaves(steps), strict=True)
-        return [_update_for(*leaf) for leaf in leaves], _flat(new)
-
-    def _parts(
-        self, stored: PyTree, total: Total = plain_total, norm_of: Any = global_norm
-    ) -> optax.GradientTransformationExtraArgs:
         # Plain sums can be taken slice by slice, as offloaded masters pass through the device.
         count = plain_total if self._partitioner.offload else total
-        tx = accepting_padded_masks(self._tx, stored)
-        return guard(with_masters(tx, count), self._loss_scale, norm_of)
-
-    def _init(self, params: PyTree, stored: PyTree) -> ZeroState:
-        return jax.tree.map(_strong, _flat(self._parts(stored).init(params)))
-
-    def _abstract_state(self, params: PyTree) -> ZeroState:
-        """A new state at its true shapes."""
-        with self._axes.auto_mode():
-            return jax.eval_shape(
-                lambda shards: self._init(shards, params), _types(params, weak=False)
-            )
+        update = self._plain.update_fn(params, count, lambda _: norm)
+        steps, new = update(jax.tree.unflatten(grads_def, wide), state, whole, extra_args)
+        leaves = zip(weights, jax.tree.leaves(params), shards, jax.tree.leaves(steps), strict=True)
+        return [_update_for(*leaf) for leaf in leaves], new
 
     def _visible(self, leaf: Leaf) -> _Weight:
         stored = self._partitioner.stored(leaf)
@@ -267,17 +222,6 @@ class ShardedOptimizer:
     def _state_layouts(self, weights: tuple[_Weight, ...], state: ZeroState) -> list[Layout]:
         owners = [(weight.path, weight.state) for weight in weights]
         return self._partitioner.optimizer_state(flatten(state)[0], owners)
-
-
-def _types(tree: PyTree, weak: bool = True) -> PyTree:
-    """The true shapes and dtypes of a tree's arrays, with no layouts."""
-
-    def type_of(x: Any) -> jax.ShapeDtypeStruct:
-        aval = jax.typeof(x.array if is_padded(x) else x)
-        shape = x.shape if is_padded(x) else aval.shape
-        return jax.ShapeDtypeStruct(shape, aval.dtype, weak_type=weak and aval.weak_type)
-
-    return jax.tree.map(type_of, tree, is_leaf=is_padded)
 
 
 def _on_host(state: ZeroState, layouts: list[Layout]) -> list[Any]:
@@ -307,16 +251,6 @@ def _update_for(weight: _Weight, param: jax.Array, shard: jax.Array, step: jax.A
     return -(widen(old) - widen(new))  # -0.0 where unchanged, which leaves even a -0.0 as it is.
 
 
-def _strong(x: Any) -> jax.Array:
-    """A weak type would turn strong in the first step, and compile the second anew.
-
-    A Python integer stays weak, since it may yet become a float, which `scan` then allows.
-    """
-    array = jnp.asarray(x)
-    is_weak = jax.typeof(array).weak_type and type(x) is not int
-    return array.astype(array.dtype) if is_weak else array
-
-
 def _stored(state: ZeroState, layouts: list[Layout]) -> list[jax.Array]:
     pairs = zip(jax.tree.leaves(state), layouts, strict=True)
     return [pad_to(x, layout.padded_shape) for x, layout in pairs]
@@ -334,14 +268,3 @@ def _offloaded(
             # A param is not replaced by its update: the caller still has to add the two.
             group.arrays[i] = i >= len(weights)
     return list(groups.values())
-
-
-def _flat(state: SkipNonfiniteState) -> ZeroState:
-    sizes = record_sizes(state.inner.inner, state.inner.master)
-    fields = state._asdict() | state.inner._asdict()
-    return with_static_sizes(ZeroState(**fields, sizes=jnp.asarray(sizes)), sizes)
-
-
-def _nested(state: ZeroState) -> SkipNonfiniteState:
-    masters = MasterWeightsState(state.inner, state.master, state.resynced, state.resync_streak)
-    return SkipNonfiniteState(masters, state.grad_norm, state.skipped, state.loss_scale)

@@ -24,7 +24,7 @@ from zero_jax._processes import (
 )
 from zero_jax._scales import quantized_paths
 from zero_jax._state import without_padding
-from zero_jax._state_placement import recording_sizes, state_layouts, state_shapes
+from zero_jax._state_placement import check_states_belong, recording_sizes, state_layouts
 from zero_jax._tracing import Call, type_of
 from zero_jax._trees import (
     ArraysOf,
@@ -33,7 +33,6 @@ from zero_jax._trees import (
     Path,
     PyTree,
     Role,
-    Shapes,
     flatten,
     is_floating,
     is_key,
@@ -64,11 +63,13 @@ def specs(partitioner: Partitioner, params: PyTree) -> Specs:
 
 
 def shard(partitioner: Partitioner, tree: PyTree, dtype: Any) -> PyTree:
-    graphs = Graphs(recording_sizes(tree))
+    tree = recording_sizes(tree)
+    graphs = Graphs(tree)
+    check_states_belong(tree, graphs.pure)
     pure = without_padding(graphs.pure, keep=functools.partial(_is_padded_for, partitioner))
     arrays = ArraysOf(pure, is_numeric)
     leaves = [leaf for leaf in arrays.leaves if not leaf.is_setting]
-    plans = _plan(partitioner, leaves, dtype, state_shapes(tree))
+    plans = _plan(partitioner, leaves, dtype)
     check_same_everywhere(
         partitioner.axes.mesh,
         {leaf.name: leaf.array for leaf in leaves},
@@ -95,7 +96,7 @@ def init(
 
     traced = call.trace(create, axes, [type_of(leaf) for leaf in call.leaves])
     program, leaves = traced.program, ArraysOf(traced.result.pure).leaves
-    plans = _plan(partitioner, leaves, dtype, {})
+    plans = _plan(partitioner, leaves, dtype)
 
     def run(operands: list[Any]) -> tuple[list[Any], dict[int, Any]]:
         operands = operands if program.typed else axes.enter(operands)
@@ -156,12 +157,10 @@ def _is_padded_for(partitioner: Partitioner, sizes: Any) -> bool:
     return getattr(getattr(sizes, "sharding", None), "mesh", None) == partitioner.axes.mesh
 
 
-def _plan(
-    partitioner: Partitioner, leaves: Sequence[Leaf], dtype: Any, shapes: Shapes
-) -> list[tuple[Layout, Any]]:
+def _plan(partitioner: Partitioner, leaves: Sequence[Leaf], dtype: Any) -> list[tuple[Layout, Any]]:
     """Returns each leaf's layout and its new dtype, if any, before anything is moved."""
     dtypes = list(map(_dtype_rule(dtype, quantized_paths(leaves)), leaves))
-    of_state = iter(state_layouts(partitioner, leaves, dtypes, shapes))
+    of_state = iter(state_layouts(partitioner, leaves, dtypes))
     layouts = [
         next(of_state) if leaf.role is Role.OPTIMIZER else partitioner.stored(leaf)
         for leaf in leaves

@@ -8,12 +8,13 @@ from typing import Any
 import jax
 from flax import nnx
 
-from zero_jax._checks import state_refusal
+from zero_jax._belonging import check_belongs
 from zero_jax._layout import Layout, Partitioner, find_owners
 from zero_jax._norm import needs_master
-from zero_jax._padding import Shape, is_padded
-from zero_jax._state import is_zero_state, known_shapes, with_static_sizes
-from zero_jax._trees import Leaf, Path, PyTree, Role, Shapes, plain_key
+from zero_jax._padding import is_padded
+from zero_jax._state import is_zero_state, with_static_sizes
+from zero_jax._trees import Leaf, Path, PyTree, Role
+from zero_jax._unsharded import true_types
 
 
 def recording_sizes(tree: PyTree) -> PyTree:
@@ -25,28 +26,16 @@ def recording_sizes(tree: PyTree) -> PyTree:
     )
 
 
-def state_shapes(tree: PyTree) -> dict[Path, Shape]:
-    """The true shapes of the arrays in every state of `zero.optimizer` within a tree."""
-    states = jax.tree.leaves_with_path(tree, is_leaf=is_zero_state)
-    return {
-        (*map(plain_key, root), *path): shape
-        for root, state in states
-        if is_zero_state(state)
-        for path, shape in known_shapes(state).items()
-    }
+def check_states_belong(tree: PyTree, pure: PyTree) -> None:
+    """Raises if a state in `tree` is for other shapes than the params in `pure`, its arrays."""
+    states = list(filter(is_zero_state, jax.tree.leaves(tree, is_leaf=is_zero_state)))
+    check_belongs(true_types(states), pure)
 
 
 def state_layouts(
-    partitioner: Partitioner, leaves: Sequence[Leaf], dtypes: Sequence[Any], shapes: Shapes
+    partitioner: Partitioner, leaves: Sequence[Leaf], dtypes: Sequence[Any]
 ) -> list[Layout]:
-    """The layouts of those leaves that are optimizer state.
-
-    Args:
-      partitioner: The stage and the options.
-      leaves: All the leaves of a tree.
-      dtypes: The dtype that each is to be cast to, or None.
-      shapes: The `state_shapes` of the tree.
-    """
+    """The layouts of the optimizer state among `leaves`, which are to be cast to `dtypes`."""
     param_dtypes = [d for d, leaf in zip(dtypes, leaves, strict=True) if leaf.role is Role.PARAM]
     state = [leaf for leaf in leaves if leaf.role is Role.OPTIMIZER]
     params = [leaf for leaf in leaves if leaf.role is Role.PARAM]
@@ -54,7 +43,6 @@ def state_layouts(
     levels = zip(*(leaf.path for leaf in params), strict=False)
     root = len(list(itertools.takewhile(lambda keys: len(set(keys)) == 1, levels)))
     owners = [(leaf.path[root:], partitioner.state(leaf)) for leaf in params]
-    _check_state_belongs(params, state, shapes, partitioner)
     _check_masters_stay_valid(params, param_dtypes, state, owners)
     return _usable_layouts(partitioner, state, owners)
 
@@ -76,27 +64,6 @@ def _usable_layouts(
         return layout if is_padded(leaf.value) else layout.unpadded()
 
     return list(map(usable, state, partitioner.optimizer_state(state, owners)))
-
-
-def _check_state_belongs(
-    params: Sequence[Leaf], state: Sequence[Leaf], shapes: Shapes, partitioner: Partitioner
-) -> None:
-    """Raises if a master or a moment would pass for that of a weight only thanks to its padding."""
-    weights: dict[Path, list[Leaf]] = {}
-    for leaf in params:
-        for start in range(len(leaf.path) + 1):
-            weights.setdefault(leaf.path[start:], []).append(leaf)
-    for leaf in (leaf for leaf in state if leaf.path in shapes):
-        shape, ends = shapes[leaf.path], (leaf.path[i:] for i in range(len(leaf.path) + 1))
-        namesakes = next((weights[end] for end in ends if end in weights), [])
-        if not namesakes or any(weight.shape == shape for weight in namesakes):
-            continue
-        padded = partitioner.by_shape(shape).padded_shape
-        for weight in namesakes:
-            if partitioner.state(weight).padded_shape in (leaf.shape, padded):
-                raise state_refusal(
-                    f"{leaf.name!r} has shape {shape}, and {weight.name!r} {weight.shape}"
-                )
 
 
 def _check_masters_stay_valid(
