@@ -13,11 +13,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Jaxpr, Literal, Primitive, Var, jaxprs_in_params
+from jax.extend.core import Jaxpr, Literal, Primitive, Var
 
 from zero_jax._chain_check import check_not_clipped_first
 from zero_jax._jaxprs import aval_of, shape_of
 from zero_jax._loss_scale import DynamicLossScale, LossScale
+from zero_jax._subjaxprs import inner_jaxprs
 from zero_jax._trees import PyTree
 
 _CAN_MULTIPLY = (lax.mul_p, lax.div_p, lax.convert_element_type_p, lax.broadcast_in_dim_p)
@@ -74,7 +75,7 @@ class _History:
         return inputs
 
     def _operands_read(self, eqn: Any) -> list[Any]:
-        bodies = [(x, self._inputs_read(x)) for x in jaxprs_in_params(eqn.params)]
+        bodies = [(x, self._inputs_read(x)) for x in inner_jaxprs(eqn)]
         if not bodies or any(len(body.invars) != len(eqn.invars) for body, _ in bodies):
             return list(eqn.invars)
         return [x for i, x in enumerate(eqn.invars) if any(b.invars[i] in r for b, r in bodies)]
@@ -134,7 +135,7 @@ def _is_factor(atom: Var | Literal) -> bool:
 
 
 def _constant_factors(eqn: Any) -> Iterable[float]:
-    if eqn.primitive not in _CAN_MULTIPLY and not any(jaxprs_in_params(eqn.params)):
+    if eqn.primitive not in _CAN_MULTIPLY and not any(inner_jaxprs(eqn)):
         return
     for i, atom in enumerate(eqn.invars):
         if isinstance(atom, Literal) and _is_factor(atom) and _is_positive(atom.val):
