@@ -128,3 +128,51 @@ def test_the_name_of_a_training_state_does_not_matter(tmp_path):
     state = start(8)
     checkpoint.save(tmp_path, named_tuple("Old")(state))
     assert_same_bits(checkpoint.restore(tmp_path, named_tuple("New")(state)), state)
+
+
+def trained(tx, state=None):
+    """Params and state after a compiled step of `tx`."""
+    params, new = start(8, tx=tx)
+    update = jax.jit(Zero(3, pad=True).optimizer(tx).update)
+    return params, update(params, new if state is None else state, params)[1]
+
+
+@pytest.fixture(scope="module")
+def adam(tmp_path_factory):
+    checkpoint.save(path := tmp_path_factory.mktemp("adam"), state := trained(optax.adam(0.1)))
+    return path, state
+
+
+@pytest.mark.parametrize("make", [optax.yogi, optax.adamax, optax.radam, optax.contrib.adopt])
+def test_adams_state_is_refused_by_its_look_alikes(adam, make):
+    like = start(8, tx=make(0.1))
+    for tree in (like, Zero(1).shard(jax.eval_shape(lambda: like)), Zero(1).unshard(like)):
+        with pytest.raises(ValueError, match=f"adam in the checkpoint but .*_{make.__name__}"):
+            checkpoint.restore(adam[0], tree)
+
+
+def test_look_alikes_within_wrappers_and_modules(tmp_path):
+    def wrapped(make):
+        return optax.MultiSteps(optax.inject_hyperparams(make)(0.1), 2)
+
+    checkpoint.save(tmp_path, Trainer(wrapped(optax.adam)))
+    with pytest.raises(ValueError, match="'optimizer/opt_state' is the state of scale_by_adam"):
+        checkpoint.restore(tmp_path, Trainer(wrapped(optax.radam)))
+
+
+def test_other_hyperparameters_and_a_change_on_purpose_resume(adam, tmp_path):
+    path, saved = adam
+    like = start(8, tx=optax.adam(0.01, b1=0.5, eps=1e-3, nesterov=True))
+    assert_same_bits(restored := checkpoint.restore(path, like), saved)
+    checkpoint.save(tmp_path, changed := trained(optax.yogi(0.1), restored[1]))
+    assert_same_bits(checkpoint.restore(tmp_path, start(8, tx=optax.yogi(0.1))), changed)
+
+
+def test_the_rule_outlasts_an_nnx_step(tmp_path):
+    trainer = Trainer(optax.adam(0.1))
+    step = nnx.jit(lambda net, optimizer: optimizer.update(net, nnx.state(net, nnx.Param)))
+    step(trainer.net, trainer.optimizer)
+    checkpoint.save(tmp_path, (trainer.net, trainer.optimizer))
+    other = Trainer(optax.yogi(0.1))
+    with pytest.raises(ValueError, match="scale_by_adam in the checkpoint but scale_by_yogi"):
+        checkpoint.restore(tmp_path, (other.net, other.optimizer))

@@ -19,6 +19,8 @@ from zero_jax._state import (
     SkipNonfiniteState,
     ZeroState,
     known_shapes,
+    rules_of,
+    with_rules,
 )
 from zero_jax._trees import (
     Leaf,
@@ -173,7 +175,8 @@ def replace_masters(opt_state: PyTree, new: Callable[[Leaf], jax.Array]) -> PyTr
         if not has_masters(node):
             return node
         masters, treedef = flatten(node.master)
-        return node._replace(master=treedef.unflatten(map(new, masters)))
+        replaced = node._replace(master=treedef.unflatten(map(new, masters)))
+        return with_rules(replaced, rules_of(node)) if isinstance(node, ZeroState) else replaced
 
     return jax.tree.map(replace, opt_state, is_leaf=has_masters)
 

@@ -22,6 +22,8 @@ from zero_jax._scale_check import check_scale_applied
 from zero_jax._schedule import with_shared_gathers
 from zero_jax._state import (
     ZeroState,
+    rules_of,
+    with_rules,
     with_static_sizes,
 )
 from zero_jax._trees import (
@@ -157,7 +159,10 @@ class ShardedOptimizer:
             results = self._run(_in_place.read_new_state(program), arrays, offloaded)
         results = [layout.leave(x) for x, layout in zip(results, results_at, strict=True)]
         state_def = jax.tree.structure(state if same_form else strip_variables(new))
-        return params_def.unflatten(results[:n]), jax.tree.unflatten(state_def, results[n:])
+        # A state that another rule has handed over is no longer that rule's.
+        rules = rules_of(abstract) if rules_of(state) in (None, rules_of(abstract)) else None
+        new_state = with_rules(jax.tree.unflatten(state_def, results[n:]), rules)
+        return params_def.unflatten(results[:n]), new_state
 
     def _run(
         self, program: ClosedJaxpr, arrays: list[Any], offloaded: list[_streaming.Group]

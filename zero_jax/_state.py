@@ -65,19 +65,20 @@ class SkipNonfiniteState(NamedTuple):
     loss_scale: LossScaleState | None
 
 
-class _StaticSizes:
-    """`sizes` as part of a state's structure. A state rebuilt from its fields matches any."""
+class _Static:
+    """A state's `sizes` and rules, as part of its structure. What is not known matches anything."""
 
-    def __init__(self, sizes: tuple[int, ...] | None = None):
-        self.sizes = sizes
+    def __init__(self, sizes: tuple[int, ...] | None = None, rules: tuple[str, ...] | None = None):
+        self.sizes, self.rules = sizes, rules
 
     def __repr__(self) -> str:
-        return f"sizes={self.sizes}"
+        return f"sizes={self.sizes}, rules={self.rules}"
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, _StaticSizes):
+        if not isinstance(other, _Static):
             return NotImplemented
-        return self.sizes is None or other.sizes is None or self.sizes == other.sizes
+        pairs = (self.sizes, other.sizes), (self.rules, other.rules)
+        return all(a is None or b is None or a == b for a, b in pairs)
 
     def __hash__(self) -> int:
         return 0
@@ -108,15 +109,15 @@ class ZeroState(
     """
 
     # 50 rows and 53 may both be padded to 56, and `jit` hides the values of `sizes`.
-    _static = _StaticSizes()
+    _static = _Static()
 
 
-def _flatten_with_keys(state: ZeroState) -> tuple[list[Any], _StaticSizes]:
+def _flatten_with_keys(state: ZeroState) -> tuple[list[Any], _Static]:
     keys = map(jax.tree_util.GetAttrKey, state._fields)
     return list(zip(keys, state, strict=True)), state._static
 
 
-def _unflatten(static: _StaticSizes, fields: Iterable[Any]) -> ZeroState:
+def _unflatten(static: _Static, fields: Iterable[Any]) -> ZeroState:
     state = ZeroState(*fields)
     state._static = static
     return state
@@ -136,7 +137,16 @@ def with_static_sizes(state: ZeroState, sizes: np.ndarray | None = None) -> Zero
     """Returns a state whose true shapes are known under `jit`: `sizes`, or else its own."""
     known = _sizes(state) if sizes is None else tuple(sizes.tolist())
     # `optax.tree_map_params` matches a state with one that was made for no arrays at all.
-    return _unflatten(_StaticSizes(known if known != (0,) else None), state)
+    return _unflatten(_Static(known if known != (0,) else None, rules_of(state)), state)
+
+
+def rules_of(state: ZeroState) -> tuple[str, ...] | None:
+    """Which of Adam's look-alikes the state is for, such as "scale_by_yogi". None if unknown."""
+    return state._static.rules
+
+
+def with_rules(state: ZeroState, rules: tuple[str, ...] | None) -> ZeroState:
+    return _unflatten(_Static(state._static.sizes, rules), state)
 
 
 def _sizes(state: ZeroState) -> tuple[int, ...] | None:
@@ -177,6 +187,6 @@ def without_padding(tree: PyTree, keep: Callable[[Any], bool] = lambda _: False)
         inner, master = jax.tree.map(
             lambda x: trim_to(x, next(shapes)), (state.inner, state.master)
         )
-        return state._replace(inner=inner, master=master)
+        return with_rules(state._replace(inner=inner, master=master), rules_of(state))
 
     return jax.tree.map(trim, tree, is_leaf=is_zero_state)

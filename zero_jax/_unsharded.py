@@ -22,9 +22,13 @@ from zero_jax._state import (
     SkipNonfiniteState,
     ZeroState,
     record_sizes,
+    with_rules,
     with_static_sizes,
 )
 from zero_jax._trees import PyTree
+
+# These all keep a `ScaleByAdamState`, and mean other things by it.
+_ALIKE = frozenset(f"scale_by_{name}" for name in ("adam", "adamax", "adopt", "radam", "yogi"))
 
 
 class Operands(NamedTuple):
@@ -65,7 +69,9 @@ class Unsharded:
 
     def abstract_state(self, stored: PyTree) -> ZeroState:
         with self.axes.auto_mode():
-            return jax.eval_shape(lambda x: self.init(x, stored), true_types(stored, weak=False))
+            init = jax.make_jaxpr(lambda x: self.init(x, stored), return_shape=True)
+            program, state = init(true_types(stored, weak=False))
+        return with_rules(state, _rules_in(program))
 
     def trace(self, extras: ExtraArgs, operands: Operands) -> tuple[ClosedJaxpr, ZeroState]:
         """Returns the program of an update, and the types of the new state."""
@@ -93,6 +99,14 @@ def true_types(tree: PyTree, weak: bool = True) -> PyTree:
         return jax.ShapeDtypeStruct(shape, aval.dtype, weak_type=weak and aval.weak_type)
 
     return jax.tree.map(type_of, tree, is_leaf=is_padded)
+
+
+def _rules_in(init: ClosedJaxpr) -> tuple[str, ...] | None:
+    """Which of Adam's look-alikes made a state, told by where its arrays were made."""
+    tracebacks: list[Any] = [eqn.source_info.traceback for eqn in init.eqns]
+    frames = (frame for traceback in tracebacks if traceback for frame in traceback.frames)
+    functions = {frame.function_name for frame in frames if "optax" in frame.file_name}
+    return tuple(sorted(_ALIKE & {name.partition(".")[0] for name in functions})) or None
 
 
 def _strong(x: Any) -> jax.Array:

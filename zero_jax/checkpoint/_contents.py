@@ -10,7 +10,7 @@ import optax
 
 from zero_jax._belonging import stored_shapes
 from zero_jax._padding import Padded, Shape, is_padded
-from zero_jax._state import ZeroState
+from zero_jax._state import ZeroState, rules_of
 from zero_jax._trees import (
     Graphs,
     Leaf,
@@ -58,6 +58,7 @@ class Contents:
             {name: _describe(leaf, shapes) for name, leaf in self._leaves.items()},
             dict(_links(self._graphs.pure, ())),
             classes=dict(_classes(tree, ())),
+            rules=dict(_rules(tree, ())),
         )
 
     def check_can_be_saved(self) -> None:
@@ -180,3 +181,12 @@ def _classes(node: PyTree, path: Path, is_link: bool = False) -> Iterator[tuple[
             key == "inner" if isinstance(node, ZeroState) else is_link and type(node) is tuple
         )
         yield from _classes(child, path if is_variable(node) else (*path, key), in_chain)
+
+
+def _rules(node: PyTree, path: Path) -> Iterator[tuple[str, tuple[str, ...]]]:
+    if isinstance(node, ZeroState):
+        if rules := rules_of(node):
+            yield _name(path), rules
+        return
+    for key, child in children(node) or ():
+        yield from _rules(child, (*path, key))

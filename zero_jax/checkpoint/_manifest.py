@@ -7,7 +7,7 @@ would misread needs a new `FORMAT`.
 import dataclasses
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -47,6 +47,7 @@ class Manifest:
       directory: The subdirectory that holds the arrays, as an Orbax checkpoint.
       files: The size of each file in it.
       classes: As `links`, but for every named tuple. Early checkpoints have none.
+      rules: For the name of each `ZeroState`, its `rules_of`, where that is known.
     """
 
     leaves: Mapping[str, ArrayType | Value]
@@ -54,6 +55,7 @@ class Manifest:
     directory: str = ""
     files: Mapping[str, int] = dataclasses.field(default_factory=dict)
     classes: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    rules: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
 
 
 def write(directory: Location, manifest: Manifest) -> None:
@@ -85,8 +87,8 @@ def read(directory: Location) -> Manifest:
         name: ArrayType(tuple(x["shape"]), x["dtype"]) if isinstance(x, dict) else x
         for name, x in content["leaves"].items()
     }
-    classes = content.get("classes", {})
-    return Manifest(leaves, content["links"], content["directory"], content["files"], classes)
+    later = {name: content.get(name, {}) for name in ("classes", "rules")}
+    return Manifest(leaves, content["links"], content["directory"], content["files"], **later)
 
 
 def _checksum(content: Any) -> int:

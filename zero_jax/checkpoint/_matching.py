@@ -26,6 +26,7 @@ def check_fits(path: Location, saved: Manifest, like: Contents, partial: bool) -
         *(f"{name!r} is in the checkpoint but not in `like`" for name in extra),
     ]
     changed = list(_link_differences(saved, like.manifest, partial))
+    changed += _rule_differences(saved, like.manifest)
     if changed:
         causes.insert(0, f"the optimizer has changed: {changed[0]}")
     else:
@@ -72,6 +73,14 @@ def _link_differences(saved: Manifest, like: Manifest, partial: bool) -> Iterato
         found, wanted = saved.links.get(name, "absent"), like.links.get(name, "absent")
         if found != wanted and (name in like.links or not partial):
             yield f"{name!r} is {found} in the checkpoint but {wanted} in `like`"
+
+
+def _rule_differences(saved: Manifest, like: Manifest) -> Iterator[str]:
+    """A trace can miss a rule, as of a group of scalars, so each side must have one of its own."""
+    for name, wanted in like.rules.items():
+        found = saved.rules.get(name, ())
+        if (gone := set(found) - set(wanted)) and (new := set(wanted) - set(found)):
+            yield f"{name!r} is the state of {min(gone)} in the checkpoint but {min(new)} in `like`"
 
 
 def _class_differences(saved: Manifest, like: Manifest) -> Iterator[str]:
