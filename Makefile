@@ -10,19 +10,28 @@ ACCELERATOR ?= $(shell if nvidia-smi -L >/dev/null 2>&1; then echo cuda; \
 	elif [ -e /dev/accel0 -o -e /dev/vfio/0 ] && grep -qs 0x1ae0 /sys/bus/pci/devices/*/vendor; \
 	then echo tpu; fi)
 
-.PHONY: demo test test-long test-compilers test-notebooks test-install reference lint
-.PHONY: bench bench-kernels check-hardware
+.PHONY: demo test test-long test-upgrade test-sweep test-compilers test-notebooks test-install
+.PHONY: reference lint bench bench-kernels check-hardware
 
 # Pass options with ARGS, as in: make demo ARGS="--text book.txt"
 demo: $(VENV)/.examples $(addprefix $(VENV)/.,$(ACCELERATOR))
 	$(BIN)/python examples/train_gpt.py $(ARGS)
 
 test: $(VENV)/.test
-	$(PYTEST) -m "not long" $(ARGS)
+	$(PYTEST) -m "not long and not sweep" $(ARGS)
 
 # Whole examples, DeepSpeed's recordings, killed processes, large programs and wide sweeps.
 test-long: $(VENV)/.test
 	$(PYTEST) -m long $(ARGS)
+
+# The core tests, under the flags that are JAX's next defaults.
+CORE := plain_jax subjaxprs gather memory schedule microbatches microbatch_losses offload report
+test-upgrade: $(VENV)/.test
+	$(PYTEST) --upgrade -m "not long" $(CORE:%=tests/test_%.py) $(ARGS)
+
+# Each public function of JAX, against one device.
+test-sweep: $(VENV)/.test
+	$(PYTEST) -m sweep tests/test_sweep.py $(ARGS)
 
 # Compiles for TPUs and an H100, and needs neither. The compilers get an environment of their own,
 # because JAX loads an installed one unless it is told not to. The tests of a compiler that is not

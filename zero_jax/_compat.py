@@ -37,6 +37,11 @@ def has_side_effects(x: JaxprEqn | ClosedJaxpr) -> bool:
     return not all(map(names_axes, x.effects))
 
 
+def has_new_remat() -> bool:
+    """Whether `jax.checkpoint` is the hijax one, which will be the only one."""
+    return jax.config.values.get("jax_remat3", True)
+
+
 def equations_so_far() -> list[JaxprEqn]:
     """Within `make_jaxpr`, what it has traced until now. JAX has no public name for this."""
     with take_current_trace() as trace:

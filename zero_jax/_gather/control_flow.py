@@ -108,13 +108,9 @@ def _scan(
         return [*carry, *ys]
 
     if held and interpreter.lifetime.regather and not eqn.effects:
-        results = checkpointed(
-            compute,
-            in_step(operands),
-            jax.checkpoint_policies.everything_saveable,
-            False,
-            interpreter.is_enclosed,
-        )
+        # What the new `remat` saves, no outer `vmap` or `jvp` can transform.
+        policy = None if _compat.has_new_remat() else jax.checkpoint_policies.everything_saveable
+        results = checkpointed(compute, in_step(operands), policy, False, interpreter.is_enclosed)
     else:
         results = compute(*operands)
     return [repeats.get(i, x) for i, x in enumerate(results)]

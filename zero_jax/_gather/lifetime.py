@@ -20,6 +20,7 @@ from jax.interpreters.ad import zeros_like_aval
 
 from zero_jax._gather.lazy import Recipe, is_lazy, matrices
 from zero_jax._mesh import is_on_host, to_device
+from zero_jax._trees import is_inexact
 
 Consumer = Callable[..., list[Any]]
 
@@ -164,7 +165,9 @@ def in_step(operands: Sequence[Any]) -> list[Any]:
     end, or merge them into one.
     """
     recipe, arrays = Recipe.of(operands)
-    return recipe.build(_join_tangents(arrays))
+    floats = {i: x for i, x in enumerate(arrays) if is_inexact(x)}
+    joined = dict(zip(floats, _join_tangents(list(floats.values())), strict=True))
+    return recipe.build([joined.get(i, x) for i, x in enumerate(arrays)])
 
 
 @jax.custom_jvp

@@ -70,6 +70,9 @@ class Reader:
         if not jnp.issubdtype(value.dtype, jnp.inexact):
             return stored(value, None, storage)
         handle = to_device(value).astype(self.grad_dtype(value.dtype))
+        if _compat.has_new_remat():
+            # It runs a read's forward rule even if only an outer derivative needs the value.
+            return stored(value, jnp.copy(handle), storage)
         return stored(primal_only(value), handle, storage)
 
     def evaluate(self, roots: Sequence[Any], form: Form) -> list[Any]:

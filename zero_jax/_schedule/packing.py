@@ -50,7 +50,9 @@ def together(bodies: Sequence[Jaxpr], on_cpu: bool, *operands: jax.Array) -> tup
 
 
 def _is_collective(eqn: JaxprEqn) -> bool:
-    return eqn.primitive.name in _MOVES + _SUMS and len(eqn.invars) == 1
+    """Whether it is one that can share a buffer. An empty array has nothing to put there."""
+    is_one = eqn.primitive.name in _MOVES + _SUMS and len(eqn.invars) == 1
+    return is_one and aval_of(eqn.invars[0]).size > 0
 
 
 def _groups(eqns: list[JaxprEqn], on_cpu: bool) -> dict[tuple[str, Any, Any], list[JaxprEqn]]:
