@@ -8,6 +8,7 @@ import pytest
 from flax import nnx
 from helpers import assert_close, mesh, normal
 from jax import lax
+from jax.experimental import io_callback
 
 import zero_jax
 from zero_jax import Zero
@@ -319,12 +320,15 @@ def test_counting_first_repeats_no_side_effect():
     def loss(p, b):
         value = masked(errors(p, b), b["mask"])
         jax.debug.callback(seen.append, b["mask"].sum())
+        value += io_callback(
+            lambda _: seen.append(-1) or np.float32(0), jax.ShapeDtypeStruct((), np.float32), b["y"]
+        )
         return value
 
     zero = Zero(3, mesh(data=1))
     check(rule_and_result(zero, loss)[1], jax.value_and_grad(of(masked))(PARAMS, BATCH))
     jax.effects_barrier()
-    assert sorted(seen) == sorted(MASK.reshape(PARTS, -1).sum(1))
+    assert sorted(seen) == [-1] * PARTS + sorted(MASK.reshape(PARTS, -1).sum(1))
 
 
 @pytest.mark.parametrize("name", ["masked mean", "root"])

@@ -152,16 +152,19 @@ def on_each_device(key):
     return jax.shard_map(jax.random.uniform, mesh=mesh(), in_specs=jax.P(), out_specs=jax.P())(key)
 
 
-OLD_KEY = jax.random.PRNGKey(0)
+OLD_KEY = jax.random.PRNGKey(0)  # Typed after all, with `jax_enable_custom_prng`.
 DRAWS = {
     "custom_vjp": (OLD_KEY, lambda key: noisy_forward(0.0, key)),
     "while_loop": (OLD_KEY, in_a_loop),
     "shard_map": (OLD_KEY, on_each_device),
-    "cond": (OLD_KEY, lambda k: jax.lax.cond(k[0] >= 0, jax.random.uniform, lambda _: 0.0, k)),
-    "reshaped": (np.uint32([1, 2, 3, 4]), lambda key: jax.random.uniform(key.reshape(2, 2)[1])),
+    "cond": (OLD_KEY, lambda k: jax.lax.cond(True, jax.random.uniform, lambda _: 0.0, k)),
+    "reshaped": (
+        np.uint32([1, 2, 3, 4]),
+        lambda bits: jax.random.uniform(jax.random.wrap_key_data(bits.reshape(2, 2)[1])),
+    ),
     "typed rbg": (jax.random.key(0, impl="rbg"), jax.random.uniform),
     "bits of rbg": (
-        jax.random.PRNGKey(0, impl="rbg"),
+        np.uint32([1, 2, 3, 4]),
         lambda key: jax.random.uniform(jax.random.wrap_key_data(key, impl="rbg")),
     ),
     "closure of a jit": (None, jax.jit(lambda _: jax.random.uniform(OLD_KEY))),

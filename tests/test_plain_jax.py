@@ -250,6 +250,15 @@ def test_a_mutable_array_is_written(parts):
     assert_close(grads, jax.grad(loss)(PARAMS, X))
 
 
+def test_a_mutable_array_of_the_function_s_own():
+    def loss(p, x):
+        w = jax.new_ref(p["w"])
+        w[0] += 1
+        return jnp.tanh(x @ w[...]).mean()
+
+    check(loss)
+
+
 def test_a_collective_over_the_axis_of_an_outer_vmap():
     def loss(p, x):
         return jnp.mean((x - lax.pmean(x, "i")) @ p["w"] * x)

@@ -93,7 +93,13 @@ def names_in(requirements):
 def test_what_a_folder_imports_is_declared(folders, extras):
     declared = names_in([*PROJECT["dependencies"], *(x for extra in extras for x in EXTRAS[extra])])
     scripts = modules_in("benchmarks", "docs", "examples", "notebooks", "tests").values()
-    own = {"zero_jax", "pallas_kernels", "side_by_side", *(file.stem for file in scripts)}
+    own = {
+        "zero_jax",
+        "pallas_kernels",
+        "check_hardware",
+        "side_by_side",
+        *(file.stem for file in scripts),
+    }
     imported = {x.partition(".")[0] for f in modules_in(*folders).values() for x in imports_of(f)}
     needed = names_in(DISTRIBUTIONS.get(x, x) for x in imported - own - sys.stdlib_module_names)
     assert "jax" in needed

@@ -59,6 +59,11 @@ def plain_grad_under_strict(_):
     zero_jax.report(zero, jax.grad(loss_fn), zero.shard(W), X, strict=True)
 
 
+def forgotten_loss_scale(_):
+    tx = Zero(1).optimizer(optax.sgd(0.1), loss_scale="dynamic")
+    jax.jit(lambda p: tx.update(jax.grad(lambda p: p["w"].sum())(p), tx.init(p), p))(W)
+
+
 def link_after_the_optimizer(_):
     zero = Zero(1)
     tx = optax.chain(zero.optimizer(optax.sgd(0.1)), optax.scale(0.5))
@@ -139,6 +144,7 @@ SLIPS = [
     placed_by_hand,
     plain_grad_under_strict,
     link_after_the_optimizer,
+    forgotten_loss_scale,
     short_batch,
     labels_beside_the_batch,
     other_axis_names,

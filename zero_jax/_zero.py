@@ -159,8 +159,9 @@ class Zero:
           params: Any tree: params, linen variables, an nnx module, optimizer state, a whole
             `TrainState`. Host arrays go straight to their shards.
           dtype: The dtype for floating-point params, or `fn(path, leaf)` giving one, or None to
-            keep it. Optimizer state, batch statistics and nnx Variables other than `nnx.Param` are
-            never cast. Other linen collections are cast only by a function.
+            keep it. Optimizer state, statistics, quantized arrays, a module's Python numbers and
+            nnx Variables other than `nnx.Param` are never cast. Other linen collections are cast
+            only by a function.
         """
         return _placement.shard(self._partitioner, params, dtype)
 
@@ -237,10 +238,12 @@ class Zero:
         Args:
           fn: `fn(params, batch, *rest)`, returning the loss of the whole batch.
           has_aux: Whether `fn` returns `(loss, aux)`.
-          microbatches: Into how many parts to divide `batch`. They run one after another, each
-            with its own version of the random keys that `fn` is given or closes over, and with the
-            nnx state that the last one left. `aux` gains a leading dimension.
-          weight: `weight(micro_batch)` giving its weight in the mean, such as its token count.
+          microbatches: Into how many parts of consecutive rows to divide `batch`. They run one
+            after another, each with its own version of the random keys that `fn` is given or closes
+            over, and with the nnx state that the last one left. A loss that ends in a mean, a sum
+            or a masked mean is still that of the whole batch. `aux` gains a leading dimension.
+          weight: `weight(micro_batch)` giving a number, such as its token count. The loss is then
+            the mean of the parts' losses with these weights.
           wrt: What to differentiate: a key on the path, `fn(path, leaf)`, a tree of booleans or an
             nnx filter. Other leaves are still gathered at use. Their gradients are zeros, or
             absent for a module.

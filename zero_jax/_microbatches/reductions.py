@@ -1,28 +1,28 @@
-"""Reads how a loss reduces its rows, and so how its micro-batches add up to the whole batch's.
-
-Each value of a micro-batch's program may have a *whole* version. For a value with rows, that is its
-slice of what the whole batch's program computes. For a count it is the total over micro-batches,
-which an earlier pass takes. For a sum that is differentiated it is an *estimate*: the micro-batch's
-sum times their number. If the loss is linear in its estimates, their mean is exact.
-
-This module decides which values have a whole version. `whole_batch` computes them.
-"""
+"""Reads how a loss reduces its rows, and decides how to compute its whole version."""
 
 import dataclasses
 import enum
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import jax.numpy as jnp
-from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from zero_jax._compat import has_side_effects
 from zero_jax._dataflow import Analysis
 from zero_jax._gather import REDUCTIONS
-from zero_jax._jaxprs import ELEMENTWISE, MOVEMENT, aval_of, shape_of
+from zero_jax._jaxprs import ELEMENTWISE, aval_of, shape_of
 from zero_jax._microbatches.alignment import Alignment, Extent
+from zero_jax._microbatches.facts import (
+    COPIES,
+    Fact,
+    Path,
+    Reduction,
+    located,
+    pooled,
+    without_rows,
+)
 from zero_jax._subjaxprs import Body, Construct, Role, bodies, can_retrace, construct_of, name_of
 
 # How the results of a reduction over each micro-batch's rows give that over all rows.
@@ -35,17 +35,8 @@ _COMBINERS = {
     "reduce_or": jnp.any,
     "reduce_and": jnp.all,
 }
-_COPIES = (MOVEMENT - {"stop_gradient"}) | {
-    *("CheckpointName", "convert_element_type", "copy", "device_put", "name"),
-    *("optimization_barrier", "pvary", "reshard", "sharding_constraint", "stage", "tile"),
-}
-_ADDITIVE = _COPIES | {
-    *("add", "add_any", "cumsum", "dynamic_update_slice", "gather", "neg", "pad", "psum"),
-    *("psum_invariant", "reduce_sum", "rev", "scatter", "scatter-add", "select_n", "sub"),
-}
-_PRODUCTS = frozenset({"mul", "dot_general"})
 _LAYERS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot", "ragged_dot_general"})
-_PER_ROW = ELEMENTWISE | REDUCTIONS | _COPIES | {"dot_general", "gather", "pad"}
+_PER_ROW = ELEMENTWISE | REDUCTIONS | COPIES | {"dot_general", "gather", "pad"}
 # The param with the dimensions along which an operation relates its entries to each other.
 _ALONG = {
     **dict.fromkeys(("cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"), "axis"),
@@ -54,68 +45,6 @@ _ALONG = {
 }
 # Each level of totals that are made from totals takes another pass.
 _MAX_LEVEL = 4
-
-Path = tuple[int, ...]
-
-
-class Reduction(NamedTuple):
-    """One reduction over the rows.
-
-    Attributes:
-      path: Where it is: the position of each equation and body around it, and of its result.
-      level: The pass that takes its total, from 1. It reads only the totals of earlier ones.
-      varies: Whether it is differentiated.
-      is_plain: Whether what it reduces has no whole version.
-    """
-
-    path: Path
-    level: int
-    varies: bool
-    is_plain: bool
-
-
-class Fact(NamedTuple):
-    """What is known about a value.
-
-    Attributes:
-      rows: Whether it belongs to particular rows.
-      in_row_loop: Whether it does so by differing between the iterations of a loop over rows.
-      pooled: Whether it has no rows, but is made from some.
-      varies: Whether it is differentiated.
-      has_whole: Whether it has a whole version.
-      reductions: Those that its whole version reads.
-      nonlinear: Whether that is not linear in its estimates.
-      offset: Whether a term of the weights alone has been added to an estimate.
-      separate: Where the rows interact in such a way that it is the micro-batch's own.
-      mixed: Where the rows interact on the way to it.
-    """
-
-    rows: bool = False
-    in_row_loop: bool = False
-    pooled: bool = False
-    varies: bool = False
-    has_whole: bool = False
-    reductions: frozenset[Reduction] = frozenset()
-    nonlinear: bool = False
-    offset: bool = False
-    separate: JaxprEqn | None = None
-    mixed: JaxprEqn | None = None
-
-    @property
-    def is_estimate(self) -> bool:
-        return any(reduction.varies for reduction in self.reductions)
-
-    @property
-    def level(self) -> int:
-        return max((reduction.level for reduction in self.reductions), default=0)
-
-    def own(self) -> "Fact":
-        """The same value without its whole version."""
-        return self._replace(has_whole=False, reductions=frozenset(), nonlinear=False, offset=False)
-
-    def apart(self, cause: JaxprEqn) -> "Fact":
-        cause = self.separate or cause
-        return self.own()._replace(separate=cause, mixed=self.mixed or cause)
 
 
 class How(enum.Enum):
@@ -186,9 +115,8 @@ class Scope(Analysis[Fact]):
         return Fact()
 
     def join(self, a: Fact, b: Fact) -> Fact:
-        return Fact(
-            *(x | y if isinstance(x, frozenset) else x or y for x, y in zip(a, b, strict=True))
-        )  # type: ignore[arg-type]
+        either = Fact._make(x or y for x, y in zip(a, b, strict=True))
+        return either._replace(reductions=a.reductions | b.reductions)
 
     def sliced(self, scan: JaxprEqn, fact: Fact) -> Fact:
         return fact._replace(rows=True, in_row_loop=True) if self._loops_over_rows(scan) else fact
@@ -208,7 +136,7 @@ class Scope(Analysis[Fact]):
                 facts[i], constants[i] = Fact(rows=bool(extent), has_whole=True), value
         action = Action(How.REPEAT, [fact.has_whole for fact in facts], [], constants)
         if bodies(eqn) and eqn in self.alignment.eqns:
-            results = [_located(fact, eqn) for fact in self._nested(eqn, facts, action)]
+            results = [located(fact, eqn) for fact in self._nested(eqn, facts, action)]
         else:
             results = self._leaf(eqn, facts, action)
         action.results = [
@@ -231,7 +159,7 @@ class Scope(Analysis[Fact]):
             fact = joined.apart(eqn) if is_lost else joined
             results = [fact._replace(rows=fact.rows or bool(extent)) for extent in extents]
             return [
-                _pooled(fact) if self.alignment.extent(var) is Extent.FIXED else fact
+                pooled(fact) if self.alignment.extent(var) is Extent.FIXED else fact
                 for fact, var in zip(results, eqn.outvars, strict=True)
             ]
         if Extent.OTHER in extents:
@@ -245,13 +173,13 @@ class Scope(Analysis[Fact]):
             )
             is_valid = combine is jnp.sum or (combine is not None and not joined.varies)
             if not is_valid or any(fact.pooled for fact in facts):
-                return [_pooled(joined.apart(eqn))] * len(extents)
+                return [pooled(joined.apart(eqn))] * len(extents)
             fact = self._reduce(eqn, 0, joined, action, combine, start)
         else:
-            fact = _without_rows(eqn, facts, joined)
+            fact = without_rows(eqn, facts, joined)
         fact = fact.apart(eqn) if fact.has_whole and has_side_effects(eqn) else fact
         return [
-            fact if extent or fact.in_row_loop or not fact.rows else _pooled(fact.apart(eqn))
+            fact if extent or fact.in_row_loop or not fact.rows else pooled(fact.apart(eqn))
             for extent in extents
         ]
 
@@ -266,10 +194,10 @@ class Scope(Analysis[Fact]):
     ) -> Fact:
         level = max(fact.level, self._level) + 1
         if fact.separate or level > _MAX_LEVEL:
-            return _pooled(fact.apart(eqn))
+            return pooled(fact.apart(eqn))
         reduction = Reduction((*self.path_of(eqn), result), level, fact.varies, not fact.has_whole)
         action.reductions[result] = reduction, combine, start
-        return _pooled(fact)._replace(
+        return pooled(fact)._replace(
             pooled=True, has_whole=True, reductions=fact.reductions | {reduction}
         )
 
@@ -367,7 +295,7 @@ class Scope(Analysis[Fact]):
             return fact.apart(eqn) if extent is Extent.OTHER else fact
         start = [i for i, role in body.inputs if role is Role.CARRY][result]
         if not _is_running_sum(body.jaxpr, start, result):
-            return _pooled(fact.apart(eqn))
+            return pooled(fact.apart(eqn))
         return self._reduce(eqn, result, fact, action, jnp.sum, start)
 
     def _opaque(self, eqn: JaxprEqn, results: list[Fact], action: Action) -> list[Fact]:
@@ -400,35 +328,6 @@ class Scope(Analysis[Fact]):
         return [rescaled(i, fact) for i, fact in enumerate(results)]
 
 
-def _without_rows(eqn: JaxprEqn, facts: Sequence[Fact], joined: Fact) -> Fact:
-    """The fact about the result of an equation that has no rows on either side."""
-    name = name_of(eqn)
-
-    def is_linear_in(operands: list[bool]) -> bool:
-        if name in _PRODUCTS or name == "div":
-            return sum(operands) == 1 and (name != "div" or operands[0])
-        return name in _ADDITIVE and jnp.issubdtype(aval_of(eqn.outvars[0]).dtype, jnp.inexact)
-
-    if not joined.has_whole:
-        return joined
-    # A term that is the micro-batch's own may be added to others. What scales it is its own too.
-    if joined.separate and not is_linear_in([x.has_whole or bool(x.separate) for x in facts]):
-        return joined.own()
-    if not joined.is_estimate:
-        return joined
-    is_offset = name in _ADDITIVE and any(x.varies and not x.is_estimate for x in facts)
-    is_linear = is_linear_in([x.is_estimate for x in facts])
-    return joined._replace(
-        nonlinear=joined.nonlinear or not is_linear, offset=joined.offset or is_offset
-    )
-
-
-def _pooled(fact: Fact) -> Fact:
-    if fact.in_row_loop:
-        return fact
-    return fact._replace(rows=False, pooled=fact.rows or fact.pooled)
-
-
 def _can_vary(eqn: JaxprEqn, result: Var) -> bool:
     dtype = getattr(result.aval, "dtype", jnp.bool_)
     return jnp.issubdtype(dtype, jnp.inexact) and eqn.primitive.name != "stop_gradient"
@@ -453,17 +352,3 @@ def _is_running_sum(body: ClosedJaxpr, carry: int, result: int) -> bool:
     return (
         _RunningSum().run(body, [int(i == carry) for i in range(len(body.in_avals))])[result] == 1
     )
-
-
-def _located(fact: Fact, call: JaxprEqn) -> Fact:
-    """Blames a call in place of an equation within it that has no line in the user's code."""
-
-    def cause(eqn: JaxprEqn | None) -> JaxprEqn | None:
-        return call if eqn and not source_info_util.summarize(eqn.source_info) else eqn
-
-    return fact._replace(separate=cause(fact.separate), mixed=cause(fact.mixed))
-
-
-def describe(eqn: JaxprEqn) -> str:
-    name = eqn.params.get("name", name_of(eqn))
-    return f"{name} at {source_info_util.summarize(eqn.source_info)}"

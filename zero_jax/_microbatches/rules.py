@@ -6,16 +6,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr
 from jax.interpreters import partial_eval
 
 from zero_jax import _compat
 from zero_jax._gather import scopes_in
-from zero_jax._jaxprs import touches_refs
-from zero_jax._microbatches.reductions import Fact, Path, Scope, describe
-from zero_jax._microbatches.whole_batch import Pair, Rewriter
+from zero_jax._microbatches.facts import Fact, Path, describe
+from zero_jax._microbatches.reductions import Scope
+from zero_jax._microbatches.whole_batch import LEFT_OUT, Pair, Rewriter
 from zero_jax._regions import variables
-from zero_jax._subjaxprs import bodies, containing
 from zero_jax._tracing import Program, Traced
 
 _SCOPE = "zero_microbatches: "
@@ -88,8 +87,8 @@ def whole_batch_rule(
     for level in sorted({reduction.level for reduction, *_ in found}):
         combiners = {x.path: combine for x, combine, _ in found if x.level == level}
         passes.append(Totals(builder.totals(list(combiners)), list(combiners.values())))
-    if any(containing(_reaches_outside)(x.program.jaxpr.jaxpr) for x in passes):
-        text = f"{mean}, since counting its terms first would repeat the function's side effects."
+    if any(LEFT_OUT in scopes_in(x.program.jaxpr) for x in passes):
+        text = f"{mean}, since its counts come from a side effect, which may not run twice."
         return Rule.as_written(text, part.program)
     forward = sum(_reads_weights(x.program, chosen) for x in passes)
     return Rule(_in_words(loss, count, forward), builder.loss(), passes)
@@ -113,11 +112,6 @@ def _in_words(loss: Fact, count: int, forward_passes: int) -> str:
             f" It is not linear in its sums, so the forward pass runs {1 + forward_passes} times."
         )
     return text
-
-
-def _reaches_outside(eqn: JaxprEqn) -> bool:
-    """Whether it has a side effect but on a mutable array, of which a pass gets a copy."""
-    return _compat.has_side_effects(eqn) and not bodies(eqn) and not touches_refs(eqn)
 
 
 def _reads_weights(program: Program, chosen: Sequence[int]) -> bool:

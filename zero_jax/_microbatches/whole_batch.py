@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
+from jax.interpreters.ad import zeros_like_aval
 
 from zero_jax import _compat
 from zero_jax._jaxprs import (
@@ -25,7 +26,8 @@ from zero_jax._jaxprs import (
     source_of,
     touches_refs,
 )
-from zero_jax._microbatches.reductions import Action, How, Path, Reduction, Scope
+from zero_jax._microbatches.facts import Path, Reduction
+from zero_jax._microbatches.reductions import Action, How, Scope
 from zero_jax._subjaxprs import (
     Construct,
     Role,
@@ -35,6 +37,9 @@ from zero_jax._subjaxprs import (
     retrace,
     shard_map_like,
 )
+
+# The scope of what stands for the results of a side effect in a quiet pass.
+LEFT_OUT = "zero_left_out"
 
 ByPath = dict[Path, jax.Array]
 
@@ -60,7 +65,7 @@ class Rewriter:
     Attributes:
       index: Which micro-batch this is.
       wanted: The reductions whose results to return, so that their totals can be taken.
-      quiet: Whether to leave out prints, checks and other effects that return nothing.
+      quiet: Whether to leave out prints, checks and other side effects.
       unit: Whether each differentiated sum counts as 1, which leaves the factor that scales it.
     """
 
@@ -87,11 +92,14 @@ class Rewriter:
         return interpret(scope.jaxpr, args, step, Pair), parts
 
     def _as_written(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
-        if not (self.quiet and eqn.effects):
+        if not (self.quiet and _compat.has_side_effects(eqn)):
             return bind(eqn, operands)
         if can_retrace(eqn):
             return reinterpret(eqn, operands, self._as_written)
-        return bind(eqn, operands) if eqn.outvars or touches_refs(eqn) else []
+        if touches_refs(eqn):  # A quiet pass is given copies of mutable arrays.
+            return bind(eqn, operands)
+        with jax.named_scope(LEFT_OUT):
+            return lax.optimization_barrier([zeros_like_aval(var.aval) for var in eqn.outvars])
 
     def _act(
         self, scope: Scope, eqn: JaxprEqn, action: Action, operands: list[Pair], totals: ByPath
@@ -121,7 +129,8 @@ class Rewriter:
         if action.how is How.ENTER:
             with eqn.ctx.manager:
                 return self._enter(scope.inner[eqn], eqn, action, operands, totals)
-        own, parts = bind(eqn, [x.own for x in operands]), {}
+        own = self._as_written(eqn, [x.own for x in operands])
+        parts: ByPath = {}
         if action.how is How.OFFSET:
             rows = own[0].shape[eqn.params["dimension"]]
             whole = [own[0] + (self.index * rows).astype(own[0].dtype)]

@@ -37,7 +37,7 @@ class Report(Result):
     collectives: list[traffic.Collective]
     traffic: dict[str, int]
     memory: Memory
-    accumulation: list[str] = dataclasses.field(default_factory=list)
+    accumulation: Sequence[str] = ()
 
     @property
     def overlap(self) -> float:

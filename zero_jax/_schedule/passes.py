@@ -9,7 +9,7 @@ from jax.interpreters import partial_eval
 
 from zero_jax import _compat
 from zero_jax._collectives import GATHER, GATHER_SLOW, REDUCE
-from zero_jax._jaxprs import evaluate, is_ref
+from zero_jax._jaxprs import evaluate, touches_refs
 from zero_jax._mesh import Axes, is_on_host
 from zero_jax._regions import Region, Writer, flattened, is_barrier
 from zero_jax._schedule import primitive
@@ -32,7 +32,8 @@ def scheduled(
     jitted, (leaves, structure) = jax.jit(fn), jax.tree.flatten(args)
     closed, results = jax.make_jaxpr(jitted, return_shape=True)(*args)
     traced = rewritten = _compat.consts_as_inputs(closed)
-    if any(map(is_ref, traced.in_avals)) or any(map(_compat.names_axes, traced.effects)):
+    has_refs = traced.effects and containing(touches_refs)(traced.jaxpr)
+    if has_refs or any(map(_compat.names_axes, traced.effects)):
         return jitted(*args)  # JAX must see its writes, and its collectives over a `vmap`'s axis.
     foreign = containing(lambda eqn: kind_of(eqn) and not is_on_mesh(eqn, axes))
     # A barrier cannot mix host and device arrays, and a reordered effect would show.
@@ -42,7 +43,9 @@ def scheduled(
             rewritten = _Passes(axes, Sorter(lowered.jaxpr, axes)).within(lowered)
 
     def flat(*operands: Any) -> list[Any]:
-        return jax.tree.leaves(for_checkify(*structure.unflatten(operands[len(closed.consts) :])))
+        return jax.tree.leaves(
+            for_checkify(*jax.tree.unflatten(structure, operands[len(closed.consts) :]))
+        )
 
     operands = [*closed.consts, *leaves]
     outputs = primitive.call(operands, scheduled=rewritten, traced=traced, for_checkify=flat)
