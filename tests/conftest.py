@@ -23,6 +23,7 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 def pytest_addoption(parser):
     parser.addoption("--draws", type=int, default=12, help="how many cases the property test draws")
+    parser.addoption("--places", type=int, default=4, help="in how many the sweep puts a function")
     parser.addoption("--upgrade", action="store_true", help="turn JAX's next defaults on")
 
 

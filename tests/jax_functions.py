@@ -87,6 +87,7 @@ SPELLED_OUT = {
     "jax.numpy.unpackbits": lambda a: jnp.unpackbits((a * 99).astype(jnp.uint8)),
     "jax.numpy.vectorize": lambda a: jnp.vectorize(jnp.dot, signature="(n),(n)->()")(a, a.T),
     "jax.random.bernoulli": lambda a: jax.random.bernoulli(jax.random.key(0), a),
+    "jax.random.pareto": lambda a: jax.random.pareto(jax.random.key(0), a + 2),
     "jax.random.wrap_key_data": lambda a: jax.random.wrap_key_data(
         (a[:, :2] * 99).astype(jnp.uint32)
     ),
@@ -112,10 +113,17 @@ SPELLED_OUT = {
     "jax.lax.pad": lambda a: lax.pad(a, a[0, 0], ((1, -1, 1), (0, 2, 0))),
     "jax.lax.platform_dependent": lambda a: lax.platform_dependent(a, cpu=jnp.sin, default=jnp.cos),
     "jax.lax.ragged_dot": lambda a: lax.ragged_dot(a, jnp.stack([a, a.T]), jnp.array([1, 3])),
-    "jax.lax.reduce": lambda a: lax.reduce(a, 0.0, lambda x, y: x + y + x * y, (0,)),
+    "jax.lax.reduce": lambda a: lax.reduce(a, 0.0, lambda x, y: x + y + x * y, (1,)),
+    "jax.lax.reduce_xor": lambda a: lax.reduce_xor((a * 99).astype(jnp.int32), (1,)),
     "jax.lax.reduce_window": lambda a: lax.reduce_window(
         a, -np.inf, lax.max, (2, 2), (1, 1), "SAME"
     ),
+    "jax.lax.reshape": lambda a: lax.reshape(a, (2, 8), (1, 0)),
+    "jax.lax.rng_bit_generator": lambda a: lax.rng_bit_generator(
+        (a[0] * 99).astype(jnp.uint32), (3,), jnp.uint8
+    ),
+    # It multiplies in bfloat16, in which these small integers are exact.
+    "jax.lax.scaled_dot": lambda a: lax.scaled_dot(*[lax.stop_gradient(jnp.round(a * 8))] * 2),
     "jax.lax.scan": lambda a: lax.scan(lambda c, row: (c @ a + row, c), a[0], a, reverse=True),
     "jax.lax.scatter": lambda a: a.at[np.array([2, 0])].set(a[:2], unique_indices=True),
     "jax.lax.scatter_add": lambda a: a.at[a.argmin(0)].add(a),
@@ -203,27 +211,27 @@ def call(fn, parameters, makers, a):
     return fn(*(x for p, x in pairs if p.name not in by_name), **by_name)
 
 
-def works(fn):
-    """Whether plain JAX can compute its results from the matrix, and differentiate them."""
+def summed(fn):
+    return jax.jit(lambda a: sum(x.sum() for x in numbers(fn(a))))
 
-    @jax.jit
-    def loss(a):
-        return sum(x.sum() for x in numbers(fn(a)))
 
+def traces(fn):
     try:
         with warnings.catch_warnings(action="error"):
-            jaxpr = loss.trace(MATRIX).jaxpr.jaxpr
-            if not any(jaxpr.invars[0] in eqn.invars for eqn in jaxpr.eqns) or jaxpr.effects:
-                return False
-            jax.jit(jax.value_and_grad(loss)).trace(MATRIX)
+            return fn.trace(MATRIX).jaxpr.jaxpr
     except Exception:
-        return False
-    return True
+        return None
 
 
 @functools.cache
 def way_to_call(name, tries=120):
-    """A function of the matrix that calls the named one, or None."""
+    """A function of the matrix that calls the named one and that JAX can differentiate, or None."""
     if name in SPELLED_OUT:
         return SPELLED_OUT[name]
-    return next(filter(works, itertools.islice(candidates(FUNCTIONS[name]), tries)), None)
+    for fn in itertools.islice(candidates(FUNCTIONS[name]), tries):
+        jaxpr = traces(loss := summed(fn))
+        if jaxpr and not jaxpr.effects and any(jaxpr.invars[0] in eqn.invars for eqn in jaxpr.eqns):
+            return (
+                fn if traces(jax.jit(jax.grad(loss))) else lambda a, fn=fn: fn(lax.stop_gradient(a))
+            )
+    return None

@@ -49,6 +49,33 @@ def test_branches_that_return_different_layouts(branches):
     assert_close(jax.jit(Zero(3, MESH).apply(loss))(PARAMS, X, 1), loss(PARAMS, X, 1))
 
 
+def decoded(w, x):
+    step = lambda state: (state[0] + 1, jnp.tanh(state[1] @ w))  # noqa: E731
+    return lax.while_loop(lambda state: state[0] < 2, step, (0, x))[1]
+
+
+def on_the_host(w, x):
+    return jax.pure_callback(np.tanh, x, x @ w)
+
+
+@pytest.mark.parametrize("consume", [decoded, on_the_host])
+@pytest.mark.parametrize(
+    "detach",
+    [lambda w: lax.stop_gradient(w / jnp.abs(w).max()).T, jnp.sign, lambda w: 0.2 * (w > 0)],
+    ids=["stop_gradient", "sign", "comparison"],
+)
+def test_a_weight_without_a_derivative_reaches_what_has_none(consume, detach):
+    check(lambda p, x: jnp.mean((x @ p["w"] - consume(detach(p["w"]), x)) ** 2))
+
+
+def test_a_reduction_of_one_s_own_across_a_weight_s_shards():
+    def loss(p, x):
+        parity = lax.reduce_xor((p["w"] > 0).astype(int), (0,))
+        return jnp.mean(x * parity * lax.reduce(p["w"], 0.0, lambda a, b: a + b + a * b, (0,)))
+
+    check(loss)
+
+
 def reversal(strength):
     reverse = jax.custom_vjp(lambda h: h)
     reverse.defvjp(lambda h: (h, None), lambda _, g: (-strength * g,))

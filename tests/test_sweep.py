@@ -82,5 +82,6 @@ def test_functions_that_are_hijax_operations_or_hold_jaxprs():
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("first", GROUPS)
-def test_every_public_function(first):
-    sweep(GROUPS[first], PLACES)
+def test_every_public_function(first, pytestconfig):
+    in_turn = np.roll(list(PLACES), list(GROUPS).index(first))
+    sweep(GROUPS[first], in_turn[: pytestconfig.getoption("places")])

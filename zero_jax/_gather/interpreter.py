@@ -39,6 +39,8 @@ from zero_jax._subjaxprs import Construct, callee, construct_of, name_of
 _DEFERRABLE = ELEMENTWISE | MOVEMENT | {"dot_general", "gather", "pad", "rev", "tile"}
 # ZeRO owns a weight's layout and lifetime, so hints about either are dropped.
 _HINTS = frozenset({"CheckpointName", "copy", "name", "reshard", "sharding_constraint"})
+# XLA cannot run these reductions across devices.
+_LOCAL = frozenset({"reduce", "reduce_xor"})
 # Each consumer repeats a deferred expression and gathers all its weights at once.
 _MAX_GATHERS, _MAX_STEPS = 8, 64
 
@@ -85,6 +87,7 @@ class Interpreter:
         """
         if not is_lazy(x):
             return x
+        x = lazy.without_idle_handles(x)
         if dims:
             cut = use.cut(x.step.shape, dims, self.reader.axes)
             plan = Use(lazy.COPY, (cut,), cut, aval.sharding.spec, self.lifetime)
@@ -101,7 +104,7 @@ class Interpreter:
             elif name in _HINTS:
                 return values[:1]
             elif rule := control_flow.rule_for(eqn):
-                results = rule(self, eqn, operands, dims)
+                results = rule(self, eqn, list(map(lazy.without_idle_handles, operands)), dims)
             elif body is not None:
                 return self._keep_out_shardings(eqn, self.run(body, operands, dims))
             elif not any(dims) and _is_weight_only(eqn, operands):
@@ -118,6 +121,7 @@ class Interpreter:
 
     def _use(self, eqn: JaxprEqn, operands: list[Any], dims: list[BatchDims]) -> Value:
         axes, (known,), aval = self.reader.axes, batch.through(eqn, dims), aval_of(eqn.outvars[0])
+        operands = list(map(lazy.without_idle_handles, operands))
         chosen = use.choose_dims(eqn, operands, known, axes)
         result = use.cut(shape_of(eqn.outvars[0]), chosen, axes)
         spec = aval.sharding.spec if self.reader.typed else jax.P()
@@ -136,19 +140,20 @@ class Interpreter:
             return Value(use.run(self.reader, plan, operands), chosen | known)
 
     def _weight_only(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
-        if eqn.primitive.name in _DEFERRABLE:
+        name = name_of(eqn)
+        if name in _DEFERRABLE:
             results = lazy.derive(eqn, operands, uneven=not self.reader.typed)
             if all(map(_is_cheap, results)):
                 return results
-        if eqn.primitive.name in REDUCTIONS:
+        if name in REDUCTIONS:
             return self._unknown(eqn, operands, Form.SHARDS)
-        with marks.fallback(operands, name_of(eqn), Effect.COMPUTED):
-            arrays = self._unknown(eqn, operands, Form.SHARDS)
+        with marks.fallback(operands, name, Effect.COMPUTED):
+            arrays = self._unknown(eqn, operands, Form.WHOLE if name in _LOCAL else Form.SHARDS)
         return [self.reader.computed_weight(x, operands) if _can_shard(x) else x for x in arrays]
 
     def _unknown(self, eqn: JaxprEqn, operands: list[Any], form: Form) -> list[Any]:
         """Runs an equation as it was traced, and leaves its gradient's sum to the compiler."""
-        run = bind
+        run, operands = bind, list(map(lazy.without_idle_handles, operands))
         if construct_of(eqn) is Construct.SHARD_MAP:
             run, operands = bind_widened, [_widened(x, self.reader.reduce_dtype) for x in operands]
 

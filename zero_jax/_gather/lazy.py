@@ -8,6 +8,7 @@ gather, by each consumer, so that no whole array outlives its use.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ from zero_jax._link import EXACT, Link, is_matrix
 from zero_jax._mesh import Names
 
 COPY = Op(primitives.copy_p)
+_FLAT = frozenset({"ceil", "floor", "round", "sign", "stop_gradient"})  # With no derivative.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,6 +129,38 @@ def names_in(roots: Sequence[Any]) -> tuple[str, ...]:
     """The weights that an expression reads."""
     storages = (node.step.storage for node in nodes(roots, into_views=True))
     return tuple(sorted({name for storage in storages if storage for name in storage.names}))
+
+
+def without_idle_handles(root: Any) -> Any:
+    """Drops the derivative of what an expression reads only through `stop_gradient` or the like.
+
+    Its consumer's result would seem to vary otherwise, which a `while_loop` or a callback refuses.
+    """
+    if not is_lazy(root) or all(map(_has_derivative, nodes([root], into_views=True))):
+        return root
+    live: set[int] = {id(root)}
+    for node in reversed(list(nodes([root], into_views=True))):
+        if id(node) in live and _has_derivative(node):
+            live.update(map(id, node.operands))
+
+    @functools.cache
+    def rebuilt(node: Lazy) -> Lazy:
+        if node.step.op is not None:
+            return Lazy(node.step, tuple(map(operand, node.operands)))
+        value, _, *rest = node.operands
+        return node if id(node) in live else Lazy(node.step, (value, None, *rest))
+
+    def operand(x: Any) -> Any:
+        return rebuilt(x) if is_lazy(x) else x if id(x) in live else jax.lax.stop_gradient(x)
+
+    return rebuilt(root)
+
+
+def _has_derivative(node: Lazy) -> bool:
+    op = node.step.op
+    return op is None or (
+        op.primitive.name not in _FLAT and jnp.issubdtype(node.step.dtype, jnp.inexact)
+    )
 
 
 def derive(eqn: JaxprEqn, operands: Sequence[Any], *, uneven: bool) -> list[Lazy]:
