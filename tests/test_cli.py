@@ -102,6 +102,7 @@ PACKED = {
     ),
     "nvfp4": ({"q.weight": "U8 64 32", "q.weight_scale": "F8_E4M3 64 4"}, "U8 codes"),
     "HQQ": ({"q.W_q": "U8 32 64", "q.scale": "F16 64 1"}, "'q.W_q' holds U8"),
+    "flat": ({"q.weight": "U8 2048", "q.scale": "F16 64"}, "U8 codes"),
     "unknown": ({"q.a": "I16 512 64", "q.b": "F16 64"}, "'q.a' holds I16"),
 }
 COUNTED = {

@@ -75,6 +75,8 @@ QUANTIZED = {
     "fp8": lambda: pallas_kernels.quantize(jnp.asarray(normal(0, 1024, 256)), "fp8"),
     "any object": lambda: Packed(codes(jnp.int4), SCALES, SCALES),
     "a pair": lambda: (codes(jnp.uint8), SCALES),
+    "short names": lambda: {"q": codes(jnp.int8), "s": SCALES},
+    "parallel trees": lambda: {"weights": {"up": codes(jnp.int8)}, "scales": {"up": SCALES}},
     "Qwix": lambda: {"qvalue": codes(jnp.int8), "scale": SCALES, "zero_point": SCALES},
     "GPTQ": lambda: {"up.qweight": codes(jnp.int32), "up.scales": SCALES.astype(jnp.float16)},
     "nnx": lambda: nnx.Dict(qvalue=nnx.Param(codes(jnp.int8)), scale=nnx.Param(SCALES)),
@@ -94,11 +96,13 @@ def test_a_quantized_array_is_sharded_but_never_cast(place, name, dtype):
 def test_weights_beside_codes_are_cast():
     weights = {"bias": jnp.ones(16), "lora_a": jnp.ones((64, 2))}
     layer = {"kernel": codes(jnp.int8), "kernel_scale": SCALES, **weights}
-    table = {"ids": jnp.arange(64), "w": jnp.ones(8)}
+    table = {"ids": jnp.arange(64), "w": jnp.ones(8), "ln_scale": jnp.ones(8)}
     layer, table, alone = Zero(3).shard([layer, table, {"w": codes(jnp.float8_e4m3fn)}], BF16)
-    cast = [layer["bias"], layer["lora_a"], table["w"], alone["w"]]
-    assert [x.dtype for x in cast] == [BF16] * 4
+    cast = [layer["bias"], layer["lora_a"], table["w"], table["ln_scale"], alone["w"]]
+    assert [x.dtype for x in cast] == [BF16] * 5
     assert layer["kernel_scale"].dtype == jnp.float32
+    short = Zero(3).shard({"q": codes(jnp.int8), "s": SCALES, "bias": jnp.ones(16)}, BF16)
+    assert (short["s"].dtype, short["bias"].dtype) == (jnp.float32, BF16)
 
 
 @pytest.mark.parametrize(("stage", "offload"), [(1, None), (3, None), (3, "all")])

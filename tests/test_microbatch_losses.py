@@ -77,6 +77,51 @@ def with_own_gradient(reduce):
     return lambda p, b: fused(errors(p, b), b["mask"])
 
 
+def with_count_as_operand(p, b):
+    mean = jax.custom_vjp(lambda values, count: values.sum() / count)
+    mean.defvjp(lambda *xs: (mean(*xs), xs), lambda xs, g: (jnp.full_like(xs[0], g / xs[1]), None))
+    return mean(errors(p, b) * b["mask"], b["mask"].sum())
+
+
+def with_decay_in_the_rule(p, b):
+    decay = jax.custom_vjp(lambda w: w)
+    decay.defvjp(lambda w: (w, w), lambda w, g: (g + 0.1 * w,))
+    return masked(errors(p | {"w": decay(p["w"])}, b), b["mask"])
+
+
+def with_a_loss_attached(p, b):
+    attach = jax.custom_vjp(lambda values, _: values)
+    attach.defvjp(lambda values, _: (values, None), lambda _, g: (g, jnp.ones(())))
+    return masked(attach(errors(p, b), jnp.mean((b["x"] @ p["w"]) ** 2)), b["mask"])
+
+
+def in_padded_chunks(p, b):
+    def chunks(x):
+        x = x.reshape(-1, *x.shape[2:])
+        return jnp.pad(x, [(0, -len(x) % 32)] + [(0, 0)] * (x.ndim - 1)).reshape(
+            -1, 32, *x.shape[1:]
+        )
+
+    return scan_of_sums(p, b, lambda b: jax.tree.map(chunks, b))
+
+
+def over_a_size_that_is_known_early(e, m):
+    with jax.ensure_compile_time_eval():
+        size = jnp.prod(jnp.array(e.shape))
+    return e.sum() / size
+
+
+def chosen_and_rejected(p, b):
+    scores = jnp.tanh(jnp.concatenate([b["x"][:, 0], b["x"][:, 1]]) @ p["w"]).sum(-1)
+    return masked(jax.nn.softplus(scores[: len(b["x"])] - scores[len(b["x"]) :]), b["mask"][:, 0])
+
+
+def by_position(p, b):
+    steps = jnp.arange(len(b["x"])) * 100 // len(b["x"])
+    x = b["x"] * jnp.linspace(0.1, 0.9, 100)[steps][:, None, None]
+    return jnp.mean(errors(p, b | {"x": x}) * steps[:, None])
+
+
 def by_device(p, b):
     def local(values, mask):
         return lax.psum((values * mask).sum(), "data") / lax.psum(mask.sum(), "data")
@@ -143,7 +188,20 @@ LINEAR = {
     "scan of means": scan_of_means,
     "loop over rows": loop_over_rows,
     "custom sum": with_own_gradient(lambda e, m: (e * m).sum()),
-    "custom mean": with_own_gradient(lambda e, m: (e * m).sum() / m.sum().clip(1)),
+    "custom mean": with_own_gradient(masked),
+    "custom guarded mean": with_own_gradient(lambda e, m: (e * m).sum() / m.sum().clip(1)),
+    "custom two terms": with_own_gradient(
+        lambda e, m: ((e * m).sum() + (e * e * m).sum()) / m.sum()
+    ),
+    "custom with its count": with_count_as_operand,
+    "decay in a rule": with_decay_in_the_rule,
+    "loss attached by a rule": with_a_loss_attached,
+    "padded chunks": in_padded_chunks,
+    "size known early": of(over_a_size_that_is_known_early),
+    "chosen and rejected": chosen_and_rejected,
+    "by position": by_position,
+    "weights before a matrix": of(lambda e, m: jnp.sum(e * m / m.sum() @ normal(4, TOKENS, 3))),
+    "weights along tokens": of(lambda e, m: jnp.sum(e * jnp.flip(m / m.sum(), 1).at[:, 0].set(0))),
     "shard_map": by_device,
     "picked by row": picked_by_row,
     "by class": by_class,
@@ -223,7 +281,35 @@ def contrastive(p, b):
     return optax.softmax_cross_entropy_with_integer_labels(scores, jnp.arange(len(scores))).mean()
 
 
+def real_and_fake(p, b):
+    scores = (jnp.concatenate([b["x"][:, 0], b["x"][:, 1]]) @ p["w"]).sum(-1)
+    return optax.sigmoid_binary_cross_entropy(scores, jnp.arange(len(scores)) < len(b["x"])).mean()
+
+
+def reconstruction(p, b):
+    x = b["x"] - b["x"].mean(0)
+    return jnp.mean((x @ p["w"] @ p["w"].T - x) ** 2)
+
+
+def with_the_size_in_the_rule(e, m):
+    scale = jax.custom_vjp(lambda e: e)
+    scale.defvjp(lambda e: (e, None), lambda _, g: (g / len(g),))
+    return scale(e).sum()
+
+
 INTERACTING = {
+    "labels by position in two halves": real_and_fake,
+    "time major constants": of(
+        lambda e, m: jnp.mean(e.T.ravel() * np.repeat(range(TOKENS), len(e)))
+    ),
+    "centred input and target": reconstruction,
+    "softmax before a matrix": of(
+        lambda e, m: jnp.sum(e * jax.nn.softmax(e, 0) @ normal(4, TOKENS, 3))
+    ),
+    "size in a rule": of(with_the_size_in_the_rule),
+    "halves by reshape": of(lambda e, m: jnp.mean(jnp.tanh(jnp.subtract(*e.reshape(2, -1))))),
+    "next row": of(lambda e, m: jnp.mean(e * e[(jnp.arange(len(e)) + 1) % len(e)])),
+    "hardest quarter": of(lambda e, m: lax.top_k(e.ravel(), e.size // 4)[0].mean()),
     "batch norm": lambda p, b: jnp.mean(jnp.tanh(normalized(b["x"] @ p["w"]) + 1)),
     "batch norm of the input": lambda p, b: jnp.mean(jnp.tanh(normalized(b["x"]) @ p["w"] + 1)),
     "contrastive": contrastive,

@@ -168,6 +168,11 @@ DRAWS = {
         lambda key: jax.random.uniform(jax.random.wrap_key_data(key, impl="rbg")),
     ),
     "closure of a jit": (None, jax.jit(lambda _: jax.random.uniform(OLD_KEY))),
+    "plus a number": (
+        np.uint32([1, 2]),
+        lambda bits: jax.random.uniform(jax.random.wrap_key_data(bits + 1)),
+    ),
+    "copy of a stream": (nnx.Rngs(0), lambda rngs: jax.random.uniform(nnx.clone(rngs)())),
     "nnx Variable": (nnx.Variable(jax.random.key(0)), lambda key: jax.random.uniform(key[...])),
 }
 

@@ -89,6 +89,11 @@ def update_with(tx, gradient, *args):
     return jax.jit(step)(params, tx.init(params), *args)
 
 
+def with_dropout(params, x, step):
+    key = jax.random.fold_in(jax.random.key(0), step)
+    return loss(params, x * jax.random.bernoulli(key, 0.9, x.shape))
+
+
 FORGOTTEN = {
     "zero": lambda p, s, x: zero.value_and_grad(loss)(p, x)[1],
     "jax": lambda p, s, x: jax.grad(loss)(p, x),
@@ -97,6 +102,18 @@ FORGOTTEN = {
         p, x, metrics(s).loss_scale
     )[1],
     "cast afterwards": lambda p, s, x: optax.tree.cast(jax.jit(jax.grad(loss))(p, x), "float16"),
+    "a key from a count": lambda p, s, x: zero.value_and_grad(with_dropout)(p, x, s.skipped)[1],
+    "a large mask": lambda p, s, x: jax.grad(lambda p: loss(p, jnp.exp((x > 0) * -1e9)))(p),
+    "one term": lambda p, s, x: jax.grad(
+        lambda p: loss(p, x) + metrics(s).loss_scale * p["w"].sum()
+    )(p),
+    "a scalar in another term": lambda p, s, x: zero.value_and_grad(
+        lambda p, x, decay: loss(p, x) + decay * p["w"].sum()
+    )(p, x, s.grad_norm)[1],
+    "divided again": lambda p, s, x: jax.tree.map(
+        lambda g: g / metrics(s).loss_scale, gradient(p, x, metrics(s).loss_scale)
+    ),
+    "within jit": lambda p, s, x: jax.grad(jax.jit(loss))(p, x),
     "a sum": lambda p, s, x: zero.value_and_grad(lambda p, x: (x @ p["w"]).sum())(p, x)[1],
 }
 
@@ -149,8 +166,12 @@ def gradient(*args, **options):
     return zero.value_and_grad(scaled, **options)(*args)[1]
 
 
+def by_row(params, x):
+    return jnp.tanh(x @ params["w"] / 8 + params["b"]) ** 2
+
+
 def from_cotangent(params, _, x, cotangent):
-    return jax.vjp(lambda p: jnp.tanh(x @ p["w"] / 8 + p["b"]) ** 2, params)[1](cotangent)[0]
+    return jax.vjp(lambda p: by_row(p, x), params)[1](cotangent)[0]
 
 
 SCALE = jnp.float32(1024)
@@ -162,6 +183,16 @@ APPLIED = {
     "closed over": (lambda p, s, x: gradient(p, x, SCALE),),
     "a number": (lambda p, s, x: gradient(p, x, 1024),),
     "a folded number": (lambda p, s, x: jax.grad(lambda p: scaled(p, x, 256.0) * 4)(p),),
+    "folded with the rows": (
+        lambda p, s, x: jax.grad(lambda p: jnp.sum(by_row(p, x)) * (1024 / 128))(p),
+    ),
+    "an int32": (lambda p, s, x, scale: gradient(p, x, scale), np.int32(1024)),
+    "a power": (lambda p, s, x: gradient(p, x, 2.0 ** jnp.float32(10)),),
+    "an entry": (lambda p, s, x, a: gradient(p, x, a[1]), np.float32([0, 1024])),
+    "within jit": (lambda p, s, x: jax.grad(jax.jit(scaled))(p, x, metrics(s).loss_scale),),
+    "on each row": (
+        lambda p, s, x: jax.grad(lambda p: jnp.mean(by_row(p, x) * (jnp.ones((16, 1)) * 1024)))(p),
+    ),
     "a divisor": (lambda p, s, x: jax.grad(lambda p: loss(p, x) / 2**-10)(p),),
     "on the gradients": (
         lambda p, s, x: optax.tree.scale(metrics(s).loss_scale, jax.grad(loss)(p, x)),
@@ -178,7 +209,13 @@ def test_any_way_to_apply_the_scale_works(name):
 
 
 @pytest.mark.parametrize(
-    "earlier", [optax.clip_by_global_norm(1.0), optax.clip(1.0), optax.scale_by_adam()]
+    "earlier",
+    [
+        optax.clip_by_global_norm(1.0),
+        optax.clip(1.0),
+        optax.scale_by_adam(),
+        optax.add_decayed_weights(0.1),
+    ],
 )
 def test_clipping_scaled_gradients_is_refused(earlier):
     tx = optax.chain(earlier, zero.optimizer(optax.sgd(1.0), loss_scale=1024.0))

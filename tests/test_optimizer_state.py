@@ -275,6 +275,27 @@ def test_offloaded_params_can_be_frozen_inside():
     assert_trains_alike(zero, zero.optimizer(tx), tx)
 
 
+def test_a_rate_within_a_nested_jit_is_read_anew():
+    zero, settings = Zero(3), {}
+    tx = zero.optimizer(optax.stateless(lambda g, _: jax.jit(lambda g: g * settings["rate"])(g)))
+    params = zero.shard(np.ones(8, np.float32))
+    for rate in (1.0, 0.25):
+        settings["rate"] = np.full(8, rate, np.float32)
+        np.testing.assert_array_equal(tx.update(params, tx.init(params), params)[0], rate)
+
+
+@pytest.mark.parametrize("jit", [jax.jit, lambda fn: fn], ids=["jit", "eager"])
+def test_a_state_may_be_zeroed_or_grown_by_mapping_over_it(jit):
+    def grow(x):
+        return np.pad(x, [(0, 16), (0, 0)]) if x.ndim == 2 else x
+
+    zero = Zero(1)
+    tx, params = zero.optimizer(optax.sgd(1.0, 0.5)), np.ones((48, 3), np.float32)
+    state = tx.init(zero.shard(params))
+    for change, like in ((grow, grow(params)), (jnp.zeros_like, params)):
+        assert_close(jit(tx.update)(like, jax.tree.map(change, state), like)[0], -like)
+
+
 @pytest.mark.parametrize("jit", [lambda fn: fn, jax.jit], ids=["eager", "jit"])
 @pytest.mark.parametrize("rows", [50, 56])
 class TestStateOfOtherParams:

@@ -43,8 +43,7 @@ def test_50_rows_against_53_which_both_pad_to_56(tmp_path, monkeypatch, dtype, s
         return Zero(stage, pad=stage == 3).shard(jax.eval_shape(lambda: tree))
 
     for like in (mixed, {name: abstract(part) for name, part in mixed.items()}):
-        with pytest.raises(ValueError, match=FOREIGN):
-            checkpoint.restore(tmp_path, like)
+        assert_same_bits(checkpoint.restore(tmp_path, like), mixed)  # What was stored opens.
     for like in (own, abstract(own)):
         with pytest.raises(ValueError, match=r"\[50, 3\] in the checkpoint but float32\[53, 3\]"):
             checkpoint.restore(tmp_path, {"opt_state": like}, partial=True)

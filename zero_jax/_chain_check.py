@@ -23,14 +23,14 @@ from zero_jax._jaxprs import interpret
 from zero_jax._mesh import is_on_host
 from zero_jax._norm import needs_master
 from zero_jax._subjaxprs import callee
-from zero_jax._trees import Path, PyTree, flatten, path_name
+from zero_jax._trees import Path, PyTree, flatten, is_array, path_name
 
 # These compute their own updates from those of the transform that they wrap.
 _REWRITING = ("lookahead", "mechanize", "sam", "schedule_free")
 # These choose between its updates and arrays on the device, and JAX cannot if the memories differ.
 _BRANCHING = ("MultiSteps", "apply_if_finite", "conditionally_mask", "conditionally_transform")
 _NONLINEAR = (lax.min_p, lax.max_p, lax.clamp_p, lax.sqrt_p, lax.rsqrt_p, lax.sign_p)
-_CHANGED = -1
+_CHANGED, _PARAM = -1, -2
 
 Link = tuple[Callable[..., Any], PyTree]  # An `update` and its state.
 Rule = Callable[[JaxprEqn, list[int | None]], int | None]
@@ -57,7 +57,7 @@ def check_comes_last(state: PyTree, params: PyTree, name: str) -> None:
         if later and (rounded := _rounded(params)):
             like = params_to_update(chain["updates"], chain["params"])
             sources = enumerate(_follow(later, chain, like, _source).items())
-            changed = {path for i, (path, source) in sources if source not in (i, None)}
+            changed = {path for i, (path, source) in sources if source not in (i, None, _PARAM)}
             for path in filter(changed.__contains__, rounded):
                 raise ValueError(
                     f"A transform chained after {name} {_loses_steps(path)} Move it inside: "
@@ -71,9 +71,9 @@ def check_not_clipped_first(state: PyTree, grads: PyTree, name: str) -> None:
         found = _follow(earlier, chain, chain["updates"], _nonlinearity) if earlier else {}
         if found and any(found.get(leaf.path) == _CHANGED for leaf in flatten(grads)[0]):
             raise ValueError(
-                f"A transform chained before {name} clips or normalizes gradients that still have "
-                f"the loss scale. Move it inside: {name}(optax.chain(that_transform, ...), "
-                "loss_scale=...)."
+                f"A transform chained before {name} clips, normalizes or adds to gradients that "
+                f"still have the loss scale. Move it inside: {name}(optax.chain(that_transform, "
+                "...), loss_scale=...)."
             )
 
 
@@ -127,9 +127,9 @@ def _follow(
 ) -> dict[Path, int | None]:
     """Numbers updates like `like`, and returns what `rule` makes of each through these links."""
 
-    def run(updates: PyTree) -> PyTree:
+    def run(updates: PyTree, params: PyTree) -> PyTree:
         for update, state in links:
-            updates, _ = update(updates, state, chain["params"], **chain.get("extra_args", {}))
+            updates, _ = update(updates, state, params, **chain.get("extra_args", {}))
         return updates
 
     def step(eqn: JaxprEqn, operands: list[int | None]) -> list[int | None]:
@@ -137,9 +137,11 @@ def _follow(
             return interpret(body, operands, step, lambda _: None)
         return [rule(eqn, operands)] * len(eqn.outvars)
 
-    program = jax.make_jaxpr(run)(jax.tree.map(_update_type, like))
+    params = jax.tree.map(lambda x: x if is_array(x) else None, chain["params"])
+    program = jax.make_jaxpr(run)(jax.tree.map(_update_type, like), params)
     paths = [leaf.path for leaf in flatten(like)[0]]
-    results = interpret(program, range(len(paths)), step, lambda _: None)
+    inputs = [i if i < len(paths) else _PARAM for i in range(len(program.in_avals))]
+    results = interpret(program, inputs, step, lambda _: None)
     return dict(zip(paths, results, strict=False))
 
 
@@ -151,11 +153,14 @@ def _update_type(param: jax.Array) -> Any:
 def _source(eqn: JaxprEqn, operands: list[int | None]) -> int | None:
     """The update that an equation passes on, None if it reads none, or else `_CHANGED`."""
     selects = eqn.primitive is lax.select_n_p
-    read = {x for x in operands[selects:] if x is not None}
+    read = {x for x in operands[selects:] if x not in (None, _PARAM)}
     return (read.pop() if selects and len(read) == 1 else _CHANGED) if read else None
 
 
 def _nonlinearity(eqn: JaxprEqn, operands: list[int | None]) -> int | None:
-    """`_CHANGED` from where a gradient is bounded or measured, and None where none is read."""
-    read = [x for x in operands if x is not None]
-    return _CHANGED if read and eqn.primitive in _NONLINEAR else min(read, default=None)
+    """`_CHANGED` from where a gradient is bounded, measured or added to a param."""
+    read = [x for x in operands if x is not None and x != _PARAM]
+    if not read:
+        return _PARAM if _PARAM in operands else None
+    decays = _PARAM in operands and eqn.primitive in (lax.add_p, lax.sub_p)
+    return _CHANGED if decays or eqn.primitive in _NONLINEAR else min(read)

@@ -57,8 +57,17 @@ def state_mismatch(state: ZeroState, expected: ZeroState, layouts: Sequence[Layo
         path: layout.shape if shapes.get(path) == layout.shape else layout.padded_shape
         for path, layout in zip(true, layouts, strict=True)
     }
+    # An array that the user has resized is no longer the one whose size was recorded.
+    devices = layouts[0].axes.mesh.size
+    recorded = {
+        path: shape
+        for path, shape in known_shapes(state).items()
+        if all(
+            0 <= padded - size < devices for padded, size in zip(shapes[path], shape, strict=True)
+        )
+    }
     return first_mismatch(
-        {path: true.get(path, shape) for path, shape in shapes.items()} | known_shapes(state),
+        {path: true.get(path, shape) for path, shape in shapes.items()} | recorded,
         "this state",
         true,
         "a new one",

@@ -12,14 +12,13 @@ from jax.extend.core import ClosedJaxpr
 from zero_jax import _collectives, _in_place, _loss_scale, _matmuls, _streaming
 from zero_jax._chain_check import check_comes_last, check_wrappers
 from zero_jax._checks import check_transform, params_to_update, state_mismatch, state_refusal
-from zero_jax._jaxprs import evaluate
 from zero_jax._layout import Layout, Partitioner, find_owners
 from zero_jax._mesh import to_device
 from zero_jax._norm import global_norm, needs_master, plain_total, widen
 from zero_jax._padding import is_padded, pad_to, trim_to, unpad
 from zero_jax._retracing import ExtraArgs, Retracer
 from zero_jax._scale_check import check_scale_applied
-from zero_jax._schedule import with_shared_gathers
+from zero_jax._schedule import call_with_shard_maps_unchecked, with_shared_gathers
 from zero_jax._state import (
     ZeroState,
     rules_of,
@@ -170,8 +169,11 @@ class ShardedOptimizer:
         if offloaded or _matmuls.has_products(program):
             program = _matmuls.spread(program, self._partitioner.by_shape)
         if offloaded:
-            return _streaming.run(program, arrays, offloaded)
-        return evaluate(with_shared_gathers(program, self._axes), arrays)
+            streamed = functools.partial(_streaming.run, program, groups=offloaded)
+            program = jax.make_jaxpr(streamed)(arrays)
+        else:
+            program = with_shared_gathers(program, self._axes)
+        return call_with_shard_maps_unchecked(program, arrays)
 
     def _step(
         self,

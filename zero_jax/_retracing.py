@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
+from zero_jax._subjaxprs import constants_in
 from zero_jax._trees import PyTree, flatten_arrays, is_array, is_typed_key
 
 _PROGRAMS_KEPT = 8
@@ -61,7 +62,8 @@ class Retracer:
         """Returns `fn(operands)`, where all that `fn` reads shows in `key` or in `trace()`."""
         if _is_traced(operands) or _is_traced((program := trace()).consts):
             return _jit(_Keyed(None, fn))(operands)
-        key = key, jax.tree.structure(operands), str(program), *map(_digest, program.consts)
+        digests = map(_digest, constants_in(program))
+        key = key, jax.tree.structure(operands), str(program), *digests
         return self._jit(_Keyed(key, fn))(operands)
 
 

@@ -1,27 +1,37 @@
 """Refuses gradients of a loss that was not multiplied by its scale.
 
 Their values cannot tell, but the program that made them can, if it is being traced with the
-update. It is refused only if it starts a backward pass, and reads no scalar that could be the
-scale: users may pass the scale through the host, or write a fixed one as a number.
+update. Users may pass the scale through the host, or write a fixed one as a number. So a gradient
+is refused only if nothing that could be the scale multiplies it.
 """
 
+import graphlib
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jax.extend.core import Jaxpr, Literal, Primitive, Var
+from jax.extend.core import JaxprEqn, Literal, Primitive, Var
 
 from zero_jax._chain_check import check_not_clipped_first
+from zero_jax._dataflow import Analysis
 from zero_jax._jaxprs import aval_of, shape_of
 from zero_jax._loss_scale import DynamicLossScale, LossScale
-from zero_jax._subjaxprs import inner_jaxprs
+from zero_jax._regions import is_barrier, variables
+from zero_jax._schedule import program_of
+from zero_jax._subjaxprs import bodies, name_of
 from zero_jax._trees import PyTree
 
-_CAN_MULTIPLY = (lax.mul_p, lax.div_p, lax.convert_element_type_p, lax.broadcast_in_dim_p)
+_COPIES = frozenset(
+    {"broadcast_in_dim", "convert_element_type", "reshape", "reshard", "squeeze", "stage"}
+)
+_SUMS = frozenset({"add", "add_any", "concatenate", "dynamic_update_slice", "scatter-add", "sub"})
+_ENTRIES = frozenset({"dynamic_slice", "gather", "slice", "split", "unstack"})
+_POWERS = frozenset({"exp2", "pow", "shift_left"})
+# A fixed scale may have been folded into another constant, such as one over a batch size.
+_LEAST_FOLDED = 4.0
 
 
 def check_scale_applied(
@@ -32,60 +42,102 @@ def check_scale_applied(
     if first is None or first <= 1:
         return
     check_not_clipped_first(state, grads, name)
-    producers, history = _producers(jax.tree.leaves(grads)), _History()
-    inputs = history.follow(_variables(grads), producers.get)
-    # A fixed scale may have been folded into another constant, such as one over a batch size.
-    if (
-        not any(map(_starts_backward_pass, history.eqns))
-        or not history.read.isdisjoint(_variables(state.loss_scale))
-        or any(map(_is_factor, (inputs | history.constants) - _variables(params)))
-        or any(x >= math.sqrt(first) for eqn in history.eqns for x in _constant_factors(eqn))
-    ):
-        return
-    raise ValueError(
-        "The optimizer has a loss scale, but these gradients are of a loss that was not "
-        f"multiplied by it, so they would come out {first:g} times too small. Multiply the loss "
-        "by `zero_jax.metrics(opt_state).loss_scale` inside the function that you differentiate."
-    )
+    least = math.sqrt(first) if isinstance(rule, DynamicLossScale) else min(first, _LEAST_FOLDED)
+    analysis = _Scaling(first, least)
+    facts = dict.fromkeys(_variables(params), _Fact())
+    facts |= dict.fromkeys(_variables(state.loss_scale.scale), _Fact(scaled=True, is_scale=True))
+
+    def read(atom: Var | Literal) -> _Fact:
+        if isinstance(atom, Literal):
+            return _Fact()
+        return facts.get(atom, _Fact(scaled=_is_scalar(atom)))
+
+    for eqn in _equations_behind(jax.tree.leaves(grads)):
+        found = analysis.step(eqn, list(map(read, eqn.invars)))
+        for var, fact in zip(eqn.outvars, found, strict=True):
+            facts.setdefault(var, fact)
+    if any(fact.cotangent and not fact.scaled for fact in map(read, _variables(grads))):
+        raise ValueError(
+            "The optimizer has a loss scale, but these gradients are of a loss that was not "
+            f"multiplied by it, so they would come out {first:g} times too small. Multiply the "
+            "whole loss by `zero_jax.metrics(opt_state).loss_scale` inside the function that you "
+            "differentiate, and leave it to the optimizer to divide."
+        )
 
 
-class _History:
-    """The equations behind some values, at any depth, and the variables that they read."""
+class _Fact(NamedTuple):
+    """What is known about a value.
 
-    def __init__(self) -> None:
-        self.eqns: list[Any] = []
-        self.read: set[Var] = set()
-        self.constants: set[Var] = set()
-        self._inputs: dict[Jaxpr, set[Var]] = {}
+    Attributes:
+      cotangent: Whether it comes from the backward pass of a loss.
+      scaled: Whether it may be a multiple of the scale.
+      is_scale: Whether it is the scale in the optimizer's state.
+      is_one: Whether it is the number 1, with which a backward pass starts.
+    """
 
-    def follow(self, results: Iterable[Any], producer: Callable[[Var], Any]) -> set[Var]:
-        """Returns the variables without a producer that `results` are computed from."""
-        inputs, seen, waiting = set(), set(), list(results)
-        while waiting:
-            var = waiting.pop()
-            if isinstance(var, Literal) or var in seen:
-                continue
-            if (eqn := producer(var)) is None:
-                inputs.add(var)
-                continue
-            seen.update(eqn.outvars)
-            self.eqns.append(eqn)
-            waiting += self._operands_read(eqn)
-        self.read |= seen | inputs
-        return inputs
+    cotangent: bool = False
+    scaled: bool = False
+    is_scale: bool = False
+    is_one: bool = False
 
-    def _operands_read(self, eqn: Any) -> list[Any]:
-        bodies = [(x, self._inputs_read(x)) for x in inner_jaxprs(eqn)]
-        if not bodies or any(len(body.invars) != len(eqn.invars) for body, _ in bodies):
-            return list(eqn.invars)
-        return [x for i, x in enumerate(eqn.invars) if any(b.invars[i] in r for b, r in bodies)]
 
-    def _inputs_read(self, body: Jaxpr) -> set[Var]:
-        if body not in self._inputs:
-            producers = {var: eqn for eqn in body.eqns for var in eqn.outvars}
-            self._inputs[body] = self.follow(body.outvars, producers.get)
-            self.constants |= self._inputs[body].difference(body.invars)
-        return self._inputs[body]
+class _Scaling(Analysis[_Fact]):
+    """Takes a constant for the scale if it is `first`, or enlarges a cotangent `least` times."""
+
+    def __init__(self, first: float, least: float):
+        self._first, self._least = first, least
+
+    def constant(self) -> _Fact:
+        return _Fact()
+
+    def join(self, a: _Fact, b: _Fact) -> _Fact:
+        return _sum([a, b])
+
+    def step(self, eqn: Any, facts: list[_Fact]) -> list[_Fact]:
+        if (program := program_of(eqn)) is not None:
+            return self.run(program, facts)
+        if is_barrier(eqn):
+            return facts
+        name, is_call = name_of(eqn), bool(bodies(eqn))
+        if not is_call and name not in _COPIES | {"div", "mul", "neg"}:
+            return self.transfer(eqn, facts)
+        on_scalars, numbers = all(map(_is_scalar, eqn.invars)), list(map(_number, eqn.invars))
+        is_backward = on_scalars or any(fact.cotangent for fact in facts)
+        for i, (atom, number) in enumerate(zip(eqn.invars, numbers, strict=True)):
+            factor = 1 / number if number and (name, i) == ("div", 1) else number
+            if factor == self._first or (is_backward and factor >= self._least):
+                facts[i] = _Fact(scaled=True)
+            elif number == 1:
+                facts[i] = _Fact(is_one=True)
+            # Only the backward pass of a loss starts from a scalar.
+            is_seed = (on_scalars and i == 0) or (is_call and facts[i].is_one and _is_scalar(atom))
+            if is_seed and _is_transposed(eqn) and (number or isinstance(atom, Var)):
+                facts[i] = _Fact(cotangent=True, scaled=facts[i].scaled)
+        return super().step(eqn, facts)
+
+    def transfer(self, eqn: JaxprEqn, facts: list[_Fact]) -> list[_Fact]:
+        name = name_of(eqn)
+        fact = _Fact(any(x.cotangent for x in facts), any(x.scaled for x in facts))
+        if name in _COPIES or all(x.is_one for x in facts or [fact]):
+            fact = facts[0]
+        elif name in _SUMS:
+            fact = _sum(facts)
+        elif name == "div" and not facts[1].cotangent:
+            is_number = _number(eqn.invars[1]) > 0
+            scaled = fact.scaled if is_number else facts[0].scaled
+            fact = _Fact(fact.cotangent, scaled and not (fact.cotangent and facts[1].is_scale))
+        elif name in _POWERS | _ENTRIES:
+            is_float = jnp.issubdtype(aval_of(eqn.outvars[0]).dtype, jnp.floating)
+            is_scalar = _is_scalar(eqn.outvars[0]) and (is_float or name in _POWERS)
+            fact = _Fact(facts[0].cotangent, facts[0].scaled or (is_scalar and not fact.cotangent))
+        return [fact if _is_numeric(var) else _Fact() for var in eqn.outvars]
+
+
+def _sum(terms: list[_Fact]) -> _Fact:
+    """A sum of cotangents is scaled only if each of them is."""
+    if cotangents := [fact for fact in terms if fact.cotangent]:
+        return _Fact(True, all(fact.scaled for fact in cotangents))
+    return _Fact(scaled=any(fact.scaled for fact in terms))
 
 
 class _Equation(NamedTuple):
@@ -98,9 +150,10 @@ class _Equation(NamedTuple):
     outvars: list[Var]
 
 
-def _producers(values: Iterable[Any]) -> dict[Var, _Equation]:
-    """The equations that lead to `values`. Only the tracers of `jit` and its kin tell theirs."""
-    producers, waiting = {}, list(values)
+def _equations_behind(values: Iterable[Any]) -> list[_Equation]:
+    """The equations that lead to `values`, in order. Only tracers of `jit` and its kin tell any."""
+    producers: dict[Var, _Equation] = {}
+    waiting = list(values)
     while waiting:
         parent: Any = getattr(waiting.pop(), "parent", None)
         operands = getattr(parent, "in_tracers", None)
@@ -111,37 +164,33 @@ def _producers(values: Iterable[Any]) -> dict[Var, _Equation]:
             )
             producers.update(dict.fromkeys(eqn.outvars, eqn))
             waiting += operands
-    return producers
+    needs = {
+        eqn.outvars[0]: [producers[x].outvars[0] for x in variables(eqn.invars) if x in producers]
+        for var, eqn in producers.items()
+        if var is eqn.outvars[0]
+    }
+    return [producers[var] for var in graphlib.TopologicalSorter(needs).static_order()]
 
 
-def _variables(tree: PyTree) -> set[Var]:
-    atoms = (getattr(x, "val", None) for x in jax.tree.leaves(tree))
-    return {atom for atom in atoms if isinstance(atom, Var)}
+def _variables(tree: PyTree) -> list[Var]:
+    return variables([getattr(x, "val", None) for x in jax.tree.leaves(tree)])
 
 
-def _starts_backward_pass(eqn: Any) -> bool:
-    """Only that of a loss has scalar cotangents. One that continues another's may be scaled."""
-    transposed = any(x.name == "transpose" for x in eqn.source_info.name_stack.stack)
-    scalars = [x for x in eqn.invars if _is_factor(x) and getattr(x, "val", 1) != 0]
-    return transposed and 0 < len(scalars) == len(eqn.invars)
+def _is_transposed(eqn: Any) -> bool:
+    return any(x.name == "transpose" for x in eqn.source_info.name_stack.stack)
 
 
-def _is_factor(atom: Var | Literal) -> bool:
-    """Whether it is one float, or a Python number."""
-    aval = aval_of(atom)
-    if not hasattr(aval, "dtype") or math.prod(shape_of(atom)) != 1:
-        return False
-    return aval.weak_type or jnp.issubdtype(aval.dtype, jnp.floating)
+def _is_numeric(atom: Var | Literal) -> bool:
+    """Masks and random keys are not, so a step count that makes a key cannot pass for the scale."""
+    return jnp.issubdtype(getattr(aval_of(atom), "dtype", bool), jnp.number)
 
 
-def _constant_factors(eqn: Any) -> Iterable[float]:
-    if eqn.primitive not in _CAN_MULTIPLY and not any(inner_jaxprs(eqn)):
-        return
-    for i, atom in enumerate(eqn.invars):
-        if isinstance(atom, Literal) and _is_factor(atom) and _is_positive(atom.val):
-            divides = eqn.primitive is lax.div_p and i == 1
-            yield 1 / float(atom.val) if divides else float(atom.val)
+def _is_scalar(atom: Var | Literal) -> bool:
+    return _is_numeric(atom) and math.prod(shape_of(atom)) == 1
 
 
-def _is_positive(x: Any) -> bool:
-    return np.ndim(x) == 0 and np.isrealobj(x) and 0 < float(x) < math.inf
+def _number(atom: Var | Literal) -> float:
+    """The value of a finite, real literal, and 0 for anything else."""
+    is_real = isinstance(atom, Literal) and _is_scalar(atom) and np.isrealobj(atom.val)
+    number = float(np.asarray(atom.val).item()) if is_real else 0.0  # type: ignore[union-attr]
+    return number if math.isfinite(number) else 0.0

@@ -153,7 +153,8 @@ def _sizes(state: ZeroState) -> tuple[int, ...] | None:
     sizes = strip_variables(state.sizes)
     if isinstance(sizes, jax.core.Tracer | jax.ShapeDtypeStruct) or np.ndim(sizes) != 1:
         return state._static.sizes
-    return tuple(np.asarray(sizes).tolist())
+    # `zeros_like` of a state zeroes its sizes too.
+    return tuple(np.asarray(sizes).tolist()) if np.asarray(sizes).any() else state._static.sizes
 
 
 def true_shapes(state: ZeroState) -> Iterator[tuple[int, ...]]:

@@ -212,6 +212,13 @@ class Traced:
         """The program's inputs and constants."""
         return [leaf.value for leaf in self.call.leaves], self.consts
 
+    def retraced(self, fn: Callable[..., list[Any]], lifted: Sequence[Any] = ()) -> "Traced":
+        """The same call, as a function of the constants `lifted` and the jaxpr's inputs."""
+        closed = jax.make_jaxpr(fn)(*lifted, *self.program.jaxpr.in_avals)
+        consts, jaxpr = [*closed.consts, *lifted, *self.consts], _compat.consts_as_inputs(closed)
+        program = dataclasses.replace(self.program, jaxpr=jaxpr, n_consts=len(consts))
+        return dataclasses.replace(self, program=program, consts=consts)
+
     def finish(self, outputs: Mapping[int, Any]) -> PyTree:
         """Updates the caller's nnx objects, and returns what the function returned."""
         changed = {

@@ -19,6 +19,7 @@ _ACCELERATE = (
 _ACCELERATE_KEYS = {"compute_environment", "distributed_type", "zero_stage"}
 # The keys that only a DeepSpeed config has, and the names that other tools keep its path under.
 _SIGNS = {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu"}
+_OF_ZERO = {"stage", "offload_optimizer", "offload_param"}
 _POINTERS = ("deepspeed", "deepspeed_config", "deepspeed_config_file", "ds_config")
 
 _NAME = r"[\w.\"'-]+"
@@ -60,6 +61,12 @@ def check_keys(config: dict[str, Any]) -> None:
         raise ValueError(
             f"This is not a DeepSpeed config, but its {key!r} names one. Pass {config[key]!r}."
         )
+    for path, key in [((), key) for key in unknown] + list(_nested_keys(config, ())):
+        if key in _OF_ZERO and (not path or path[0] in unknown):
+            raise ValueError(
+                f"{'.'.join([*path, key])!r} would be ignored, and the run would be at stage 0. "
+                f'Write it as {{"zero_optimization": {{"{key}": ...}}}}.'
+            )
     known = sum(not keys.is_comment(key) for key in config) - len(unknown)
     if len(unknown) > known and (len(unknown) > 2 or not known):
         is_model = {"model_type", "architectures"} & set(config)

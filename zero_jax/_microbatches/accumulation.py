@@ -16,7 +16,8 @@ from zero_jax._jaxprs import is_ref
 from zero_jax._layout import Partitioner
 from zero_jax._mesh import to_device
 from zero_jax._microbatches import keys, split
-from zero_jax._microbatches.rules import Rule, Totals, whole_batch_rule
+from zero_jax._microbatches.derivatives import with_added_gradients_shared
+from zero_jax._microbatches.rules import Rule, Totals, mean_rule, whole_batch_rule
 from zero_jax._microbatches.statistics import find_statistics
 from zero_jax._tracing import Call, Traced, abstract, is_traced
 from zero_jax._trees import ArraysOf, PyTree, is_inexact, is_key
@@ -53,7 +54,7 @@ class Accumulation:
         weight: Callable[[PyTree], Any] | None,
     ) -> tuple["Accumulation", Traced]:
         """Returns the accumulation, and `fn` as it is traced for one micro-batch."""
-        axes, n_weights = partitioner.axes, len(call.weights.leaves)
+        axes = partitioner.axes
 
         def traced(shapes: dict[int, Any]) -> Traced:
             found = trace(partitioner, fn, call, shapes)
@@ -67,24 +68,20 @@ class Accumulation:
             except Exception:  # It is written for a micro-batch's size, or it fails there too.
                 return None
 
-        single_keys = _single_keys(call, whole)
-        shapes = split.shapes_in_a_part(call, axes, count, single_keys)
+        shapes = split.shapes_in_a_part(call, axes, count, _single_keys(call, whole))
         part = traced(shapes)
-        n_consts, program = len(part.consts), part.program
-        folded = keys.keys_to_fold(part, shapes)
-        mean = f"The loss is the mean of the losses of {count} micro-batches"
-        with axes.mode(program.typed):
-            if weight is not None:
-                rule = Rule.as_written(f"{mean}, each with the weight given for it.", program)
-            elif (at_full_size := whole()) is None:
-                rule = Rule.as_written(f"{mean}, since the function fails on all rows.", program)
+        at_full_size = whole() if weight is None else None
+        with axes.mode(part.program.typed):
+            statistics = find_statistics(part, chosen, shapes)
+            part = with_added_gradients_shared(part, shapes, statistics, count)
+            if at_full_size is not None:
+                at_full_size = with_added_gradients_shared(at_full_size, shapes, statistics, count)
+                rule = whole_batch_rule(part, at_full_size, count, shapes, chosen)
             else:
-                rule = whole_batch_rule(part, at_full_size, count, list(shapes), chosen)
-            statistics = find_statistics(
-                program.jaxpr, [n_consts + i for i in chosen], [n_consts + i for i in shapes]
-            )
-        weigh = weight and _of_inputs(weight, call.arguments[0], n_weights)
-        statistics = {i - n_consts for i in statistics}
+                why = "each with its weight" if weight else "since the function fails on all rows"
+                rule = mean_rule(part.program, count, why)
+            folded = keys.keys_to_fold(part, shapes)
+        weigh = weight and _of_inputs(weight, call.arguments[0], len(call.weights.leaves))
         return cls(count, rule, list(shapes), folded, statistics, weigh), part
 
     def run(
@@ -97,7 +94,6 @@ class Accumulation:
             totals += self._totals(execution, each, inputs, consts, batches, totals)
         execution = execution.with_program(self.rule.program)
         replaces, partial = execution.program.replaces, execution.partitioner.stage < 2
-        maxima = {i for i in chosen if i in self.statistics or execution.weights[i].is_statistic}
 
         def step(carry: Any, xs: Any) -> tuple[Any, dict[int, Any]]:
             (loss, sums, state), (index, share, is_first, batch) = carry, xs
@@ -110,7 +106,7 @@ class Accumulation:
             loss += jnp.where(counts, share * outputs.pop(0).astype(loss.dtype), 0)
             sums = {
                 i: _larger(sums[i], grads[i], counts, is_first)
-                if i in maxima
+                if i in self.statistics
                 else sums[i] + jnp.where(counts, grads[i], 0)
                 for i in chosen
             }

@@ -16,6 +16,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 from zero_jax._jaxprs import shape_of
 from zero_jax._regions import Atom
 from zero_jax._subjaxprs import name_of
+from zero_jax._trees import is_typed_key
 
 # Tracing leaves these out, or spells them differently, when a micro-batch has one row.
 _RESHAPES = frozenset({"broadcast_in_dim", "reshape", "squeeze"})
@@ -26,7 +27,8 @@ class Extent(enum.IntEnum):
 
     FIXED = 0
     ROWS = 1  # In proportion, along one dimension.
-    OTHER = 2  # As a matrix with an entry for each pair of rows does.
+    PADDED = 2  # More slowly, as rows do that are rounded up to whole chunks.
+    OTHER = 3  # As a matrix with an entry for each pair of rows does.
 
 
 class Alignment:
@@ -80,7 +82,10 @@ class Alignment:
     def _extent(self, shape: tuple[int, ...], whole: tuple[int, ...]) -> Extent:
         if math.prod(whole) == math.prod(shape):
             return Extent.FIXED
-        return Extent.ROWS if math.prod(whole) == self._count * math.prod(shape) else Extent.OTHER
+        if math.prod(whole) == self._count * math.prod(shape):
+            return Extent.ROWS
+        is_padded = math.prod(shape) < math.prod(whole) < self._count * math.prod(shape)
+        return Extent.PADDED if is_padded else Extent.OTHER
 
     def row_dims(self, eqn: JaxprEqn, operand: int | None = None) -> list[int]:
         """The dimensions that run over the rows, in an operand or else in the first result."""
@@ -119,7 +124,11 @@ def _value(atom: Atom, values: dict[Var, Any]) -> Any:
 def _is_same(a: Any, b: Any) -> bool:
     if a is b or np.shape(a) != np.shape(b):
         return a is b
-    # What lives on devices was closed over, and was not made from the batch's size.
-    if isinstance(a, jax.Array) or isinstance(b, jax.Array):
+    # These were closed over, and not made from the batch's size.
+    if any(isinstance(x, jax.Array) and not _is_readable(x) for x in (a, b)):
         return True
     return np.asarray(a).tobytes() == np.asarray(b).tobytes()
+
+
+def _is_readable(x: jax.Array) -> bool:
+    return not isinstance(x, jax.core.Tracer) and x.is_fully_addressable and not is_typed_key(x)

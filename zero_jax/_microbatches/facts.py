@@ -27,6 +27,7 @@ _ADDITIVE = COPIES | {
 _PRODUCTS = frozenset({"mul", "dot_general"})
 
 Path = tuple[int, ...]
+UNORDERED = 0  # In place of a number of runs.
 
 
 class Reduction(NamedTuple):
@@ -50,25 +51,33 @@ class Fact(NamedTuple):
 
     Attributes:
       rows: Whether it belongs to particular rows.
+      runs: How many times it runs through the rows (see `row_order`), or None if any order fits.
       in_row_loop: Whether it does so by differing between the iterations of a loop over rows.
       pooled: Whether it has no rows, but is made from some.
       varies: Whether it is differentiated.
+      extensive: Whether it is made with a sum over rows that no count has divided.
       has_whole: Whether it has a whole version.
-      reductions: Those that its whole version reads.
+      positional: Whether that is made of row numbers or constants alone, as if in one run.
+      wraps_around: Whether those were taken modulo the batch's size.
+      reductions: Those that it reads.
       nonlinear: Whether that is not linear in its estimates.
-      offset: Whether a term of the weights alone has been added to an estimate.
+      mixes_scales: Whether it adds an estimate to a term with another divisor.
       separate: Where the rows interact in such a way that it is the micro-batch's own.
       mixed: Where the rows interact on the way to it.
     """
 
     rows: bool = False
+    runs: int | None = None
     in_row_loop: bool = False
     pooled: bool = False
     varies: bool = False
+    extensive: bool = False
     has_whole: bool = False
+    positional: bool = False
+    wraps_around: bool = False
     reductions: frozenset[Reduction] = frozenset()
     nonlinear: bool = False
-    offset: bool = False
+    mixes_scales: bool = False
     separate: JaxprEqn | None = None
     mixed: JaxprEqn | None = None
 
@@ -77,38 +86,58 @@ class Fact(NamedTuple):
         return any(reduction.varies for reduction in self.reductions)
 
     @property
+    def counts(self) -> frozenset[Reduction]:
+        return frozenset(reduction for reduction in self.reductions if not reduction.varies)
+
+    @property
     def level(self) -> int:
         return max((reduction.level for reduction in self.reductions), default=0)
 
     def own(self) -> "Fact":
         """The same value without its whole version."""
-        return self._replace(has_whole=False, reductions=frozenset(), nonlinear=False, offset=False)
+        flags = dict.fromkeys(("has_whole", "positional", "nonlinear", "mixes_scales"), False)
+        return self._replace(reductions=frozenset(), **flags)  # type: ignore[arg-type]
 
     def apart(self, cause: JaxprEqn) -> "Fact":
         cause = self.separate or cause
         return self.own()._replace(separate=cause, mixed=self.mixed or cause)
 
 
-def without_rows(eqn: JaxprEqn, facts: Sequence[Fact], joined: Fact) -> Fact:
+def joined(facts: Sequence[Fact]) -> Fact:
+    """The fact about a value that is made from all of these."""
+    if not facts:
+        return Fact()
+    either = Fact._make(next(filter(None, field), field[0]) for field in zip(*facts, strict=True))
+    runs = {fact.runs for fact in facts} - {None}
+    return either._replace(
+        runs=UNORDERED if len(runs) > 1 else next(iter(runs), None),
+        reductions=frozenset().union(*(fact.reductions for fact in facts)),
+    )
+
+
+def without_rows(eqn: JaxprEqn, facts: Sequence[Fact]) -> Fact:
     """The fact about the result of an equation that has no rows on either side."""
-    name = name_of(eqn)
+    name, fact = name_of(eqn), joined(facts)
 
     def is_linear_in(operands: list[bool]) -> bool:
         if name in _PRODUCTS or name == "div":
             return sum(operands) == 1 and (name != "div" or operands[0])
         return name in _ADDITIVE and jnp.issubdtype(aval_of(eqn.outvars[0]).dtype, jnp.inexact)
 
-    if not joined.has_whole:
-        return joined
+    from_the_batch = [x.has_whole or bool(x.separate) for x in facts]
+    if name == "div" and facts[0].extensive and from_the_batch[1]:
+        fact = fact._replace(extensive=False)
+    if not fact.has_whole:
+        return fact
     # A term that is the micro-batch's own may be added to others. What scales it is its own too.
-    if joined.separate and not is_linear_in([x.has_whole or bool(x.separate) for x in facts]):
-        return joined.own()
-    if not joined.is_estimate:
-        return joined
-    is_offset = name in _ADDITIVE and any(x.varies and not x.is_estimate for x in facts)
-    is_linear = is_linear_in([x.is_estimate for x in facts])
-    return joined._replace(
-        nonlinear=joined.nonlinear or not is_linear, offset=joined.offset or is_offset
+    if fact.separate and not is_linear_in(from_the_batch):
+        return fact.own()
+    if not fact.is_estimate:
+        return fact
+    scales = {(x.is_estimate, x.extensive, x.counts) for x in facts if x.varies}
+    return fact._replace(
+        nonlinear=fact.nonlinear or not is_linear_in([x.is_estimate for x in facts]),
+        mixes_scales=fact.mixes_scales or (name in _ADDITIVE and len(scales) > 1),
     )
 
 
@@ -116,7 +145,7 @@ def pooled(fact: Fact) -> Fact:
     """The fact about a value without rows that is made from one with them."""
     if fact.in_row_loop:
         return fact
-    return fact._replace(rows=False, pooled=fact.rows or fact.pooled)
+    return fact._replace(rows=False, runs=None, positional=False, pooled=fact.rows or fact.pooled)
 
 
 def located(fact: Fact, call: JaxprEqn) -> Fact:

@@ -1,6 +1,6 @@
 """Finds the random keys of a traced call, so that each micro-batch can have its own."""
 
-import dataclasses
+from collections.abc import Container
 from typing import Any
 
 import jax
@@ -8,18 +8,18 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from zero_jax import _compat
 from zero_jax._dataflow import Sources
 from zero_jax._jaxprs import MOVEMENT, aval_of, bind, interpret, reinterpret
-from zero_jax._regions import types_of
+from zero_jax._microbatches.derivatives import backward_pass
 from zero_jax._subjaxprs import CUSTOM_DERIVATIVES, bodies, constants_in, construct_of
 from zero_jax._tracing import Traced
-from zero_jax._trees import is_array, is_inexact, is_typed_key
+from zero_jax._trees import is_array, is_typed_key
 
-# What leaves the bits of an old-style key as they are, and how many of its operands it reads so.
+# What makes an old-style key of another, and from how many of its operands, or None for all.
 _KEEPS_BITS = dict.fromkeys(
     MOVEMENT
     | {"CheckpointName", "copy", "device_put", "name", "optimization_barrier", "pvary", "reshard"}
+    | {"add", "convert_element_type", "xor"}
     | {"rev", "select_n", "sharding_constraint", "tile"}
 ) | {"dynamic_slice": 1, "gather": 1, "dynamic_update_slice": 2}
 # What reads such bits as a key, and from how many of its operands.
@@ -42,13 +42,15 @@ def find_keys(jaxpr: ClosedJaxpr) -> dict[int, Any]:
     return whole | typed
 
 
-def keys_to_fold(traced: Traced, divided: Any) -> dict[int, Any]:
+def keys_to_fold(traced: Traced, divided: Container[int]) -> dict[int, Any]:
     """The keys among a jaxpr's inputs that would otherwise be the same in every micro-batch."""
     n_consts, program = len(traced.consts), traced.program
 
     def differs_already(i: int) -> bool:
-        in_stream = isinstance(traced.call.leaves[i].box, nnx.RngKey)
-        return in_stream or i in divided or i in program.replaces.values()
+        changed, leaves = program.replaces.values(), traced.call.leaves
+        # The count of an nnx stream comes just before its key.
+        advances = isinstance(leaves[i].box, nnx.RngKey) and i - 1 in changed
+        return advances or i in divided or i in changed
 
     keys = find_keys(program.jaxpr)
     return {i: key for i, key in keys.items() if i < n_consts or not differs_already(i - n_consts)}
@@ -78,8 +80,8 @@ class _Uses(Sources):
     def step(self, eqn: JaxprEqn, facts: list[frozenset[Any]]) -> list[frozenset[Any]]:
         if any(facts) and construct_of(eqn) in CUSTOM_DERIVATIVES and not self._in_rule:
             self._in_rule = True  # A rule may call its own function.
-            if (derivative := _derivative(eqn)) is not None:
-                self.run(derivative, facts)
+            if (derivative := backward_pass(eqn)) is not None:
+                self.run(derivative, facts + [self.constant()] * len(eqn.outvars))
             self._in_rule = False
         return super().step(eqn, facts)
 
@@ -93,27 +95,6 @@ class _Uses(Sources):
         if name == "optimization_barrier":
             return facts
         return super().transfer(eqn, facts[: _KEEPS_BITS.get(name, 0)])
-
-
-def _derivative(eqn: JaxprEqn) -> ClosedJaxpr | None:
-    """A jaxpr of an equation's operands that runs both passes, if its rule can be traced."""
-
-    def both_passes(*operands: Any) -> Any:
-        first = _compat.closure_size(eqn)
-        varied = {i: x for i, x in enumerate(operands) if i >= first and is_inexact(x)}
-
-        def call(varied: dict[int, Any]) -> list[Any]:
-            results = bind(eqn, [varied.get(i, x) for i, x in enumerate(operands)])
-            return list(filter(is_inexact, results))
-
-        results, pull_back = jax.vjp(call, varied)
-        return pull_back(results)
-
-    try:
-        with eqn.ctx.manager:
-            return jax.make_jaxpr(both_passes)(*types_of(eqn.invars))
-    except Exception:  # The rule may never be needed. If it is, it raises this again.
-        return None
 
 
 def with_inner_keys_as_constants(traced: Traced) -> Traced:
@@ -134,11 +115,7 @@ def with_inner_keys_as_constants(traced: Traced) -> Traced:
 
         return interpret(traced.program.jaxpr, args[len(found) :], step)
 
-    closed = jax.make_jaxpr(lifted)(*found.values(), *jaxpr.in_avals)
-    consts = [*closed.consts, *found.values(), *traced.consts]
-    jaxpr = _compat.consts_as_inputs(closed)
-    program = dataclasses.replace(traced.program, jaxpr=jaxpr, n_consts=len(consts))
-    return dataclasses.replace(traced, program=program, consts=consts)
+    return traced.retraced(lifted, list(found.values()))
 
 
 def _inner_constants(jaxpr: ClosedJaxpr) -> list[Any]:

@@ -2,27 +2,31 @@
 
 import dataclasses
 import enum
-import functools
 from collections.abc import Iterator
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from zero_jax._compat import has_side_effects
 from zero_jax._dataflow import Analysis
 from zero_jax._gather import REDUCTIONS
-from zero_jax._jaxprs import ELEMENTWISE, aval_of, shape_of
+from zero_jax._jaxprs import ELEMENTWISE, shape_of
 from zero_jax._microbatches.alignment import Alignment, Extent
+from zero_jax._microbatches.derivatives import rules_differ
 from zero_jax._microbatches.facts import (
     COPIES,
+    UNORDERED,
     Fact,
     Path,
     Reduction,
+    joined,
     located,
     pooled,
     without_rows,
 )
+from zero_jax._microbatches.row_order import order_after
 from zero_jax._subjaxprs import Body, Construct, Role, bodies, can_retrace, construct_of, name_of
 
 # How the results of a reduction over each micro-batch's rows give that over all rows.
@@ -37,14 +41,9 @@ _COMBINERS = {
 }
 _LAYERS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot", "ragged_dot_general"})
 _PER_ROW = ELEMENTWISE | REDUCTIONS | COPIES | {"dot_general", "gather", "pad"}
-# The param with the dimensions along which an operation relates its entries to each other.
-_ALONG = {
-    **dict.fromkeys(("cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"), "axis"),
-    "sort": "dimension",
-    "rev": "dimensions",
-}
 # Each level of totals that are made from totals takes another pass.
 _MAX_LEVEL = 4
+_BY_POSITION = Fact(rows=True, runs=1, has_whole=True, positional=True)
 
 
 class How(enum.Enum):
@@ -84,6 +83,8 @@ class Scope(Analysis[Fact]):
     Attributes:
       actions: For each equation with a result that has a whole version, how to compute it.
       inner: The scopes of each equation's bodies.
+      in_layers: The reductions, in any scope, that give a layer statistics as BatchNorm's do. All
+        their uses get the micro-batch's own.
     """
 
     def __init__(
@@ -91,16 +92,24 @@ class Scope(Analysis[Fact]):
         jaxpr: ClosedJaxpr,
         whole: ClosedJaxpr | None,
         count: int,
+        in_layers: set[Path],
         path: Path = (),
         per_device: bool = False,
     ):
-        self.jaxpr, self.count, self.path = jaxpr, count, path
+        self.jaxpr, self.count, self.in_layers, self.path = jaxpr, count, in_layers, path
         self.alignment = Alignment(jaxpr, whole, count)
         self.actions: dict[JaxprEqn, Action] = {}
         self.inner: dict[JaxprEqn, list[Scope]] = {}
         self._position = {eqn: i for i, eqn in enumerate(jaxpr.jaxpr.eqns)}
         self._per_device = per_device
         self._level = 0  # That of the totals which decide whether this scope runs.
+
+    def settle(self, facts: list[Fact]) -> list[Fact]:
+        """Returns the facts about the outputs, once all of `in_layers` are known."""
+        while True:
+            known, outputs = len(self.in_layers), self.run(self.jaxpr, list(facts))
+            if len(self.in_layers) == known:
+                return outputs
 
     def path_of(self, eqn: JaxprEqn) -> Path:
         return (*self.path, self._position[eqn])
@@ -115,8 +124,7 @@ class Scope(Analysis[Fact]):
         return Fact()
 
     def join(self, a: Fact, b: Fact) -> Fact:
-        either = Fact._make(x or y for x, y in zip(a, b, strict=True))
-        return either._replace(reductions=a.reductions | b.reductions)
+        return joined([a, b])
 
     def sliced(self, scan: JaxprEqn, fact: Fact) -> Fact:
         return fact._replace(rows=True, in_row_loop=True) if self._loops_over_rows(scan) else fact
@@ -130,8 +138,10 @@ class Scope(Analysis[Fact]):
             if (found := self.alignment.constant(eqn, i)) is None:
                 continue
             value, extent = found
-            if extent is Extent.OTHER:
+            if extent > Extent.ROWS:
                 facts[i] = Fact(rows=True).apart(eqn)
+            elif extent and np.any(np.asarray(value) != np.ravel(value)[0]):
+                facts[i], constants[i] = _BY_POSITION, value
             else:
                 facts[i], constants[i] = Fact(rows=bool(extent), has_whole=True), value
         action = Action(How.REPEAT, [fact.has_whole for fact in facts], [], constants)
@@ -149,39 +159,44 @@ class Scope(Analysis[Fact]):
         return action.results
 
     def transfer(self, eqn: JaxprEqn, facts: list[Fact]) -> list[Fact]:
-        return [functools.reduce(self.join, facts, Fact())] * len(eqn.outvars)
+        return [joined(facts)] * len(eqn.outvars)
 
     def _leaf(self, eqn: JaxprEqn, facts: list[Fact], action: Action) -> list[Fact]:
-        joined = functools.reduce(self.join, facts, Fact())
-        extents = [self.alignment.extent(var) or Extent.FIXED for var in eqn.outvars]
+        name, given = name_of(eqn), joined(facts)
+        extents = [self.alignment.extent(var) for var in eqn.outvars]
         if eqn not in self.alignment.eqns:
-            is_lost = joined.has_whole or (joined.rows and not all(extents))
-            fact = joined.apart(eqn) if is_lost else joined
-            results = [fact._replace(rows=fact.rows or bool(extent)) for extent in extents]
+            fact = given.apart(eqn) if given.has_whole or given.rows else given
             return [
-                pooled(fact) if self.alignment.extent(var) is Extent.FIXED else fact
-                for fact, var in zip(results, eqn.outvars, strict=True)
+                pooled(fact) if x is Extent.FIXED else fact._replace(rows=fact.rows or bool(x))
+                for x in extents
             ]
         if Extent.OTHER in extents:
-            fact = joined.apart(eqn)._replace(rows=True, pooled=False)
-        elif any(extents) or joined.in_row_loop:
+            fact = given.apart(eqn)._replace(rows=True, pooled=False)
+        elif name == "iota" and extents[0]:
+            action.how, fact = How.OFFSET, self._row_numbers(eqn)
+        elif any(extents) or given.in_row_loop:
             fact = self._per_row(eqn, facts, action)
-        elif joined.rows:
-            combine, start = (
-                _COMBINERS.get(name_of(eqn)),
-                0 if name_of(eqn) == "scatter-add" else None,
-            )
-            is_valid = combine is jnp.sum or (combine is not None and not joined.varies)
+        elif given.rows:
+            combine = _COMBINERS.get(name)
+            is_valid = combine is jnp.sum or (combine is not None and not given.varies)
             if not is_valid or any(fact.pooled for fact in facts):
-                return [pooled(joined.apart(eqn))] * len(extents)
-            fact = self._reduce(eqn, 0, joined, action, combine, start)
+                return [pooled(given.apart(eqn))] * len(extents)
+            fact = self._reduce(
+                eqn, 0, given, action, combine, 0 if name == "scatter-add" else None
+            )
         else:
-            fact = without_rows(eqn, facts, joined)
+            fact = without_rows(eqn, facts)
         fact = fact.apart(eqn) if fact.has_whole and has_side_effects(eqn) else fact
         return [
             fact if extent or fact.in_row_loop or not fact.rows else pooled(fact.apart(eqn))
             for extent in extents
         ]
+
+    def _row_numbers(self, iota: JaxprEqn) -> Fact:
+        if self._per_device or self.alignment.row_dims(iota) != [iota.params["dimension"]]:
+            return Fact(rows=True)
+        is_padded = self.alignment.extent(iota.outvars[0]) is Extent.PADDED
+        return Fact(rows=True).apart(iota) if is_padded else _BY_POSITION
 
     def _reduce(
         self,
@@ -192,61 +207,53 @@ class Scope(Analysis[Fact]):
         combine: Any,
         start: int | None,
     ) -> Fact:
-        level = max(fact.level, self._level) + 1
-        if fact.separate or level > _MAX_LEVEL:
+        level, path = max(fact.level, self._level) + 1, (*self.path_of(eqn), result)
+        fact = fact._replace(extensive=combine is jnp.sum)
+        if fact.separate or level > _MAX_LEVEL or path in self.in_layers:
             return pooled(fact.apart(eqn))
-        reduction = Reduction((*self.path_of(eqn), result), level, fact.varies, not fact.has_whole)
+        reduction = Reduction(path, level, fact.varies, not fact.has_whole)
         action.reductions[result] = reduction, combine, start
-        return pooled(fact)._replace(
-            pooled=True, has_whole=True, reductions=fact.reductions | {reduction}
-        )
+        return pooled(fact)._replace(has_whole=True, reductions=fact.reductions | {reduction})
 
     def _per_row(self, eqn: JaxprEqn, facts: list[Fact], action: Action) -> Fact:
         """The fact about a result with rows. It reads a count's total, but no estimate."""
-        name = name_of(eqn)
-        if name == "iota":
-            action.how = How.OFFSET
-            counts_rows = self.alignment.row_dims(eqn) == [eqn.params["dimension"]]
-            return Fact(rows=True, has_whole=counts_rows and not self._per_device)
+        name, given = name_of(eqn), joined(facts)
+        order = order_after(eqn, given.runs, self.alignment)
         is_layer = name in _LAYERS and any(
             not (fact.rows or fact.pooled) and len(shape_of(atom)) > 1
             for fact, atom in zip(facts, eqn.invars, strict=True)
         )
-        is_mixed = any(fact.mixed for fact in facts)
 
         def read(i: int, fact: Fact) -> Fact:
-            is_integer = jnp.issubdtype(aval_of(eqn.invars[i]).dtype, jnp.integer)
-            is_index = i > 0 and name in ("gather", "dynamic_slice")
             if fact.is_estimate and fact.varies:
                 return fact.apart(eqn)
-            if name in _PER_ROW and not (is_layer or (is_integer and (is_index or is_mixed))):
-                return fact
-            if not fact.reductions:
-                return fact.own() if is_integer else fact
-            return fact.own()._replace(mixed=fact.mixed or eqn) if is_integer else fact.apart(eqn)
+            # Integers may be indices into the micro-batch's own rows, or sizes of their groups.
+            is_index = i > 0 and name in ("gather", "dynamic_slice") and facts[0].rows
+            if _is_integer(eqn.invars[i]) and (is_index or given.mixed or name not in _PER_ROW):
+                mixed = fact.mixed or (eqn if fact.reductions or fact.wraps_around else None)
+                return fact.own()._replace(mixed=mixed, extensive=False)
+            if fact.positional and order.runs == UNORDERED:
+                return fact.own() if _is_integer(eqn.outvars[0]) else fact.apart(eqn)
+            if is_layer and fact.reductions and not fact.extensive:
+                self.in_layers.update(reduction.path for reduction in fact.reductions)
+                return fact.apart(eqn)
+            return fact
 
         facts = [read(i, fact) for i, fact in enumerate(facts)]
-        action.reads = [fact.has_whole for fact in facts]
-        fact = functools.reduce(self.join, facts, Fact())._replace(rows=True, pooled=False)
-        if self._relates_rows(eqn):
-            fact = fact._replace(mixed=fact.mixed or eqn)
+        action.reads, fact = [x.has_whole for x in facts], joined(facts)
+        wraps_around = name == "rem" and fact.positional and facts[1].has_whole
+        fact = fact._replace(
+            rows=True,
+            runs=order.runs,
+            pooled=False,
+            positional=fact.positional and all(x.positional or x.runs is None for x in facts),
+            wraps_around=fact.wraps_around or wraps_around,
+            mixed=fact.mixed or (eqn if order.relates_rows else None),
+        )
         if not fact.separate:
             return fact
-        # After a layer, a statistic of the micro-batch no longer sets the scale of the loss.
-        return fact.own()._replace(separate=None) if is_layer else fact.own()
-
-    def _relates_rows(self, eqn: JaxprEqn) -> bool:
-        name, params = name_of(eqn), eqn.params
-        if name not in (*_ALONG, "slice", "split"):
-            return False
-        dims = self.alignment.row_dims(eqn, 0)
-        if name in _ALONG:
-            along = params[_ALONG[name]]
-            return not set(dims).isdisjoint(along if isinstance(along, tuple) else [along])
-        # Every second row is the same rows in any micro-batch, and the second half is not.
-        strides = params.get("strides") or [1] * len(shape_of(eqn.invars[0]))
-        before, after = shape_of(eqn.invars[0]), shape_of(eqn.outvars[0])
-        return any(after[dim] * strides[dim] < before[dim] for dim in dims)
+        # A layer's input may be normalized by the micro-batch's means. A sum would set its scale.
+        return fact.own()._replace(separate=None) if is_layer and not fact.extensive else fact.own()
 
     def _nested(self, eqn: JaxprEqn, facts: list[Fact], action: Action) -> list[Fact]:
         construct, found = construct_of(eqn), bodies(eqn)
@@ -254,7 +261,14 @@ class Scope(Analysis[Fact]):
             wholes = [body.jaxpr for body in bodies(self.alignment.eqns[eqn])]
             per_device = self._per_device or construct is Construct.SHARD_MAP
             self.inner[eqn] = [
-                Scope(body.jaxpr, whole, self.count, (*self.path_of(eqn), i), per_device)
+                Scope(
+                    body.jaxpr,
+                    whole,
+                    self.count,
+                    self.in_layers,
+                    (*self.path_of(eqn), i),
+                    per_device,
+                )
                 for i, (body, whole) in enumerate(
                     zip(found, wholes + [None] * len(found), strict=False)
                 )
@@ -274,7 +288,7 @@ class Scope(Analysis[Fact]):
         if can_retrace(eqn) or construct is Construct.SHARD_MAP:
             action.how = How.ENTER
             return results
-        return self._opaque(eqn, results, action)
+        return self._opaque(eqn, facts, results, action)
 
     def _chosen(self, eqn: JaxprEqn, result: Fact, index: Fact) -> Fact:
         """Adds to a result of `cond` what follows from its index."""
@@ -298,34 +312,63 @@ class Scope(Analysis[Fact]):
             return pooled(fact.apart(eqn))
         return self._reduce(eqn, result, fact, action, jnp.sum, start)
 
-    def _opaque(self, eqn: JaxprEqn, results: list[Fact], action: Action) -> list[Fact]:
+    def _opaque(
+        self, eqn: JaxprEqn, facts: list[Fact], results: list[Fact], action: Action
+    ) -> list[Fact]:
         """For a custom derivative, or any other equation that must run as it is."""
+        action.reads = [
+            reads and not (shape_of(atom) and _is_integer(atom))
+            for reads, atom in zip(action.reads, eqn.invars, strict=True)
+        ]
+        given = joined(
+            [x if reads else x.own() for x, reads in zip(facts, action.reads, strict=True)]
+        )
         inside = [found for scope in self.inner[eqn] for _, found in scope.walk()]
-        if not any(x.constants or x.reductions or x.how is How.OFFSET for x in inside):
-            avals = map(aval_of, eqn.invars)
-            action.reads = [
-                reads and not (shape_of(atom) and jnp.issubdtype(aval.dtype, jnp.integer))
-                for reads, atom, aval in zip(action.reads, eqn.invars, avals, strict=True)
-            ]
-            return [
-                fact.apart(eqn) if fact.has_whole and has_side_effects(eqn) else fact
-                for fact in results
-            ]
-        action.how, path = How.RESCALE, self.path_of(eqn)
-
-        def rescaled(i: int, fact: Fact) -> Fact:
-            if not fact.has_whole or (len(self.inner[eqn]) == 1 and not fact.varies):
-                return fact
-            sums = [x for x in fact.reductions if x.varies]
-            is_one_sum = len(sums) == 1 and sums[0].is_plain and sums[0].path[: len(path)] == path
-            if not is_one_sum or fact.nonlinear or fact.offset or len(self.inner[eqn]) > 1:
-                return fact.apart(eqn)
-            counts = fact._replace(reductions=fact.reductions - set(sums))
-            return self._reduce(eqn, i, counts, action, jnp.sum, None)
-
-        if construct_of(eqn) is Construct.WHILE:
+        is_plain = not any(x.constants or x.reductions or x.how is How.OFFSET for x in inside)
+        if has_side_effects(eqn) or (
+            not is_plain and (given.is_estimate or len(self.inner[eqn]) > 1)
+        ):
             return [fact.apart(eqn) if fact.has_whole else fact for fact in results]
-        return [rescaled(i, fact) for i, fact in enumerate(results)]
+        if is_plain:
+            is_custom = construct_of(eqn) is Construct.CUSTOM_VJP and given.varies
+            if (
+                is_custom
+                and not any(x.separate for x in results)
+                and rules_differ(eqn, self.alignment.eqns[eqn])
+            ):
+                return [fact.apart(eqn)._replace(extensive=True) for fact in results]
+            return results
+
+        def rescaled(i: int, inner: Fact) -> Fact:
+            fact = inner._replace(
+                has_whole=inner.has_whole or given.has_whole,
+                reductions=inner.counts | given.reductions,
+                nonlinear=inner.nonlinear or given.nonlinear,
+            )
+            if inner.separate:
+                return inner.own()
+            if not (inner.has_whole and inner.varies):
+                return fact._replace(reductions=fact.reductions | inner.reductions)
+            sums = inner.reductions - inner.counts
+            if (
+                not sums
+                or inner.nonlinear
+                or inner.mixes_scales
+                or not all(x.is_plain for x in sums)
+            ):
+                return fact.apart(eqn)
+            return self._reduce(eqn, i, fact, action, jnp.sum, None)._replace(
+                extensive=inner.extensive
+            )
+
+        # It runs on the whole versions of its operands, so its body adds only its own factors.
+        action.how, self.inner[eqn][0]._level = How.RESCALE, max(self._level, given.level)
+        inner = self.through(eqn, [x.own() for x in facts]).results
+        return [rescaled(i, fact) for i, fact in enumerate(inner)]
+
+
+def _is_integer(atom: Any) -> bool:
+    return jnp.issubdtype(getattr(atom.aval, "dtype", jnp.bool_), jnp.integer)
 
 
 def _can_vary(eqn: JaxprEqn, result: Var) -> bool:

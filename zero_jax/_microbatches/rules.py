@@ -1,11 +1,11 @@
 """The rule by which the losses of micro-batches make one loss, and the programs that it needs."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import ClosedJaxpr
 from jax.interpreters import partial_eval
 
@@ -48,13 +48,6 @@ class Rule:
     program: Program
     passes: Sequence[Totals] = ()
 
-    @classmethod
-    def as_written(cls, text: str, program: Program) -> "Rule":
-        jaxpr = program.jaxpr.jaxpr
-        index = jax.make_jaxpr(lambda index: ())(jnp.int32(0)).jaxpr.invars
-        taking_index = _compat.closed(jaxpr.replace(invars=[*jaxpr.invars, *index]))
-        return cls(text, dataclasses.replace(program, jaxpr=taking_index))
-
     def mark(self) -> Any:
         """A scope by which `rules_in` finds the text."""
         return jax.named_scope(_SCOPE + self.text)
@@ -64,18 +57,33 @@ def rules_in(jaxpr: ClosedJaxpr) -> list[str]:
     return [name.removeprefix(_SCOPE) for name in scopes_in(jaxpr) if name.startswith(_SCOPE)]
 
 
+def mean_rule(program: Program, count: int, why: str) -> Rule:
+    text = f"The loss is the mean of the losses of {count} micro-batches, {why}."
+    return Rule(text, _taking_index(program))
+
+
+def _taking_index(program: Program) -> Program:
+    jaxpr, index = program.jaxpr.jaxpr, jax.make_jaxpr(lambda index: ())(np.int32(0)).jaxpr.invars
+    return dataclasses.replace(
+        program, jaxpr=_compat.closed(jaxpr.replace(invars=[*jaxpr.invars, *index]))
+    )
+
+
 def whole_batch_rule(
-    part: Traced, whole: Traced, count: int, divided: Sequence[int], chosen: Sequence[int]
+    part: Traced, whole: Traced, count: int, divided: Container[int], chosen: Sequence[int]
 ) -> Rule:
     """Finds the rule that comes closest to the whole batch's loss, from a trace of each size."""
-    scope = Scope(part.program.jaxpr, whole.program.jaxpr, count)
+    facts = [Fact()] * len(part.consts) + [
+        Fact(rows=True, runs=1) if i in divided else Fact(varies=i in chosen)
+        for i in range(len(part.call.leaves))
+    ]
+    scope = Scope(part.program.jaxpr, whole.program.jaxpr, count, set())
     scope.alignment.know(part.consts, whole.consts)
-    facts = [Fact(rows=i in divided, varies=i in chosen) for i in range(len(part.call.leaves))]
-    loss = scope.run(scope.jaxpr, [Fact()] * len(part.consts) + facts)[0]
-    mean = f"The loss is the mean of the losses of {count} micro-batches"
+    loss = scope.settle(facts)[0]
+    if not loss.has_whole and loss.separate:
+        return mean_rule(part.program, count, f"since rows interact in {describe(loss.separate)}")
     if not loss.has_whole:
-        text = f"{mean}, since rows interact in {describe(loss.separate)}." if loss.separate else ""
-        return Rule.as_written(text or _in_words(loss, count, 0), part.program)
+        return Rule(_in_words(loss, count, 0), _taking_index(part.program))
 
     needed = {
         reduction.path for reduction in loss.reductions if loss.nonlinear or not reduction.varies
@@ -88,8 +96,7 @@ def whole_batch_rule(
         combiners = {x.path: combine for x, combine, _ in found if x.level == level}
         passes.append(Totals(builder.totals(list(combiners)), list(combiners.values())))
     if any(LEFT_OUT in scopes_in(x.program.jaxpr) for x in passes):
-        text = f"{mean}, since its counts come from a side effect, which may not run twice."
-        return Rule.as_written(text, part.program)
+        return mean_rule(part.program, count, "since its counts come from a side effect")
     forward = sum(_reads_weights(x.program, chosen) for x in passes)
     return Rule(_in_words(loss, count, forward), builder.loss(), passes)
 
@@ -157,7 +164,7 @@ class _Builder:
             return [loss.best, *(x.own for x in rest), *(parts[path] for path in wanted)]
 
         return jax.make_jaxpr(run)(
-            self._program.jaxpr.in_avals, jnp.int32(0), list(self._totals.values())
+            self._program.jaxpr.in_avals, np.int32(0), list(self._totals.values())
         )
 
 

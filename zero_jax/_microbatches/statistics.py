@@ -4,7 +4,7 @@ A `custom_vjp` returns such a leaf's next value, which is a maximum over the bat
 depend on the batch at all. A sum over micro-batches would grow at every step.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -12,14 +12,22 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from zero_jax._dataflow import Analysis, Sources
 from zero_jax._jaxprs import MOVEMENT, evaluate
+from zero_jax._selection import is_statistic
 from zero_jax._subjaxprs import Construct, construct_of
+from zero_jax._tracing import Traced
 
 _NO_BATCH, _MAXIMUM, _OTHER = range(3)
 _CASTS = frozenset({"convert_element_type", "from_edtype", "to_edtype"})
 
 
-def find_statistics(jaxpr: ClosedJaxpr, varied: Sequence[int], data: Sequence[int]) -> set[int]:
-    """Finds them among the inputs `varied`. The inputs `data` differ between micro-batches."""
+def find_statistics(traced: Traced, chosen: Sequence[int], divided: Iterable[int]) -> set[int]:
+    """Finds them among the weights `chosen`. The inputs `divided` differ between micro-batches."""
+    first, marked = len(traced.consts), {i for i in chosen if is_statistic(traced.call.leaves[i])}
+    varied, data = ({first + i for i in inputs} for inputs in (set(chosen) - marked, divided))
+    return marked | {i - first for i in _by_their_rules(traced.program.jaxpr, varied, data)}
+
+
+def _by_their_rules(jaxpr: ClosedJaxpr, varied: set[int], data: set[int]) -> set[int]:
     readers, positions = _CustomReaders(), range(len(jaxpr.in_avals))
     readers.run(jaxpr, [frozenset({i} if i in varied else ()) for i in positions])
     if not (candidates := sorted(readers.found)):

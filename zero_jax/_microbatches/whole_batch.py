@@ -135,24 +135,35 @@ class Rewriter:
             rows = own[0].shape[eqn.params["dimension"]]
             whole = [own[0] + (self.index * rows).astype(own[0].dtype)]
         elif action.how is How.RESCALE:
-            whole, parts = self._rescaled(scope.inner[eqn][0], action, own, operands, totals)
+            whole, parts = self._rescaled(scope.inner[eqn][0], eqn, action, operands, totals)
         else:
             whole = bind(eqn, [x.best for x in operands]) if any(action.reads) else own
         return list(map(Pair, own, whole)), parts
 
     def _rescaled(
-        self, body: Scope, action: Action, own: list[Any], operands: list[Pair], totals: ByPath
+        self, body: Scope, eqn: JaxprEqn, action: Action, operands: list[Pair], totals: ByPath
     ) -> tuple[list[Any], ByPath]:
         """A custom derivative's body is read only for its counts. Nothing else in it is needed."""
+        args = [x.best for x in operands]
         rewriter = dataclasses.replace(self, quiet=True, unit=True)
-        results, parts = rewriter.run(body, lax.stop_gradient(operands), totals)
+        units, parts = rewriter.run(body, list(map(Pair, lax.stop_gradient(args))), totals)
+        pairs = zip(bind(eqn, args), units, strict=True)
+        results = [x if unit.whole is None else unit.whole for x, unit in pairs]
+        is_valid = {i: jnp.isfinite(units[i].own) & (units[i].own != 0) for i in action.reductions}
 
-        def whole(i: int, x: Pair) -> Any:
-            if i not in action.reductions:
-                return x.best
-            return own[i] * jnp.where(x.own == 0, 0, x.best / x.own)
+        def sums() -> dict[int, Any]:
+            called = bind(eqn, args)
+            return {
+                i: jnp.where(is_valid[i], called[i] * (units[i].best / units[i].own), 0)
+                for i in is_valid
+            }
 
-        return [whole(i, x) for i, x in enumerate(results)], parts
+        def zeros() -> dict[int, Any]:
+            return {i: zeros_like_aval(eqn.outvars[i].aval) for i in is_valid}
+
+        # With nothing to count, the call divides by zero, and so would its rule.
+        found = lax.cond(jnp.any(jnp.array([x.any() for x in is_valid.values()])), sums, zeros)
+        return [found.get(i, x) for i, x in enumerate(results)], parts
 
     def _enter(
         self,

@@ -50,7 +50,7 @@ def _quantization(headers: Mapping[str, Header], floats: int) -> str | None:
     matrices = {
         name: x
         for name, x in headers.items()
-        if x.dtype in _CODES and len(x.shape) > 1 and x.shape[0] > 1
+        if x.dtype in _CODES and (x.dtype in ("I8", "U8") or (len(x.shape) > 1 and x.shape[0] > 1))
     }
     too_many = sum(map(_size, matrices.values())) > _MOST_INDICES * floats
     for name, x in matrices.items():

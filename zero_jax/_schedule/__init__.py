@@ -5,5 +5,6 @@ been differentiated, when the order of all its uses is known. They never change 
 """
 
 from zero_jax._schedule.passes import scheduled, with_shared_gathers
+from zero_jax._schedule.primitive import call_with_shard_maps_unchecked, program_of
 
-__all__ = ["scheduled", "with_shared_gathers"]
+__all__ = ["call_with_shard_maps_unchecked", "program_of", "scheduled", "with_shared_gathers"]

@@ -12,10 +12,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, Primitive
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
-from zero_jax._jaxprs import evaluate
+from zero_jax import _compat
+from zero_jax._jaxprs import bind, evaluate, interpret, reinterpret
+from zero_jax._subjaxprs import Construct, construct_of
 
 
 class _Scheduled(Primitive):
@@ -59,6 +61,29 @@ def call(
     """Runs one of three programs that take the same operands and have the same results."""
     checked = _LazyJaxpr(for_checkify, traced.in_avals)
     return _scheduled_p.bind(*operands, scheduled=scheduled, traced=traced, call_jaxpr=checked)
+
+
+def program_of(eqn: JaxprEqn) -> ClosedJaxpr | None:
+    """What such a call computes, as it was traced. None for any other equation."""
+    return eqn.params["traced"] if eqn.primitive is _scheduled_p else None
+
+
+def call_with_shard_maps_unchecked(program: ClosedJaxpr, operands: Sequence[Any]) -> list[Any]:
+    """Evaluates a program of which `checkify` is to check all but the `shard_map`s."""
+    lifted = _compat.consts_as_inputs(program)
+
+    def step(eqn: JaxprEqn, args: list[Any]) -> list[Any]:
+        if construct_of(eqn) is Construct.SHARD_MAP:
+            alone = jax.make_jaxpr(lambda *xs: bind(eqn, xs))(*args)
+            return _scheduled_p.bind(*args, scheduled=alone, traced=alone)
+        return reinterpret(eqn, args, step)
+
+    return call(
+        [*program.consts, *operands],
+        scheduled=lifted,
+        traced=lifted,
+        for_checkify=lambda *args: interpret(lifted, args, step),
+    )
 
 
 @_scheduled_p.def_impl

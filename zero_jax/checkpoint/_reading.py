@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 import tensorstore as ts
 
-from zero_jax._belonging import check_belongs
 from zero_jax._padding import Shape
 from zero_jax._processes import put, together
 from zero_jax._trees import PyTree, is_array, is_typed_key
@@ -37,9 +36,7 @@ def restore(directory: Location, tree: PyTree, partial: bool) -> PyTree:
         if "manifest.ocdbt" not in saved.files:  # Saves under a path with brackets once lacked it.
             found = (re.fullmatch(r"ocdbt\.process_(\d+)/manifest\.ocdbt", x) for x in saved.files)
             store.join(int(match[1]) for match in found if match)
-        restored = like.rebuild(_read(store, saved, like))
-        check_belongs(restored, restored)
-        return restored
+        return like.rebuild(_read(store, saved, like))
 
 
 def check_opens(directory: Location, saved: Manifest) -> None:
