@@ -63,6 +63,11 @@ BY_NAME = {
 }
 
 SPELLED_OUT = {
+    "jax.lax.conv": lambda a: lax.conv(a[:, None], a[:, None], (1,), "SAME"),
+    "jax.lax.conv_general_dilated": lambda a: lax.conv_general_dilated(
+        a[:, None], a[:, None], (2,), "SAME", rhs_dilation=(2,)
+    ),
+    "jax.lax.conv_transpose": lambda a: lax.conv_transpose(a[..., None], a[:, None], (2,), "SAME"),
     "jax.lax.conv_general_dilated_patches": lambda a: lax.conv_general_dilated_patches(
         a[None], (2,), (1,), "SAME"
     ),
@@ -114,6 +119,8 @@ SPELLED_OUT = {
     "jax.lax.platform_dependent": lambda a: lax.platform_dependent(a, cpu=jnp.sin, default=jnp.cos),
     "jax.lax.ragged_dot": lambda a: lax.ragged_dot(a, jnp.stack([a, a.T]), jnp.array([1, 3])),
     "jax.lax.reduce": lambda a: lax.reduce(a, 0.0, lambda x, y: x + y + x * y, (1,)),
+    "jax.lax.reduce_and": lambda a: lax.reduce_and((a * 99).astype(jnp.int32), (1,)),
+    "jax.lax.reduce_or": lambda a: lax.reduce_or((a * 99).astype(jnp.int32), (1,)),
     "jax.lax.reduce_xor": lambda a: lax.reduce_xor((a * 99).astype(jnp.int32), (1,)),
     "jax.lax.reduce_window": lambda a: lax.reduce_window(
         a, -np.inf, lax.max, (2, 2), (1, 1), "SAME"

@@ -173,7 +173,7 @@ def _equations_behind(values: Iterable[Any]) -> list[_Equation]:
 
 
 def _variables(tree: PyTree) -> list[Var]:
-    return variables([getattr(x, "val", None) for x in jax.tree.leaves(tree)])
+    return variables(x.val for x in jax.tree.leaves(tree) if hasattr(x, "val"))
 
 
 def _is_transposed(eqn: Any) -> bool:

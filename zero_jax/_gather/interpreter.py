@@ -35,12 +35,14 @@ from zero_jax._jaxprs import (
 from zero_jax._subjaxprs import Construct, callee, construct_of, name_of
 
 # Only operations whose derivative is linear in the gradient may be deferred, since each device
-# differentiates them with its own part of it. A `custom_vjp` need not be.
-_DEFERRABLE = ELEMENTWISE | MOVEMENT | {"dot_general", "gather", "pad", "rev", "tile"}
+# differentiates them with its own part of it. A `custom_vjp` need not be, and a rounding is not.
+_DEFERRABLE = (
+    (ELEMENTWISE - {"reduce_precision"})
+    | MOVEMENT
+    | {"dot_general", "gather", "pad", "rev", "tile"}
+)
 # ZeRO owns a weight's layout and lifetime, so hints about either are dropped.
 _HINTS = frozenset({"CheckpointName", "copy", "name", "reshard", "sharding_constraint"})
-# XLA cannot run these reductions across devices.
-_LOCAL = frozenset({"reduce", "reduce_xor"})
 # Each consumer repeats a deferred expression and gathers all its weights at once.
 _MAX_GATHERS, _MAX_STEPS = 8, 64
 
@@ -145,10 +147,14 @@ class Interpreter:
             results = lazy.derive(eqn, operands, uneven=not self.reader.typed)
             if all(map(_is_cheap, results)):
                 return results
+        if _is_local(eqn):
+            with marks.fallback(operands, name, Effect.GATHERED):
+                arrays = self._unknown(eqn, operands, Form.WHOLE)
+            return [self.reader.place(self.reader.untyped(x), jax.P()) for x in arrays]
         if name in REDUCTIONS:
             return self._unknown(eqn, operands, Form.SHARDS)
         with marks.fallback(operands, name, Effect.COMPUTED):
-            arrays = self._unknown(eqn, operands, Form.WHOLE if name in _LOCAL else Form.SHARDS)
+            arrays = self._unknown(eqn, operands, Form.SHARDS)
         return [self.reader.computed_weight(x, operands) if _can_shard(x) else x for x in arrays]
 
     def _unknown(self, eqn: JaxprEqn, operands: list[Any], form: Form) -> list[Any]:
@@ -187,6 +193,13 @@ class Interpreter:
             else Value(x, dims)
             for (x, dims), sharding in zip(values, shardings, strict=True)
         ]
+
+
+def _is_local(eqn: JaxprEqn) -> bool:
+    """Whether XLA may fail to run it across devices."""
+    if name_of(eqn) in ("reduce_and", "reduce_or"):
+        return aval_of(eqn.invars[0]).dtype != bool
+    return name_of(eqn) in ("fft", "reduce", "reduce_xor")
 
 
 def _can_shard(x: Any) -> bool:

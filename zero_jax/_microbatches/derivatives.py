@@ -71,7 +71,7 @@ def with_added_gradients_shared(
     loss's own share does not scale it.
     """
     jaxpr, readers = traced.program.jaxpr, _Operands()
-    labels = [frozenset()] * len(traced.consts) + [
+    labels: list[frozenset[Any]] = [frozenset()] * len(traced.consts) + [
         frozenset({_ROWS} if i in divided else {_STATISTIC} if i in statistics else ())
         for i in range(len(traced.call.leaves))
     ]
