@@ -25,13 +25,14 @@ test-long: $(VENV)/.test
 	$(PYTEST) -m long $(ARGS)
 
 # The core tests, under the flags that are JAX's next defaults.
-CORE := plain_jax subjaxprs gather memory schedule microbatches microbatch_losses offload report
+CORE := jaxpr passes sharding/test_memory.py planning/test_report.py \
+	$(patsubst %,grad/test_%.py,plain_jax microbatches microbatch_losses)
 test-upgrade: $(VENV)/.test
-	$(PYTEST) --upgrade -m "not long" $(CORE:%=tests/test_%.py) $(ARGS)
+	$(PYTEST) --upgrade -m "not long" $(CORE:%=tests/%) $(ARGS)
 
 # Each public function of JAX, against one device.
 test-sweep: $(VENV)/.test
-	$(PYTEST) -m sweep tests/test_sweep.py $(ARGS)
+	$(PYTEST) -m sweep tests/grad/test_sweep.py $(ARGS)
 
 # Compiles for TPUs and an H100, and needs neither. The compilers get an environment of their own,
 # because JAX loads an installed one unless it is told not to. The tests of a compiler that is not

@@ -11,7 +11,9 @@ from typing import Any
 
 import pallas_kernels
 import zero_jax
-from zero_jax import _cli, _gather, _state
+from zero_jax import _cli
+from zero_jax._optim import state
+from zero_jax._passes import gather
 from zero_jax._planning import leaves, memory, plans, traffic
 from zero_jax.checkpoint import _saving
 
@@ -21,11 +23,11 @@ PACKAGES = (zero_jax, zero_jax.checkpoint, zero_jax.weights, pallas_kernels)
 RESULTS = (
     plans.Candidate,
     leaves.LeafReport,
-    _gather.Fallback,
+    gather.Fallback,
     traffic.Collective,
     memory.Memory,
     _saving.PendingSave,
-    _state.ZeroState,
+    state.ZeroState,
 )
 _HEADER = """\
 # API reference

@@ -7,10 +7,10 @@ import manual
 import pytest
 import reference
 
-from zero_jax import _state
+from zero_jax._optim import state
 
 # Their fields name the leaves of a checkpoint.
-STATES = [x for x in vars(_state).values() if inspect.isclass(x) and reference.fields(x)]
+STATES = [x for x in vars(state).values() if inspect.isclass(x) and reference.fields(x)]
 PUBLIC = {name: x for p in reference.PACKAGES for name, x in reference.exports(p).items()}
 
 

@@ -68,7 +68,7 @@ def test_only_the_public_names_of_the_kernels_are_used():
 
 
 def test_importing_starts_no_backend_and_prints_nothing():
-    command = [sys.executable, "-c", manual.text("tests/import_everything.py")]
+    command = [sys.executable, "-c", manual.text("tests/support/import_everything.py")]
     env = {"JAX_PLATFORMS": "cpu"}
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=300)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")

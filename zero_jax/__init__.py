@@ -1,16 +1,16 @@
 """ZeRO for JAX: sharded training of unmodified Flax models with optax."""
 
 from zero_jax import checkpoint, weights
+from zero_jax._core.hosts import host_mesh
+from zero_jax._core.padding import Padded
 from zero_jax._deepspeed import DeepSpeedSetup, from_deepspeed
-from zero_jax._hosts import host_mesh
-from zero_jax._layout import Specs
-from zero_jax._loss_scale import DynamicLossScale
-from zero_jax._master_weights import master_weights
-from zero_jax._metrics import Metrics, master_params, metrics, seed_masters
-from zero_jax._norm import clip_by_global_norm
-from zero_jax._padding import Padded
+from zero_jax._optim.clipping import clip_by_global_norm
+from zero_jax._optim.loss_scaling import DynamicLossScale
+from zero_jax._optim.master_weights import master_weights
+from zero_jax._optim.metrics import Metrics, master_params, metrics, seed_masters
+from zero_jax._optim.skip_nonfinite import skip_nonfinite
 from zero_jax._planning import Estimate, Plan, Report, estimate, plan, report
-from zero_jax._skip_nonfinite import skip_nonfinite
+from zero_jax._sharding.layout import Specs
 from zero_jax._zero import Zero
 
 __all__ = [

@@ -9,10 +9,10 @@ import numpy as np
 from jax.sharding import Mesh
 
 import pallas_kernels
-from zero_jax._hosts import by_slice, default_mesh
-from zero_jax._layout import Partitioner
-from zero_jax._link import Link
-from zero_jax._mesh import Axes, Names, as_names
+from zero_jax._core.hosts import by_slice, default_mesh
+from zero_jax._core.mesh import Axes, Names, as_names
+from zero_jax._sharding.layout import Partitioner
+from zero_jax._sharding.zeropp import Link
 
 # Gradients are rounded at random, which only the integer formats can do.
 _FORMATS = {"quantize_weights": ("int8", "int4", "fp8"), "quantize_grads": ("int8", "int4")}

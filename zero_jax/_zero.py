@@ -10,13 +10,17 @@ import optax
 from jax.sharding import Mesh, PartitionSpec
 from jax.typing import DTypeLike
 
-from zero_jax import _batches, _options, _placement, _transforms, _ulysses
-from zero_jax._layout import Partitioner, Specs
-from zero_jax._link import Link
-from zero_jax._loss_scale import DynamicLossScale
-from zero_jax._mesh import Axes, Names
-from zero_jax._optimizer import ShardedOptimizer
-from zero_jax._trees import Path, PyTree
+from zero_jax import _options
+from zero_jax._core.mesh import Axes, Names
+from zero_jax._core.trees import Path, PyTree
+from zero_jax._grad.api import apply, value_and_grad
+from zero_jax._optim.loss_scaling import DynamicLossScale
+from zero_jax._optim.sharded import ShardedOptimizer
+from zero_jax._placement.api import init, shard, specs, unshard
+from zero_jax._sharding.batch import shard_batch
+from zero_jax._sharding.layout import Partitioner, Specs
+from zero_jax._sharding.ulysses import ulysses
+from zero_jax._sharding.zeropp import Link
 
 DTypeRule = DTypeLike | Callable[[Path, Any], DTypeLike | None] | None
 
@@ -150,7 +154,7 @@ class Zero:
         Args:
           params: Arrays or abstract shapes. For an nnx module the trees are like its state.
         """
-        return _placement.specs(self._partitioner, params)
+        return specs(self._partitioner, params)
 
     def shard(self, params: PyTree, dtype: DTypeRule = None) -> PyTree:
         """Returns a copy of `params` on the mesh, which is safe to donate.
@@ -163,7 +167,7 @@ class Zero:
             nnx Variables other than `nnx.Param` are never cast. Other linen collections are cast
             only by a function.
         """
-        return _placement.shard(self._partitioner, params, dtype)
+        return shard(self._partitioner, params, dtype)
 
     def init(
         self, fn: Callable[..., Any], /, *args: Any, dtype: DTypeRule = None, **kwargs: Any
@@ -176,7 +180,7 @@ class Zero:
           dtype: As for `shard`.
           **kwargs: Its keyword arguments.
         """
-        return _placement.init(self._partitioner, fn, args, kwargs, dtype)
+        return init(self._partitioner, fn, args, kwargs, dtype)
 
     def shard_batch(self, batch: PyTree) -> PyTree:
         """Splits the rows of every array over the devices. Scalars and random keys are repeated.
@@ -184,11 +188,11 @@ class Zero:
         Args:
           batch: A tree of arrays. With several processes, each passes its own rows.
         """
-        return _batches.shard_batch(self._axes, batch)
+        return shard_batch(self._axes, batch)
 
     def unshard(self, tree: PyTree) -> PyTree:
         """Returns a tree's arrays whole, as NumPy arrays with their true shapes."""
-        return _placement.unshard(tree)
+        return unshard(tree)
 
     def optimizer(
         self,
@@ -218,7 +222,7 @@ class Zero:
         Args:
           fn: A function of the params, or of an nnx module, whose updates are kept.
         """
-        return _transforms.apply(self._partitioner, self.reduce_dtype, self._link, fn)
+        return apply(self._partitioner, self.reduce_dtype, self._link, fn)
 
     def value_and_grad(
         self,
@@ -255,7 +259,7 @@ class Zero:
           >>> grads["w"].dtype, grads["w"].sharding.spec
           (dtype('float32'), P('data',))
         """
-        return _transforms.value_and_grad(
+        return value_and_grad(
             self._partitioner,
             self.reduce_dtype,
             self._link,
@@ -277,4 +281,4 @@ class Zero:
             treats all heads alike. Pass what differs by head as a mask or bias of shape
             `[batch or 1, heads or 1, length, length]`.
         """
-        return _ulysses.ulysses(self._axes, attention)
+        return ulysses(self._axes, attention)

@@ -85,7 +85,7 @@ def test_the_packages_are_whole_and_from_this_checkout(installed):
 
 
 def test_importing_starts_no_backend_and_prints_nothing(installed):
-    done = installed[2]("python", "-c", manual.text("tests/import_everything.py"))
+    done = installed[2]("python", "-c", manual.text("tests/support/import_everything.py"))
     assert (done.stdout, done.stderr) == ("", "")
 
 

@@ -11,12 +11,12 @@ import optax
 from jax.sharding import Mesh
 
 from zero_jax import _options
-from zero_jax._checks import check_transform
 from zero_jax._deepspeed import meshes, optimizers, schedules
 from zero_jax._deepspeed.files import Config
 from zero_jax._deepspeed.settings import Settings, read_settings
-from zero_jax._loss_scale import LossScale
-from zero_jax._norm import clip_by_global_norm
+from zero_jax._optim.checks import check_transform
+from zero_jax._optim.clipping import clip_by_global_norm
+from zero_jax._optim.loss_scaling import LossScale
 from zero_jax._zero import Zero
 
 OwnOptimizer: TypeAlias = (

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 import optax.contrib
 
-from zero_jax._trees import Leaf, PyTree, flatten
+from zero_jax._core.trees import Leaf, PyTree, flatten
 
 
 def scale_by_moments(

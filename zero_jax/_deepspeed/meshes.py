@@ -7,9 +7,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from zero_jax._core.hosts import by_host
+from zero_jax._core.mesh import Names
 from zero_jax._deepspeed.sharding import Sharding
-from zero_jax._hosts import by_host
-from zero_jax._mesh import Names
 
 # The axes that are left to the user's tensor parallelism.
 _MODEL_AXES = ("model", "tensor", "tp")

@@ -5,7 +5,7 @@ from typing import Any
 
 from zero_jax._deepspeed import keys, kinds
 from zero_jax._deepspeed.section import Section
-from zero_jax._loss_scale import DynamicLossScale, LossScale
+from zero_jax._optim.loss_scaling import DynamicLossScale, LossScale
 
 _DYNAMIC: dict[str, tuple[kinds.Kind, Any]] = {
     "initial_scale_power": (kinds.integer(0, 127), 16),

@@ -11,11 +11,11 @@ import numpy as np
 import optax
 from flax import nnx
 
-from zero_jax._master_weights import master_weights
-from zero_jax._padding import is_padded
+from zero_jax._core.padding import is_padded
+from zero_jax._core.trees import ArraysOf, Graphs, Leaf, Path, PyTree, Role, is_array
+from zero_jax._grad.wrt import select
+from zero_jax._optim.master_weights import master_weights
 from zero_jax._planning import formula
-from zero_jax._selection import select
-from zero_jax._trees import ArraysOf, Graphs, Leaf, Path, PyTree, Role, is_array
 from zero_jax._zero import Zero
 
 

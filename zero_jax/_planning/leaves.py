@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from zero_jax._layout import Partitioner
-from zero_jax._mesh import as_names
-from zero_jax._trees import ArraysOf, Graphs, Leaf, PyTree, Role, is_inexact
+from zero_jax._core.mesh import as_names
+from zero_jax._core.trees import ArraysOf, Graphs, Leaf, PyTree, Role, is_inexact
+from zero_jax._sharding.layout import Partitioner
 
 
 @dataclasses.dataclass(frozen=True)

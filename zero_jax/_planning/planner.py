@@ -10,11 +10,11 @@ import jax
 import optax
 
 import pallas_kernels
+from zero_jax._core.trees import PyTree
 from zero_jax._planning import formula, plans, targets
 from zero_jax._planning.jobs import Job
 from zero_jax._planning.plans import Candidate, Options, Plan, Setting
 from zero_jax._planning.reports import report
-from zero_jax._trees import PyTree
 from zero_jax._zero import Zero
 
 _OUT_OF_MEMORY = re.compile(r"(Used |temporaries \()([\d.]+)([KMGT])")

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from zero_jax._hosts import HOST_AXES
-from zero_jax._mesh import as_names
+from zero_jax._core.hosts import HOST_AXES
+from zero_jax._core.mesh import as_names
 from zero_jax._planning import formula
 from zero_jax._planning.display import Result, Table, size
 from zero_jax._planning.targets import GPUS, Target

@@ -8,8 +8,8 @@ from typing import Any
 
 import jax
 
-from zero_jax._gather import Fallback, fallbacks_in, gathers_at_use
-from zero_jax._microbatches import rules_in
+from zero_jax._grad.microbatches import rules_in
+from zero_jax._passes.gather import Fallback, fallbacks_in, gathers_at_use
 from zero_jax._planning import leaves, routes, traffic
 from zero_jax._planning.display import Result, Table, by_axis, size
 from zero_jax._planning.memory import Memory

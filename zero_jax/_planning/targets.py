@@ -15,7 +15,7 @@ import numpy as np
 from jax.experimental import mesh_utils, topologies
 from jax.sharding import Mesh
 
-from zero_jax._hosts import HOST_AXES, by_host, by_slice, host_mesh
+from zero_jax._core.hosts import HOST_AXES, by_host, by_slice, host_mesh
 
 _GIB = 2**30
 _GPUS_IN_A_HOST = 8

@@ -2,7 +2,7 @@
 
 import os
 
-from zero_jax._trees import PyTree
+from zero_jax._core.trees import PyTree
 from zero_jax.checkpoint import _reading
 from zero_jax.checkpoint._handler import Restore, Save
 from zero_jax.checkpoint._saving import PendingSave, turn

@@ -11,7 +11,7 @@ from typing import TypeVar
 import orbax.checkpoint as ocp
 import tensorstore as ts
 
-from zero_jax._padding import Shape
+from zero_jax._core.padding import Shape
 
 Index = tuple[slice, ...]
 T = TypeVar("T")

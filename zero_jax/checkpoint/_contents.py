@@ -8,10 +8,8 @@ import jax
 import numpy as np
 import optax
 
-from zero_jax._belonging import stored_shapes
-from zero_jax._padding import Padded, Shape, is_padded
-from zero_jax._state import ZeroState, rules_of
-from zero_jax._trees import (
+from zero_jax._core.padding import Padded, Shape, is_padded
+from zero_jax._core.trees import (
     Graphs,
     Leaf,
     Path,
@@ -25,6 +23,8 @@ from zero_jax._trees import (
     path_name,
     strip_variables,
 )
+from zero_jax._optim.belonging import stored_shapes
+from zero_jax._optim.state import ZeroState, rules_of
 from zero_jax.checkpoint import _store
 from zero_jax.checkpoint._manifest import ArrayType, Manifest, Value
 

@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from etils import epath
 
-from zero_jax import _disk
+from zero_jax._core import disk
 
 # Local files go through pathlib. etils takes /gs/… for a bucket and brackets for a pattern, and
 # cannot give the size of a file whose owner has no name.
@@ -19,10 +19,10 @@ Location: TypeAlias = pathlib.Path | epath.Path
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def locate(path: _disk.PathLike) -> Location:
-    if not _disk.is_url(path):
-        return _disk.resolved(path)
-    if not (url := _disk.text(path)).startswith("gs://"):
+def locate(path: disk.PathLike) -> Location:
+    if not disk.is_url(path):
+        return disk.resolved(path)
+    if not (url := disk.text(path)).startswith("gs://"):
         raise ValueError(
             f"{url!r} is a URL that a checkpoint cannot have. Pass a local path or one that "
             "starts with gs://, or mount the bucket."
@@ -87,4 +87,4 @@ def not_saved(error: Exception, path: Location) -> OSError:
 def flush(path: Location) -> None:
     """A bucket has stored whatever it has accepted."""
     if is_local(path):
-        _disk.flush(path)
+        disk.flush(path)

@@ -5,7 +5,7 @@ import dataclasses
 import orbax.checkpoint as ocp
 from etils import epath
 
-from zero_jax._trees import PyTree
+from zero_jax._core.trees import PyTree
 from zero_jax.checkpoint import _files, _manifest, _reading
 from zero_jax.checkpoint._files import Location
 from zero_jax.checkpoint._snapshot import Snapshot

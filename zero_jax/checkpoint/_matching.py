@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from zero_jax._checks import check_has_layout
-from zero_jax._trees import is_typed_key
+from zero_jax._core.trees import is_typed_key
+from zero_jax._optim.checks import check_has_layout
 from zero_jax.checkpoint._contents import Contents, placement
 from zero_jax.checkpoint._files import Location
 from zero_jax.checkpoint._manifest import ArrayType, Manifest, Value

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 import tensorstore as ts
 
-from zero_jax._padding import Shape
-from zero_jax._processes import put, together
-from zero_jax._trees import PyTree, is_array, is_typed_key
+from zero_jax._core.padding import Shape
+from zero_jax._core.processes import put, together
+from zero_jax._core.trees import PyTree, is_array, is_typed_key
 from zero_jax.checkpoint import _blocks, _files, _manifest, _store
 from zero_jax.checkpoint._contents import Contents, placement
 from zero_jax.checkpoint._files import Location

@@ -7,9 +7,9 @@ import threading
 from collections.abc import Iterator
 from typing import ClassVar
 
-from zero_jax import _disk
-from zero_jax._processes import from_each, is_primary, shared, together
-from zero_jax._trees import PyTree
+from zero_jax._core import disk
+from zero_jax._core.processes import from_each, is_primary, shared, together
+from zero_jax._core.trees import PyTree
 from zero_jax.checkpoint import _files
 from zero_jax.checkpoint._destination import Destination, prepare
 from zero_jax.checkpoint._files import Location
@@ -20,12 +20,12 @@ _lock = threading.RLock()
 
 
 @contextlib.contextmanager
-def turn(call: str, path: _disk.PathLike) -> Iterator[Location]:
+def turn(call: str, path: disk.PathLike) -> Iterator[Location]:
     """Waits for other threads' calls and for the last save, and yields where `path` leads."""
     location, error, names = None, None, []
     try:  # Before the wait, during which another thread may change the working directory.
         location = _files.locate(path)
-        written = os.fspath(location if _disk.is_url(path) else _disk.absolute(path))
+        written = os.fspath(location if disk.is_url(path) else disk.absolute(path))
         names = [written, os.fspath(location)]
     except Exception as caught:
         error = caught

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 import jax
 import orbax.checkpoint as ocp
 
-from zero_jax._belonging import check_belongs
-from zero_jax._processes import first_difference, from_each, is_own, is_primary, together
-from zero_jax._trees import PyTree
+from zero_jax._core.processes import first_difference, from_each, is_own, is_primary, together
+from zero_jax._core.trees import PyTree
+from zero_jax._optim.belonging import check_belongs
 from zero_jax.checkpoint import _files, _manifest, _reading, _writing
 from zero_jax.checkpoint._contents import Contents
 from zero_jax.checkpoint._files import Location

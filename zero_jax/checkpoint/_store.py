@@ -15,7 +15,7 @@ import orbax.checkpoint as ocp
 import tensorstore as ts
 from etils import epath
 
-from zero_jax._padding import Shape
+from zero_jax._core.padding import Shape
 from zero_jax.checkpoint import _blocks, _files
 from zero_jax.checkpoint._files import Location
 

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 import tensorstore as ts
 
-from zero_jax._padding import Shape
-from zero_jax._processes import is_own, is_primary
-from zero_jax._trees import is_typed_key
+from zero_jax._core.padding import Shape
+from zero_jax._core.processes import is_own, is_primary
+from zero_jax._core.trees import is_typed_key
 from zero_jax.checkpoint import _blocks, _store
 from zero_jax.checkpoint._contents import Contents
 from zero_jax.checkpoint._files import Location

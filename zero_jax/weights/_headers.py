@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import safetensors
 
-from zero_jax import _disk
-from zero_jax._disk import PathLike
+from zero_jax._core import disk
+from zero_jax._core.disk import PathLike
 
 SUFFIX = ".safetensors"
 INDEX_SUFFIX = ".safetensors.index.json"
@@ -25,12 +25,12 @@ class Header(NamedTuple):
 
 
 def local_path(path: PathLike) -> pathlib.Path:
-    if _disk.is_url(path):
+    if disk.is_url(path):
         raise ValueError(
             f"{os.fspath(path)!r} is a URL, and safetensors need a local path. Copy the files, or "
             "mount the bucket."
         )
-    return _disk.absolute(path)
+    return disk.absolute(path)
 
 
 def read_headers(path: PathLike) -> dict[str, Header]:

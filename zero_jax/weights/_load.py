@@ -9,11 +9,11 @@ from typing import Any
 
 import jax
 
-from zero_jax._checks import check_has_layout
-from zero_jax._disk import PathLike
-from zero_jax._metrics import find_masters, replace_masters
-from zero_jax._padding import Padded, is_padded
-from zero_jax._trees import ArraysOf, Graphs, Leaf, PyTree
+from zero_jax._core.disk import PathLike
+from zero_jax._core.padding import Padded, is_padded
+from zero_jax._core.trees import ArraysOf, Graphs, Leaf, PyTree
+from zero_jax._optim.checks import check_has_layout
+from zero_jax._optim.metrics import find_masters, replace_masters
 from zero_jax.weights import _dtypes, _on_device
 from zero_jax.weights._headers import Header, local_path, read_headers
 from zero_jax.weights._names import Arrangement, NameRule, arrange

@@ -8,8 +8,8 @@ from typing import Any
 
 from flax import nnx
 
-from zero_jax._padding import Shape
-from zero_jax._trees import Leaf, Path, Role, is_array, is_typed_key
+from zero_jax._core.padding import Shape
+from zero_jax._core.trees import Leaf, Path, Role, is_array, is_typed_key
 
 
 @dataclasses.dataclass(frozen=True)

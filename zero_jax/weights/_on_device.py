@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from zero_jax._master_weights import current_master
-from zero_jax._mesh import Axes, is_on_host, to_device
-from zero_jax._padding import Shape, trim_to
-from zero_jax._trees import Leaf, is_floating
+from zero_jax._core.mesh import Axes, is_on_host, to_device
+from zero_jax._core.padding import Shape, trim_to
+from zero_jax._core.trees import Leaf, is_floating
+from zero_jax._optim.master_weights import current_master
 from zero_jax.weights._names import Arrangement
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import jax
 
-from zero_jax._processes import together
-from zero_jax._trees import Leaf, has_devices
+from zero_jax._core.processes import together
+from zero_jax._core.trees import Leaf, has_devices
 
 # Held through each load and export, so that none sees the files of another half done.
 LOCK = threading.RLock()

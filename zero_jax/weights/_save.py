@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from zero_jax._belonging import check_belongs
-from zero_jax._disk import PathLike
-from zero_jax._master_weights import needs_master
-from zero_jax._metrics import find_masters
-from zero_jax._trees import ArraysOf, Graphs, Leaf, PyTree, is_floating
+from zero_jax._core.disk import PathLike
+from zero_jax._core.trees import ArraysOf, Graphs, Leaf, PyTree, is_floating
+from zero_jax._optim.belonging import check_belongs
+from zero_jax._optim.master_weights import needs_master
+from zero_jax._optim.metrics import find_masters
 from zero_jax.weights import _dtypes, _on_device
 from zero_jax.weights._names import Arrangement, NameRule, arrange
 from zero_jax.weights._processes import LOCK, failing_together, spans_processes

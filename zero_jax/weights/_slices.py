@@ -10,8 +10,8 @@ import jax
 import numpy as np
 import safetensors
 
-from zero_jax._padding import trim_to
-from zero_jax._trees import has_devices
+from zero_jax._core.padding import trim_to
+from zero_jax._core.trees import has_devices
 from zero_jax.weights._dtypes import BY_CODE, cast
 from zero_jax.weights._headers import Header
 from zero_jax.weights._names import Arrangement

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from zero_jax import _disk
+from zero_jax._core import disk
 from zero_jax.weights._dtypes import CODES
 from zero_jax.weights._headers import INDEX_FILE, SINGLE_FILE, SUFFIX, local_path, read_headers
 
@@ -45,10 +45,10 @@ class Target(NamedTuple):
     is_file: bool
 
     @classmethod
-    def of(cls, path: _disk.PathLike) -> "Target":
+    def of(cls, path: disk.PathLike) -> "Target":
         """Goes by the name as given, since a link may lead to a file of any name."""
-        resolved = _disk.resolved(local_path(path))
-        return cls(resolved, _disk.text(path).endswith(SUFFIX) and not os.path.isdir(resolved))
+        resolved = disk.resolved(local_path(path))
+        return cls(resolved, disk.text(path).endswith(SUFFIX) and not os.path.isdir(resolved))
 
 
 class Writer:
@@ -107,12 +107,12 @@ class Writer:
                 files.append(self._staging / INDEX_FILE)
                 files[-1].write_text(json.dumps(self._index(), indent=2, sort_keys=True) + "\n")
             for file in files:
-                _disk.flush(file)
+                disk.flush(file)
         self._check_opens()
         new = [self._folder / file.name for file in files]
         for file, destination in zip(files, new, strict=True):
             file.replace(destination)
-        _disk.flush(self._folder)
+        disk.flush(self._folder)
         for old in self._existing():
             if old not in new:
                 old.unlink()

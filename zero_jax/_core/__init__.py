@@ -1,0 +1,1 @@
+"""Meshes, pytrees, memory and processes: what every other layer builds on."""

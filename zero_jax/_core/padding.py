@@ -1,0 +1,79 @@
+"""Zero padding for dimensions that the device count does not divide."""
+
+import operator
+from typing import Any
+
+import flax.struct
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from zero_jax._core.mesh import retyped
+
+Shape = tuple[int, ...]
+
+
+@flax.struct.dataclass
+class Padded:
+    """A stage-3 weight stored with zero padding, as `Zero(pad=True)` makes them.
+
+    `zero.apply`, `zero.value_and_grad`, `zero.optimizer` and `zero.unshard` remove the padding.
+
+    Attributes:
+      array: The padded, sharded array.
+      shape: The weight's true shape.
+    """
+
+    array: jax.Array
+    shape: Shape = flax.struct.field(pytree_node=False)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.array.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    # Mapping over the params leaves a mask's flags and labels inside such nodes.
+    def __bool__(self) -> bool:
+        return bool(self.array)
+
+    def __eq__(self, other: object) -> Any:
+        if isinstance(other, Padded):
+            return (self.array, self.shape) == (other.array, other.shape)
+        return self.array == other
+
+
+def is_padded(x: Any) -> bool:
+    """Whether `x` is a padded weight, and not what masking or a reduction has left of one."""
+    if not isinstance(x, Padded) or isinstance(x.array, optax.MaskedNode | None):
+        return False
+    stored = getattr(x.array, "shape", x.shape)
+    return len(stored) == len(x.shape) and all(map(operator.ge, stored, x.shape))
+
+
+def pad_to(x: Any, shape: Shape) -> Any:
+    """Appends zeros until `x` has `shape`. Host arrays stay on the host."""
+    if x.shape == shape:
+        return x
+    widths = [(0, target - size) for size, target in zip(x.shape, shape, strict=True)]
+    return (np if isinstance(x, np.ndarray) else jnp).pad(x, widths)
+
+
+def trim_to(x: Any, shape: Shape) -> Any:
+    """Undoes `pad_to`."""
+    if x.shape == shape:
+        return x
+    # Explicit types cannot express uneven shards.
+    return retyped(x, jax.P())[tuple(slice(size) for size in shape)]
+
+
+def unpad(x: Any) -> Any:
+    """Returns the true array of a `Padded` weight, and anything else as it is."""
+    return trim_to(x.array, x.shape) if is_padded(x) else x
+
+
+def unpad_all(tree: Any) -> Any:
+    return jax.tree.map(unpad, tree, is_leaf=is_padded)

@@ -1,0 +1,1 @@
+"""`zero.apply` and `zero.value_and_grad`."""

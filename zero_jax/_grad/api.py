@@ -1,0 +1,148 @@
+"""`zero.apply` and `zero.value_and_grad`: a traced call, evaluated with weights gathered at use."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from zero_jax._core.padding import is_padded
+from zero_jax._core.trees import PyTree, flatten, is_array, plain_key
+from zero_jax._grad.execution import Execution, trace
+from zero_jax._grad.microbatches import Accumulation, check_whole_batch
+from zero_jax._grad.tracing import Call, Traced
+from zero_jax._grad.wrt import select
+from zero_jax._passes.overlap import scheduled
+from zero_jax._sharding.layout import Partitioner
+from zero_jax._sharding.zeropp import Link
+
+
+def apply(
+    partitioner: Partitioner, reduce_dtype: np.dtype, link: Link, fn: Callable[..., Any]
+) -> Any:
+    @functools.wraps(fn)
+    def applied(params: PyTree, *args: Any, **kwargs: Any) -> Any:
+        traced = trace(partitioner, fn, Call(params, args, kwargs))
+
+        def run(execution: Execution, inputs: list[Any], consts: list[Any]) -> dict[int, Any]:
+            inputs, consts = execution.enter(inputs, consts)
+            with execution.mode():
+                outputs = execution.forward(inputs, consts)
+            return execution.leave(outputs)
+
+        execution = Execution.of(partitioner, reduce_dtype, link, traced)
+        return traced.finish(_execute(run, execution, traced))
+
+    return applied
+
+
+def value_and_grad(
+    partitioner: Partitioner,
+    reduce_dtype: np.dtype,
+    link: Link,
+    fn: Callable[..., Any],
+    *,
+    has_aux: bool,
+    microbatches: int,
+    weight: Callable[[PyTree], Any] | None,
+    wrt: Any,
+) -> Any:
+    if type(microbatches) is bool or not hasattr(microbatches, "__index__") or microbatches < 1:
+        raise ValueError(f"microbatches must be an integer of at least 1, got {microbatches!r}.")
+    if weight is not None and not callable(weight):
+        raise TypeError(
+            f"weight must be a function of a micro-batch, such as `lambda b: b['mask'].sum()`, "
+            f"got {weight!r}."
+        )
+
+    loss_fn = _checked(fn, has_aux)
+
+    @functools.wraps(fn)
+    def differentiated(params: PyTree, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
+        call = Call(params, args, kwargs)
+        chosen = select(params, call.weights.leaves, wrt)
+        backward: Callable[..., Any]
+        if microbatches == 1:
+            check_whole_batch(call, partitioner.axes)
+            backward, traced = Execution.backward, trace(partitioner, loss_fn, call)
+        else:
+            accumulation, traced = Accumulation.trace(
+                partitioner, loss_fn, call, chosen, microbatches, weight
+            )
+            backward = accumulation.run
+
+        def run(execution: Execution, inputs: list[Any], consts: list[Any]) -> Any:
+            inputs, consts = execution.enter(inputs, consts)
+            with execution.mode():
+                outputs, grads = backward(execution, inputs, consts, chosen)
+            return execution.leave(outputs), execution.leave_gradients(grads)
+
+        execution = Execution.of(partitioner, reduce_dtype, link, traced)
+        outputs, grads = _execute(run, execution, traced)
+        return traced.finish(outputs), _gradient_tree(params, call, grads, chosen)
+
+    return differentiated
+
+
+def _execute(run: Callable[..., Any], execution: Execution, traced: Traced) -> Any:
+    return scheduled(
+        functools.partial(run, execution),
+        execution.reader.axes,
+        *traced.operands,
+        for_checkify=functools.partial(run, dataclasses.replace(execution, at_use=False)),
+    )
+
+
+def _checked(fn: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
+    """Makes sure that the first output is a loss."""
+
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        result = fn(*args, **kwargs)
+        if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+            raise TypeError(
+                "With has_aux=True the function must return a pair (loss, aux), got "
+                f"{_describe(result)}. Return a pair, or drop has_aux."
+            )
+        loss = result[0] if has_aux else result
+        loss = jnp.asarray(loss) if isinstance(loss, float) else loss
+        if getattr(loss, "shape", None) != () or not jnp.issubdtype(loss.dtype, jnp.floating):
+            raise TypeError(
+                f"The loss must be a floating-point scalar, got {_describe(loss)}. Take its mean, "
+                "or pass has_aux=True and return (loss, aux)."
+            )
+        return (loss, result[1]) if has_aux else loss
+
+    return checked
+
+
+def _describe(x: Any) -> str:
+    return jax.typeof(x).str_short() if isinstance(x, jax.Array) else f"a {type(x).__name__}"
+
+
+def _gradient_tree(params: PyTree, call: Call, grads: list[Any], chosen: Sequence[int]) -> PyTree:
+    """Shapes the gradients like the params. A module's hold only what was differentiated."""
+    leaves, structure = flatten(call.weights.rebuild(grads))
+    # As in Equinox, what is no array in a module has no gradient.
+    tree = structure.unflatten(
+        None if x.in_module and x.box is None and not is_array(x.value) else x.value for x in leaves
+    )
+    paths = {call.weights.leaves[i].path for i in chosen}
+    prefixes = {path[:end] for path in paths for end in range(len(path) + 1)}
+
+    def part(keys: Any, original: Any, gradient: Any) -> Any:
+        if not _is_module(original):
+            return gradient
+        root = tuple(map(plain_key, keys))
+        return nnx.filter_state(gradient, lambda path, _: (*root, *path) in prefixes)
+
+    return jax.tree.map_with_path(
+        part, params, tree, is_leaf=lambda x: _is_module(x) or is_padded(x)
+    )
+
+
+def _is_module(x: Any) -> bool:
+    return isinstance(x, nnx.Pytree)

@@ -1,0 +1,239 @@
+"""Gradient accumulation as a scan over micro-batches."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from zero_jax._core.mesh import to_device
+from zero_jax._core.trees import ArraysOf, PyTree, is_inexact, is_key
+from zero_jax._grad.execution import Execution, trace
+from zero_jax._grad.microbatches import keys, split
+from zero_jax._grad.microbatches.derivatives import with_added_gradients_shared
+from zero_jax._grad.microbatches.rules import Rule, Totals, mean_rule, whole_batch_rule
+from zero_jax._grad.microbatches.statistics import find_statistics
+from zero_jax._grad.tracing import Call, Traced, abstract, is_traced
+from zero_jax._jaxpr.interpret import is_ref
+from zero_jax._passes.gather import Reader, Storage, seeds_for
+from zero_jax._sharding.collectives import reduce_copies
+from zero_jax._sharding.layout import Partitioner
+
+
+@dataclasses.dataclass(frozen=True)
+class Accumulation:
+    """How a call runs in micro-batches. It holds no arrays.
+
+    Attributes:
+      count: The number of micro-batches.
+      rule: How their losses make one.
+      divided: The inputs that are divided among them.
+      keys: The jaxpr's inputs that are folded with the micro-batch's index, and their key dtypes.
+      statistics: The weights whose gradient is a maximum over the rows, and not a sum.
+      weight: Gives a micro-batch's weight in the mean from the call's inputs, if they differ.
+    """
+
+    count: int
+    rule: Rule
+    divided: Sequence[int]
+    keys: dict[int, Any]
+    statistics: set[int]
+    weight: Callable[[list[Any]], Any] | None
+
+    @classmethod
+    def trace(
+        cls,
+        partitioner: Partitioner,
+        fn: Callable[..., Any],
+        call: Call,
+        chosen: Sequence[int],
+        count: int,
+        weight: Callable[[PyTree], Any] | None,
+    ) -> tuple["Accumulation", Traced]:
+        """Returns the accumulation, and `fn` as it is traced for one micro-batch."""
+        axes = partitioner.axes
+
+        def traced(shapes: dict[int, Any]) -> Traced:
+            found = trace(partitioner, fn, call, shapes)
+            with axes.mode(found.program.typed):
+                return keys.with_inner_keys_as_constants(found)
+
+        @functools.cache
+        def whole() -> Traced | None:
+            try:
+                return traced({})
+            except Exception:  # It is written for a micro-batch's size, or it fails there too.
+                return None
+
+        shapes = split.shapes_in_a_part(call, axes, count, _single_keys(call, whole))
+        part = traced(shapes)
+        at_full_size = whole() if weight is None else None
+        with axes.mode(part.program.typed):
+            statistics = find_statistics(part, chosen, shapes)
+            part = with_added_gradients_shared(part, shapes, statistics, count)
+            if at_full_size is not None:
+                at_full_size = with_added_gradients_shared(at_full_size, shapes, statistics, count)
+                rule = whole_batch_rule(part, at_full_size, count, shapes, chosen)
+            else:
+                why = "each with its weight" if weight else "since the function fails on all rows"
+                rule = mean_rule(part.program, count, why)
+            folded = keys.keys_to_fold(part, shapes)
+        weigh = weight and _of_inputs(weight, call.arguments[0], len(call.weights.leaves))
+        return cls(count, rule, list(shapes), folded, statistics, weigh), part
+
+    def run(
+        self, execution: Execution, inputs: list[Any], consts: list[Any], chosen: Sequence[int]
+    ) -> tuple[dict[int, Any], dict[int, jax.Array]]:
+        """As `execution.backward`, a micro-batch at a time. Outputs but state are stacked."""
+        batches = {i: self._stack(execution, inputs[i]) for i in self.divided}
+        totals: list[Any] = []
+        for each in self.rule.passes:
+            totals += self._totals(execution, each, inputs, consts, batches, totals)
+        execution = execution.with_program(self.rule.program)
+        replaces, partial = execution.program.replaces, execution.partitioner.stage < 2
+
+        def step(carry: Any, xs: Any) -> tuple[Any, dict[int, Any]]:
+            (loss, sums, state), (index, share, is_first, batch) = carry, xs
+            args, closure = self._operands(inputs, consts, index, batch | state, totals)
+            outputs, grads = execution.backward(
+                args, closure, chosen, scale=share, partial=partial, varying=self.divided
+            )
+            # A micro-batch of padding alone has the loss 0/0, and multiplying by zero keeps a NaN.
+            counts = share != 0
+            loss += jnp.where(counts, share * outputs.pop(0).astype(loss.dtype), 0)
+            sums = {
+                i: _larger(sums[i], grads[i], counts, is_first)
+                if i in self.statistics
+                else sums[i] + jnp.where(counts, grads[i], 0)
+                for i in chosen
+            }
+            state = {i: _next_state(outputs.pop(o), state[i], counts) for o, i in replaces.items()}
+            return (loss, sums, state), outputs
+
+        loss_dtype = execution.program.jaxpr.out_avals[0].dtype
+        sum_dtype = jnp.float64 if loss_dtype == jnp.float64 else jnp.float32
+        with self.rule.mark():
+            shares = self._shares(inputs, batches).astype(sum_dtype)
+        init = (
+            jnp.zeros((), sum_dtype),
+            {i: execution.zero_gradient(i, partial) for i in chosen},
+            {i: inputs[i] for i in replaces.values()},
+        )
+        xs = self._indices, shares, self._indices == jnp.argmax(shares != 0), batches
+        (loss, grads, state), stacked = lax.scan(step, init, xs)
+        for i in filter(execution.has_handle, grads if partial else ()):
+            grads[i] = _summed(execution.reader, execution.weights[i].storage, inputs[i], grads[i])
+        last = {o: state[i] for o, i in replaces.items()}
+        return {0: loss.astype(loss_dtype)} | stacked | last, grads
+
+    @property
+    def _indices(self) -> jax.Array:
+        return jnp.arange(self.count, dtype=jnp.int32)
+
+    def _operands(
+        self,
+        inputs: list[Any],
+        consts: list[Any],
+        index: Any,
+        own: dict[int, Any],
+        totals: list[Any],
+    ) -> tuple[list[Any], list[Any]]:
+        """The inputs and constants of one micro-batch, which has `own` in place of some inputs."""
+        operands = [*consts, *(own.get(i, x) for i, x in enumerate(inputs))]
+        for i, dtype in self.keys.items():
+            operands[i] = keys.fold_in(to_device(operands[i]), dtype, index)
+        return [*operands[len(consts) :], index, *totals], operands[: len(consts)]
+
+    def _totals(
+        self,
+        execution: Execution,
+        each: Totals,
+        inputs: list[Any],
+        consts: list[Any],
+        batches: dict[int, jax.Array],
+        totals: list[Any],
+    ) -> list[jax.Array]:
+        execution, replaces = execution.with_program(each.program), each.program.replaces
+        consts = [jax.new_ref(x[...]) if is_ref(jax.typeof(x)) else x for x in consts]
+
+        def step(state: dict[int, Any], xs: Any) -> tuple[Any, dict[int, Any]]:
+            args, closure = self._operands(inputs, consts, xs[0], xs[1] | state, totals)
+            outputs = execution.forward(args, closure, self.divided)
+            return {
+                i: _next_state(outputs.pop(o), state[i], True) for o, i in replaces.items()
+            }, outputs
+
+        _, parts = lax.scan(
+            step, {i: inputs[i] for i in replaces.values()}, (self._indices, batches)
+        )
+        return [
+            combine(parts[i], 0).astype(parts[i].dtype) for i, combine in enumerate(each.combiners)
+        ]
+
+    def _stack(self, execution: Execution, x: jax.Array) -> jax.Array:
+        def stack(x: jax.Array) -> list[jax.Array]:
+            return [split.stack(x, self.count, execution.reader.axes, by_hand=execution.at_use)]
+
+        spec = jax.P(None, *jax.typeof(x).sharding.spec)
+        return execution.reader.in_auto_mode(stack, [x], [spec])[0]
+
+    def _shares(self, inputs: list[Any], batches: dict[int, jax.Array]) -> jax.Array:
+        """Each micro-batch's share of the mean, known up front for one small all-reduce."""
+        if (weigh := self.weight) is None:
+            return jnp.ones(self.count) / self.count
+        weights = jax.vmap(lambda own: weigh([own.get(i, x) for i, x in enumerate(inputs)]))(
+            batches
+        )
+        return jnp.where(weights == 0, 0, weights / weights.sum())
+
+
+def _single_keys(call: Call, whole: Callable[[], Traced | None]) -> set[int]:
+    """The inputs that are one old-style key each, and not a vector with an entry for each row."""
+    vectors = {
+        i
+        for i, leaf in enumerate(call.leaves)
+        if len(leaf.shape) == 1 and keys.may_be_old_style(leaf.value)
+    }
+    if not vectors or (traced := whole()) is None:
+        return {i for i in vectors if is_key(call.leaves[i].value)}
+    return vectors & {i - len(traced.consts) for i in keys.find_keys(traced.program.jaxpr)}
+
+
+def _of_inputs(
+    weight: Callable[[PyTree], Any], batch: ArraysOf, first: int
+) -> Callable[[list[Any]], jax.Array]:
+    """Turns a function of the batch into one of the call's inputs."""
+    batch = ArraysOf(abstract(batch.rebuild([leaf.value for leaf in batch.leaves])), is_traced)
+
+    def weigh(inputs: list[Any]) -> jax.Array:
+        result = jnp.asarray(
+            weight(batch.rebuild(inputs[first : first + len(batch.leaves)])), float
+        )
+        if result.shape != ():
+            raise TypeError(
+                f"weight must return one number for a micro-batch, got shape {result.shape}. "
+                "Sum it, as in `lambda b: b['mask'].sum()`."
+            )
+        return result
+
+    return weigh
+
+
+def _summed(reader: Reader, storage: Storage, weight: jax.Array, copies: jax.Array) -> jax.Array:
+    def reduce(weight: jax.Array, copies: jax.Array) -> list[jax.Array]:
+        seeds = seeds_for(storage, weight)
+        return [reduce_copies(copies, storage.layout, copies.dtype, storage.link, seeds)]
+
+    return reader.in_auto_mode(reduce, [weight, copies], [storage.layout.spec])[0]
+
+
+def _larger(old: jax.Array, new: jax.Array, counts: jax.Array, is_first: jax.Array) -> jax.Array:
+    return jnp.where(counts, jnp.where(is_first, new, jnp.maximum(old, new)), old)
+
+
+def _next_state(new: jax.Array, old: jax.Array, counts: Any) -> jax.Array:
+    """Statistics ignore a micro-batch that does not count. Random streams always advance."""
+    return jnp.where(counts, new.astype(old.dtype), old) if is_inexact(old) else new

@@ -1,0 +1,162 @@
+"""What is known about each value of a micro-batch's program, in relation to the whole batch's.
+
+A value may have a *whole* version. For a value with rows, that is its slice of what the whole
+batch's program computes. For a count it is the total over micro-batches, which an earlier pass
+takes. For a sum that is differentiated it is an *estimate*: the micro-batch's sum times their
+number. If the loss is linear in its estimates, its mean over micro-batches is exact.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn
+
+from zero_jax._jaxpr.interpret import MOVEMENT, aval_of
+from zero_jax._jaxpr.subjaxprs import name_of
+
+COPIES = (MOVEMENT - {"stop_gradient"}) | {
+    *("CheckpointName", "convert_element_type", "copy", "device_put", "name"),
+    *("optimization_barrier", "pvary", "reshard", "sharding_constraint", "stage", "tile"),
+}
+_ADDITIVE = COPIES | {
+    *("add", "add_any", "cumsum", "dynamic_update_slice", "gather", "neg", "pad", "psum"),
+    *("psum_invariant", "reduce_sum", "rev", "scatter", "scatter-add", "select_n", "sub"),
+}
+_PRODUCTS = frozenset({"mul", "dot_general"})
+
+Path = tuple[int, ...]
+UNORDERED = 0  # In place of a number of runs.
+
+
+class Reduction(NamedTuple):
+    """One reduction over the rows.
+
+    Attributes:
+      path: Where it is: the position of each equation and body around it, and of its result.
+      level: The pass that takes its total, from 1. It reads only the totals of earlier ones.
+      varies: Whether it is differentiated.
+      is_plain: Whether what it reduces has no whole version.
+    """
+
+    path: Path
+    level: int
+    varies: bool
+    is_plain: bool
+
+
+class Fact(NamedTuple):
+    """What is known about a value.
+
+    Attributes:
+      rows: Whether it belongs to particular rows.
+      runs: How many times it runs through the rows (see `row_order`), or None if any order fits.
+      in_row_loop: Whether it does so by differing between the iterations of a loop over rows.
+      pooled: Whether it has no rows, but is made from some.
+      varies: Whether it is differentiated.
+      extensive: Whether it is made with a sum over rows that no count has divided.
+      has_whole: Whether it has a whole version.
+      positional: Whether that is made of row numbers or constants alone, as if in one run.
+      wraps_around: Whether those were taken modulo the batch's size.
+      reductions: Those that it reads.
+      nonlinear: Whether that is not linear in its estimates.
+      mixes_scales: Whether it adds an estimate to a term with another divisor.
+      separate: Where the rows interact in such a way that it is the micro-batch's own.
+      mixed: Where the rows interact on the way to it.
+    """
+
+    rows: bool = False
+    runs: int | None = None
+    in_row_loop: bool = False
+    pooled: bool = False
+    varies: bool = False
+    extensive: bool = False
+    has_whole: bool = False
+    positional: bool = False
+    wraps_around: bool = False
+    reductions: frozenset[Reduction] = frozenset()
+    nonlinear: bool = False
+    mixes_scales: bool = False
+    separate: JaxprEqn | None = None
+    mixed: JaxprEqn | None = None
+
+    @property
+    def is_estimate(self) -> bool:
+        return any(reduction.varies for reduction in self.reductions)
+
+    @property
+    def counts(self) -> frozenset[Reduction]:
+        return frozenset(reduction for reduction in self.reductions if not reduction.varies)
+
+    @property
+    def level(self) -> int:
+        return max((reduction.level for reduction in self.reductions), default=0)
+
+    def own(self) -> "Fact":
+        """The same value without its whole version."""
+        flags = dict.fromkeys(("has_whole", "positional", "nonlinear", "mixes_scales"), False)
+        return self._replace(reductions=frozenset(), **flags)  # type: ignore[arg-type]
+
+    def apart(self, cause: JaxprEqn) -> "Fact":
+        cause = self.separate or cause
+        return self.own()._replace(separate=cause, mixed=self.mixed or cause)
+
+
+def joined(facts: Sequence[Fact]) -> Fact:
+    """The fact about a value that is made from all of these."""
+    if not facts:
+        return Fact()
+    either = Fact._make(next(filter(None, field), field[0]) for field in zip(*facts, strict=True))
+    runs = {fact.runs for fact in facts} - {None}
+    return either._replace(
+        runs=UNORDERED if len(runs) > 1 else next(iter(runs), None),
+        reductions=frozenset().union(*(fact.reductions for fact in facts)),
+    )
+
+
+def without_rows(eqn: JaxprEqn, facts: Sequence[Fact]) -> Fact:
+    """The fact about the result of an equation that has no rows on either side."""
+    name, fact = name_of(eqn), joined(facts)
+
+    def is_linear_in(operands: list[bool]) -> bool:
+        if name in _PRODUCTS or name == "div":
+            return sum(operands) == 1 and (name != "div" or operands[0])
+        return name in _ADDITIVE and jnp.issubdtype(aval_of(eqn.outvars[0]).dtype, jnp.inexact)
+
+    from_the_batch = [x.has_whole or bool(x.separate) for x in facts]
+    if name == "div" and facts[0].extensive and from_the_batch[1]:
+        fact = fact._replace(extensive=False)
+    if not fact.has_whole:
+        return fact
+    # A term that is the micro-batch's own may be added to others. What scales it is its own too.
+    if fact.separate and not is_linear_in(from_the_batch):
+        return fact.own()
+    if not fact.is_estimate:
+        return fact
+    scales = {(x.is_estimate, x.extensive, x.counts) for x in facts if x.varies}
+    return fact._replace(
+        nonlinear=fact.nonlinear or not is_linear_in([x.is_estimate for x in facts]),
+        mixes_scales=fact.mixes_scales or (name in _ADDITIVE and len(scales) > 1),
+    )
+
+
+def pooled(fact: Fact) -> Fact:
+    """The fact about a value without rows that is made from one with them."""
+    if fact.in_row_loop:
+        return fact
+    return fact._replace(rows=False, runs=None, positional=False, pooled=fact.rows or fact.pooled)
+
+
+def located(fact: Fact, call: JaxprEqn) -> Fact:
+    """Blames a call in place of an equation within it that has no line in the user's code."""
+
+    def cause(eqn: JaxprEqn | None) -> JaxprEqn | None:
+        return call if eqn and not source_info_util.summarize(eqn.source_info) else eqn
+
+    return fact._replace(separate=cause(fact.separate), mixed=cause(fact.mixed))
+
+
+def describe(eqn: JaxprEqn) -> str:
+    name = eqn.params.get("name", name_of(eqn))
+    return f"{name} at {source_info_util.summarize(eqn.source_info)}"

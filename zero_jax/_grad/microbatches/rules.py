@@ -1,0 +1,176 @@
+"""The rule by which the losses of micro-batches make one loss, and the programs that it needs."""
+
+import dataclasses
+from collections.abc import Container, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr
+from jax.interpreters import partial_eval
+
+from zero_jax._grad.microbatches.facts import Fact, Path, describe
+from zero_jax._grad.microbatches.reductions import Scope
+from zero_jax._grad.microbatches.whole_batch import LEFT_OUT, Pair, Rewriter
+from zero_jax._grad.tracing import Program, Traced
+from zero_jax._jaxpr import compat
+from zero_jax._jaxpr.rewrite import variables
+from zero_jax._passes.gather import scopes_in
+
+_SCOPE = "zero_microbatches: "
+
+
+class Totals(NamedTuple):
+    """A pass over the micro-batches that takes the totals of some reductions.
+
+    Attributes:
+      program: Returns a micro-batch's result of each, and then any state that it needs.
+      combiners: For each, the function that reduces those results.
+    """
+
+    program: Program
+    combiners: list[Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """How micro-batches make one loss.
+
+    Each program takes the call's inputs, the micro-batch's index, and the totals so far.
+
+    Attributes:
+      text: The rule in words, for `report`.
+      program: Gives the losses whose mean is taken.
+      passes: What must run before it.
+    """
+
+    text: str
+    program: Program
+    passes: Sequence[Totals] = ()
+
+    def mark(self) -> Any:
+        """A scope by which `rules_in` finds the text."""
+        return jax.named_scope(_SCOPE + self.text)
+
+
+def rules_in(jaxpr: ClosedJaxpr) -> list[str]:
+    return [name.removeprefix(_SCOPE) for name in scopes_in(jaxpr) if name.startswith(_SCOPE)]
+
+
+def mean_rule(program: Program, count: int, why: str) -> Rule:
+    text = f"The loss is the mean of the losses of {count} micro-batches, {why}."
+    return Rule(text, _taking_index(program))
+
+
+def _taking_index(program: Program) -> Program:
+    jaxpr, index = program.jaxpr.jaxpr, jax.make_jaxpr(lambda index: ())(np.int32(0)).jaxpr.invars
+    return dataclasses.replace(
+        program, jaxpr=compat.closed(jaxpr.replace(invars=[*jaxpr.invars, *index]))
+    )
+
+
+def whole_batch_rule(
+    part: Traced, whole: Traced, count: int, divided: Container[int], chosen: Sequence[int]
+) -> Rule:
+    """Finds the rule that comes closest to the whole batch's loss, from a trace of each size."""
+    facts = [Fact()] * len(part.consts) + [
+        Fact(rows=True, runs=1) if i in divided else Fact(varies=i in chosen)
+        for i in range(len(part.call.leaves))
+    ]
+    scope = Scope(part.program.jaxpr, whole.program.jaxpr, count, set())
+    scope.alignment.know(part.consts, whole.consts)
+    loss = scope.settle(facts)[0]
+    if not loss.has_whole and loss.separate:
+        return mean_rule(part.program, count, f"since rows interact in {describe(loss.separate)}")
+    if not loss.has_whole:
+        return Rule(_in_words(loss, count, 0), _taking_index(part.program))
+
+    needed = {
+        reduction.path for reduction in loss.reductions if loss.nonlinear or not reduction.varies
+    }
+    found = [
+        x for _, action in scope.walk() for x in action.reductions.values() if x[0].path in needed
+    ]
+    builder, passes = _Builder(part.program, scope), []
+    for level in sorted({reduction.level for reduction, *_ in found}):
+        combiners = {x.path: combine for x, combine, _ in found if x.level == level}
+        passes.append(Totals(builder.totals(list(combiners)), list(combiners.values())))
+    if any(LEFT_OUT in scopes_in(x.program.jaxpr) for x in passes):
+        return mean_rule(part.program, count, "since its counts come from a side effect")
+    forward = sum(_reads_weights(x.program, chosen) for x in passes)
+    return Rule(_in_words(loss, count, forward), builder.loss(), passes)
+
+
+def _in_words(loss: Fact, count: int, forward_passes: int) -> str:
+    if loss.separate:
+        text = (
+            f"Rows interact in {describe(loss.separate)}, so that term is its mean over "
+            f"{count} micro-batches. The other terms are reduced over the whole batch."
+        )
+    elif loss.mixed:
+        text = (
+            f"Rows interact in {describe(loss.mixed)}, where each of {count} micro-batches sees "
+            "only its own. The loss is then reduced over the whole batch."
+        )
+    else:
+        text = f"The loss is reduced over the whole batch, as without its {count} micro-batches."
+    if forward_passes:
+        text += (
+            f" It is not linear in its sums, so the forward pass runs {1 + forward_passes} times."
+        )
+    return text
+
+
+def _reads_weights(program: Program, chosen: Sequence[int]) -> bool:
+    jaxpr = program.jaxpr.jaxpr
+    weights = {jaxpr.invars[program.n_consts + i] for i in chosen}
+    return any(not weights.isdisjoint(variables(eqn.invars)) for eqn in jaxpr.eqns)
+
+
+class _Builder:
+    """Traces the programs of a rule, in the order in which they run."""
+
+    def __init__(self, program: Program, scope: Scope):
+        self._program, self._scope = program, scope
+        self._totals: dict[Path, Any] = {}
+
+    def totals(self, paths: list[Path]) -> Program:
+        jaxpr, n_outputs = self._trace(paths), len(self._program.jaxpr.out_avals)
+        # A random mask, for one, needs the state of its stream.
+        state: dict[int, int] = {}
+        while True:
+            kept = [i >= n_outputs or i in state for i in range(len(jaxpr.out_avals))]
+            _, used = partial_eval.dce_jaxpr(compat.consts_as_inputs(jaxpr).jaxpr, kept)
+            used = used[len(jaxpr.consts) + self._program.n_consts :]
+            needed = {o: i for o, i in self._program.replaces.items() if used[i]}
+            if needed.keys() == state.keys():
+                break
+            state = needed
+        self._totals |= zip(paths, jaxpr.out_avals[n_outputs:], strict=True)
+        outputs = [*range(n_outputs, len(kept)), *state]
+        replaces = dict(enumerate(state.values(), len(paths)))
+        pruned, wanted = _pruned(jaxpr, outputs), list(range(len(outputs)))
+        return dataclasses.replace(self._program, jaxpr=pruned, wanted=wanted, replaces=replaces)
+
+    def loss(self) -> Program:
+        jaxpr = self._trace([])
+        return dataclasses.replace(self._program, jaxpr=_pruned(jaxpr, range(len(jaxpr.out_avals))))
+
+    def _trace(self, wanted: list[Path]) -> ClosedJaxpr:
+        def run(args: list[Any], index: jax.Array, totals: list[jax.Array]) -> list[Any]:
+            known = dict(zip(self._totals, totals, strict=True))
+            rewriter = Rewriter(index, wanted, quiet=bool(wanted))
+            (loss, *rest), parts = rewriter.run(self._scope, list(map(Pair, args)), known)
+            return [loss.best, *(x.own for x in rest), *(parts[path] for path in wanted)]
+
+        return jax.make_jaxpr(run)(
+            self._program.jaxpr.in_avals, np.int32(0), list(self._totals.values())
+        )
+
+
+def _pruned(closed: ClosedJaxpr, outputs: Sequence[int]) -> ClosedJaxpr:
+    jaxpr = compat.consts_as_inputs(closed).jaxpr
+    jaxpr = jaxpr.replace(outvars=[jaxpr.outvars[i] for i in outputs])
+    return compat.with_constants(
+        partial_eval.dce_jaxpr(jaxpr, True, instantiate=True)[0], closed.consts
+    )

@@ -1,0 +1,261 @@
+"""Rewrites a micro-batch's program so that the mean of its losses is the whole batch's loss.
+
+Only the loss changes. The program still computes each value as written, for `aux` and for state,
+and beside it the whole version that `reductions` has found for it.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Container, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn
+from jax.interpreters.ad import zeros_like_aval
+
+from zero_jax._grad.microbatches.facts import Path, Reduction
+from zero_jax._grad.microbatches.reductions import Action, How, Scope
+from zero_jax._jaxpr import compat
+from zero_jax._jaxpr.interpret import (
+    aval_of,
+    bind,
+    interpret,
+    reinterpret,
+    shape_of,
+    source_of,
+    touches_refs,
+)
+from zero_jax._jaxpr.subjaxprs import (
+    Construct,
+    Role,
+    bodies,
+    can_retrace,
+    construct_of,
+    retrace,
+    shard_map_like,
+)
+
+# The scope of what stands for the results of a side effect in a quiet pass.
+LEFT_OUT = "zero_left_out"
+
+ByPath = dict[Path, jax.Array]
+
+
+class Pair(NamedTuple):
+    """A value as the micro-batch's program computes it, and its whole version if it has one."""
+
+    own: Any
+    whole: Any = None
+
+    @property
+    def best(self) -> Any:
+        return self.own if self.whole is None else self.whole
+
+    def having(self, has_whole: bool) -> "Pair":
+        return Pair(self.own, self.best if has_whole else None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rewriter:
+    """Evaluates a program with its whole versions.
+
+    Attributes:
+      index: Which micro-batch this is.
+      wanted: The reductions whose results to return, so that their totals can be taken.
+      quiet: Whether to leave out prints, checks and other side effects.
+      unit: Whether each differentiated sum counts as 1, which leaves the factor that scales it.
+    """
+
+    index: Any
+    wanted: Container[Path] = ()
+    quiet: bool = False
+    unit: bool = False
+
+    def run(self, scope: Scope, args: Sequence[Pair], totals: ByPath) -> tuple[list[Pair], ByPath]:
+        """Returns a scope's outputs, and this micro-batch's results of the wanted reductions."""
+        parts: ByPath = {}
+
+        def step(eqn: JaxprEqn, operands: list[Pair]) -> list[Pair]:
+            with source_of(eqn):
+                if (action := scope.actions.get(eqn)) is None:
+                    return list(map(Pair, self._as_written(eqn, [x.own for x in operands])))
+                results, found = self._act(scope, eqn, action, operands, totals)
+                parts.update(found)
+                return [
+                    x.having(fact.has_whole)
+                    for x, fact in zip(results, action.results, strict=True)
+                ]
+
+        return interpret(scope.jaxpr, args, step, Pair), parts
+
+    def _as_written(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        if not (self.quiet and compat.has_side_effects(eqn)):
+            return bind(eqn, operands)
+        if can_retrace(eqn):
+            return reinterpret(eqn, operands, self._as_written)
+        if touches_refs(eqn):  # A quiet pass is given copies of mutable arrays.
+            return bind(eqn, operands)
+        with jax.named_scope(LEFT_OUT):
+            return lax.optimization_barrier([zeros_like_aval(var.aval) for var in eqn.outvars])
+
+    def _act(
+        self, scope: Scope, eqn: JaxprEqn, action: Action, operands: list[Pair], totals: ByPath
+    ) -> tuple[list[Pair], ByPath]:
+        for i, value in action.constants.items():
+            operands[i] = Pair(operands[i].own, self._own_rows(value, shape_of(eqn.invars[i])))
+        operands = [x.having(reads) for x, reads in zip(operands, action.reads, strict=True)]
+        path = scope.path_of(eqn)
+        inner = {key: x for key, x in totals.items() if key[: len(path)] == path != key[:-1]}
+        results, parts = self._compute(scope, eqn, action, operands, inner)
+        for i, (reduction, _, start) in action.reductions.items():
+            # What a sum starts from must count once.
+            base = None if start is None else operands[start].best
+            part = results[i].best if base is None else results[i].best - base
+            if reduction.path in self.wanted:
+                parts[reduction.path] = part
+            if self.unit and reduction.varies:
+                results[i] = Pair(jnp.ones_like(part))
+                continue
+            whole = _over_all_rows(reduction, part, totals.get(reduction.path), scope.count)
+            results[i] = Pair(results[i].own, whole if base is None else base + whole)
+        return results, parts
+
+    def _compute(
+        self, scope: Scope, eqn: JaxprEqn, action: Action, operands: list[Pair], totals: ByPath
+    ) -> tuple[list[Pair], ByPath]:
+        if action.how is How.ENTER:
+            with eqn.ctx.manager:
+                return self._enter(scope.inner[eqn], eqn, action, operands, totals)
+        own = self._as_written(eqn, [x.own for x in operands])
+        parts: ByPath = {}
+        if action.how is How.OFFSET:
+            rows = own[0].shape[eqn.params["dimension"]]
+            whole = [own[0] + (self.index * rows).astype(own[0].dtype)]
+        elif action.how is How.RESCALE:
+            whole, parts = self._rescaled(scope.inner[eqn][0], eqn, action, operands, totals)
+        else:
+            whole = bind(eqn, [x.best for x in operands]) if any(action.reads) else own
+        return list(map(Pair, own, whole)), parts
+
+    def _rescaled(
+        self, body: Scope, eqn: JaxprEqn, action: Action, operands: list[Pair], totals: ByPath
+    ) -> tuple[list[Any], ByPath]:
+        """A custom derivative's body is read only for its counts. Nothing else in it is needed."""
+        args = [x.best for x in operands]
+        rewriter = dataclasses.replace(self, quiet=True, unit=True)
+        units, parts = rewriter.run(body, list(map(Pair, lax.stop_gradient(args))), totals)
+        pairs = zip(bind(eqn, args), units, strict=True)
+        results = [x if unit.whole is None else unit.whole for x, unit in pairs]
+        is_valid = {i: jnp.isfinite(units[i].own) & (units[i].own != 0) for i in action.reductions}
+
+        def sums() -> dict[int, Any]:
+            called = bind(eqn, args)
+            return {
+                i: jnp.where(is_valid[i], called[i] * (units[i].best / units[i].own), 0)
+                for i in is_valid
+            }
+
+        def zeros() -> dict[int, Any]:
+            return {i: zeros_like_aval(eqn.outvars[i].aval) for i in is_valid}
+
+        # With nothing to count, the call divides by zero, and so would its rule.
+        found = lax.cond(jnp.any(jnp.array([x.any() for x in is_valid.values()])), sums, zeros)
+        return [found.get(i, x) for i, x in enumerate(results)], parts
+
+    def _enter(
+        self,
+        scopes: list[Scope],
+        eqn: JaxprEqn,
+        action: Action,
+        operands: list[Pair],
+        totals: ByPath,
+    ) -> tuple[list[Pair], ByPath]:
+        construct, (first, *_) = construct_of(eqn), bodies(eqn)
+        has_whole = [fact.has_whole for fact in action.results]
+
+        def run(i: int, args: list[Pair], totals: ByPath) -> tuple[list[Pair], ByPath]:
+            results, parts = self.run(scopes[i], args, totals)
+            return list(map(Pair.having, results, has_whole)), parts
+
+        if construct is Construct.SHARD_MAP:
+            return self._shard_map(scopes[0], eqn, functools.partial(run, 0), operands, totals)
+        if construct is Construct.COND:
+            return self._cond(scopes, eqn, action, operands, totals)
+        carries = [i for i, role in first.inputs if role is Role.CARRY]
+        for i, needs_whole in zip(carries, has_whole, strict=False):
+            operands[i] = operands[i].having(needs_whole)
+        results, parts = retrace(eqn, operands, run, totals)
+        return results, parts or {}
+
+    def _cond(
+        self,
+        scopes: list[Scope],
+        eqn: JaxprEqn,
+        action: Action,
+        operands: list[Pair],
+        totals: ByPath,
+    ) -> tuple[list[Pair], ByPath]:
+        index, *args = operands
+        # If the whole batch takes another branch, the micro-batch's own runs as well.
+        rewriter = dataclasses.replace(self, quiet=self.quiet or index.whole is not None)
+        types: dict[Path, Any] = {}
+        for scope in scopes:
+            if any(
+                x[0].path in self.wanted for _, a in scope.walk() for x in a.reductions.values()
+            ):
+                types |= jax.eval_shape(functools.partial(rewriter.run, scope), args, totals)[1]
+
+        def run(i: int, args: list[Pair], totals: ByPath) -> tuple[list[Pair], ByPath]:
+            results, parts = rewriter.run(scopes[i], args, totals)
+            results = [
+                x.having(fact.has_whole) for x, fact in zip(results, action.results, strict=True)
+            ]
+            return results, jax.tree.map(jnp.zeros_like, types) | parts
+
+        results, parts = retrace(eqn, [index.best, *args], run, totals)
+        if index.whole is None:
+            return results, parts
+        own = self._as_written(eqn, [x.own for x in operands])
+        return [Pair(x, result.whole) for x, result in zip(own, results, strict=True)], parts
+
+    def _shard_map(
+        self, scope: Scope, eqn: JaxprEqn, run: Any, operands: list[Pair], totals: ByPath
+    ) -> tuple[list[Pair], ByPath]:
+        """Each device's result of a reduction has its own total, along a new first dimension."""
+        specs = {
+            reduction.path: jax.P(compat.varying_axes(eqn, aval_of(inner.outvars[i])) or None)
+            for inner, action in scope.walk()
+            for i, (reduction, *_) in action.reductions.items()
+        }
+
+        def local(operands: list[Pair], totals: ByPath) -> tuple[list[Pair], ByPath]:
+            results, parts = run(operands, {path: x[0] for path, x in totals.items()})
+            return results, {path: x[None] for path, x in parts.items()}
+
+        in_specs = list(eqn.params["in_specs"]), {path: specs[path] for path in totals}
+        out_specs = list(eqn.params["out_specs"]), {p: specs[p] for p in specs if p in self.wanted}
+        return shard_map_like(eqn, local, in_specs, out_specs)(operands, totals)
+
+    def _own_rows(self, value: Any, shape: tuple[int, ...]) -> Any:
+        """This micro-batch's slice of a constant of the whole batch."""
+        for dim, (size, whole) in enumerate(zip(shape, np.shape(value), strict=False)):
+            if size != whole:
+                value = lax.dynamic_slice_in_dim(value, self.index * size, size, dim)
+        return value
+
+
+def _over_all_rows(reduction: Reduction, part: jax.Array, total: Any, count: int) -> jax.Array:
+    if not reduction.varies:
+        return part if total is None else total  # Until its pass, nothing that is needed reads it.
+    return part * count if total is None else _with_derivative_of(total, part * count)
+
+
+@jax.custom_jvp
+def _with_derivative_of(value: jax.Array, estimate: jax.Array) -> jax.Array:
+    return value
+
+
+_with_derivative_of.defjvp(lambda primals, tangents: (primals[0], tangents[1]))

@@ -1,0 +1,1 @@
+"""Reading, analyzing and rewriting jaxprs. Nothing here knows of ZeRO."""

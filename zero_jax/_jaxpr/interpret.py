@@ -1,0 +1,136 @@
+"""Small tools for reading and re-running jaxprs."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, Var
+
+from zero_jax._jaxpr.subjaxprs import bodies, can_retrace, retrace
+
+ELEMENTWISE = frozenset(
+    """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj
+    convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt
+    imag integer_pow is_finite le lgamma log log1p log2 logistic lt max min mul ne neg not
+    one_minus_square or pow real reduce_precision rem round rsqrt select_n shift_left
+    shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh
+    xor""".split()  # noqa: SIM905
+)
+# Operations that only move elements, so that they commute with a cast.
+MOVEMENT = frozenset(
+    """broadcast_in_dim concatenate dynamic_slice reshape slice split squeeze stack stop_gradient
+    transpose unstack""".split()  # noqa: SIM905
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Op:
+    """A primitive, its parameters and its settings, hashable and free of sharding types."""
+
+    primitive: Primitive
+    params: tuple[tuple[str, Any], ...] = ()
+    context: Any = None
+
+    @classmethod
+    def of(cls, eqn: JaxprEqn) -> "Op":
+        params = {k: None if k.endswith("sharding") else v for k, v in eqn.params.items()}
+        return cls(eqn.primitive, tuple(params.items()), eqn.ctx)
+
+    def updated(self, **params: Any) -> "Op":
+        return dataclasses.replace(self, params=tuple((dict(self.params) | params).items()))
+
+    def __call__(self, *operands: Any) -> list[jax.Array]:
+        with settings(self.context) if self.context else contextlib.nullcontext():
+            result = self.primitive.bind(*operands, **dict(self.params))
+        return list(result) if self.primitive.multiple_results else [result]
+
+
+@contextlib.contextmanager
+def settings(context: Any) -> Iterator[None]:
+    """Restores what an equation was traced with, such as `set_xla_metadata`, but not its mesh."""
+    mesh = jax.sharding.get_abstract_mesh()
+    with context.manager, jax.sharding.use_abstract_mesh(mesh):
+        yield
+
+
+def aval_of(atom: Var | Literal) -> Any:
+    """An atom's type, which for an array has a shape, a dtype and a sharding."""
+    return atom.aval
+
+
+def shape_of(atom: Var | Literal) -> tuple[int, ...]:
+    return getattr(atom.aval, "shape", ())
+
+
+def is_ref(aval: Any) -> bool:
+    return isinstance(aval, jax.ref.AbstractRef)
+
+
+def touches_refs(eqn: JaxprEqn) -> bool:
+    """Whether an equation makes, reads or writes a mutable array."""
+    return any(is_ref(atom.aval) for atom in (*eqn.invars, *eqn.outvars))
+
+
+@contextlib.contextmanager
+def source_of(eqn: JaxprEqn) -> Iterator[None]:
+    """Credits new equations to the code that made `eqn`, for tracebacks and profiles."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with source_info_util.user_context(eqn.source_info.traceback, name_stack=names):
+        yield
+
+
+def bind(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    """Runs an equation as it was traced, on new operands."""
+    with eqn.ctx.manager:
+        result = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+    return list(result) if eqn.primitive.multiple_results else [result]
+
+
+def interpret(
+    closed: ClosedJaxpr,
+    args: Sequence[Any],
+    step: Callable[[JaxprEqn, list[Any]], Sequence[Any]],
+    constant: Callable[[Any], Any] = lambda value: value,
+) -> list[Any]:
+    """Runs a jaxpr, with `step` computing each equation and `constant` wrapping each constant."""
+    jaxpr = closed.jaxpr
+    env = dict(zip(jaxpr.constvars, map(constant, closed.consts), strict=True))
+    env.update(zip(jaxpr.invars, args, strict=True))
+
+    def read(atom: Var | Literal) -> Any:
+        return constant(atom.val) if isinstance(atom, Literal) else env[atom]
+
+    for eqn in jaxpr.eqns:
+        env.update(zip(eqn.outvars, step(eqn, [read(v) for v in eqn.invars]), strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def reinterpret(
+    eqn: JaxprEqn, operands: Sequence[Any], step: Callable[[JaxprEqn, list[Any]], Sequence[Any]]
+) -> list[Any]:
+    """Runs an equation, with `step` computing each one of any bodies that it can enter."""
+    with source_of(eqn):
+        if not can_retrace(eqn):
+            return bind(eqn, operands)
+        jaxprs = [body.jaxpr for body in bodies(eqn)]
+        with eqn.ctx.manager:
+            return retrace(eqn, operands, lambda i, xs, _: (interpret(jaxprs[i], xs, step), None))[
+                0
+            ]
+
+
+def evaluate(closed: ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
+    def step(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        with source_of(eqn):
+            return bind(eqn, operands)
+
+    return interpret(closed, args, step)
+
+
+def scope_of(eqn: JaxprEqn) -> str | None:
+    """The innermost named scope around an equation."""
+    scopes = eqn.source_info.name_stack.stack
+    return scopes[-1].name if scopes else None

@@ -1,0 +1,187 @@
+"""A jaxpr as one flat list of equations, which a pass can reorder."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, no_effects
+
+from zero_jax._jaxpr.interpret import bind, source_of
+from zero_jax._jaxpr.subjaxprs import CALLS, CUSTOM_DERIVATIVES, bodies, construct_of, containing
+
+Atom = Var | Literal
+
+
+class Region(NamedTuple):
+    """The equations of a function or of a loop's body. Only the caller knows its inputs."""
+
+    eqns: list[JaxprEqn]
+    results: list[Atom]
+
+    def evaluate(self, env: dict[Var, Any]) -> list[Any]:
+        def read(atom: Atom) -> Any:
+            return atom.val if isinstance(atom, Literal) else env[atom]
+
+        for eqn in self.eqns:
+            with source_of(eqn):
+                env.update(zip(eqn.outvars, bind(eqn, list(map(read, eqn.invars))), strict=True))
+        return list(map(read, self.results))
+
+    def as_body_of(self, program: ClosedJaxpr) -> ClosedJaxpr:
+        return ClosedJaxpr(
+            program.jaxpr.replace(eqns=self.eqns, outvars=self.results), program.consts
+        )
+
+    def without_repeated_constraints(self) -> "Region":
+        """Drops those that restate a layout. Each one costs the partitioner time."""
+        writer = Writer()
+        layouts: dict[Var, Any] = {}
+        for eqn in self.eqns:
+            if eqn.primitive.name == "sharding_constraint":
+                (x,), layout = map(writer.current, eqn.invars), eqn.params
+                if isinstance(x, Var) and layouts.get(x) == layout:
+                    writer.replace(eqn.outvars, [x])
+                    continue
+                layouts[eqn.outvars[0]] = layout
+            writer.add(eqn)
+        return writer.region(self.results)
+
+    def pruned(self) -> "Region":
+        """Drops what no result needs. Like the compiler, it drops such operands of a barrier."""
+        needed, kept = set(variables(self.results)), []
+        for eqn in reversed(self.eqns):
+            read = [i for i, var in enumerate(eqn.outvars) if var in needed]
+            if is_barrier(eqn):
+                eqn = eqn.replace([eqn.invars[i] for i in read], [eqn.outvars[i] for i in read])
+            if read or eqn.effects:
+                needed.update(variables(eqn.invars))
+                kept.append(eqn)
+        return Region(kept[::-1], self.results)
+
+
+class Writer:
+    """Collects equations, in which later ones read a variable's latest replacement."""
+
+    def __init__(self) -> None:
+        self.eqns: list[JaxprEqn] = []
+        self._replaced: dict[Var, Atom] = {}
+
+    def current(self, atom: Atom) -> Atom:
+        while isinstance(atom, Var) and atom in self._replaced:
+            atom = self._replaced[atom]
+        return atom
+
+    def replace(self, old: Iterable[Var], new: Iterable[Atom]) -> None:
+        self._replaced.update(zip(old, new, strict=True))
+
+    def add(self, eqn: JaxprEqn) -> None:
+        self.eqns.append(eqn.replace(invars=list(map(self.current, eqn.invars))))
+
+    def copy(
+        self, region: Region, inputs: Mapping[Var, Atom], at: JaxprEqn | None = None
+    ) -> list[Atom]:
+        """Adds a region with new variables, as if the equation `at` called it."""
+        names = dict(inputs)
+
+        def renamed(atoms: Sequence[Atom]) -> list[Atom]:
+            return [names.get(x, x) if isinstance(x, Var) else x for x in atoms]
+
+        for eqn in region.eqns:
+            operands, source = renamed(eqn.invars), eqn.source_info
+            names.update({var: Var(var.aval) for var in eqn.outvars})
+            if at is not None:
+                source = source.replace(name_stack=at.source_info.name_stack + source.name_stack)
+            self.add(eqn.replace(operands, [names[v] for v in eqn.outvars], source_info=source))  # type: ignore[misc]
+        return renamed(region.results)
+
+    def call(
+        self, callee: ClosedJaxpr, operands: Sequence[Atom], at: JaxprEqn | None = None
+    ) -> list[Atom]:
+        region = Region(callee.jaxpr.eqns, callee.jaxpr.outvars)
+        return self.copy(region, self.inputs(callee, operands), at)
+
+    def inputs(self, callee: ClosedJaxpr, operands: Sequence[Atom]) -> dict[Var, Atom]:
+        """What a callee's inputs stand for here. Each constant gets an equation."""
+        inputs = dict(zip(callee.jaxpr.invars, operands, strict=True))
+        for var, value in zip(callee.jaxpr.constvars, callee.consts, strict=True):
+            inputs[var] = result = Var(var.aval)
+            self.add(_constant(value, result, callee.jaxpr))
+        return inputs
+
+    def barrier(self, atoms: Sequence[Atom], at: JaxprEqn) -> list[Var]:
+        """Adds a barrier. None of its results is known until all that are read later are."""
+        results = [Var(atom.aval) for atom in atoms]
+        self.add(at.replace(list(atoms), results, lax.optimization_barrier_p, {}, frozenset()))  # type: ignore[arg-type]
+        return results
+
+    def join(self, anchor: Sequence[Var], cargo: Sequence[Atom], at: JaxprEqn) -> list[Atom]:
+        """Returns `cargo` as it is once `anchor` is known. Later readers of `anchor` wait too."""
+        held = list(dict.fromkeys(variables(map(self.current, anchor))))
+        results = self.barrier([*held, *cargo], at)
+        self.replace(held, results[: len(held)])
+        return [*results[len(held) :]]
+
+    def region(self, results: Sequence[Atom]) -> Region:
+        return Region(self.eqns, list(map(self.current, results)))
+
+
+def flattened(jaxpr: Jaxpr, wanted: Callable[[JaxprEqn], Any]) -> Region:
+    """Inlines the calls that have a `wanted` equation in them. Custom derivatives are lost."""
+    holds = containing(wanted)
+
+    @functools.cache
+    def flatten(jaxpr: Jaxpr) -> Region:
+        writer = Writer()
+        for eqn in jaxpr.eqns:
+            if (body := inlinable_body(eqn)) is None or not holds(body.jaxpr):
+                writer.add(eqn)
+                continue
+            inputs = writer.inputs(body, _past_remat_barrier(writer, eqn))
+            writer.replace(eqn.outvars, writer.copy(flatten(body.jaxpr), inputs, eqn))
+        return writer.region(jaxpr.outvars)
+
+    return flatten(jaxpr).pruned()
+
+
+def inlinable_body(eqn: JaxprEqn) -> ClosedJaxpr | None:
+    """What a call runs, if the call adds nothing of its own to that."""
+    if construct_of(eqn) not in CALLS | CUSTOM_DERIVATIVES:
+        return None
+    shardings = (*eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ()))
+    if any(isinstance(x, jax.sharding.Sharding) for x in shardings):
+        return None
+    return next((body.jaxpr for body in bodies(eqn)), None)
+
+
+def is_barrier(eqn: JaxprEqn) -> bool:
+    return eqn.primitive is lax.optimization_barrier_p
+
+
+def variables(atoms: Iterable[Atom]) -> list[Var]:
+    return [atom for atom in atoms if isinstance(atom, Var)]
+
+
+def types_of(atoms: Iterable[Atom]) -> list[Any]:
+    return [atom.aval for atom in atoms]
+
+
+def _constant(value: Any, result: Var, template: Jaxpr) -> JaxprEqn:
+    """A call that takes nothing and returns `value`, since only a call can hold an array."""
+    (call,) = jax.make_jaxpr(jax.jit(lambda: jnp.zeros(())))().eqns
+    var = Var(result.aval)
+    body = template.replace(constvars=[var], invars=[], outvars=[var], eqns=[], effects=no_effects)
+    return call.replace([], [result], params=call.params | {"jaxpr": ClosedJaxpr(body, [value])})
+
+
+def _past_remat_barrier(writer: Writer, eqn: JaxprEqn) -> list[Atom]:
+    """A call's operands, behind the barrier that JAX would lower a recomputation with."""
+    operands, prevent = list(eqn.invars), eqn.params.get("prevent_cse")
+    if eqn.params.get("differentiated"):
+        flags = prevent if isinstance(prevent, tuple) else [prevent] * len(operands)
+        tied = [i for i, flag in enumerate(flags) if flag]
+        for i, var in zip(tied, writer.barrier([operands[i] for i in tied], eqn), strict=True):
+            operands[i] = var
+    return operands

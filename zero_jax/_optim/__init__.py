@@ -1,0 +1,1 @@
+"""`zero.optimizer`, and the optax transformations that it is made of."""

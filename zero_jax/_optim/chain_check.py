@@ -1,0 +1,166 @@
+"""Refuses the optax transforms that cannot work outside the masters or the loss scale.
+
+The update of a low-precision param is its distance to its rounded master: zero on most steps, and a
+whole unit in the last place on the others. Scaled or averaged, it rounds away, and training stalls.
+
+optax tells a transform nothing of its neighbours, and the next step's params cannot tell such a
+loss from weights that were loaded. So the enclosing transforms are read off the call stack. This
+only ever raises: if a release of optax hides them, nothing else changes.
+"""
+
+import inspect
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from zero_jax._core.mesh import is_on_host
+from zero_jax._core.trees import Path, PyTree, flatten, is_array, path_name
+from zero_jax._jaxpr.interpret import interpret
+from zero_jax._jaxpr.subjaxprs import callee
+from zero_jax._optim.checks import params_to_update
+from zero_jax._optim.clipping import needs_master
+
+# These compute their own updates from those of the transform that they wrap.
+_REWRITING = ("lookahead", "mechanize", "sam", "schedule_free")
+# These choose between its updates and arrays on the device, and JAX cannot if the memories differ.
+_BRANCHING = ("MultiSteps", "apply_if_finite", "conditionally_mask", "conditionally_transform")
+_NONLINEAR = (lax.min_p, lax.max_p, lax.clamp_p, lax.sqrt_p, lax.rsqrt_p, lax.sign_p)
+_CHANGED, _PARAM = -1, -2
+
+Link = tuple[Callable[..., Any], PyTree]  # An `update` and its state.
+Rule = Callable[[JaxprEqn, list[int | None]], int | None]
+
+
+def check_wrappers(params: PyTree, name: str) -> None:
+    """Raises if the running `init` or `update` of `name` has a wrapper that belongs inside it."""
+    for frame in _optax_frames():
+        wrapper = frame.f_code.co_qualname.partition(".")[0]
+        fix = f"Move it inside: {name}({wrapper}(...))."
+        if wrapper in _REWRITING and (rounded := _rounded(params)):
+            raise ValueError(f"optax's {wrapper} around {name} {_loses_steps(rounded[0])} {fix}")
+        if wrapper in _BRANCHING and any(map(is_on_host, jax.tree.leaves(params))):
+            raise ValueError(
+                f'optax\'s {wrapper} cannot go around {name} with offload="all", since it makes '
+                f"updates on the device, and JAX cannot add those to params on the host. {fix}"
+            )
+
+
+def check_comes_last(state: PyTree, params: PyTree, name: str) -> None:
+    """Raises if the `update` that is running on `state` has its rounded updates changed later."""
+    check_wrappers(params, name)
+    for chain, _, later in _chains_around(state):
+        if later and (rounded := _rounded(params)):
+            like = params_to_update(chain["updates"], chain["params"])
+            sources = enumerate(_follow(later, chain, like, _source).items())
+            changed = {path for i, (path, source) in sources if source not in (i, None, _PARAM)}
+            for path in filter(changed.__contains__, rounded):
+                raise ValueError(
+                    f"A transform chained after {name} {_loses_steps(path)} Move it inside: "
+                    f"{name}(optax.chain(..., that_transform))."
+                )
+
+
+def check_not_clipped_first(state: PyTree, grads: PyTree, name: str) -> None:
+    """Raises if the `update` that is running on `state` gets scaled gradients that were clipped."""
+    for chain, earlier, _ in _chains_around(state):
+        found = _follow(earlier, chain, chain["updates"], _nonlinearity) if earlier else {}
+        if found and any(found.get(leaf.path) == _CHANGED for leaf in flatten(grads)[0]):
+            raise ValueError(
+                f"A transform chained before {name} clips, normalizes or adds to gradients that "
+                f"still have the loss scale. Move it inside: {name}(optax.chain(that_transform, "
+                "...), loss_scale=...)."
+            )
+
+
+def _rounded(params: PyTree) -> list[Path]:
+    return [leaf.path for leaf in flatten(params)[0] if needs_master(leaf.value)]
+
+
+def _loses_steps(path: Path) -> str:
+    return (
+        f"changes the update of {path_name(path)!r}, which is already rounded to the param's "
+        "dtype, so small steps would be lost."
+    )
+
+
+def _optax_frames() -> Iterator[types.FrameType]:
+    """The functions of optax's that are running, from the innermost outwards."""
+    frame = inspect.currentframe()
+    # A link that is only being traced by `_follow` is not within the chain that is running.
+    while (frame := frame and frame.f_back) and frame.f_code is not _follow.__code__:
+        if frame.f_globals.get("__name__", "").startswith("optax."):
+            yield frame
+
+
+def _chains_around(running: PyTree) -> Iterator[tuple[Mapping[str, Any], list[Link], list[Link]]]:
+    """Each running chain's variables, and its links before and after the one with this state."""
+    for caller in (frame.f_locals for frame in _optax_frames()):
+        if not all(name in caller for name in ("updates", "state", "params")):
+            continue
+        links = _links(caller)
+        for i, (_, state) in enumerate(links):
+            if _holds(state, running):
+                yield caller, links[:i], links[i + 1 :]
+        running = caller["state"]
+
+
+def _links(caller: Mapping[str, Any]) -> list[Link]:
+    state = caller["state"]
+    if isinstance(state, tuple) and "update_fns" in caller:
+        return list(zip(caller["update_fns"], state, strict=True))
+    if isinstance(state, dict) and isinstance(caller.get("transforms"), list):
+        return [(tx.update, state[name]) for name, tx in caller["transforms"]]
+    return []
+
+
+def _holds(tree: PyTree, part: PyTree) -> bool:
+    return any(x is part for x in jax.tree.leaves(tree, is_leaf=lambda x: x is part))
+
+
+def _follow(
+    links: list[Link], chain: Mapping[str, Any], like: PyTree, rule: Rule
+) -> dict[Path, int | None]:
+    """Numbers updates like `like`, and returns what `rule` makes of each through these links."""
+
+    def run(updates: PyTree, params: PyTree) -> PyTree:
+        for update, state in links:
+            updates, _ = update(updates, state, params, **chain.get("extra_args", {}))
+        return updates
+
+    def step(eqn: JaxprEqn, operands: list[int | None]) -> list[int | None]:
+        if (body := callee(eqn)) is not None:
+            return interpret(body, operands, step, lambda _: None)
+        return [rule(eqn, operands)] * len(eqn.outvars)
+
+    params = jax.tree.map(lambda x: x if is_array(x) else None, chain["params"])
+    program = jax.make_jaxpr(run)(jax.tree.map(_update_type, like), params)
+    paths = [leaf.path for leaf in flatten(like)[0]]
+    inputs = [i if i < len(paths) else _PARAM for i in range(len(program.in_avals))]
+    results = interpret(program, inputs, step, lambda _: None)
+    return dict(zip(paths, results, strict=False))
+
+
+def _update_type(param: jax.Array) -> Any:
+    aval = jax.typeof(param)
+    return aval.update(dtype=jnp.dtype(jnp.float32)) if needs_master(param) else aval
+
+
+def _source(eqn: JaxprEqn, operands: list[int | None]) -> int | None:
+    """The update that an equation passes on, None if it reads none, or else `_CHANGED`."""
+    selects = eqn.primitive is lax.select_n_p
+    read = {x for x in operands[selects:] if x not in (None, _PARAM)}
+    return (read.pop() if selects and len(read) == 1 else _CHANGED) if read else None
+
+
+def _nonlinearity(eqn: JaxprEqn, operands: list[int | None]) -> int | None:
+    """`_CHANGED` from where a gradient is bounded, measured or added to a param."""
+    read = [x for x in operands if x is not None and x != _PARAM]
+    if not read:
+        return _PARAM if _PARAM in operands else None
+    decays = _PARAM in operands and eqn.primitive in (lax.add_p, lax.sub_p)
+    return _CHANGED if decays or eqn.primitive in _NONLINEAR else min(read)

@@ -1,0 +1,91 @@
+"""Checks that the optax transforms share, or that checkpoints and weights do."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import optax
+
+from zero_jax._core.trees import PyTree, check_same_leaves, first_mismatch, has_devices, shapes_of
+from zero_jax._optim.state import ZeroState, known_shapes
+from zero_jax._sharding.layout import Layout
+
+
+def check_transform(tx: Any) -> optax.GradientTransformation:
+    if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
+        raise TypeError(
+            f"Expected an optax transform, got {tx!r}. Pass one that is already built, such as "
+            "`optax.adamw(3e-4)`."
+        )
+    return tx
+
+
+def params_to_update(grads: PyTree, params: PyTree) -> PyTree:
+    """Returns `params` with None where `grads` has None, or raises if the two do not match."""
+    if params is None:
+        raise ValueError(
+            "`update` got params=None, but master weights need the current params. Call "
+            "`tx.update(grads, opt_state, params)`."
+        )
+    # Equinox's loops pass the whole model, with its settings and functions, as the params.
+    paths = jax.tree.leaves_with_path(grads, is_leaf=lambda x: x is None)
+    if absent := {path for path, grad in paths if grad is None}:
+        params = jax.tree.map_with_path(lambda path, p: None if path in absent else p, params)
+    fix = "Pass the gradients of the very tree that you pass as params."
+    if not are_per_example(grads, params):
+        check_same_leaves(grads, "the gradients", differentiated(grads, params), "the params", fix)
+    return params
+
+
+def differentiated(grads: PyTree, params: PyTree) -> PyTree:
+    """The part of the params that has gradients. `optax.lookahead` takes those of the fast ones."""
+    if isinstance(params, optax.LookaheadParams) and not isinstance(grads, optax.LookaheadParams):
+        return params.fast
+    return params
+
+
+def are_per_example(grads: PyTree, params: PyTree) -> bool:
+    """Whether every gradient has a leading dimension of examples, as DP-SGD takes them."""
+    rows = {path: shape[1:] if shape else None for path, shape in shapes_of(grads).items()}
+    return bool(rows) and rows == shapes_of(differentiated(grads, params))
+
+
+def state_mismatch(state: ZeroState, expected: ZeroState, layouts: Sequence[Layout]) -> str | None:
+    """Describes how `state` differs from `expected`, padded for `layouts` or not at all."""
+    shapes, true = shapes_of(state), shapes_of(expected)
+    wanted = {
+        path: layout.shape if shapes.get(path) == layout.shape else layout.padded_shape
+        for path, layout in zip(true, layouts, strict=True)
+    }
+    # An array that the user has resized is no longer the one whose size was recorded.
+    devices = layouts[0].axes.mesh.size
+    recorded = {
+        path: shape
+        for path, shape in known_shapes(state).items()
+        if all(
+            0 <= padded - size < devices for padded, size in zip(shapes[path], shape, strict=True)
+        )
+    }
+    return first_mismatch(
+        {path: true.get(path, shape) for path, shape in shapes.items()} | recorded,
+        "this state",
+        true,
+        "a new one",
+    ) or first_mismatch(shapes, "this state", wanted, "a new one")
+
+
+def state_refusal(cause: str) -> ValueError:
+    return ValueError(
+        f"The optimizer state does not match the params: {cause}. Call this optimizer's `init` "
+        "on the params that you train, after any cast. Add updates with `optax.apply_updates`, "
+        "which keeps the params' dtypes."
+    )
+
+
+def check_has_layout(like: Any, name: str) -> None:
+    """Raises if an abstract leaf that is to be read could go on any of several devices."""
+    if isinstance(like, jax.ShapeDtypeStruct) and not has_devices(like) and jax.device_count() > 1:
+        raise ValueError(
+            f"`like` does not say on which devices {name!r} belongs. Give an abstract tree its "
+            "layout with `zero.shard(like)`."
+        )

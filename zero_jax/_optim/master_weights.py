@@ -1,0 +1,210 @@
+"""Float32 master weights behind low-precision params."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from zero_jax._core.mesh import on_mesh_of
+from zero_jax._core.trees import (
+    Leaf,
+    PyTree,
+    check_same_leaves,
+    flatten,
+    flatten_arrays,
+    is_inexact,
+)
+from zero_jax._optim.chain_check import check_comes_last
+from zero_jax._optim.checks import (
+    are_per_example,
+    check_transform,
+    differentiated,
+    params_to_update,
+)
+from zero_jax._optim.clipping import Total, needs_master, plain_total, widen
+from zero_jax._optim.state import MasterWeightsState
+
+_NONE = optax.MaskedNode()
+# For each shape, and not for each weight. Inlined, since a call costs the partitioner time.
+_traced_once = functools.partial(jax.jit, inline=True)
+
+
+def master_weights(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    """Runs `tx` in float32 on master copies of bfloat16 and float16 params.
+
+    `tx` sees float32 params and gradients, so its moments and hyperparameters are float32 too.
+    The updates are float32, and `optax.apply_updates` turns each param into its master, rounded.
+    Float32 params are their own masters, and integer params are frozen.
+
+    A param that no longer equals its rounded master was changed elsewhere, say by loading weights,
+    and replaces the master. `metrics` counts the replacements. A transform that is chained after
+    this one and changes its updates would lose the masters' precision, and is refused.
+
+    Args:
+      tx: The transform to run in float32.
+
+    Returns:
+      An optax transform whose `update` needs `params`.
+
+    Examples:
+      >>> tx = zero_jax.master_weights(optax.sgd(1e-4))
+      >>> params = jnp.ones((), jnp.bfloat16)
+      >>> updates, state = tx.update(jnp.ones_like(params), tx.init(params), params)
+      >>> params = optax.apply_updates(params, updates)
+      >>> print(params, zero_jax.master_params(state, params))
+      1 0.9999
+    """
+    tx = with_masters(tx, plain_total)
+
+    def update(grads: PyTree, state: PyTree, params: PyTree = None, **extra_args: Any) -> Any:
+        check_comes_last(state, params, "master_weights")
+        return tx.update(grads, state, params, **extra_args)
+
+    return optax.GradientTransformationExtraArgs(tx.init, update)
+
+
+def with_masters(
+    tx: optax.GradientTransformation, total: Total
+) -> optax.GradientTransformationExtraArgs:
+    """`master_weights`, with `total` counting the replaced elements."""
+    tx = optax.with_extra_args_support(check_transform(tx))
+
+    def init(params: PyTree) -> MasterWeightsState:
+        params = jax.tree.map(jnp.asarray, params)
+        master = jax.tree.map(lambda p: widen(p) if needs_master(p) else _NONE, params)
+        # Widened anew: some optimizers keep the params, and one buffer cannot be donated twice.
+        inner = tx.init(jax.tree.map(lambda p: widen(p) if is_inexact(p) else _NONE, params))
+        return MasterWeightsState(
+            inner, master, *on_mesh_of(params, (jnp.float32(0), jnp.int32(0)))
+        )
+
+    def update(
+        grads: PyTree, state: MasterWeightsState, params: PyTree = None, **extra_args: Any
+    ) -> tuple[PyTree, MasterWeightsState]:
+        params = params_to_update(grads, params)
+        _check_dtypes(params)
+        check_masters(state.master, params)
+        visible, treedef = flatten_arrays(jax.tree.map(jnp.asarray, params))
+        kept = treedef.flatten_up_to(state.master)
+        masters = [current_master(p, m) for p, m in zip(visible, kept, strict=True)]
+        wide_grads = jax.tree.map(
+            lambda p, g: _as(g, _master_dtype(p)) if is_inexact(p) else _NONE,
+            differentiated(grads, treedef.unflatten(visible)),
+            grads,
+        )
+        steps, inner = tx.update(wide_grads, state.inner, treedef.unflatten(masters), **extra_args)
+        if are_per_example(grads, params):
+            _check_examples_are_combined(steps, treedef.unflatten(masters))
+        moves = [
+            _move(*x) for x in zip(visible, masters, treedef.flatten_up_to(steps), strict=True)
+        ]
+        stale = [_is_stale(p, m) for p, m in zip(visible, kept, strict=True) if is_inexact(p)]
+        resynced = total(stale) if any(map(needs_master, visible)) else jnp.float32(0)
+        return treedef.unflatten(update for update, _ in moves), MasterWeightsState(
+            inner=inner,
+            master=treedef.unflatten(master for _, master in moves),
+            resynced=resynced,
+            resync_streak=jnp.where(resynced > 0, optax.safe_increment(state.resync_streak), 0),
+        )
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _master_dtype(param: jax.Array) -> Any:
+    return jnp.float32 if needs_master(param) else param.dtype
+
+
+def current_master(param: jax.Array, master: Any) -> Any:
+    """The weight that the optimizer works on. The param wins where the two disagree."""
+    if not needs_master(param):
+        return param if is_inexact(param) else _NONE
+    return _resynced(param, master)
+
+
+def check_masters(master: PyTree, params: PyTree) -> None:
+    """Raises unless `master` was made for a tree with the shapes and dtypes of `params`."""
+    have = {leaf.path for leaf in flatten(master)[0]}
+    leaves = flatten(params)[0]
+    expected = {leaf.path for leaf in leaves if needs_master(leaf.value)}
+    fix = "Call `tx.init` on the params that you train, after any cast."
+    if have == expected:
+        low = jax.tree.map(lambda p: p if needs_master(p) else _NONE, params)
+        return check_same_leaves(master, "the master weights", low, "the params", fix)
+    odd: Leaf | None = next((x for x in leaves if (x.path in have) != (x.path in expected)), None)
+    if odd is None:
+        return check_same_leaves(master, "the master weights", params, "the params", fix)
+    raise ValueError(
+        f"The param {odd.name!r} is {jnp.result_type(odd.value)}, but the optimizer state has "
+        f"{'a' if odd.path in have else 'no'} master weight for it. {fix}"
+    )
+
+
+def _check_dtypes(params: PyTree) -> None:
+    """JAX adds nothing wider to an 8-bit float, and an 8-bit update can miss its target."""
+    for leaf in flatten(params)[0]:
+        if needs_master(leaf.value) and leaf.value.dtype.itemsize < 2:
+            raise TypeError(
+                f"The param {leaf.name!r} is {leaf.value.dtype}, to which no float32 update can "
+                "be added. Store it in bfloat16 and let the layer cast it, or freeze it with "
+                "`optax.partition` outside this optimizer."
+            )
+
+
+def _check_examples_are_combined(steps: PyTree, masters: PyTree) -> None:
+    fix = "Pass gradients without the leading dimension, or a transform that sums over it."
+    check_same_leaves(steps, "the updates", masters, "the params", fix)
+
+
+@_traced_once
+def _resynced(param: jax.Array, master: jax.Array) -> jax.Array:
+    return lax.select(_is_stale(param, master), widen(param), master)
+
+
+@_traced_once
+def _is_stale(param: jax.Array, master: Any) -> jax.Array:
+    if not needs_master(param):
+        return jnp.zeros_like(param, bool)
+    return _round(master, param.dtype) != widen(param)
+
+
+def _move(param: jax.Array, master: Any, step: Any) -> tuple[jax.Array, Any]:
+    """Returns the update that takes a param to its new, rounded master, and that master."""
+    if master is _NONE:
+        return jnp.zeros_like(param), _NONE
+    if not needs_master(param):
+        return _as(step, param.dtype), _NONE
+    master = _stepped(param, master, _as(step, jnp.float32))
+    return _distance(param, master), master
+
+
+@_traced_once
+def _distance(param: jax.Array, master: jax.Array) -> jax.Array:
+    return _round(master, param.dtype) - widen(param)
+
+
+@_traced_once
+def _stepped(param: jax.Array, master: jax.Array, step: jax.Array) -> jax.Array:
+    master = master + step
+    target = _round(master, param.dtype)
+    # A weight that lands very near zero can miss by a float32 rounding error. The master follows
+    # it, so that the next step does not mistake the difference for a change made elsewhere.
+    landed = _round(widen(param) + (target - widen(param)), param.dtype)
+    return lax.select(landed == target, master, landed)
+
+
+def _round(x: jax.Array, dtype: Any) -> jax.Array:
+    """Rounds float32 to the values of `dtype`. XLA may drop a pair of casts as excess precision."""
+    info = jnp.finfo(dtype)
+    rounded = lax.reduce_precision(x, info.nexp, info.nmant)
+    if info.nexp == 8:
+        return rounded
+    tiniest = float(info.smallest_subnormal)  # `reduce_precision` would flush these to zero.
+    return jnp.where(jnp.abs(x) < float(info.tiny), jnp.round(x / tiniest) * tiniest, rounded)
+
+
+def _as(x: Any, dtype: Any) -> jax.Array:
+    """Casts, but keeps the very same object if it can, so that a known norm is recognized."""
+    return x if getattr(x, "dtype", None) == dtype else jnp.asarray(x).astype(dtype)

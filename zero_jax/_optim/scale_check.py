@@ -1,0 +1,196 @@
+"""Refuses gradients of a loss that was not multiplied by its scale.
+
+Their values cannot tell, but the program that made them can, if it is being traced with the
+update. Users may pass the scale through the host, or write a fixed one as a number. So a gradient
+is refused only if nothing that could be the scale multiplies it.
+"""
+
+import graphlib
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal, Primitive, Var
+
+from zero_jax._core.trees import PyTree
+from zero_jax._jaxpr.analysis import Analysis
+from zero_jax._jaxpr.interpret import aval_of, shape_of
+from zero_jax._jaxpr.rewrite import is_barrier, variables
+from zero_jax._jaxpr.subjaxprs import bodies, name_of
+from zero_jax._optim.chain_check import check_not_clipped_first
+from zero_jax._optim.loss_scaling import DynamicLossScale, LossScale
+from zero_jax._passes.overlap import program_of
+
+_COPIES = frozenset(
+    {"broadcast_in_dim", "convert_element_type", "reshape", "reshard", "squeeze", "stage"}
+)
+_SUMS = frozenset({"add", "add_any", "concatenate", "dynamic_update_slice", "scatter-add", "sub"})
+_ENTRIES = frozenset({"dynamic_slice", "gather", "slice", "split", "unstack"})
+_POWERS = frozenset({"exp2", "pow", "shift_left"})
+# A fixed scale may have been folded into another constant, such as one over a batch size.
+_LEAST_FOLDED = 4.0
+
+
+def check_scale_applied(
+    rule: LossScale, state: PyTree, grads: PyTree, params: PyTree, name: str
+) -> None:
+    """Raises if `grads` are not multiples of the loss scale in `state`, which is that of `name`."""
+    first = rule.initial if isinstance(rule, DynamicLossScale) else rule
+    if first is None or first <= 1:
+        return
+    check_not_clipped_first(state, grads, name)
+    least = math.sqrt(first) if isinstance(rule, DynamicLossScale) else min(first, _LEAST_FOLDED)
+    analysis = _Scaling(first, least)
+    facts = dict.fromkeys(_variables(params), _Fact())
+    facts |= dict.fromkeys(_variables(state.loss_scale.scale), _Fact(scaled=True, is_scale=True))
+
+    def read(atom: Var | Literal) -> _Fact:
+        if isinstance(atom, Literal):
+            return _Fact()
+        return facts.get(atom, _Fact(scaled=_is_scalar(atom)))
+
+    for eqn in _equations_behind(jax.tree.leaves(grads)):
+        found = analysis.step(eqn, list(map(read, eqn.invars)))
+        for var, fact in zip(eqn.outvars, found, strict=True):
+            facts.setdefault(var, fact)
+    if any(fact.cotangent and not fact.scaled for fact in map(read, _variables(grads))):
+        raise ValueError(
+            "The optimizer has a loss scale, but these gradients are of a loss that was not "
+            f"multiplied by it, so they would come out {first:g} times too small. Multiply the "
+            "whole loss by `zero_jax.metrics(opt_state).loss_scale` inside the function that you "
+            "differentiate, and leave it to the optimizer to divide."
+        )
+
+
+class _Fact(NamedTuple):
+    """What is known about a value.
+
+    Attributes:
+      cotangent: Whether it comes from the backward pass of a loss.
+      scaled: Whether it may be a multiple of the scale.
+      is_scale: Whether it is the scale in the optimizer's state.
+      is_one: Whether it is the number 1, with which a backward pass starts.
+    """
+
+    cotangent: bool = False
+    scaled: bool = False
+    is_scale: bool = False
+    is_one: bool = False
+
+
+class _Scaling(Analysis[_Fact]):
+    """Takes a constant for the scale if it is `first`, or enlarges a cotangent `least` times."""
+
+    def __init__(self, first: float, least: float):
+        self._first, self._least = first, least
+
+    def constant(self) -> _Fact:
+        return _Fact()
+
+    def join(self, a: _Fact, b: _Fact) -> _Fact:
+        return _sum([a, b])
+
+    def step(self, eqn: Any, facts: list[_Fact]) -> list[_Fact]:
+        if (program := program_of(eqn)) is not None:
+            return self.run(program, facts)
+        if is_barrier(eqn):
+            return facts
+        name, is_call = name_of(eqn), bool(bodies(eqn))
+        if not is_call and name not in _COPIES | {"div", "mul", "neg"}:
+            return self.transfer(eqn, facts)
+        on_scalars, numbers = all(map(_is_scalar, eqn.invars)), list(map(_number, eqn.invars))
+        is_backward = on_scalars or any(fact.cotangent for fact in facts)
+        for i, (atom, number) in enumerate(zip(eqn.invars, numbers, strict=True)):
+            factor = 1 / number if number and (name, i) == ("div", 1) else number
+            if factor == self._first or (is_backward and factor >= self._least):
+                facts[i] = _Fact(scaled=True)
+            elif number == 1:
+                facts[i] = _Fact(is_one=True)
+            # Only the backward pass of a loss starts from a scalar.
+            is_seed = (on_scalars and i == 0) or (is_call and facts[i].is_one and _is_scalar(atom))
+            if is_seed and _is_transposed(eqn) and (number or isinstance(atom, Var)):
+                facts[i] = _Fact(cotangent=True, scaled=facts[i].scaled)
+        return super().step(eqn, facts)
+
+    def transfer(self, eqn: JaxprEqn, facts: list[_Fact]) -> list[_Fact]:
+        name = name_of(eqn)
+        fact = _Fact(any(x.cotangent for x in facts), any(x.scaled for x in facts))
+        if name in _COPIES or all(x.is_one for x in facts or [fact]):
+            fact = facts[0]
+        elif name in _SUMS:
+            fact = _sum(facts)
+        elif name == "div" and not facts[1].cotangent:
+            is_number = _number(eqn.invars[1]) > 0
+            scaled = fact.scaled if is_number else facts[0].scaled
+            fact = _Fact(fact.cotangent, scaled and not (fact.cotangent and facts[1].is_scale))
+        elif name in _POWERS | _ENTRIES:
+            is_float = jnp.issubdtype(aval_of(eqn.outvars[0]).dtype, jnp.floating)
+            is_scalar = _is_scalar(eqn.outvars[0]) and (is_float or name in _POWERS)
+            fact = _Fact(facts[0].cotangent, facts[0].scaled or (is_scalar and not fact.cotangent))
+        return [fact if _is_numeric(var) else _Fact() for var in eqn.outvars]
+
+
+def _sum(terms: list[_Fact]) -> _Fact:
+    """A sum of cotangents is scaled only if each of them is."""
+    if cotangents := [fact for fact in terms if fact.cotangent]:
+        return _Fact(True, all(fact.scaled for fact in cotangents))
+    return _Fact(scaled=any(fact.scaled for fact in terms))
+
+
+class _Equation(NamedTuple):
+    """What is read here of a `JaxprEqn`, for one of a trace that has no jaxpr yet."""
+
+    primitive: Primitive
+    params: dict[str, Any]
+    source_info: Any
+    invars: list[Var | Literal]
+    outvars: list[Var]
+
+
+def _equations_behind(values: Iterable[Any]) -> list[_Equation]:
+    """The equations that lead to `values`, in order. Only tracers of `jit` and its kin tell any."""
+    producers: dict[Var, _Equation] = {}
+    waiting = list(values)
+    while waiting:
+        parent: Any = getattr(waiting.pop(), "parent", None)
+        operands = getattr(parent, "in_tracers", None)
+        if operands is not None and parent.outvars[0] not in producers:
+            atoms = [x.val for x in operands]
+            eqn = _Equation(
+                parent.primitive, parent.params, parent.source_info, atoms, parent.outvars
+            )
+            producers.update(dict.fromkeys(eqn.outvars, eqn))
+            waiting += operands
+    needs = {
+        eqn.outvars[0]: [producers[x].outvars[0] for x in variables(eqn.invars) if x in producers]
+        for var, eqn in producers.items()
+        if var is eqn.outvars[0]
+    }
+    return [producers[var] for var in graphlib.TopologicalSorter(needs).static_order()]
+
+
+def _variables(tree: PyTree) -> list[Var]:
+    return variables(x.val for x in jax.tree.leaves(tree) if hasattr(x, "val"))
+
+
+def _is_transposed(eqn: Any) -> bool:
+    return any(x.name == "transpose" for x in eqn.source_info.name_stack.stack)
+
+
+def _is_numeric(atom: Var | Literal) -> bool:
+    """Masks and random keys are not, so a step count that makes a key cannot pass for the scale."""
+    return jnp.issubdtype(getattr(aval_of(atom), "dtype", bool), jnp.number)
+
+
+def _is_scalar(atom: Var | Literal) -> bool:
+    return _is_numeric(atom) and math.prod(shape_of(atom)) == 1
+
+
+def _number(atom: Var | Literal) -> float:
+    """The value of a finite, real literal, and 0 for anything else."""
+    is_real = isinstance(atom, Literal) and _is_scalar(atom) and np.isrealobj(atom.val)
+    number = float(np.asarray(atom.val).item()) if is_real else 0.0  # type: ignore[union-attr]
+    return number if math.isfinite(number) else 0.0

@@ -1,0 +1,117 @@
+"""One use of a weight: gather it, run its consumer on each device's rows, sum its gradient."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from zero_jax._core.mesh import Axes, Names
+from zero_jax._jaxpr.dimensions import dimension_map, divisible_dims
+from zero_jax._jaxpr.interpret import shape_of
+from zero_jax._passes.gather.batch import BatchDims
+from zero_jax._passes.gather.lazy import Lazy, Recipe, is_lazy
+from zero_jax._passes.gather.reader import Reader
+from zero_jax._passes.gather.shortcuts import shortcut_for
+from zero_jax._passes.gather.specs import Cut, Use
+from zero_jax._passes.gather.vjp import Form
+
+
+def choose_dims(eqn: JaxprEqn, operands: Sequence[Any], known: BatchDims, axes: Axes) -> BatchDims:
+    """Picks the output dimensions to divide an equation along: the batch, or a guess at it."""
+    shape, allowed = shape_of(eqn.outvars[0]), divisible_dims(eqn)
+    maps = [dimension_map(eqn, i) for i in range(len(operands))]
+    in_weights = {
+        d for x, targets in zip(operands, maps, strict=True) if is_lazy(x) for d in targets
+    }
+    guesses = sorted(allowed, key=lambda dim: dim in in_weights)
+    remaining, chosen = list(shape), {}
+    for split, names in enumerate(axes.splits):
+        for dim in [known[split], *guesses] if known.get(split) in allowed else guesses:
+            if remaining[dim] and remaining[dim] % axes.size(names) == 0:
+                remaining[dim] //= axes.size(names)
+                chosen[split] = dim
+                break
+    return chosen
+
+
+def cut(shape: tuple[int, ...], dims: BatchDims, axes: Axes) -> Cut:
+    """Divides an array along its batch dimensions, as far as they divide."""
+    entries: list[Names] = [()] * len(shape)
+    for split, dim in sorted(dims.items()):
+        if shape[dim] % axes.size(entries[dim] + axes.splits[split]) == 0:
+            entries[dim] += axes.splits[split]
+    return Cut(shape, tuple(entries))
+
+
+def operand_cuts(eqn: JaxprEqn, result: Cut) -> tuple[Cut, ...]:
+    return tuple(
+        Cut(
+            shape_of(var),
+            tuple(() if d is None else result.entries[d] for d in dimension_map(eqn, i)),
+        )
+        for i, var in enumerate(eqn.invars)
+    )
+
+
+def run(reader: Reader, use: Use, operands: Sequence[Any]) -> jax.Array:
+    pairs = zip(operands, use.operands, strict=True)
+    recipe, arrays = Recipe.of([_unbroadcast(x, c) if is_lazy(x) else x for x, c in pairs])
+    return _run(reader, use, recipe, arrays)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _run(reader: Reader, use: Use, recipe: Recipe, arrays: list[Any]) -> jax.Array:
+    def in_auto_mode(*arrays: Any) -> list[jax.Array]:
+        operands = dataclasses.replace(reader, typed=False).across_slow_axes(recipe.build(arrays))
+        return use.lifetime.call(lambda *xs: [_consume(reader, use, *xs)], operands)
+
+    return reader.in_auto_mode(in_auto_mode, arrays, [use.result_type])[0]
+
+
+def _consume(reader: Reader, use: Use, *operands: Any) -> jax.Array:
+    axes = reader.axes
+    if not any(use.result.entries):
+        return use.op(*reader.evaluate(operands, Form.WHOLE))[0]
+    if shortcut := shortcut_for(reader, use, operands):
+        return shortcut(reader, use, operands)
+    weights = [is_lazy(x) for x in operands]
+
+    def local(*parts: jax.Array) -> jax.Array:
+        triples = zip(parts, use.operands, weights, strict=True)
+        return use.op(*(_own_part(x[0], c, axes) if lazy else x for x, c, lazy in triples))[0]
+
+    in_specs = tuple(
+        axes.spec([axes.data] if lazy else c.entries)
+        for c, lazy in zip(use.operands, weights, strict=True)
+    )
+    per_device = axes.per_data_device(local, in_specs, axes.spec(use.result.entries))
+    return per_device(*reader.evaluate(operands, Form.COPIES))
+
+
+def _unbroadcast(node: Lazy, division: Cut) -> Lazy:
+    """Undoes a broadcast over the batch, so that no device builds other devices' rows."""
+    step = node.step
+    if step.storage or step.op is None or step.op.primitive.name != "broadcast_in_dim":
+        return node
+    source = node.operands[0].step.shape
+    kept = dict(zip(dict(step.op.params)["broadcast_dimensions"], source, strict=True))
+    shape = tuple(
+        kept.get(dim, 1) if names else size
+        for dim, (size, names) in enumerate(zip(*division, strict=True))
+    )
+    return Lazy(step._replace(shape=shape, op=step.op.updated(shape=shape)), node.operands)
+
+
+def _own_part(weight: jax.Array, division: Cut, axes: Axes) -> jax.Array:
+    """This device's slice of a weight that has a dimension in common with the batch."""
+    shape = [size // axes.size(names) for size, names in zip(*division, strict=True)]
+    for dim, size in enumerate(shape):
+        if weight.shape[dim] > size:
+            start = lax.axis_index(division.entries[dim]) * size
+            weight = lax.dynamic_slice_in_dim(weight, start, size, axis=dim)
+    return jnp.broadcast_to(weight, shape)

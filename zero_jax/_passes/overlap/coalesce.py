@@ -1,0 +1,127 @@
+"""Runs the bodies of several transfers side by side, with one collective where each had its own."""
+
+import collections
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Jaxpr, JaxprEqn, Var
+
+from zero_jax._jaxpr.interpret import aval_of, shape_of
+from zero_jax._jaxpr.rewrite import Region, Writer, flattened, variables
+from zero_jax._sharding.zeropp import is_matrix
+
+_MOVES, _SUMS = ("all_gather", "all_to_all"), ("reduce_scatter", "psum")
+_LANES, _FEWEST_LANES = 128, 16
+_SMALL = 1 / 64  # Of the largest matrix in a buffer.
+
+
+def together(bodies: Sequence[Jaxpr], on_cpu: bool, *operands: jax.Array) -> tuple[jax.Array, ...]:
+    """Runs each body up to its next collectives, runs those of one kind as one, and so on."""
+    writer, results = Writer(), []
+    inputs: list[Var] = []
+    for body in bodies:
+        own = {var: Var(var.aval) for var in body.invars}
+        results += writer.copy(flattened(body, _is_collective), own)
+        inputs += own.values()
+    env, waiting = dict(zip(inputs, operands, strict=True)), writer.eqns
+    while waiting:
+        ready, blocked = [], []
+        for eqn in waiting:
+            if not all(var in env for var in variables(eqn.invars)):
+                blocked.append(eqn)
+            elif _is_collective(eqn):
+                ready.append(eqn)
+            else:
+                Region([eqn], []).evaluate(env)
+        for (name, over, dtype), eqns in _groups(ready, on_cpu).items():
+            # On the CPU, XLA would transpose an array that is not split along its first dimension.
+            if len(eqns) == 1 and (name == "psum" or not on_cpu):
+                Region(eqns, []).evaluate(env)
+                continue
+            arrays = Region([], [eqn.invars[0] for eqn in eqns]).evaluate(env)
+            outputs = (eqn.outvars[0] for eqn in eqns)
+            env.update(zip(outputs, _shared(name, over, dtype, eqns, arrays), strict=True))
+        waiting = blocked
+    return tuple(Region([], results).evaluate(env))
+
+
+def _is_collective(eqn: JaxprEqn) -> bool:
+    """Whether it is one that can share a buffer. An empty array has nothing to put there."""
+    is_one = eqn.primitive.name in _MOVES + _SUMS and len(eqn.invars) == 1
+    return is_one and aval_of(eqn.invars[0]).size > 0
+
+
+def _groups(eqns: list[JaxprEqn], on_cpu: bool) -> dict[tuple[str, Any, Any], list[JaxprEqn]]:
+    """Sorts collectives by their kind, their axes and the dtype that they travel in.
+
+    On the CPU, scales and vectors go as bytes with quantized codes. A TPU would retile them.
+    """
+    keys, groups = set(map(_key, eqns)), collections.defaultdict(list)
+    for eqn in eqns:
+        name, over, dtype = _key(eqn)
+        codes = name, over, jnp.dtype(jnp.int8)
+        can_join = on_cpu and name in _MOVES and dtype in (jnp.float32, jnp.uint16)
+        groups[codes if can_join and codes in keys else (name, over, dtype)].append(eqn)
+    return groups
+
+
+def _key(eqn: JaxprEqn) -> tuple[str, Any, Any]:
+    name = eqn.primitive.name
+    return name, eqn.params["axes" if name == "psum" else "axis_name"], aval_of(eqn.invars[0]).dtype
+
+
+def _shared(
+    name: str, over: Any, dtype: Any, eqns: list[JaxprEqn], arrays: list[jax.Array]
+) -> Iterator[jax.Array]:
+    """One collective on a buffer that has all the arrays, with a row for each device if need be."""
+    pieces = []
+    for eqn, x in zip(eqns, arrays, strict=True):
+        dim = eqn.params.get("scatter_dimension", eqn.params.get("split_axis"))
+        piece = x.ravel() if dim is None else _to_rows(x, dim, lax.axis_size(over))
+        pieces.append(piece.view(dtype))
+    # Code that writes or reads a flat array with other arrays' shapes does not vectorize.
+    lanes = math.gcd(_LANES, *(piece.shape[-1] for piece in pieces))
+    lanes = lanes if lanes >= _FEWEST_LANES else 1
+    pieces = [piece.reshape(*piece.shape[:-1], -1, lanes) for piece in pieces]
+    buffer = jnp.concatenate(pieces, axis=-2)
+    if name == "all_gather":
+        buffer = lax.all_gather(buffer, over)
+    elif name == "all_to_all":
+        buffer = lax.all_to_all(buffer, over, 0, 0)
+    else:
+        buffer = (lax.psum if name == "psum" else lax.psum_scatter)(buffer, over)
+    pieces = [*lax.split(buffer, [piece.shape[-2] for piece in pieces], buffer.ndim - 2)]
+    shapes = [shape_of(eqn.outvars[0]) for eqn in eqns]
+    if name == "all_gather":
+        pieces = _with_small_ones_copied(pieces, shapes)
+    for eqn, x, piece, shape in zip(eqns, arrays, pieces, shapes, strict=True):
+        dim = eqn.params.get("all_gather_dimension", eqn.params.get("concat_axis"))
+        piece = lax.collapse(piece, -2).view(x.dtype)
+        yield piece.reshape(shape) if dim is None else _from_rows(piece, dim, shape)
+
+
+def _with_small_ones_copied(
+    pieces: list[jax.Array], shapes: list[tuple[int, ...]]
+) -> list[jax.Array]:
+    """Copies out what the backward pass may read, which would otherwise keep the whole buffer.
+
+    It keeps vectors, and XLA also repeats cheap uses there, such as the addition of a bias.
+    """
+    largest = max(map(math.prod, filter(is_matrix, shapes)), default=0)
+    if not largest:
+        return pieces
+    large = (is_matrix(shape) and math.prod(shape) > _SMALL * largest for shape in shapes)
+    pairs = zip(pieces, large, strict=True)
+    return [piece if is_large else lax.optimization_barrier(piece) for piece, is_large in pairs]
+
+
+def _to_rows(x: jax.Array, dim: int, devices: int) -> jax.Array:
+    return x.reshape(math.prod(x.shape[:dim]), devices, -1).swapaxes(0, 1).reshape(devices, -1)
+
+
+def _from_rows(rows: jax.Array, dim: int, shape: tuple[int, ...]) -> jax.Array:
+    return rows.reshape(len(rows), math.prod(shape[:dim]), -1).swapaxes(0, 1).reshape(shape)

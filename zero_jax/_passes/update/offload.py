@@ -1,0 +1,277 @@
+"""Runs an optimizer whose state is in host memory, a piece at a time.
+
+The update is traced as if everything were on the device. Where one weight's share of it is
+elementwise, as with Adam, it becomes a loop that fetches a slice, updates it and writes it back in
+place. Any other array, such as a master under LAMB or Muon, is fetched whole.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
+
+from zero_jax._core.mesh import is_on_host, to_device, to_host
+from zero_jax._jaxpr.interpret import ELEMENTWISE, Op, aval_of, bind, shape_of, source_of
+from zero_jax._sharding.layout import Layout
+
+# A slice of one array is about this share of all that is offloaded, within these bounds in
+# elements: the lower spares small arrays a loop, and the upper caps the device memory of a slice.
+_SLICE_SHARE, _SLICE_BOUNDS = 1 / 256, (2**14, 2**22)
+# TPUs store the second-last dimension in tiles, which a slice of host memory must not split.
+_TILE_ROWS = 16
+_BATCH_ELEMENTS = 2**28  # A GiB of float32.
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """Offloaded arrays of one layout: a weight's master and moments, and perhaps the weight.
+
+    Attributes:
+      layout: Their layout.
+      arrays: The position of each, among both the program's inputs and its outputs, and whether
+        the output may overwrite the input.
+    """
+
+    layout: Layout
+    arrays: dict[int, bool]
+
+
+def batches(layouts: Sequence[Layout]) -> list[list[int]]:
+    """Divides the arrays of a new state, since a program makes them on the device first."""
+    found: list[list[int]] = [[]]
+    held = 0
+    for i, layout in enumerate(layouts):
+        size = math.prod(_local_shape(layout)) if layout.host else 0
+        if held and held + size > _BATCH_ELEMENTS:
+            found.append([])
+            held = 0
+        found[-1].append(i)
+        held += size
+    return found
+
+
+def run(closed: ClosedJaxpr, args: Sequence[Any], groups: Sequence[Group]) -> list[Any]:
+    """Evaluates a jaxpr without calls in it, where the arrays of `groups` are on the host."""
+    jaxpr = closed.jaxpr
+    env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *args], strict=True))
+    on_host = {i for group in groups for i in group.arrays}
+    offloaded = sum(math.prod(_local_shape(g.layout)) * len(g.arrays) for g in groups)
+    size = min(max(offloaded * _SLICE_SHARE, _SLICE_BOUNDS[0]), _SLICE_BOUNDS[1])
+    sliced = [group for group in groups if _slicing(group.layout, size)]
+    program = _Program(closed, sliced)
+    while (narrower := [program.elementwise_part(*x) for x in enumerate(sliced)]) != sliced:
+        sliced = narrower
+        program = _Program(closed, sliced)
+    owners = program.owners
+
+    def read(atom: Var | Literal) -> Any:
+        return atom.val if isinstance(atom, Literal) else env[atom]
+
+    def evaluate(eqn: JaxprEqn) -> None:
+        with source_of(eqn):
+            results = bind(eqn, [to_device(read(atom)) for atom in eqn.invars])
+        env.update(zip(eqn.outvars, results, strict=True))
+
+    for eqn in jaxpr.eqns:
+        if not _owners_of(eqn, owners):
+            evaluate(eqn)
+    for index, group in enumerate(sliced):
+        if group.arrays and (slicing := _slicing(group.layout, size)):
+            env.update(program.stream(index, group, slicing, env))
+    for eqn in jaxpr.eqns:
+        done = any(var in env or owners[var] is not None for var in eqn.outvars)
+        if not done and _owners_of(eqn, owners):
+            evaluate(eqn)
+    return [(to_host if i in on_host else to_device)(read(x)) for i, x in enumerate(jaxpr.outvars)]
+
+
+def _owners(closed: ClosedJaxpr, groups: Sequence[Group]) -> dict[Var, int | None]:
+    """For each value that needs host memory: the one group that gives it elementwise, or None."""
+    invars = closed.jaxpr.invars
+    owners: dict[Var, int | None] = {invars[i]: n for n, g in enumerate(groups) for i in g.arrays}
+    for eqn in closed.jaxpr.eqns:
+        if sources := _owners_of(eqn, owners):
+            alone = len(sources) == 1 and _is_elementwise(eqn)
+            owners.update(dict.fromkeys(eqn.outvars, sources.pop() if alone else None))
+    return owners
+
+
+def _owners_of(eqn: JaxprEqn, owners: dict[Var, int | None]) -> set[int | None]:
+    return {owners[x] for x in eqn.invars if isinstance(x, Var) and x in owners}
+
+
+def _is_elementwise(eqn: JaxprEqn) -> bool:
+    if eqn.primitive.name not in ELEMENTWISE and eqn.primitive.name != "sharding_constraint":
+        return False
+    return all(shape_of(x) == shape_of(eqn.outvars[0]) or _is_scalar(x) for x in eqn.invars)
+
+
+def _is_total(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name == "reduce_sum" and shape_of(eqn.outvars[0]) == ()
+
+
+def _is_scalar(atom: Var | Literal) -> bool:
+    return math.prod(shape_of(atom)) == 1
+
+
+def _local_shape(layout: Layout) -> tuple[int, ...]:
+    return layout.axes.sharding(layout.spec).shard_shape(layout.padded_shape)
+
+
+def _slicing(layout: Layout, size: float) -> tuple[int, int] | None:
+    """The dimension and length of the largest slice of a shard within `size`, or the smallest."""
+    shape = _local_shape(layout)
+    if not layout.even or math.prod(shape) <= size:
+        return None
+    slices = {
+        (dim, length): math.prod(shape) // shape[dim] * length
+        for dim in range(len(shape) - 1)
+        for length in range(1, shape[dim])
+        if shape[dim] % length == 0 and (dim < len(shape) - 2 or length % _TILE_ROWS == 0)
+    }
+    return min(slices, key=lambda s: (max(slices[s], size), s[0], -s[1]), default=None)
+
+
+class _Program:
+    """A jaxpr with its equations indexed."""
+
+    def __init__(self, closed: ClosedJaxpr, groups: Sequence[Group]):
+        owners = _owners(closed, groups)
+        self.jaxpr, self.owners = closed.jaxpr, owners
+        self.producers = {var: eqn for eqn in self.jaxpr.eqns for var in eqn.outvars}
+        # Values that something reads other than a total or their group's elementwise equations.
+        self.escaping = {
+            x
+            for eqn in self.jaxpr.eqns
+            for x in eqn.invars
+            if isinstance(x, Var) and x in owners
+            if not eqn.outvars or (owners[eqn.outvars[0]] is None and not _is_total(eqn))
+        }
+
+    def elementwise_part(self, index: int, group: Group) -> Group:
+        """Drops from a group the arrays that something needs whole."""
+
+        def streams(i: int) -> bool:
+            result = self.jaxpr.outvars[i]
+            made_here = isinstance(result, Var) and result in self.producers
+            whole = self.jaxpr.invars[i] in self.escaping
+            return made_here and self.owners.get(result) == index and not whole  # type: ignore[arg-type]
+
+        return Group(group.layout, {i: reuse for i, reuse in group.arrays.items() if streams(i)})
+
+    def stream(
+        self, index: int, group: Group, slicing: tuple[int, int], env: dict[Var, Any]
+    ) -> dict[Var, Any]:
+        """Computes, slice by slice, every value of a group that the rest of the program needs."""
+        jaxpr, layout, (dim, length) = self.jaxpr, group.layout, slicing
+        needed = self.escaping | {x for x in jaxpr.outvars if isinstance(x, Var)}
+        results = [x for x in self.producers if x in needed and self.owners.get(x) == index]
+        totals: dict[Var, Any] = {
+            eqn.outvars[0]: eqn.invars[0]
+            for eqn in jaxpr.eqns
+            if _is_total(eqn) and _owners_of(eqn, self.owners) == {index}
+        }
+        equations, roots = self._equations_for([*results, *totals.values()])
+        targets = self._targets(group, results, roots)
+        roots = list(dict.fromkeys([*roots, *targets.values()]))
+        shape = _local_shape(layout)
+        slice_shape = (*shape[:dim], length, *shape[dim + 1 :])
+
+        def local(*arrays: Any) -> list[Any]:
+            given = dict(zip(roots, arrays, strict=True))
+
+            def body(i: jax.Array, carry: Any) -> Any:
+                buffers, sums = dict(zip(results, carry[0], strict=True)), carry[1]
+                values = given | {target: buffers[result] for result, target in targets.items()}
+                for var in (var for var in roots if not _is_scalar(var)):
+                    values[var] = to_device(
+                        lax.dynamic_slice_in_dim(values[var], i * length, length, dim)
+                    )
+                _evaluate_slice(equations, values, slice_shape)
+                return (
+                    [
+                        lax.dynamic_update_slice_in_dim(
+                            x, _beside(values[result], x), i * length, dim
+                        )
+                        for result, x in buffers.items()
+                    ],
+                    [x + values[var].sum() for x, var in zip(sums, totals.values(), strict=True)],
+                )
+
+            buffers = [
+                given[targets[r]] if r in targets else jnp.zeros(shape, aval_of(r).dtype)
+                for r in results
+            ]
+            zeros = [jnp.zeros((), aval_of(total).dtype) for total in totals]
+            buffers, sums = lax.fori_loop(0, shape[dim] // length, body, (buffers, zeros))
+            return [*buffers, *lax.psum(sums, sum(layout.entries, ()))]
+
+        in_specs = tuple(jax.P() if _is_scalar(x) else layout.spec for x in roots)
+        out_specs = [layout.spec] * len(results) + [jax.P()] * len(totals)
+        arrays = layout.axes.per_device(local, in_specs, out_specs)(*(env[x] for x in roots))
+        return dict(zip([*results, *totals], arrays, strict=True))
+
+    def _targets(
+        self, group: Group, results: Sequence[Var], roots: Sequence[Var]
+    ) -> dict[Any, Var]:
+        """For each result, an array that it can overwrite as the loop finishes reading it."""
+        outvars, invars = self.jaxpr.outvars, self.jaxpr.invars
+        targets = {outvars[i]: invars[i] for i, reuse in group.arrays.items() if reuse}
+        spare = [x for x in roots if x not in self.owners and not _is_scalar(x)]
+        spare = [x for x in spare if x not in invars]  # Some may be on the host.
+        for result in results:
+            fitting = [x for x in spare if aval_of(x).dtype == aval_of(result).dtype]
+            if result not in targets and fitting:
+                targets[result] = spare.pop(spare.index(fitting[0]))
+        return targets
+
+    def _equations_for(self, results: Sequence[Var]) -> tuple[list[JaxprEqn], list[Var]]:
+        """The elementwise equations behind `results` in order, and the values that they read."""
+        equations: list[JaxprEqn] = []
+        roots: list[Var] = []
+        seen: set[Var] = set()
+
+        def visit(var: Var | Literal) -> None:
+            if isinstance(var, Literal) or var in seen:
+                return
+            seen.add(var)
+            eqn = self.producers.get(var)
+            if eqn is None or not (var in self.owners or _can_repeat(eqn)):
+                roots.append(var)
+                return
+            for operand in eqn.invars:
+                visit(operand)
+            equations.append(eqn)
+
+        for result in results:
+            visit(result)
+        return equations, roots
+
+
+def _can_repeat(eqn: JaxprEqn) -> bool:
+    """Whether a device array, such as a clipped gradient, is cheaper to make slice by slice."""
+    if _is_scalar(eqn.outvars[0]) or eqn.primitive.name == "sharding_constraint":
+        return False
+    is_fill = eqn.primitive.name == "broadcast_in_dim" and _is_scalar(eqn.invars[0])
+    return is_fill or _is_elementwise(eqn)
+
+
+def _evaluate_slice(
+    equations: Sequence[JaxprEqn], values: dict[Var, Any], shape: tuple[int, ...]
+) -> None:
+    for eqn in equations:
+        operands = [x.val if isinstance(x, Literal) else values[x] for x in eqn.invars]
+        if eqn.primitive.name == "broadcast_in_dim":
+            operands = Op.of(eqn).updated(shape=shape)(*operands)
+        elif eqn.primitive.name != "sharding_constraint":
+            operands = Op.of(eqn)(*operands)
+        values[eqn.outvars[0]] = operands[0]
+
+
+def _beside(x: jax.Array, buffer: jax.Array) -> jax.Array:
+    return to_host(x) if is_on_host(buffer) else x

@@ -1,0 +1,1 @@
+"""`zero.specs`, `zero.shard`, `zero.init` and `zero.unshard`."""

@@ -1,0 +1,81 @@
+"""Lays out the optimizer state within a tree, and checks it against the params beside it."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from flax import nnx
+
+from zero_jax._core.padding import is_padded
+from zero_jax._core.trees import Leaf, Path, PyTree, Role
+from zero_jax._optim.belonging import check_belongs
+from zero_jax._optim.clipping import needs_master
+from zero_jax._optim.state import is_zero_state, with_static_sizes
+from zero_jax._optim.unsharded import true_types
+from zero_jax._sharding.layout import Layout, Partitioner, find_owners
+
+
+def recording_sizes(tree: PyTree) -> PyTree:
+    """Makes true shapes known under `jit` again, which Flax's serialization undoes."""
+    return jax.tree.map(
+        lambda x: with_static_sizes(x) if is_zero_state(x) else x,
+        tree,
+        is_leaf=lambda x: is_zero_state(x) or isinstance(x, nnx.Pytree | nnx.Variable),
+    )
+
+
+def check_states_belong(tree: PyTree, pure: PyTree) -> None:
+    """Raises if a state in `tree` is for other shapes than the params in `pure`, its arrays."""
+    states = list(filter(is_zero_state, jax.tree.leaves(tree, is_leaf=is_zero_state)))
+    check_belongs(true_types(states), pure)
+
+
+def state_layouts(
+    partitioner: Partitioner, leaves: Sequence[Leaf], dtypes: Sequence[Any]
+) -> list[Layout]:
+    """The layouts of the optimizer state among `leaves`, which are to be cast to `dtypes`."""
+    param_dtypes = [d for d, leaf in zip(dtypes, leaves, strict=True) if leaf.role is Role.PARAM]
+    state = [leaf for leaf in leaves if leaf.role is Role.OPTIMIZER]
+    params = [leaf for leaf in leaves if leaf.role is Role.PARAM]
+    # The optimizer knows the params by their paths within whatever holds both.
+    levels = zip(*(leaf.path for leaf in params), strict=False)
+    root = len(list(itertools.takewhile(lambda keys: len(set(keys)) == 1, levels)))
+    owners = [(leaf.path[root:], partitioner.state(leaf)) for leaf in params]
+    _check_masters_stay_valid(params, param_dtypes, state, owners)
+    return _usable_layouts(partitioner, state, owners)
+
+
+def _usable_layouts(
+    partitioner: Partitioner, state: Sequence[Leaf], owners: Sequence[tuple[Path, Layout]]
+) -> list[Layout]:
+    """Only `zero.optimizer` can trim its state, and fetch it from the host.
+
+    What surrounds it, such as the accumulator of `optax.MultiSteps`, lies as the gradients do.
+    """
+    # Told by a field and not by its class, which nnx dissolves within a module.
+    roots = {leaf.path[:-1] for leaf in state if leaf.path[-1:] == ("sizes",)}
+
+    def usable(leaf: Leaf, layout: Layout) -> Layout:
+        if any(leaf.path[: len(root)] == root for root in roots):
+            return layout
+        layout = dataclasses.replace(layout, host=False)
+        return layout if is_padded(leaf.value) else layout.unpadded()
+
+    return list(map(usable, state, partitioner.optimizer_state(state, owners)))
+
+
+def _check_masters_stay_valid(
+    params: Sequence[Leaf], dtypes: Sequence[Any], state: Sequence[Leaf], owners: Sequence[Any]
+) -> None:
+    """Whether a weight has a master was settled by its dtype when `tx.init` saw it."""
+    if not any(leaf.path[-1:] == ("resync_streak",) for leaf in state):
+        return
+    for i in sorted({i for i in find_owners(state, owners) if i is not None}):
+        if dtypes[i] is not None and (dtypes[i].itemsize < 4) != needs_master(params[i].value):
+            raise ValueError(
+                f"dtype would cast {params[i].name!r} from {params[i].value.dtype} to {dtypes[i]}, "
+                "but the optimizer state beside it was made for the old dtype. Cast the params "
+                "first, with `zero.shard(params, dtype)`, and then call `tx.init`."
+            )
