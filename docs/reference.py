@@ -13,7 +13,7 @@ import pallas_kernels
 import zero_jax
 from zero_jax import _cli
 from zero_jax._optim import state
-from zero_jax._passes import gather
+from zero_jax._passes.gather import fallbacks
 from zero_jax._planning import leaves, memory, plans, traffic
 from zero_jax.checkpoint import _saving
 
@@ -23,7 +23,7 @@ PACKAGES = (zero_jax, zero_jax.checkpoint, zero_jax.weights, pallas_kernels)
 RESULTS = (
     plans.Candidate,
     leaves.LeafReport,
-    gather.Fallback,
+    fallbacks.Fallback,
     traffic.Collective,
     memory.Memory,
     _saving.PendingSave,

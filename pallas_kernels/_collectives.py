@@ -75,7 +75,7 @@ def quantized_all_gather(
 
     def backward(_: None, gradient: jax.Array) -> tuple[jax.Array]:
         wide = gradient.astype(_sum_dtype(gradient))
-        return (_psum_scatter(wide, axis_name, axis).astype(gradient.dtype),)
+        return (psum_scatter(wide, axis_name, axis).astype(gradient.dtype),)
 
     gather.defvjp(lambda x: (gather(x), None), backward)
     return gather(_varying(x, axis_name))
@@ -172,9 +172,11 @@ def _sum_dtype(x: jax.Array) -> Any:
     return jnp.dtype(jnp.float64 if x.dtype == jnp.float64 else jnp.float32)
 
 
-def _psum_scatter(x: jax.Array, axis_name: AxisName, axis: int) -> jax.Array:
-    # Between CPU processes, gloo's reduce-scatter can return wrong sums (jax-ml/jax#40830).
+def psum_scatter(x: jax.Array, axis_name: AxisName, axis: int) -> jax.Array:
+    """A tiled `lax.psum_scatter` that is also right between CPU processes."""
+    # Gloo's reduce-scatter can return wrong sums (jax-ml/jax#40830), and slows later transfers.
     if jax.distributed.is_initialized() and jax.default_backend() == "cpu":
-        pieces = jnp.stack(jnp.split(x, lax.axis_size(axis_name), axis))
-        return lax.all_to_all(pieces, axis_name, 0, 0).sum(0)
+        count = lax.axis_size(axis_name)
+        pieces = x.reshape(*x.shape[:axis], count, x.shape[axis] // count, *x.shape[axis + 1 :])
+        return lax.all_to_all(pieces, axis_name, axis, axis).sum(axis)
     return lax.psum_scatter(x, axis_name, scatter_dimension=axis, tiled=True)

@@ -9,10 +9,11 @@ import numpy as np
 from jax.sharding import Mesh
 
 import pallas_kernels
+from zero_jax._core.backend import BACKENDS
 from zero_jax._core.hosts import by_slice, default_mesh
 from zero_jax._core.mesh import Axes, Names, as_names
 from zero_jax._sharding.layout import Partitioner
-from zero_jax._sharding.zeropp import Link
+from zero_jax._sharding.zeropp import CommConfig
 
 # Gradients are rounded at random, which only the integer formats can do.
 _FORMATS = {"quantize_weights": ("int8", "int4", "fp8"), "quantize_grads": ("int8", "int4")}
@@ -113,7 +114,7 @@ def _check_compilation_cache(axes: Axes) -> None:
     """Only the first process writes entries, and on the CPU the others do not find them."""
     config: Any = jax.config
     is_on = config.jax_enable_compilation_cache and config.jax_compilation_cache_dir
-    if is_on and axes.over_gloo and axes.mesh.is_multi_process:
+    if is_on and axes.mesh.is_multi_process and axes.backend == BACKENDS["cpu"]:
         raise ValueError(
             "JAX's persistent compilation cache is on. With several processes on CPU devices it "
             "saves no time, and a run that finds it warm can hang. Unset "
@@ -138,7 +139,7 @@ def check_combinations(options: Partitioner) -> None:
         )
 
 
-def check_stage_allows(stage: int, offload: Any, link: Link) -> None:
+def check_stage_allows(stage: int, offload: Any, comm: CommConfig) -> None:
     """Refuses an option that acts on something which the stage does not shard."""
     if offload not in (None, "optimizer", "all"):
         raise ValueError(f'offload must be None, "optimizer" or "all", got {offload!r}.')
@@ -148,44 +149,44 @@ def check_stage_allows(stage: int, offload: Any, link: Link) -> None:
             'Use stage=3, or offload="optimizer".'
         )
     for option, value in {
-        "quantize_weights": link.weights,
-        "secondary_axes": link.secondary,
+        "quantize_weights": comm.weights,
+        "secondary_axes": comm.secondary,
     }.items():
         if value and stage < 3:
             raise ValueError(
                 f"{option} changes how weights are gathered at use, and stage {stage} keeps them "
                 f"whole. Use stage=3, or drop {option}."
             )
-    if link.grads and stage == 0:
+    if comm.grads and stage == 0:
         raise ValueError(
             "quantize_grads changes the reduce-scatter of gradients, and stage 0 has none. Use "
             "stage 1 or higher, or drop quantize_grads."
         )
 
 
-def check_link(link: Link, axes: Axes) -> None:
+def check_comm(comm: CommConfig, axes: Axes) -> None:
     """Refuses an option of ZeRO++ that could not run on the mesh, or would have no effect."""
-    if link.secondary and (not axes.slow or axes.slow + axes.fast != axes.shard):
+    if comm.secondary and (not axes.slow or axes.slow + axes.fast != axes.shard):
         raise ValueError(
             f"secondary_axes={axes.fast} must be the last of shard_axes={axes.shard}, and not all "
             'of them. List the slowest link first, as in shard_axes=("host", "device"), '
             'secondary_axes="device".'
         )
-    if link.kernels != "auto":
-        pallas_kernels.check_implementation(link.kernels, axes.mesh.devices.flat[0])
-    if link.kernels != "auto" and not (link.weights or link.grads):
+    if comm.kernels != "auto":
+        pallas_kernels.check_implementation(comm.kernels, axes.mesh.devices.flat[0])
+    if comm.kernels != "auto" and not (comm.weights or comm.grads):
         raise ValueError(
-            f"kernels={link.kernels!r} chooses how to quantize, and nothing is quantized. Set "
+            f"kernels={comm.kernels!r} chooses how to quantize, and nothing is quantized. Set "
             "quantize_weights or quantize_grads, or drop kernels."
         )
-    if link.kernels == "tpu_ring" and _crosses_slices(
-        axes, axes.fast if link.secondary else axes.shard
+    if comm.kernels == "tpu_ring" and _crosses_slices(
+        axes, axes.fast if comm.secondary else axes.shard
     ):
         raise ValueError(
             'kernels="tpu_ring" cannot reach another TPU slice. Set secondary_axes to the axes '
             'within a slice, or use "tpu".'
         )
-    if link.kernels == "tpu_ring" and not link.weights:
+    if comm.kernels == "tpu_ring" and not comm.weights:
         raise ValueError(
             'kernels="tpu_ring" gathers quantized weights. Set quantize_weights, or use "tpu".'
         )

@@ -11,6 +11,7 @@ from jax.sharding import Mesh, PartitionSpec
 from jax.typing import DTypeLike
 
 from zero_jax import _options
+from zero_jax._core.backend import Backend, backend_of
 from zero_jax._core.mesh import Axes, Names
 from zero_jax._core.trees import Path, PyTree
 from zero_jax._grad.api import apply, value_and_grad
@@ -20,7 +21,7 @@ from zero_jax._placement.api import init, shard, specs, unshard
 from zero_jax._sharding.batch import shard_batch
 from zero_jax._sharding.layout import Partitioner, Specs
 from zero_jax._sharding.ulysses import ulysses
-from zero_jax._sharding.zeropp import Link
+from zero_jax._sharding.zeropp import CommConfig
 
 DTypeRule = DTypeLike | Callable[[Path, Any], DTypeLike | None] | None
 
@@ -123,18 +124,23 @@ class Zero:
             object.__setattr__(self, name, value)
         _options.check_axes(self._axes)
         _options.check_combinations(self._partitioner)
-        _options.check_stage_allows(self.stage, self.offload, self._link)
-        _options.check_link(self._link, self._axes)
+        _options.check_stage_allows(self.stage, self.offload, self._comm)
+        _options.check_comm(self._comm, self._axes)
 
     @property
     def _axes(self) -> Axes:
         fast = self.secondary_axes or (self.shard_axes[1:] if self.quantize_grads else ())
-        return Axes(self.mesh, self.shard_axes, self.replica_axes, self.sequence_axes, fast)
+        roles = self.shard_axes, self.replica_axes, self.sequence_axes, fast
+        return Axes(self.mesh, *roles, self._backend)
 
     @property
-    def _link(self) -> Link:
+    def _backend(self) -> Backend:
+        return backend_of(self.mesh)
+
+    @property
+    def _comm(self) -> CommConfig:
         secondary = bool(self.secondary_axes)
-        return Link(self.quantize_weights, self.quantize_grads, secondary, self.kernels)
+        return CommConfig(self.quantize_weights, self.quantize_grads, secondary, self.kernels)
 
     @property
     def _partitioner(self) -> Partitioner:
@@ -222,7 +228,7 @@ class Zero:
         Args:
           fn: A function of the params, or of an nnx module, whose updates are kept.
         """
-        return apply(self._partitioner, self.reduce_dtype, self._link, fn)
+        return apply(self._partitioner, self.reduce_dtype, self._comm, fn)
 
     def value_and_grad(
         self,
@@ -262,7 +268,7 @@ class Zero:
         return value_and_grad(
             self._partitioner,
             self.reduce_dtype,
-            self._link,
+            self._comm,
             fn,
             has_aux=has_aux,
             microbatches=microbatches,

@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 from helpers import assert_close, assert_same_bits, mesh, normal
 from jax import lax
-from weight_uses import MODELS, PARAMS, D, X, loss_of, on_one_device, scan_layers
+from weight_uses import MODELS, PARAMS, D, X, learned_state, loss_of, on_one_device, scan_layers
 
 from zero_jax import Zero
 

@@ -14,6 +14,9 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from zero_jax._core.backend import Backend
+from zero_jax._core.memory import Tier, is_offloaded
+
 Names = tuple[str, ...]
 
 
@@ -24,20 +27,8 @@ def as_names(entry: str | Iterable[str] | None) -> Names:
     return (entry,) if isinstance(entry, str) else tuple(entry)
 
 
-def is_on_host(x: Any) -> bool:
-    return isinstance(x, jax.Array) and jax.typeof(x).memory_space == jax.memory.Space.Host
-
-
-def to_host(x: Any) -> Any:
-    return x if is_on_host(x) else jax.device_put(x, jax.memory.Space.Host)
-
-
-def to_device(x: Any) -> Any:
-    return jax.device_put(x, jax.memory.Space.Device) if is_on_host(x) else x
-
-
 def on_mesh_of(params: Any, counters: Any) -> Any:
-    """Repeats a link's counters on the params' mesh, where its first update would put them."""
+    """Replicates a transformation's counters on the params' mesh, as its first update would."""
     arrays = (x for x in jax.tree.leaves(params) if not isinstance(x, jax.core.Tracer))
     sharding = next((x.sharding for x in arrays if isinstance(x, jax.Array)), None)
     if not isinstance(sharding, NamedSharding):
@@ -63,6 +54,7 @@ class Axes:
       replica: Axes that split the batch and repeat the shards.
       sequence: Those of the above that split a batch's second dimension, not its first.
       fast: The last of `shard`, if collectives cross them and the rest in separate hops.
+      backend: The facts about the platform of the mesh's devices.
     """
 
     mesh: Mesh
@@ -70,6 +62,7 @@ class Axes:
     replica: Names = ()
     sequence: Names = ()
     fast: Names = ()
+    backend: Backend = dataclasses.field(default_factory=Backend)
 
     @property
     def slow(self) -> Names:
@@ -100,23 +93,6 @@ class Axes:
     def explicit(self) -> bool:
         return bool(self.mesh.explicit_axes)
 
-    @property
-    def on_cpu(self) -> bool:
-        return self.mesh.devices.flat[0].platform == "cpu"
-
-    @property
-    def over_gloo(self) -> bool:
-        """Whether collectives go through gloo, as all on the CPU do in a distributed program."""
-        return self.on_cpu and jax.distributed.is_initialized()
-
-    @property
-    def on_gpu(self) -> bool:
-        return self.mesh.devices.flat[0].platform == "gpu"
-
-    @property
-    def on_tpu(self) -> bool:
-        return self.mesh.devices.flat[0].platform == "tpu"
-
     @functools.cached_property
     def auto_mesh(self) -> Mesh:
         if not self.explicit:
@@ -139,13 +115,12 @@ class Axes:
         explicit = self.mesh.explicit_axes
         return self.spec([tuple(n for n in as_names(entry) if n in explicit) for entry in spec])
 
-    def sharding(self, spec: PartitionSpec) -> NamedSharding:
-        return NamedSharding(self.mesh, spec)
-
-    def host_sharding(self, spec: PartitionSpec) -> NamedSharding:
-        """As `sharding`, in pinned host memory."""
+    def sharding(self, spec: PartitionSpec, tier: Tier = Tier.DEVICE) -> NamedSharding:
+        on_device = NamedSharding(self.mesh, spec)
+        if tier is Tier.DEVICE:
+            return on_device
         # GPUs that are only compiled for list no memories, and JAX then drops the memory kind.
-        mesh = self.mesh.abstract_mesh if self.sharding(spec).memory_kind is None else self.mesh
+        mesh = self.mesh.abstract_mesh if on_device.memory_kind is None else self.mesh
         return NamedSharding(mesh, spec, memory_kind="pinned_host")
 
     def mode(self, typed: bool) -> contextlib.AbstractContextManager[Any]:
@@ -161,7 +136,7 @@ class Axes:
 
     def constrain(self, x: jax.Array, spec: PartitionSpec) -> jax.Array:
         """Fixes the layout of `x` in Auto mode. Dimensions need not divide evenly."""
-        if is_on_host(x):
+        if is_offloaded(x):
             return x  # It has come from a device in its final layout.
         return jax.lax.with_sharding_constraint(x, NamedSharding(self.auto_mesh, spec))
 

@@ -10,6 +10,7 @@ import numpy as np
 import optax
 
 from zero_jax._core.mesh import retyped
+from zero_jax._core.stored import decode, encode_like, is_stored
 
 Shape = tuple[int, ...]
 
@@ -46,12 +47,23 @@ class Padded:
         return self.array == other
 
 
-def is_padded(x: Any) -> bool:
-    """Whether `x` is a padded weight, and not what masking or a reduction has left of one."""
-    if not isinstance(x, Padded) or isinstance(x.array, optax.MaskedNode | None):
+@is_stored.register
+def _is_padded(x: Padded) -> bool:
+    """Masking or a reduction leaves a node that holds no weight."""
+    if isinstance(x.array, optax.MaskedNode | None):
         return False
     stored = getattr(x.array, "shape", x.shape)
     return len(stored) == len(x.shape) and all(map(operator.ge, stored, x.shape))
+
+
+@decode.register
+def _trim(x: Padded) -> Any:
+    return trim_to(x.array, x.shape) if is_stored(x) else x
+
+
+@encode_like.register
+def _pad(like: Padded, x: Any) -> Padded:
+    return Padded(pad_to(x, like.array.shape), like.shape)
 
 
 def pad_to(x: Any, shape: Shape) -> Any:
@@ -68,12 +80,3 @@ def trim_to(x: Any, shape: Shape) -> Any:
         return x
     # Explicit types cannot express uneven shards.
     return retyped(x, jax.P())[tuple(slice(size) for size in shape)]
-
-
-def unpad(x: Any) -> Any:
-    """Returns the true array of a `Padded` weight, and anything else as it is."""
-    return trim_to(x.array, x.shape) if is_padded(x) else x
-
-
-def unpad_all(tree: Any) -> Any:
-    return jax.tree.map(unpad, tree, is_leaf=is_padded)

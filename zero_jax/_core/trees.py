@@ -14,7 +14,8 @@ import optax
 from flax import nnx
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 
-from zero_jax._core.padding import Padded, is_padded
+from zero_jax._core.padding import Padded
+from zero_jax._core.stored import array_of, is_stored
 
 PyTree = Any
 Path = tuple[str | int, ...]
@@ -35,7 +36,7 @@ class Role(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Leaf:
-    """One leaf of a tree. A `Padded` weight counts as a leaf.
+    """One leaf of a tree. A stored weight counts as a leaf.
 
     Attributes:
       path: Keys from the root, without those of Flax's boxes.
@@ -69,8 +70,8 @@ class Leaf:
 
     @property
     def array(self) -> Any:
-        """The value as it is stored: of a `Padded` weight, the array with its padding."""
-        return self.value.array if is_padded(self.value) else self.value
+        """The value as it lies in memory: of a stored weight, its first array."""
+        return array_of(self.value)
 
     @property
     def for_rules(self) -> Any:
@@ -83,7 +84,7 @@ def path_name(path: Path) -> str:
 
 
 def is_array(x: Any) -> bool:
-    return isinstance(x, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct) or is_padded(x)
+    return isinstance(x, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct) or is_stored(x)
 
 
 def is_number(x: Any) -> bool:
@@ -129,7 +130,7 @@ def is_variable(x: Any) -> bool:
 def children(node: PyTree) -> list[tuple[str | int, PyTree]] | None:
     """Returns a node's keys and children, or None for a leaf."""
     pairs = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
-    if is_padded(node) or (pairs and pairs[0][1] is node):
+    if is_stored(node) or (pairs and pairs[0][1] is node):
         return None
     return [(plain_key(key), child) for (key,), child in pairs]
 
@@ -145,7 +146,7 @@ def flatten_arrays(tree: PyTree, is_leaf: Any = None) -> tuple[list[Any], Any]:
 
 def flatten(tree: PyTree) -> tuple[list[Leaf], Any]:
     """Returns the leaves of a pytree with their paths and roles, and its structure."""
-    return list(_walk(Leaf((), tree, Role.PARAM))), jax.tree.structure(tree, is_leaf=is_padded)
+    return list(_walk(Leaf((), tree, Role.PARAM))), jax.tree.structure(tree, is_leaf=is_stored)
 
 
 def numbers_as_arrays(tree: PyTree, kinds: tuple[type, ...] = (int, float)) -> PyTree:
@@ -262,7 +263,7 @@ class Graphs:
         def is_object(x: Any) -> bool:
             return isinstance(x, nnx.Pytree | nnx.Variable) and not isinstance(x, nnx.Optimizer)
 
-        parts, self._treedef = flatten_arrays(tree, is_leaf=lambda x: is_object(x) or is_padded(x))
+        parts, self._treedef = flatten_arrays(tree, is_leaf=lambda x: is_object(x) or is_stored(x))
         self._positions = [i for i, part in enumerate(parts) if is_object(part)]
         self.objects = [parts[i] for i in self._positions]
         self._graphdef, state = nnx.split(self.objects, graph=True)

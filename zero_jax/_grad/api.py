@@ -10,19 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from zero_jax._core.padding import is_padded
+from zero_jax._core.stored import is_stored
 from zero_jax._core.trees import PyTree, flatten, is_array, plain_key
 from zero_jax._grad.execution import Execution, trace
 from zero_jax._grad.microbatches import Accumulation, check_whole_batch
 from zero_jax._grad.tracing import Call, Traced
 from zero_jax._grad.wrt import select
-from zero_jax._passes.overlap import scheduled
+from zero_jax._passes.scheduled import scheduled
 from zero_jax._sharding.layout import Partitioner
-from zero_jax._sharding.zeropp import Link
+from zero_jax._sharding.zeropp import CommConfig
 
 
 def apply(
-    partitioner: Partitioner, reduce_dtype: np.dtype, link: Link, fn: Callable[..., Any]
+    partitioner: Partitioner, reduce_dtype: np.dtype, comm: CommConfig, fn: Callable[..., Any]
 ) -> Any:
     @functools.wraps(fn)
     def applied(params: PyTree, *args: Any, **kwargs: Any) -> Any:
@@ -34,7 +34,7 @@ def apply(
                 outputs = execution.forward(inputs, consts)
             return execution.leave(outputs)
 
-        execution = Execution.of(partitioner, reduce_dtype, link, traced)
+        execution = Execution.of(partitioner, reduce_dtype, comm, traced)
         return traced.finish(_execute(run, execution, traced))
 
     return applied
@@ -43,7 +43,7 @@ def apply(
 def value_and_grad(
     partitioner: Partitioner,
     reduce_dtype: np.dtype,
-    link: Link,
+    comm: CommConfig,
     fn: Callable[..., Any],
     *,
     has_aux: bool,
@@ -81,7 +81,7 @@ def value_and_grad(
                 outputs, grads = backward(execution, inputs, consts, chosen)
             return execution.leave(outputs), execution.leave_gradients(grads)
 
-        execution = Execution.of(partitioner, reduce_dtype, link, traced)
+        execution = Execution.of(partitioner, reduce_dtype, comm, traced)
         outputs, grads = _execute(run, execution, traced)
         return traced.finish(outputs), _gradient_tree(params, call, grads, chosen)
 
@@ -140,7 +140,7 @@ def _gradient_tree(params: PyTree, call: Call, grads: list[Any], chosen: Sequenc
         return nnx.filter_state(gradient, lambda path, _: (*root, *path) in prefixes)
 
     return jax.tree.map_with_path(
-        part, params, tree, is_leaf=lambda x: _is_module(x) or is_padded(x)
+        part, params, tree, is_leaf=lambda x: _is_module(x) or is_stored(x)
     )
 
 

@@ -10,26 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters.ad import zeros_like_aval
 
-from zero_jax._core.mesh import to_device
-from zero_jax._core.padding import Padded, Shape, is_padded, pad_to, unpad
+from zero_jax import _passes
+from zero_jax._core.memory import to_device
+from zero_jax._core.padding import Shape
+from zero_jax._core.stored import decode, encode_like, is_stored
 from zero_jax._core.trees import Leaf, Role
 from zero_jax._grad.tracing import Call, Program, Traced, type_of
 from zero_jax._grad.wrt import is_statistic
 from zero_jax._jaxpr.interpret import evaluate, shape_of
-from zero_jax._passes.gather import (
-    AT_USE,
-    BatchDims,
-    Interpreter,
-    Reader,
-    Storage,
-    after_the_rest,
-    cut,
-    seed_batch_dims,
-    stored,
-    through_jaxpr,
-)
+from zero_jax._passes.gather.at_use import GatherContext
+from zero_jax._passes.gather.batch import BatchDims, batch_dims_of_outputs, seed_batch_dims
+from zero_jax._passes.gather.consume import shard_by_batch
+from zero_jax._passes.gather.lazy import Storage
+from zero_jax._passes.gather.reader import Reader
 from zero_jax._sharding.layout import Layout, Partitioner
-from zero_jax._sharding.zeropp import Link
+from zero_jax._sharding.zeropp import CommConfig
 
 
 class Weight(NamedTuple):
@@ -39,7 +34,7 @@ class Weight(NamedTuple):
       storage: How the program reads it.
       stored: Its layout between steps.
       gradient: The layout of its gradient.
-      padded_shape: The shape of its array, if it is a `Padded`.
+      stored_like: Its abstract value, if it is a stored weight such as a `Padded`.
       is_buffer: Counters, keys and running statistics are whole, and cheaper as plain arrays.
       is_statistic: Whether its "gradient" is its next value, which must not be rounded.
     """
@@ -47,7 +42,7 @@ class Weight(NamedTuple):
     storage: Storage
     stored: Layout
     gradient: Layout
-    padded_shape: Shape | None
+    stored_like: Any
     is_buffer: bool
     is_statistic: bool
 
@@ -82,7 +77,7 @@ class Execution:
 
     @classmethod
     def of(
-        cls, partitioner: Partitioner, reduce_dtype: np.dtype, link: Link, traced: Traced
+        cls, partitioner: Partitioner, reduce_dtype: np.dtype, comm: CommConfig, traced: Traced
     ) -> "Execution":
         axes, program = partitioner.axes, traced.program
 
@@ -93,17 +88,17 @@ class Execution:
                 type_of(leaf).dtype,
             )
             # Another collection may hold a mask, a table or a cache, which must not be rounded.
-            own_link = link if leaf.role is Role.PARAM else link.unquantized()
+            own_comm = comm if leaf.role is Role.PARAM else comm.unquantized()
             storage = Storage(
                 layout.unpadded() if program.typed else layout,
                 dtype,
-                whole=kept.dim is None,
-                link=own_link.for_leaf(layout.shape, dtype),
+                replicated=kept.dim is None,
+                comm=own_comm.for_leaf(layout.shape, dtype),
                 names=(leaf.name,),
             )
-            padded_shape = leaf.array.shape if is_padded(leaf.value) else None
+            like = jax.tree.map(jax.typeof, leaf.value) if is_stored(leaf.value) else None
             is_buffer = leaf.role is Role.BUFFER or is_statistic(leaf)
-            return Weight(storage, kept, layout, padded_shape, is_buffer, is_statistic(leaf))
+            return Weight(storage, kept, layout, like, is_buffer, is_statistic(leaf))
 
         weights = list(map(weight, traced.call.weights.leaves))
         reader = Reader(axes, reduce_dtype, program.typed)
@@ -123,9 +118,7 @@ class Execution:
         arrays = axes.enter(inputs[:n_weights])
         with axes.auto_mode():
             pairs = zip(arrays, self.weights, strict=True)
-            arrays = [
-                self.reader.place(_unpadded(x), w.storage.value_layout.spec) for x, w in pairs
-            ]
+            arrays = [self.reader.place(_decoded(x), w.storage.value_layout.spec) for x, w in pairs]
         if self.program.typed:
             return arrays + inputs[n_weights:], consts
         return arrays + axes.enter(inputs[n_weights:]), axes.enter(consts)
@@ -137,8 +130,7 @@ class Execution:
 
         In a loop, `varying` names the inputs that change, so that the gathers stay inside it.
         """
-        weights = {i: self.reader.weight(inputs[i], self.weights[i].storage) for i in self._lazy}
-        return self._evaluate(weights, inputs, consts, varying)
+        return self._evaluate(inputs, consts, varying)
 
     def backward(
         self,
@@ -147,79 +139,77 @@ class Execution:
         chosen: Sequence[int],
         *,
         scale: Any = 1,
-        partial: bool = False,
+        unreduced: bool = False,
         varying: Sequence[int] = (),
     ) -> tuple[dict[int, Any], dict[int, jax.Array]]:
         """Evaluates the program, and the gradient of `scale` times its first output.
 
-        With `partial`, the gradients of handles are copies that have not been summed over devices.
+        With `unreduced`, the gradients that go to sinks are per-device, and still to be reduced.
         """
 
         def run(varied: dict[int, jax.Array]) -> tuple[jax.Array, dict[int, Any]]:
-            handles = {i: x for i, x in varied.items() if self.has_handle(i)}
-            weights = {
-                i: stored(inputs[i], handles.get(i), self._storage(i, partial))
-                for i in {*self._lazy, *handles}
-            }
-            arrays = [x if i in handles else varied.get(i, x) for i, x in enumerate(inputs)]
-            outputs = self._evaluate(weights, arrays, consts, varying)
+            sinks = {i: x for i, x in varied.items() if self.has_sink(i)}
+            arrays = [x if i in sinks else varied.get(i, x) for i, x in enumerate(inputs)]
+            outputs = self._evaluate(arrays, consts, varying, sinks, unreduced)
             return outputs[0], outputs
 
         varied = {
-            i: self.zero_gradient(i, partial) if self.has_handle(i) else to_device(inputs[i])
+            i: self.zero_gradient(i, unreduced) if self.has_sink(i) else to_device(inputs[i])
             for i in chosen
         }
         loss, pull_back, outputs = jax.vjp(run, varied, has_aux=True)
         (grads,) = pull_back(jnp.asarray(scale, loss.dtype) * jnp.ones_like(loss))
         return outputs, {i: x.astype(self._gradient_dtype(i)) for i, x in grads.items()}
 
-    def has_handle(self, i: int) -> bool:
+    def has_sink(self, i: int) -> bool:
         """Whether a weight's gradient goes to a handle. Otherwise JAX differentiates its value."""
         return self.at_use and not self.weights[i].is_statistic
 
-    def zero_gradient(self, i: int, partial: bool) -> jax.Array:
-        if self.has_handle(i):
-            return self.reader.blank_handle(self._storage(i, partial))
+    def zero_gradient(self, i: int, unreduced: bool) -> jax.Array:
+        if self.has_sink(i):
+            return self.reader.zero_sink(self._storage(i, unreduced))
         aval = self.program.jaxpr.in_avals[self.program.n_consts + i]
         return zeros_like_aval(aval.update(dtype=self._gradient_dtype(i), weak_type=False))
 
-    def _storage(self, i: int, partial: bool) -> Storage:
-        return dataclasses.replace(self.weights[i].storage, partial=partial)
+    def _storage(self, i: int, unreduced: bool) -> Storage:
+        return dataclasses.replace(self.weights[i].storage, unreduced=unreduced)
 
     def _gradient_dtype(self, i: int) -> np.dtype:
         dtype = self.weights[i].storage.wire
         return dtype if self.weights[i].is_statistic else self.reader.grad_dtype(dtype)
 
-    @property
-    def _lazy(self) -> list[int]:
-        return [i for i, weight in enumerate(self.weights) if self.at_use and not weight.is_buffer]
-
     def _evaluate(
-        self, weights: dict[int, Any], inputs: list[Any], consts: list[Any], varying: Sequence[int]
+        self,
+        inputs: list[Any],
+        consts: list[Any],
+        varying: Sequence[int],
+        sinks: Mapping[int, jax.Array] | None = None,
+        unreduced: bool = False,
     ) -> dict[int, Any]:
-        jaxpr = self.program.jaxpr
+        jaxpr, wanted, first = self.program.jaxpr, self.program.wanted, len(consts)
         if not self.at_use:
             outputs = evaluate(jaxpr, consts + list(map(to_device, inputs)))
-            return {i: jnp.asarray(outputs[i]) for i in self.program.wanted}
-        # One barrier for all the weights would fetch them all, so offloaded ones get one each.
-        offloaded = self.partitioner.offload == "all"
-        if varying and not offloaded:
-            tied = {i: inputs[i] for i in varying} | weights
-            weights = dict(zip(tied, after_the_rest(list(tied.values())), strict=True))
-        interpreter = Interpreter(self.reader).within(tied=bool(varying) and offloaded)
-        args = [weights.get(i, x) for i, x in enumerate(inputs)]
-        with jax.named_scope(AT_USE):
-            values = interpreter.run(jaxpr, consts + args, self.batch_dims)
-        return {
-            i: interpreter.settle(values[i].data, jaxpr.out_avals[i], None)
-            for i in self.program.wanted
-        }
+            return {i: jnp.asarray(outputs[i]) for i in wanted}
+        args = [*consts, *inputs, *(sinks or {}).values()]
+        lazy = (i for i, x in enumerate(self.weights) if not x.is_buffer or i in (sinks or ()))
+        context = GatherContext(
+            self.reader,
+            types=list(map(jax.typeof, args)),
+            weights={first + i: self._storage(i, unreduced) for i in lazy},
+            batch_dims=self.batch_dims,
+            outputs=wanted,
+            sinks=None if sinks is None else [first + i for i in sinks],
+            varying=[first + i for i in varying],
+            offloaded=self.partitioner.offload == "all",
+        )
+        outputs = evaluate(_passes.run(_passes.MODEL, jaxpr, context), args)
+        return dict(zip(wanted, outputs, strict=True))
 
     def leave(self, outputs: Mapping[int, Any]) -> dict[int, Any]:
         """Hands the outputs back. The new values of nnx Variables keep their layouts."""
         axes, replaces = self.reader.axes, self.program.replaces
         needs_types = axes.explicit and not self.program.typed
-        dims = through_jaxpr(self.program.jaxpr, self.batch_dims) if needs_types else []
+        dims = batch_dims_of_outputs(self.program.jaxpr, self.batch_dims) if needs_types else []
 
         def hand_back(i: int, x: Any) -> Any:
             if i in replaces and replaces[i] < len(self.weights):
@@ -229,7 +219,7 @@ class Execution:
                 return x
             stacked = x.ndim - len(shape_of(self.program.jaxpr.jaxpr.outvars[i]))
             known = {split: dim + stacked for split, dim in dims[i].items()}
-            return axes.leave(x, axes.spec(cut(x.shape, known, axes).entries))
+            return axes.leave(x, axes.spec(shard_by_batch(x.shape, known, axes).entries))
 
         return {i: hand_back(i, x) for i, x in outputs.items()}
 
@@ -242,26 +232,26 @@ class Execution:
             with self.reader.axes.auto_mode():
                 zeros = jnp.zeros(weight.gradient.shape, weight.storage.wire)
             # Passed on as updates, these must be in the same memory as their params.
-            layout = dataclasses.replace(weight.gradient, host=weight.stored.host)
+            layout = dataclasses.replace(weight.gradient, tier=weight.stored.tier)
             return self._store(zeros, weight, layout)
 
         return [hand_back(i, weight) for i, weight in enumerate(self.weights)]
 
     def _store(self, x: jax.Array, weight: Weight, layout: Layout) -> Any:
         axes = self.reader.axes
-        if weight.padded_shape is not None:
+        if weight.stored_like is not None:
             with axes.auto_mode():
-                x = pad_to(x, weight.padded_shape)
-            return Padded(layout.leave(x), layout.shape)
-        if layout.even or layout.host or axes.explicit:
+                encoded = encode_like(weight.stored_like, x)
+            return jax.tree.map(layout.leave, encoded)
+        if layout.even or layout.is_offloaded or axes.explicit:
             return layout.unpadded().leave(x)
         # Within the caller's `jit` uneven shards are fine, and spare the optimizer a gather.
         return axes.constrain(x, layout.spec)
 
 
-def _unpadded(weight: Any) -> jax.Array:
+def _decoded(weight: Any) -> jax.Array:
     """Host memory cannot be trimmed, so an offloaded weight with padding is fetched at once."""
-    return unpad(jax.tree.map(to_device, weight)) if is_padded(weight) else weight
+    return decode(jax.tree.map(to_device, weight)) if is_stored(weight) else weight
 
 
 def _weight_type(leaf: Leaf, layout: Layout) -> jax.ShapeDtypeStruct:
@@ -269,7 +259,7 @@ def _weight_type(leaf: Leaf, layout: Layout) -> jax.ShapeDtypeStruct:
     own, mesh = type_of(leaf), layout.axes.mesh
     if not layout.axes.explicit:
         return own
-    spec = layout.axes.type_spec(layout.whole().spec)
+    spec = layout.axes.type_spec(layout.replicated().spec)
     return own.update(sharding=jax.NamedSharding(mesh.abstract_mesh, spec))
 
 

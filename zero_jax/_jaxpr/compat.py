@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 from jax.extend.core import ClosedJaxpr, Effect, Jaxpr, JaxprEqn, take_current_trace
 
 
@@ -82,28 +80,3 @@ def varying_axes(shard_map: JaxprEqn, aval: Any) -> tuple[str, ...]:
 def manual_axes(eqn: JaxprEqn) -> frozenset[str]:
     """Returns the axes that a `shard_map` equation makes manual."""
     return eqn.params["newly_manual_axes" if "newly_manual_axes" in eqn.params else "manual_axes"]
-
-
-def widens_bfloat16_products(on_cpu: bool) -> bool:
-    """Before 0.11, XLA's CPU backend multiplies in bfloat16 only if the result is float32."""
-    return on_cpu and jax.__version_info__ < (0, 11)
-
-
-def bits_to_scan(stack: jax.Array, on_cpu: bool) -> tuple[jax.Array, ...]:
-    """Returns the bits of a bfloat16 stack if a scan had better slice those, or else nothing.
-
-    Before 0.11, XLA's CPU backend slices bfloat16 only from a float32 copy of the whole stack.
-    """
-    on_device = jax.typeof(stack).memory_space == jax.memory.Space.Device
-    if on_cpu and on_device and stack.dtype == jnp.bfloat16 and jax.__version_info__ < (0, 11):
-        return (lax.bitcast_convert_type(stack, jnp.uint16),)
-    return ()
-
-
-@jax.custom_jvp
-def from_bits(value: jax.Array, bits: jax.Array) -> jax.Array:
-    """Reads `value` from its bits, and keeps its derivative."""
-    return lax.bitcast_convert_type(bits, value.dtype)
-
-
-from_bits.defjvp(lambda primals, tangents: (from_bits(*primals), tangents[0]))

@@ -6,74 +6,71 @@ answer costs traffic, never correctness.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
+import jax
+from jax import lax
 from jax.extend.core import JaxprEqn
 
-from zero_jax._jaxpr.interpret import ELEMENTWISE, shape_of
+from zero_jax._jaxpr.interpret import shape_of
+from zero_jax._jaxpr.primitives import ELEMENTWISE, REDUCTIONS, Operation, operation_of
 
 DimensionMap = list[int | None]
 
-REDUCTIONS = frozenset(
-    """argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod
-    reduce_sum""".split()  # noqa: SIM905
-)
+
+class DimensionRule(NamedTuple):
+    """How a primitive treats dimensions. With `divisible`, it can consume a weight by rows.
+
+    Attributes:
+      targets: Given an operand's position, the output dimension that each of its own becomes.
+      divisible: The output dimensions along which the equation, given slices, computes a slice.
+    """
+
+    targets: Callable[[JaxprEqn, int], Sequence[int | None]]
+    divisible: Callable[[JaxprEqn], Iterable[int | None]] = lambda _: ()
 
 
 def dimension_map(eqn: JaxprEqn, operand: int, output: int = 0) -> DimensionMap:
     """For each dimension of an operand, the output dimension that it becomes, if any."""
-    name, params = eqn.primitive.name, eqn.params
     shape, result = shape_of(eqn.invars[operand]), shape_of(eqn.outvars[output])
-    rank = len(shape)
-    targets: Sequence[int | None]
-    if name == "reshape":
-        return _reshape(shape, result) if params["dimensions"] is None else [None] * rank
-    if name == "dot_general":
-        targets = _dot(eqn, operand)
-    elif name == "gather":
-        targets = _gather(eqn, operand)
-    elif name == "conv_general_dilated":
-        numbers = params["dimension_numbers"]
-        has_batch = operand == 0 and params["batch_group_count"] == 1
-        batch = {numbers.lhs_spec[0]: numbers.out_spec[0]} if has_batch else {}
-        targets = [batch.get(dim) for dim in range(rank)]
-    elif name == "broadcast_in_dim":
-        targets = params["broadcast_dimensions"]
-    elif name == "transpose":
-        targets = [list(params["permutation"]).index(dim) for dim in range(rank)]
-    elif name == "stack":
-        targets = [dim + (dim >= params["axis"]) for dim in range(rank)]
-    elif name == "unstack":
-        targets = _without(rank, [params["axis"]])
-    elif name == "squeeze":
-        targets = _without(rank, params["dimensions"])
-    elif name in REDUCTIONS:
-        targets = _without(rank, params["axes"])
-    else:
-        targets = [dim if dim < len(result) else None for dim in range(rank)]
+    if eqn.primitive is lax.reshape_p:
+        return _reshape(shape, result) if eqn.params["dimensions"] is None else [None] * len(shape)
+    targets = _RULES.get(operation_of(eqn), _DEFAULT).targets(eqn, operand)
     return [
-        target if target is not None and result[target] == size else None
+        target if target is not None and result[target : target + 1] == (size,) else None
         for target, size in zip(targets, shape, strict=True)
     ]
 
 
 def divisible_dims(eqn: JaxprEqn) -> list[int]:
-    """Output dimensions along which the same equation, given slices, computes a slice."""
-    name, params = eqn.primitive.name, eqn.params
-    dims = range(len(shape_of(eqn.outvars[0]))) if eqn.outvars else range(0)
-    if name in ELEMENTWISE or name == "dot_general":
-        return list(dims)
-    if name == "conv_general_dilated":
-        return [dim for dim in dimension_map(eqn, 0) if dim is not None]
-    if name == "gather":
-        return [dim for dim in dims if dim not in params["dimension_numbers"].offset_dims]
-    if name in ("concatenate", "stack"):
-        return [dim for dim in dims if dim != params.get("dimension", params.get("axis"))]
-    return []
+    dims = _RULES.get(operation_of(eqn), _DEFAULT).divisible(eqn)
+    return [dim for dim in dims if dim is not None]
 
 
-def _without(rank: int, removed: Sequence[int]) -> DimensionMap:
-    return [None if d in removed else d - sum(r < d for r in removed) for d in range(rank)]
+def _dims(eqn: JaxprEqn, operand: int) -> range:
+    return range(len(shape_of(eqn.invars[operand])))
+
+
+def _outputs_but(eqn: JaxprEqn, *dims: int) -> list[int]:
+    return [dim for dim in range(len(shape_of(eqn.outvars[0]))) if dim not in dims]
+
+
+def _dropping(param: str) -> DimensionRule:
+    """The rule of a primitive that removes the dimensions in one of its params."""
+
+    def targets(eqn: JaxprEqn, operand: int) -> DimensionMap:
+        gone = jax.tree.leaves(eqn.params[param])
+        return [None if d in gone else d - sum(g < d for g in gone) for d in _dims(eqn, operand)]
+
+    return DimensionRule(targets)
+
+
+def _convolution(eqn: JaxprEqn, operand: int) -> DimensionMap:
+    numbers = eqn.params["dimension_numbers"]
+    has_batch = operand == 0 and eqn.params["batch_group_count"] == 1
+    batch = {numbers.lhs_spec[0]: numbers.out_spec[0]} if has_batch else {}
+    return [batch.get(dim) for dim in _dims(eqn, operand)]
 
 
 def _reshape(shape: Sequence[int], result: Sequence[int]) -> DimensionMap:
@@ -94,18 +91,40 @@ def _dot(eqn: JaxprEqn, operand: int) -> DimensionMap:
     first_free = len(batch[0]) + operand * len(free[0])
     targets = {dim: i for i, dim in enumerate(batch[operand])}
     targets |= {dim: first_free + i for i, dim in enumerate(free[operand])}
-    return [targets.get(dim) for dim in range(len(shape_of(eqn.invars[operand])))]
+    return [targets.get(dim) for dim in _dims(eqn, operand)]
 
 
 def _gather(eqn: JaxprEqn, operand: int) -> DimensionMap:
     numbers = eqn.params["dimension_numbers"]
-    rank = len(shape_of(eqn.outvars[0]))
-    from_indices = [dim for dim in range(rank) if dim not in numbers.offset_dims]
+    from_indices = _outputs_but(eqn, *numbers.offset_dims)
     if operand == 1:
         return [*from_indices, None]
-    dims = range(len(shape_of(eqn.invars[0])))
+    dims = _dims(eqn, 0)
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     targets = dict(zip((d for d in dims if d not in dropped), numbers.offset_dims, strict=True))
     batching = zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
     targets |= {dim: from_indices[index_dim] for dim, index_dim in batching}
     return [targets.get(dim) for dim in dims]
+
+
+_DEFAULT = DimensionRule(_dims)
+_RULES: dict[Operation, DimensionRule] = {
+    **dict.fromkeys(ELEMENTWISE, DimensionRule(_dims, _outputs_but)),
+    **dict.fromkeys(REDUCTIONS, _dropping("axes")),
+    lax.dot_general_p: DimensionRule(_dot, _outputs_but),
+    lax.conv_general_dilated_p: DimensionRule(_convolution, lambda eqn: dimension_map(eqn, 0)),
+    lax.gather_p: DimensionRule(
+        _gather, lambda eqn: _outputs_but(eqn, *eqn.params["dimension_numbers"].offset_dims)
+    ),
+    lax.concatenate_p: DimensionRule(_dims, lambda eqn: _outputs_but(eqn, eqn.params["dimension"])),
+    lax.stack_p: DimensionRule(
+        lambda eqn, i: [dim + (dim >= eqn.params["axis"]) for dim in _dims(eqn, i)],
+        lambda eqn: _outputs_but(eqn, eqn.params["axis"]),
+    ),
+    lax.broadcast_in_dim_p: DimensionRule(lambda eqn, _: eqn.params["broadcast_dimensions"]),
+    lax.transpose_p: DimensionRule(
+        lambda eqn, i: list(map(list(eqn.params["permutation"]).index, _dims(eqn, i)))
+    ),
+    lax.unstack_p: _dropping("axis"),
+    lax.squeeze_p: _dropping("dimensions"),
+}

@@ -11,20 +11,6 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, Var
 
 from zero_jax._jaxpr.subjaxprs import bodies, can_retrace, retrace
 
-ELEMENTWISE = frozenset(
-    """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj
-    convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt
-    imag integer_pow is_finite le lgamma log log1p log2 logistic lt max min mul ne neg not
-    one_minus_square or pow real reduce_precision rem round rsqrt select_n shift_left
-    shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh
-    xor""".split()  # noqa: SIM905
-)
-# Operations that only move elements, so that they commute with a cast.
-MOVEMENT = frozenset(
-    """broadcast_in_dim concatenate dynamic_slice reshape slice split squeeze stack stop_gradient
-    transpose unstack""".split()  # noqa: SIM905
-)
-
 
 @dataclasses.dataclass(frozen=True)
 class Op:
@@ -128,9 +114,3 @@ def evaluate(closed: ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
             return bind(eqn, operands)
 
     return interpret(closed, args, step)
-
-
-def scope_of(eqn: JaxprEqn) -> str | None:
-    """The innermost named scope around an equation."""
-    scopes = eqn.source_info.name_stack.stack
-    return scopes[-1].name if scopes else None

@@ -9,8 +9,17 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, no_effects
 
+from zero_jax._jaxpr import compat
 from zero_jax._jaxpr.interpret import bind, source_of
-from zero_jax._jaxpr.subjaxprs import CALLS, CUSTOM_DERIVATIVES, bodies, construct_of, containing
+from zero_jax._jaxpr.subjaxprs import (
+    CALLS,
+    CUSTOM_DERIVATIVES,
+    bodies,
+    construct_of,
+    containing,
+    inner_jaxprs,
+    with_bodies,
+)
 
 Atom = Var | Literal
 
@@ -20,6 +29,10 @@ class Region(NamedTuple):
 
     eqns: list[JaxprEqn]
     results: list[Atom]
+
+    @classmethod
+    def of(cls, body: ClosedJaxpr) -> "Region":
+        return cls(body.jaxpr.eqns, body.jaxpr.outvars)
 
     def evaluate(self, env: dict[Var, Any]) -> list[Any]:
         def read(atom: Atom) -> Any:
@@ -34,20 +47,6 @@ class Region(NamedTuple):
         return ClosedJaxpr(
             program.jaxpr.replace(eqns=self.eqns, outvars=self.results), program.consts
         )
-
-    def without_repeated_constraints(self) -> "Region":
-        """Drops those that restate a layout. Each one costs the partitioner time."""
-        writer = Writer()
-        layouts: dict[Var, Any] = {}
-        for eqn in self.eqns:
-            if eqn.primitive.name == "sharding_constraint":
-                (x,), layout = map(writer.current, eqn.invars), eqn.params
-                if isinstance(x, Var) and layouts.get(x) == layout:
-                    writer.replace(eqn.outvars, [x])
-                    continue
-                layouts[eqn.outvars[0]] = layout
-            writer.add(eqn)
-        return writer.region(self.results)
 
     def pruned(self) -> "Region":
         """Drops what no result needs. Like the compiler, it drops such operands of a barrier."""
@@ -100,8 +99,7 @@ class Writer:
     def call(
         self, callee: ClosedJaxpr, operands: Sequence[Atom], at: JaxprEqn | None = None
     ) -> list[Atom]:
-        region = Region(callee.jaxpr.eqns, callee.jaxpr.outvars)
-        return self.copy(region, self.inputs(callee, operands), at)
+        return self.copy(Region.of(callee), self.inputs(callee, operands), at)
 
     def inputs(self, callee: ClosedJaxpr, operands: Sequence[Atom]) -> dict[Var, Atom]:
         """What a callee's inputs stand for here. Each constant gets an equation."""
@@ -117,15 +115,40 @@ class Writer:
         self.add(at.replace(list(atoms), results, lax.optimization_barrier_p, {}, frozenset()))  # type: ignore[arg-type]
         return results
 
-    def join(self, anchor: Sequence[Var], cargo: Sequence[Atom], at: JaxprEqn) -> list[Atom]:
-        """Returns `cargo` as it is once `anchor` is known. Later readers of `anchor` wait too."""
-        held = list(dict.fromkeys(variables(map(self.current, anchor))))
-        results = self.barrier([*held, *cargo], at)
+    def join(
+        self, dependencies: Sequence[Var], operands: Sequence[Atom], at: JaxprEqn
+    ) -> list[Atom]:
+        """Holds `operands` back until `dependencies` are known, whose later readers wait too."""
+        held = list(dict.fromkeys(variables(map(self.current, dependencies))))
+        results = self.barrier([*held, *operands], at)
         self.replace(held, results[: len(held)])
         return [*results[len(held) :]]
 
     def region(self, results: Sequence[Atom]) -> Region:
         return Region(self.eqns, list(map(self.current, results)))
+
+
+def rewrite_bodies(
+    program: ClosedJaxpr,
+    rewrite: Callable[[ClosedJaxpr], ClosedJaxpr],
+    enters: Callable[[Jaxpr], bool],
+) -> ClosedJaxpr:
+    """Rewrites what a program's own calls, loops and branches run, where it `enters` a body."""
+    eqns = [
+        with_bodies(eqn, rewrite) if any(map(enters, inner_jaxprs(eqn))) else eqn
+        for eqn in program.eqns
+    ]
+    return Region(eqns, program.jaxpr.outvars).as_body_of(program)
+
+
+def isolated(eqn: JaxprEqn) -> ClosedJaxpr:
+    """A jaxpr that runs one equation on its inputs."""
+    inputs, outputs = ([Var(x.aval) for x in atoms] for atoms in (eqn.invars, eqn.outvars))
+    eqns = [eqn.replace([*inputs], outputs)]
+    empty = jax.make_jaxpr(lambda: ())().jaxpr
+    return compat.closed(
+        empty.replace(invars=inputs, outvars=outputs, eqns=eqns, effects=eqn.effects)
+    )
 
 
 def flattened(jaxpr: Jaxpr, wanted: Callable[[JaxprEqn], Any]) -> Region:

@@ -6,13 +6,17 @@ An equation that is not in the table is opaque, even if it holds a jaxpr, as a P
 import enum
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params, primitives
 
 from zero_jax._jaxpr import compat
+from zero_jax._jaxpr.notes import note_p
+from zero_jax._jaxpr.primitives import Operation, operation_of
+
+Note = TypeVar("Note")
 
 
 class Construct(enum.Enum):
@@ -33,8 +37,7 @@ CALLS = frozenset({Construct.CALL, Construct.REMAT})
 CUSTOM_DERIVATIVES = frozenset({Construct.CUSTOM_JVP, Construct.CUSTOM_VJP})
 CONTROL_FLOW = frozenset({Construct.SCAN, Construct.WHILE, Construct.COND})
 
-# JAX exports neither the primitives nor the hijax classes that are listed by name.
-_CONSTRUCTS: dict[Any, Construct] = {
+_CONSTRUCTS: dict[Operation, Construct] = {
     primitives.jit_p: Construct.CALL,
     primitives.closed_call_p: Construct.CALL,
     primitives.call_p: Construct.CALL,
@@ -81,12 +84,6 @@ class Body(NamedTuple):
     outputs: list[Port]
 
 
-def name_of(eqn: JaxprEqn) -> str:
-    """The name that a printed jaxpr shows. One primitive stands for all hijax operations."""
-    operation = compat.hijax_operation(eqn)
-    return eqn.primitive.name if operation is None else type(operation).__name__
-
-
 def params_of(eqn: JaxprEqn) -> dict[str, Any]:
     """An equation's params, or those of its hijax operation."""
     operation = compat.hijax_operation(eqn)
@@ -94,7 +91,7 @@ def params_of(eqn: JaxprEqn) -> dict[str, Any]:
 
 
 def construct_of(eqn: JaxprEqn) -> Construct | None:
-    return _CONSTRUCTS.get(eqn.primitive) or _CONSTRUCTS.get(name_of(eqn))
+    return _CONSTRUCTS.get(operation_of(eqn))
 
 
 def bodies(eqn: JaxprEqn) -> list[Body]:
@@ -163,6 +160,26 @@ def containing(wanted: Callable[[JaxprEqn], Any]) -> Callable[[Jaxpr], bool]:
         return any(wanted(eqn) or any(map(holds, inner_jaxprs(eqn))) for eqn in jaxpr.eqns)
 
     return holds
+
+
+def equations_in(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """The equations of a jaxpr at any depth. A body that is called twice counts once."""
+    seen: set[Jaxpr] = set()
+
+    def visit(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+        seen.add(jaxpr)
+        for eqn in jaxpr.eqns:
+            yield eqn
+            for inner in inner_jaxprs(eqn):
+                yield from () if inner in seen else visit(inner)
+
+    return visit(jaxpr)
+
+
+def notes_in(closed: ClosedJaxpr, kind: type[Note]) -> list[Note]:
+    """The different notes of one class that `annotate` has left in a jaxpr."""
+    notes = (eqn.params["note"] for eqn in equations_in(closed.jaxpr) if eqn.primitive is note_p)
+    return list(dict.fromkeys(note for note in notes if isinstance(note, kind)))
 
 
 def constants_in(closed: ClosedJaxpr) -> Iterator[Any]:

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from zero_jax._core.mesh import is_on_host
+from zero_jax._core.memory import is_offloaded
 from zero_jax._core.trees import Path, PyTree, flatten, is_array, path_name
 from zero_jax._jaxpr.interpret import interpret
 from zero_jax._jaxpr.subjaxprs import callee
@@ -32,7 +32,7 @@ _BRANCHING = ("MultiSteps", "apply_if_finite", "conditionally_mask", "conditiona
 _NONLINEAR = (lax.min_p, lax.max_p, lax.clamp_p, lax.sqrt_p, lax.rsqrt_p, lax.sign_p)
 _CHANGED, _PARAM = -1, -2
 
-Link = tuple[Callable[..., Any], PyTree]  # An `update` and its state.
+Transformation = tuple[Callable[..., Any], PyTree]  # An `update` and its state.
 Rule = Callable[[JaxprEqn, list[int | None]], int | None]
 
 
@@ -43,7 +43,7 @@ def check_wrappers(params: PyTree, name: str) -> None:
         fix = f"Move it inside: {name}({wrapper}(...))."
         if wrapper in _REWRITING and (rounded := _rounded(params)):
             raise ValueError(f"optax's {wrapper} around {name} {_loses_steps(rounded[0])} {fix}")
-        if wrapper in _BRANCHING and any(map(is_on_host, jax.tree.leaves(params))):
+        if wrapper in _BRANCHING and any(map(is_offloaded, jax.tree.leaves(params))):
             raise ValueError(
                 f'optax\'s {wrapper} cannot go around {name} with offload="all", since it makes '
                 f"updates on the device, and JAX cannot add those to params on the host. {fix}"
@@ -97,19 +97,21 @@ def _optax_frames() -> Iterator[types.FrameType]:
             yield frame
 
 
-def _chains_around(running: PyTree) -> Iterator[tuple[Mapping[str, Any], list[Link], list[Link]]]:
+def _chains_around(
+    running: PyTree,
+) -> Iterator[tuple[Mapping[str, Any], list[Transformation], list[Transformation]]]:
     """Each running chain's variables, and its links before and after the one with this state."""
     for caller in (frame.f_locals for frame in _optax_frames()):
         if not all(name in caller for name in ("updates", "state", "params")):
             continue
-        links = _links(caller)
-        for i, (_, state) in enumerate(links):
+        txs = _transformations(caller)
+        for i, (_, state) in enumerate(txs):
             if _holds(state, running):
-                yield caller, links[:i], links[i + 1 :]
+                yield caller, txs[:i], txs[i + 1 :]
         running = caller["state"]
 
 
-def _links(caller: Mapping[str, Any]) -> list[Link]:
+def _transformations(caller: Mapping[str, Any]) -> list[Transformation]:
     state = caller["state"]
     if isinstance(state, tuple) and "update_fns" in caller:
         return list(zip(caller["update_fns"], state, strict=True))
@@ -123,12 +125,12 @@ def _holds(tree: PyTree, part: PyTree) -> bool:
 
 
 def _follow(
-    links: list[Link], chain: Mapping[str, Any], like: PyTree, rule: Rule
+    txs: list[Transformation], chain: Mapping[str, Any], like: PyTree, rule: Rule
 ) -> dict[Path, int | None]:
     """Numbers updates like `like`, and returns what `rule` makes of each through these links."""
 
     def run(updates: PyTree, params: PyTree) -> PyTree:
-        for update, state in links:
+        for update, state in txs:
             updates, _ = update(updates, state, params, **chain.get("extra_args", {}))
         return updates
 

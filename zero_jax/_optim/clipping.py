@@ -1,10 +1,8 @@
 """The global norm, and clipping by it."""
 
-import contextlib
-import contextvars
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,14 +11,14 @@ import optax
 
 from zero_jax._core.mesh import on_mesh_of
 from zero_jax._core.trees import PyTree, is_inexact
-from zero_jax._optim.state import ClipByGlobalNormState
+from zero_jax._optim.state import ClipByGlobalNormState, MasterWeightsState
 
 # Sums all elements of one array for each floating-point leaf of the params, in float32.
-Total = Callable[[Sequence[jax.Array]], jax.Array]
+GlobalSum = Callable[[Sequence[jax.Array]], jax.Array]
 
 
-def plain_total(arrays: Sequence[jax.Array]) -> jax.Array:
-    """A `Total` that needs no mesh. The compiler sums sharded arrays from their shards."""
+def plain_sum(arrays: Sequence[jax.Array]) -> jax.Array:
+    """A `GlobalSum` that needs no mesh. The compiler sums sharded arrays from their shards."""
     return sum((jnp.sum(x, dtype=jnp.float32) for x in arrays), jnp.zeros((), jnp.float32))
 
 
@@ -37,9 +35,9 @@ def inexact_leaves(tree: PyTree) -> list[jax.Array]:
     return [x for x in jax.tree.leaves(tree) if is_inexact(x)]
 
 
-def global_norm(grads: PyTree, total: Total = plain_total) -> jax.Array:
+def global_norm(grads: PyTree, global_sum: GlobalSum = plain_sum) -> jax.Array:
     return jnp.sqrt(
-        total(
+        global_sum(
             [
                 jnp.square(jnp.abs(x) if jnp.iscomplexobj(x) else widen(x))
                 for x in inexact_leaves(grads)
@@ -57,27 +55,32 @@ class Measured(NamedTuple):
     unscale: jax.Array | float
 
 
-_measured: contextvars.ContextVar[Measured | None] = contextvars.ContextVar(
-    "measured", default=None
-)
+class _Informed(NamedTuple):
+    """What a clip is given in place of its state, for one update, when a norm is already known."""
+
+    measured: Measured
 
 
-@contextlib.contextmanager
-def reusing(measured: Measured) -> Iterator[None]:
-    """Lets a clip that is traced within reuse a norm, if it is handed those very gradients.
+def with_known_norm(state: PyTree, measured: Measured) -> PyTree:
+    """Passes a norm to the clips of a chain, which use it if they get those very gradients.
 
     The compiler does not merge the all-reduces of two equal norms, and an extra argument would
-    reach every transform in between, which need not accept it.
+    reach every transformation in between, which need not accept it.
     """
-    token = _measured.set(measured)
-    try:
-        yield
-    finally:
-        _measured.reset(token)
+    if isinstance(state, ClipByGlobalNormState):
+        return _Informed(measured)
+    if type(state) is tuple:
+        return tuple(with_known_norm(x, measured) for x in state)
+    if isinstance(state, dict):  # That of `optax.named_chain`.
+        return type(state)((name, with_known_norm(x, measured)) for name, x in state.items())
+    if isinstance(state, MasterWeightsState | optax.InjectStatefulHyperparamsState):
+        field = "inner" if isinstance(state, MasterWeightsState) else "inner_state"
+        return state._replace(**{field: with_known_norm(getattr(state, field), measured)})
+    return state
 
 
-def _measure(grads: PyTree) -> Measured:
-    leaves, known = inexact_leaves(grads), _measured.get()
+def _measure(grads: PyTree, state: Any) -> Measured:
+    leaves, known = inexact_leaves(grads), isinstance(state, _Informed) and state.measured
     if known and len(known.grads) == len(leaves) and all(map(operator.is_, known.grads, leaves)):
         return known
     return Measured(leaves, global_norm(leaves), leaves, 1.0)
@@ -115,7 +118,7 @@ def clip_by_global_norm(max_norm: float | jax.Array) -> optax.GradientTransforma
     def update(
         grads: PyTree, state: ClipByGlobalNormState, params: PyTree = None
     ) -> tuple[PyTree, ClipByGlobalNormState]:
-        measured = _measure(grads)
+        measured = _measure(grads, state)
         limit = jnp.asarray(max_norm, jnp.float32)
         factor = jnp.where(measured.norm <= limit, 1.0, limit / measured.norm) * measured.unscale
         scaled = iter(measured.scaled)

@@ -24,7 +24,7 @@ from zero_jax._optim.checks import (
     differentiated,
     params_to_update,
 )
-from zero_jax._optim.clipping import Total, needs_master, plain_total, widen
+from zero_jax._optim.clipping import GlobalSum, needs_master, plain_sum, widen
 from zero_jax._optim.state import MasterWeightsState
 
 _NONE = optax.MaskedNode()
@@ -57,7 +57,7 @@ def master_weights(tx: optax.GradientTransformation) -> optax.GradientTransforma
       >>> print(params, zero_jax.master_params(state, params))
       1 0.9999
     """
-    tx = with_masters(tx, plain_total)
+    tx = with_masters(tx, plain_sum)
 
     def update(grads: PyTree, state: PyTree, params: PyTree = None, **extra_args: Any) -> Any:
         check_comes_last(state, params, "master_weights")
@@ -67,9 +67,9 @@ def master_weights(tx: optax.GradientTransformation) -> optax.GradientTransforma
 
 
 def with_masters(
-    tx: optax.GradientTransformation, total: Total
+    tx: optax.GradientTransformation, global_sum: GlobalSum
 ) -> optax.GradientTransformationExtraArgs:
-    """`master_weights`, with `total` counting the replaced elements."""
+    """`master_weights`, with `global_sum` counting the replaced elements."""
     tx = optax.with_extra_args_support(check_transform(tx))
 
     def init(params: PyTree) -> MasterWeightsState:
@@ -102,7 +102,7 @@ def with_masters(
             _move(*x) for x in zip(visible, masters, treedef.flatten_up_to(steps), strict=True)
         ]
         stale = [_is_stale(p, m) for p, m in zip(visible, kept, strict=True) if is_inexact(p)]
-        resynced = total(stale) if any(map(needs_master, visible)) else jnp.float32(0)
+        resynced = global_sum(stale) if any(map(needs_master, visible)) else jnp.float32(0)
         return treedef.unflatten(update for update, _ in moves), MasterWeightsState(
             inner=inner,
             master=treedef.unflatten(master for _, master in moves),

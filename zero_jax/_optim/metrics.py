@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from zero_jax._core.mesh import is_on_host, retyped, to_device, to_host
-from zero_jax._core.padding import pad_to, trim_to, unpad
+from zero_jax._core.memory import move, tier_of, to_device
+from zero_jax._core.mesh import retyped
+from zero_jax._core.padding import pad_to, trim_to
 from zero_jax._core.processes import put
+from zero_jax._core.stored import decode
 from zero_jax._core.trees import (
     Leaf,
     Path,
@@ -29,8 +31,6 @@ from zero_jax._optim.state import (
     SkipNonfiniteState,
     ZeroState,
     known_shapes,
-    rules_of,
-    with_rules,
 )
 
 # Loading weights resyncs once. This many steps in a row means that something does it every step.
@@ -152,7 +152,7 @@ def seed_masters(opt_state: PyTree, weights: PyTree) -> PyTree:
 
     def seeded(old: Leaf) -> jax.Array:
         new = by_path[old.path].value
-        new = pad_to(unpad(jax.tree.map(to_device, new)), old.shape)
+        new = pad_to(decode(jax.tree.map(to_device, new)), old.shape)
         if not isinstance(old.value, jax.core.Tracer):
             sharding = old.value.sharding
             new = put(new, sharding.with_memory_kind("device"))
@@ -160,7 +160,7 @@ def seed_masters(opt_state: PyTree, weights: PyTree) -> PyTree:
         # A tracer hides its sharding, but the compiler passes it on to whatever reads it.
         new = retyped(new.astype(jnp.float32), jax.typeof(old.value).sharding.spec)
         new = jnp.where(jnp.isnan(new), to_device(old.value), new)
-        return to_host(new) if is_on_host(old.value) else new
+        return move(new, tier_of(old.value))
 
     return replace_masters(opt_state, seeded)
 
@@ -175,8 +175,7 @@ def replace_masters(opt_state: PyTree, new: Callable[[Leaf], jax.Array]) -> PyTr
         if not has_masters(node):
             return node
         masters, treedef = flatten(node.master)
-        replaced = node._replace(master=treedef.unflatten(map(new, masters)))
-        return with_rules(replaced, rules_of(node)) if isinstance(node, ZeroState) else replaced
+        return node._replace(master=treedef.unflatten(map(new, masters)))
 
     return jax.tree.map(replace, opt_state, is_leaf=has_masters)
 

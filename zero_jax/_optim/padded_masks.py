@@ -11,7 +11,8 @@ from typing import Any
 import jax
 import optax
 
-from zero_jax._core.padding import Padded, is_padded, unpad_all
+from zero_jax._core.padding import Padded
+from zero_jax._core.stored import decode_all, is_stored, with_array
 from zero_jax._core.trees import PyTree
 from zero_jax._optim.checks import differentiated
 
@@ -20,12 +21,12 @@ def accepting_padded_masks(
     tx: optax.GradientTransformation, stored: PyTree
 ) -> optax.GradientTransformation:
     """Adapts `tx` to the params `stored`. Its arguments and its state have their true shapes."""
-    if not any(map(is_padded, jax.tree.leaves(stored, is_leaf=is_padded))):
+    if not any(map(is_stored, jax.tree.leaves(stored, is_leaf=is_stored))):
         return tx
     tx = optax.with_extra_args_support(tx)
 
     def init(params: PyTree) -> PyTree:
-        return _either(lambda: tx.init(params), lambda: unpad_all(tx.init(_boxed(stored, params))))
+        return _either(lambda: tx.init(params), lambda: decode_all(tx.init(_boxed(stored, params))))
 
     def update(grads: PyTree, state: PyTree, params: PyTree, **extra_args: Any) -> Any:
         def with_nodes() -> tuple[PyTree, PyTree]:
@@ -53,12 +54,7 @@ def _either(bare: Callable[[], Any], with_nodes: Callable[[], Any]) -> Any:
 
 
 def _boxed(stored: PyTree, tree: PyTree) -> PyTree:
-    return jax.tree.map(
-        lambda like, x: Padded(x, like.shape) if is_padded(like) else x,
-        stored,
-        tree,
-        is_leaf=is_padded,
-    )
+    return jax.tree.map(with_array, stored, tree, is_leaf=is_stored)
 
 
 def _with_structure_of(like: PyTree, tree: PyTree) -> PyTree:

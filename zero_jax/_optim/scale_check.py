@@ -13,23 +13,23 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Primitive, Var
 
 from zero_jax._core.trees import PyTree
 from zero_jax._jaxpr.analysis import Analysis
+from zero_jax._jaxpr.composite import Composite
 from zero_jax._jaxpr.interpret import aval_of, shape_of
+from zero_jax._jaxpr.primitives import HINTS, named, operation_of
 from zero_jax._jaxpr.rewrite import is_barrier, variables
-from zero_jax._jaxpr.subjaxprs import bodies, name_of
+from zero_jax._jaxpr.subjaxprs import bodies
 from zero_jax._optim.chain_check import check_not_clipped_first
 from zero_jax._optim.loss_scaling import DynamicLossScale, LossScale
-from zero_jax._passes.overlap import program_of
 
-_COPIES = frozenset(
-    {"broadcast_in_dim", "convert_element_type", "reshape", "reshard", "squeeze", "stage"}
-)
-_SUMS = frozenset({"add", "add_any", "concatenate", "dynamic_update_slice", "scatter-add", "sub"})
-_ENTRIES = frozenset({"dynamic_slice", "gather", "slice", "split", "unstack"})
-_POWERS = frozenset({"exp2", "pow", "shift_left"})
+_COPIES = HINTS | named("broadcast_in_dim convert_element_type reshape squeeze stage")
+_SUMS = named("add add_any concatenate dynamic_update_slice scatter-add sub")
+_ENTRIES = named("dynamic_slice gather slice split unstack")
+_POWERS = named("exp2 pow shift_left")
 # A fixed scale may have been folded into another constant, such as one over a batch size.
 _LEAST_FOLDED = 4.0
 
@@ -94,17 +94,17 @@ class _Scaling(Analysis[_Fact]):
         return _sum([a, b])
 
     def step(self, eqn: Any, facts: list[_Fact]) -> list[_Fact]:
-        if (program := program_of(eqn)) is not None:
-            return self.run(program, facts)
+        if isinstance(eqn.primitive, Composite):
+            return self.run(eqn.params["jaxpr"], facts)
         if is_barrier(eqn):
             return facts
-        name, is_call = name_of(eqn), bool(bodies(eqn))
-        if not is_call and name not in _COPIES | {"div", "mul", "neg"}:
+        op, is_call = operation_of(eqn), bool(bodies(eqn))
+        if not is_call and op not in _COPIES | named("div mul neg"):
             return self.transfer(eqn, facts)
         on_scalars, numbers = all(map(_is_scalar, eqn.invars)), list(map(_number, eqn.invars))
         is_backward = on_scalars or any(fact.cotangent for fact in facts)
         for i, (atom, number) in enumerate(zip(eqn.invars, numbers, strict=True)):
-            factor = 1 / number if number and (name, i) == ("div", 1) else number
+            factor = 1 / number if number and (op, i) == (lax.div_p, 1) else number
             if factor == self._first or (is_backward and factor >= self._least):
                 facts[i] = _Fact(scaled=True)
             elif number == 1:
@@ -116,19 +116,19 @@ class _Scaling(Analysis[_Fact]):
         return super().step(eqn, facts)
 
     def transfer(self, eqn: JaxprEqn, facts: list[_Fact]) -> list[_Fact]:
-        name = name_of(eqn)
+        op = operation_of(eqn)
         fact = _Fact(any(x.cotangent for x in facts), any(x.scaled for x in facts))
-        if name in _COPIES or all(x.is_one for x in facts or [fact]):
+        if op in _COPIES or all(x.is_one for x in facts or [fact]):
             fact = facts[0]
-        elif name in _SUMS:
+        elif op in _SUMS:
             fact = _sum(facts)
-        elif name == "div" and not facts[1].cotangent:
+        elif op is lax.div_p and not facts[1].cotangent:
             is_number = _number(eqn.invars[1]) > 0
             scaled = fact.scaled if is_number else facts[0].scaled
             fact = _Fact(fact.cotangent, scaled and not (fact.cotangent and facts[1].is_scale))
-        elif name in _POWERS | _ENTRIES:
+        elif op in _POWERS | _ENTRIES:
             is_float = jnp.issubdtype(aval_of(eqn.outvars[0]).dtype, jnp.floating)
-            is_scalar = _is_scalar(eqn.outvars[0]) and (is_float or name in _POWERS)
+            is_scalar = _is_scalar(eqn.outvars[0]) and (is_float or op in _POWERS)
             fact = _Fact(facts[0].cotangent, facts[0].scaled or (is_scalar and not fact.cotangent))
         return [fact if _is_numeric(var) else _Fact() for var in eqn.outvars]
 
@@ -177,7 +177,7 @@ def _variables(tree: PyTree) -> list[Var]:
 
 
 def _is_transposed(eqn: Any) -> bool:
-    return any(x.name == "transpose" for x in eqn.source_info.name_stack.stack)
+    return any(x.name is lax.transpose_p for x in eqn.source_info.name_stack.stack)
 
 
 def _is_numeric(atom: Var | Literal) -> bool:

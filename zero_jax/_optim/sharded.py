@@ -1,5 +1,6 @@
 """`zero.optimizer`: master weights and skipping, with every array in its ZeRO layout."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,10 +8,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax import lax
 from jax.extend.core import ClosedJaxpr
 
-from zero_jax._core.mesh import to_device
-from zero_jax._core.padding import is_padded, pad_to, trim_to, unpad
+from zero_jax import _passes
+from zero_jax._core.memory import to_device
+from zero_jax._core.mesh import Axes
+from zero_jax._core.padding import pad_to, trim_to
+from zero_jax._core.stored import decode, is_stored
 from zero_jax._core.trees import (
     Leaf,
     Path,
@@ -24,18 +29,15 @@ from zero_jax._core.trees import (
 from zero_jax._optim import loss_scaling
 from zero_jax._optim.chain_check import check_comes_last, check_wrappers
 from zero_jax._optim.checks import check_transform, params_to_update, state_mismatch, state_refusal
-from zero_jax._optim.clipping import global_norm, needs_master, plain_total, widen
+from zero_jax._optim.clipping import global_norm, needs_master, plain_sum, widen
 from zero_jax._optim.retracing import ExtraArgs, Retracer
 from zero_jax._optim.scale_check import check_scale_applied
-from zero_jax._optim.state import (
-    ZeroState,
-    rules_of,
-    with_rules,
-    with_static_sizes,
-)
+from zero_jax._optim.state import ZeroState, static_of, with_static, with_static_sizes
 from zero_jax._optim.unsharded import Operands, Unsharded, true_types
-from zero_jax._passes.overlap import call_with_shard_maps_unchecked, with_shared_gathers
-from zero_jax._passes.update import in_place, offload, shard_matmuls
+from zero_jax._passes.overlap.buckets import Buckets
+from zero_jax._passes.scheduled import call_with_shard_maps_unchecked
+from zero_jax._passes.update import offload
+from zero_jax._passes.update.context import Group, UpdateContext
 from zero_jax._sharding import collectives
 from zero_jax._sharding.layout import Layout, Partitioner, find_owners
 
@@ -57,16 +59,11 @@ class ShardedOptimizer:
     def __init__(self, partitioner: Partitioner, tx: optax.GradientTransformation, loss_scale: Any):
         self._partitioner, self._axes = partitioner, partitioner.axes
         self._plain = Unsharded(check_transform(tx), loss_scaling.resolve(loss_scale), self._axes)
-        # `init` can see tensor-parallel specs that `update` cannot: `nnx.Optimizer` drops the
-        # metadata, and under `jit` an array hides its Auto axes.
-        self._seen: dict[tuple[Path, tuple[int, ...]], _Weight] = {}
         self._retracer = Retracer()
 
     def init(self, params: PyTree) -> ZeroState:
         params = jax.tree.map(lambda x: x if is_array(x) else jnp.asarray(x), params)
         check_wrappers(params, "zero.optimizer")
-        leaves = flatten(params)[0]
-        self._seen.update({(leaf.path, leaf.shape): self._visible(leaf) for leaf in leaves})
         weights, abstract = self._weights(params), self._plain.abstract_state(params)
         layouts = self._state_layouts(weights, abstract)
 
@@ -76,17 +73,21 @@ class ShardedOptimizer:
                 arrays = _stored(self._plain.init(_shards(params, weights), params), layouts)
             return [layout.leave(x) for x, layout in zip(arrays, layouts, strict=True)]
 
-        def create_some(batch: list[int]) -> dict[int, jax.Array]:
-            shardings = {i: layouts[i].sharding for i in batch}
+        def create_some(group: list[int]) -> dict[int, jax.Array]:
+            shardings = {i: layouts[i].sharding for i in group}
             return jax.jit(
                 lambda p: {i: x for i, x in enumerate(create(p)) if i in shardings},
                 out_shardings=shardings,
             )(params)
 
-        made = {i: x for batch in offload.batches(layouts) for i, x in create_some(batch).items()}
+        made = {
+            i: x for group in offload.init_groups(layouts) for i, x in create_some(group).items()
+        }
         arrays = [made[i] for i in range(len(layouts))]
         # Bare arrays, or nnx would shard the state by the metadata of the params' Variables.
-        return jax.tree.unflatten(jax.tree.structure(strip_variables(abstract)), arrays)
+        state = jax.tree.unflatten(jax.tree.structure(strip_variables(abstract)), arrays)
+        specs = ((w.path, w.state.shape, w.state.model) for w in weights if any(w.state.model))
+        return with_static(state, model_specs=tuple(specs))
 
     def update(
         self, grads: PyTree, state: ZeroState, params: PyTree = None, **extra_args: Any
@@ -99,7 +100,7 @@ class ShardedOptimizer:
             )
         check_comes_last(state, params, "zero.optimizer")
         check_scale_applied(self._plain.loss_scale, state, grads, params, "zero.optimizer")
-        weights, (extras, traced) = self._weights(params), ExtraArgs.split(extra_args)
+        weights, (extras, traced) = self._weights(params, state), ExtraArgs.split(extra_args)
         operands = Operands(grads, with_static_sizes(state), params, traced)
 
         def trace() -> ClosedJaxpr:
@@ -132,7 +133,7 @@ class ShardedOptimizer:
         param_arrays, params_def = flatten_arrays(params)
         arrays = axes.enter([*param_arrays, *jax.tree.leaves(state)])
         # The gradients are those of all the params or, with lookahead, of their first half.
-        pairs = zip(jax.tree.leaves(grads, is_leaf=is_padded), param_arrays, strict=False)
+        pairs = zip(jax.tree.leaves(grads, is_leaf=is_stored), param_arrays, strict=False)
         grad_arrays = [jax.tree.map(to_device, g) if is_inexact(p) else None for g, p in pairs]
         grad_arrays, traced = axes.enter((grad_arrays, jax.tree.map(to_device, traced)))
 
@@ -155,25 +156,25 @@ class ShardedOptimizer:
                 offloaded = _offloaded(weights, abstract, results_at)
             else:  # A state that changes its form cannot be streamed back to where it was.
                 arrays, offloaded = [to_device(x) for x in arrays], []
-            results = self._run(in_place.read_new_state(program), arrays, offloaded)
+            norm = n + [leaf.path for leaf in flatten(new)[0]].index(("grad_norm",))
+            types, by_shape = list(map(jax.typeof, arrays)), self._partitioner.by_shape
+            program = _passes.run(
+                _passes.UPDATE, program, UpdateContext(types, norm, by_shape, offloaded)
+            )
+            if not offloaded:
+                program = _passes.run(_passes.UPDATE_OVERLAP, program, Buckets(program.jaxpr, axes))
+            results = call_with_shard_maps_unchecked(program, arrays)
         results = [layout.leave(x) for x, layout in zip(results, results_at, strict=True)]
         state_def = jax.tree.structure(state if same_form else strip_variables(new))
         # A state that another rule has handed over is no longer that rule's.
-        rules = rules_of(abstract) if rules_of(state) in (None, rules_of(abstract)) else None
-        new_state = with_rules(jax.tree.unflatten(state_def, results[n:]), rules)
+        rules = (
+            static_of(abstract).rules
+            if static_of(state).rules in (None, static_of(abstract).rules)
+            else None
+        )
+        new_state = jax.tree.unflatten(state_def, results[n:])
+        new_state = with_static(new_state, rules=rules, model_specs=static_of(state).model_specs)
         return params_def.unflatten(results[:n]), new_state
-
-    def _run(
-        self, program: ClosedJaxpr, arrays: list[Any], offloaded: list[offload.Group]
-    ) -> list[Any]:
-        if offloaded or shard_matmuls.has_products(program):
-            program = shard_matmuls.spread(program, self._partitioner.by_shape)
-        if offloaded:
-            streamed = functools.partial(offload.run, program, groups=offloaded)
-            program = jax.make_jaxpr(streamed)(arrays)
-        else:
-            program = with_shared_gathers(program, self._axes)
-        return call_with_shard_maps_unchecked(program, arrays)
 
     def _step(
         self,
@@ -192,37 +193,44 @@ class ShardedOptimizer:
         def placed(grad: Any, shard: jax.Array, weight: _Weight) -> jax.Array:
             if grad is None:
                 return jnp.zeros_like(shard)
-            return grad if per_example else self._axes.constrain(unpad(grad), weight.state.spec)
+            return grad if per_example else self._axes.constrain(decode(grad), weight.state.spec)
 
-        def total(arrays: Sequence[jax.Array]) -> jax.Array:
+        def global_sum(arrays: Sequence[jax.Array]) -> jax.Array:
             layouts = [w.state for w, x in zip(weights, shards, strict=True) if is_inexact(x)]
-            return collectives.total(arrays, layouts[: len(arrays)], self._axes)
+            return collectives.global_sum(arrays, layouts[: len(arrays)], self._axes)
 
         grads = list(map(placed, grads, shards, weights))
         # Widened here, so that a clip receives the very arrays whose norm is known. That norm is
         # taken of the narrow ones, which have the same values.
-        wide = [in_place.widen(g, self._axes) if is_inexact(g) else g for g in grads]
-        norm = global_norm(grads, plain_total if per_example else total)
-        whole = treedef.unflatten(shards)
-        grads_def = jax.tree.structure(whole if len(wide) == len(shards) else whole.fast)
+        wide = [_widen(g, self._axes) if is_inexact(g) else g for g in grads]
+        norm = global_norm(grads, plain_sum if per_example else global_sum)
+        tree = treedef.unflatten(shards)
+        grads_def = jax.tree.structure(tree if len(wide) == len(shards) else tree.fast)
         # Plain sums can be taken slice by slice, as offloaded masters pass through the device.
-        count = plain_total if self._partitioner.offload else total
+        count = plain_sum if self._partitioner.offload else global_sum
         update = self._plain.update_fn(params, count, lambda _: norm)
-        steps, new = update(jax.tree.unflatten(grads_def, wide), state, whole, extra_args)
+        steps, new = update(jax.tree.unflatten(grads_def, wide), state, tree, extra_args)
         leaves = zip(weights, jax.tree.leaves(params), shards, jax.tree.leaves(steps), strict=True)
         return [_update_for(*leaf) for leaf in leaves], new
 
-    def _visible(self, leaf: Leaf) -> _Weight:
-        stored = self._partitioner.stored(leaf)
-        if not stored.even and not is_padded(leaf.value):
-            stored = stored.whole()  # `pad=True`, but these params did not come from `shard`.
-        return _Weight(leaf.path, self._partitioner.state(leaf), stored)
+    def _weights(self, params: PyTree, state: ZeroState | None = None) -> tuple[_Weight, ...]:
+        free, known = set(self._axes.model), state and static_of(state).model_specs
+        specs = {
+            (path, shape): jax.P(*model)
+            for path, shape, model in known or ()
+            if free.issuperset(sum(model, ()))
+        }
+        noted = dataclasses.replace(self._partitioner, model_specs=lambda *key: specs.get(key))
 
-    def _weights(self, params: PyTree) -> tuple[_Weight, ...]:
         def weight(leaf: Leaf) -> _Weight:
-            visible, seen = self._visible(leaf), self._seen.get((leaf.path, leaf.shape))
-            hidden = seen and any(seen.state.model) and not any(visible.state.model)
-            return seen if seen and hidden else visible
+            # `init` can see tensor-parallel specs that `update` cannot: `nnx.Optimizer` drops the
+            # metadata, and under `jit` an array hides its Auto axes.
+            hidden = specs and not any(self._partitioner.state(leaf).model)
+            partitioner = noted if hidden else self._partitioner
+            stored = partitioner.stored(leaf)
+            if not stored.even and not is_stored(leaf.value):
+                stored = stored.replicated()  # `pad=True`, but these params are not from `shard`.
+            return _Weight(leaf.path, partitioner.state(leaf), stored)
 
         return tuple(map(weight, flatten(params)[0]))
 
@@ -233,14 +241,14 @@ class ShardedOptimizer:
 
 def _on_host(state: ZeroState, layouts: list[Layout]) -> list[Any]:
     pairs = zip(jax.tree.leaves(state), layouts, strict=True)
-    return [(layout, x.dtype) if layout.host else None for x, layout in pairs]
+    return [(layout, x.dtype) if layout.is_offloaded else None for x, layout in pairs]
 
 
 def _shards(params: PyTree, weights: tuple[_Weight, ...]) -> PyTree:
     """Each device's share of the params, at their true shapes."""
-    leaves, treedef = flatten_arrays(params, is_leaf=is_padded)
+    leaves, treedef = flatten_arrays(params, is_leaf=is_stored)
     return treedef.unflatten(
-        w.state.axes.constrain(w.state.axes.constrain(unpad(x), w.stored.spec), w.state.spec)
+        w.state.axes.constrain(w.state.axes.constrain(decode(x), w.stored.spec), w.state.spec)
         for x, w in zip(leaves, weights, strict=True)
     )
 
@@ -265,13 +273,28 @@ def _stored(state: ZeroState, layouts: list[Layout]) -> list[jax.Array]:
 
 def _offloaded(
     weights: tuple[_Weight, ...], state: ZeroState, layouts: list[Layout]
-) -> list[offload.Group]:
+) -> list[Group]:
     """Groups the host arrays among the params and then the state by the weight they belong to."""
     owners = find_owners(flatten(state)[0], [(weight.path, weight.state) for weight in weights])
-    groups: dict[int, offload.Group] = {}
+    groups: dict[int, Group] = {}
     for i, (owner, layout) in enumerate(zip([*range(len(weights)), *owners], layouts, strict=True)):
-        if layout.host:
-            group = groups.setdefault(i if owner is None else owner, offload.Group(layout, {}))
+        if layout.is_offloaded:
+            group = groups.setdefault(i if owner is None else owner, Group(layout, {}))
             # A param is not replaced by its update: the caller still has to add the two.
             group.arrays[i] = i >= len(weights)
     return list(groups.values())
+
+
+def _widen(grad: jax.Array, axes: Axes) -> jax.Array:
+    """As `widen`. Where XLA widens by itself, it would store a cast that the norm shares."""
+    by_bits = axes.backend.widens_narrow_types and grad.dtype == jnp.bfloat16
+    return _from_bfloat16(grad) if by_bits else widen(grad)
+
+
+@jax.custom_jvp
+def _from_bfloat16(x: jax.Array) -> jax.Array:
+    bits = lax.bitcast_convert_type(x, jnp.uint16).astype(jnp.uint32)
+    return lax.bitcast_convert_type(bits << 16, jnp.float32)
+
+
+_from_bfloat16.defjvps(lambda tangent, *_: tangent.astype(jnp.float32))

@@ -17,13 +17,10 @@ from zero_jax._optim.clipping import (
     global_norm,
     inexact_leaves,
     multiply,
-    reusing,
+    with_known_norm,
 )
 from zero_jax._optim.scale_check import check_scale_applied
 from zero_jax._optim.state import SkipNonfiniteState
-
-# The named scope of the choice between the new state and the old, by which `_in_place` finds it.
-KEEP_OR_SKIP = "zero_keep_or_skip"
 
 
 def skip_nonfinite(
@@ -82,8 +79,10 @@ def guard(
             norm *= unscale
             grads = jax.tree.map(lambda g: multiply(g, unscale) if is_inexact(g) else g, grads)
         clean = jnp.isfinite(norm)
-        with reusing(Measured(inexact_leaves(grads), norm, scaled, unscale)):
-            updates, inner = tx.update(grads, state.inner, params, **extra_args)
+        informed = with_known_norm(
+            state.inner, Measured(inexact_leaves(grads), norm, scaled, unscale)
+        )
+        updates, inner = tx.update(grads, informed, params, **extra_args)
         kept = state.inner
         if not _can_stand_for(kept, inner):
             # A state that takes its form in the first step must take it in a skipped one too.
@@ -119,9 +118,6 @@ def _choose(clean: jax.Array, new: Any, old: Any) -> jax.Array:
     new, old = jnp.asarray(new), jnp.asarray(old)
     if new.dtype != old.dtype and not jax.typeof(new).weak_type:
         old = old.astype(new.dtype)
-    with jax.named_scope(KEEP_OR_SKIP):
-        return (
-            lax.select(clean, new, old)
-            if jax.typeof(new) == jax.typeof(old)
-            else jnp.where(clean, new, old)
-        )
+    if jax.typeof(new) != jax.typeof(old):
+        return jnp.where(clean, new, old)
+    return lax.select(clean, new, old)  # Not in a `jit` of its own, so `read_new_state` finds it.

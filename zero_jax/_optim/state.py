@@ -1,8 +1,10 @@
 """The states of the library's optax transforms. All are NamedTuples of plain arrays."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+import flax.serialization
 import jax
 import numpy as np
 import optax
@@ -65,20 +67,25 @@ class SkipNonfiniteState(NamedTuple):
     loss_scale: LossScaleState | None
 
 
-class _Static:
-    """A state's `sizes` and rules, as part of its structure. What is not known matches anything."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class Static:
+    """What a `ZeroState` keeps in its pytree structure. None is unknown, and matches anything.
 
-    def __init__(self, sizes: tuple[int, ...] | None = None, rules: tuple[str, ...] | None = None):
-        self.sizes, self.rules = sizes, rules
+    Attributes:
+      sizes: The values of its `sizes`, which `jit` hides. 50 rows and 53 may both be padded to 56.
+      rules: Which of Adam's look-alikes it is for, such as "scale_by_yogi".
+      model_specs: The path, the shape and the spec of each tensor-parallel weight.
+    """
 
-    def __repr__(self) -> str:
-        return f"sizes={self.sizes}, rules={self.rules}"
+    sizes: tuple[int, ...] | None = None
+    rules: tuple[str, ...] | None = None
+    model_specs: tuple[Any, ...] | None = None
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, _Static):
-            return NotImplemented
-        pairs = (self.sizes, other.sizes), (self.rules, other.rules)
-        return all(a is None or b is None or a == b for a, b in pairs)
+        return isinstance(other, Static) and all(
+            a is None or b is None or a == b
+            for a, b in zip(vars(self).values(), vars(other).values(), strict=True)
+        )
 
     def __hash__(self) -> int:
         return 0
@@ -108,16 +115,18 @@ class ZeroState(
         A dimension that the device count does not divide is stored with zero padding.
     """
 
-    # 50 rows and 53 may both be padded to 56, and `jit` hides the values of `sizes`.
-    _static = _Static()
+    _static = Static()
+
+    def _replace(self, **fields: Any) -> "ZeroState":
+        return _unflatten(self._static, (self._asdict() | fields).values())
 
 
-def _flatten_with_keys(state: ZeroState) -> tuple[list[Any], _Static]:
+def _flatten_with_keys(state: ZeroState) -> tuple[list[Any], Static]:
     keys = map(jax.tree_util.GetAttrKey, state._fields)
     return list(zip(keys, state, strict=True)), state._static
 
 
-def _unflatten(static: _Static, fields: Iterable[Any]) -> ZeroState:
+def _unflatten(static: Static, fields: Iterable[Any]) -> ZeroState:
     state = ZeroState(*fields)
     state._static = static
     return state
@@ -126,6 +135,24 @@ def _unflatten(static: _Static, fields: Iterable[Any]) -> ZeroState:
 jax.tree_util.register_pytree_with_keys(
     ZeroState, _flatten_with_keys, _unflatten, lambda state: (tuple(state), state._static)
 )
+
+
+# Flax would build a new named tuple, which knows nothing of what is static.
+flax.serialization.register_serialization_state(
+    ZeroState,
+    lambda state: flax.serialization.to_state_dict(state._asdict()),
+    lambda state, saved: with_static_sizes(
+        state._replace(**flax.serialization.from_state_dict(state._asdict(), saved))
+    ),
+)
+
+
+def static_of(state: ZeroState) -> Static:
+    return state._static
+
+
+def with_static(state: ZeroState, **changes: Any) -> ZeroState:
+    return _unflatten(dataclasses.replace(state._static, **changes), state)
 
 
 def record_sizes(inner: PyTree, master: PyTree) -> np.ndarray:
@@ -137,16 +164,7 @@ def with_static_sizes(state: ZeroState, sizes: np.ndarray | None = None) -> Zero
     """Returns a state whose true shapes are known under `jit`: `sizes`, or else its own."""
     known = _sizes(state) if sizes is None else tuple(sizes.tolist())
     # `optax.tree_map_params` matches a state with one that was made for no arrays at all.
-    return _unflatten(_Static(known if known != (0,) else None, rules_of(state)), state)
-
-
-def rules_of(state: ZeroState) -> tuple[str, ...] | None:
-    """Which of Adam's look-alikes the state is for, such as "scale_by_yogi". None if unknown."""
-    return state._static.rules
-
-
-def with_rules(state: ZeroState, rules: tuple[str, ...] | None) -> ZeroState:
-    return _unflatten(_Static(state._static.sizes, rules), state)
+    return with_static(state, sizes=known if known != (0,) else None)
 
 
 def _sizes(state: ZeroState) -> tuple[int, ...] | None:
@@ -188,6 +206,6 @@ def without_padding(tree: PyTree, keep: Callable[[Any], bool] = lambda _: False)
         inner, master = jax.tree.map(
             lambda x: trim_to(x, next(shapes)), (state.inner, state.master)
         )
-        return with_rules(state._replace(inner=inner, master=master), rules_of(state))
+        return state._replace(inner=inner, master=master)
 
     return jax.tree.map(trim, tree, is_leaf=is_zero_state)

@@ -10,9 +10,9 @@ import optax
 from jax.extend.core import ClosedJaxpr
 
 from zero_jax._core.mesh import Axes
-from zero_jax._core.padding import is_padded, unpad_all
+from zero_jax._core.stored import array_of, decode_all, is_stored
 from zero_jax._core.trees import PyTree
-from zero_jax._optim.clipping import Total, global_norm, plain_total
+from zero_jax._optim.clipping import GlobalSum, global_norm, plain_sum
 from zero_jax._optim.loss_scaling import LossScale
 from zero_jax._optim.master_weights import with_masters
 from zero_jax._optim.padded_masks import accepting_padded_masks
@@ -23,7 +23,7 @@ from zero_jax._optim.state import (
     SkipNonfiniteState,
     ZeroState,
     record_sizes,
-    with_rules,
+    with_static,
     with_static_sizes,
 )
 
@@ -52,17 +52,17 @@ class Unsharded:
     axes: Axes
 
     def init(self, params: PyTree, stored: PyTree) -> ZeroState:
-        state = self._transform(stored, plain_total, global_norm).init(params)
+        state = self._transform(stored, plain_sum, global_norm).init(params)
         return jax.tree.map(_strong, _flat(state))
 
     def update_fn(
-        self, stored: PyTree, count: Total = plain_total, norm_of: Any = global_norm
+        self, stored: PyTree, count: GlobalSum = plain_sum, norm_of: Any = global_norm
     ) -> Callable[[PyTree, ZeroState, PyTree, dict[str, Any]], tuple[PyTree, ZeroState]]:
         """The update, with `count` summing the resynced masters and `norm_of` the gradients."""
         tx = self._transform(stored, count, norm_of)
 
         def update(grads: PyTree, state: ZeroState, params: PyTree, extra_args: Any) -> Any:
-            updates, new = tx.update(grads, _nested(state), params, **unpad_all(extra_args))
+            updates, new = tx.update(grads, _nested(state), params, **decode_all(extra_args))
             return updates, _flat(new)
 
         return update
@@ -71,7 +71,7 @@ class Unsharded:
         with self.axes.auto_mode():
             init = jax.make_jaxpr(lambda x: self.init(x, stored), return_shape=True)
             program, state = init(true_types(stored, weak=False))
-        return with_rules(state, _rules_in(program))
+        return with_static(state, rules=_rules_in(program))
 
     def trace(self, extras: ExtraArgs, operands: Operands) -> tuple[ClosedJaxpr, ZeroState]:
         """Returns the program of an update, and the types of the new state."""
@@ -84,7 +84,7 @@ class Unsharded:
         return program, new
 
     def _transform(
-        self, stored: PyTree, count: Total, norm_of: Any
+        self, stored: PyTree, count: GlobalSum, norm_of: Any
     ) -> optax.GradientTransformationExtraArgs:
         tx = accepting_padded_masks(self.tx, stored)
         return guard(with_masters(tx, count), self.loss_scale, norm_of)
@@ -94,11 +94,11 @@ def true_types(tree: PyTree, weak: bool = True) -> PyTree:
     """The true shapes and dtypes of a tree's arrays, with no layouts."""
 
     def type_of(x: Any) -> jax.ShapeDtypeStruct:
-        aval = jax.typeof(x.array if is_padded(x) else x)
-        shape = x.shape if is_padded(x) else aval.shape
+        aval = jax.typeof(array_of(x))
+        shape = x.shape if is_stored(x) else aval.shape
         return jax.ShapeDtypeStruct(shape, aval.dtype, weak_type=weak and aval.weak_type)
 
-    return jax.tree.map(type_of, tree, is_leaf=is_padded)
+    return jax.tree.map(type_of, tree, is_leaf=is_stored)
 
 
 def _rules_in(init: ClosedJaxpr) -> tuple[str, ...] | None:

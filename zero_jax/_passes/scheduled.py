@@ -1,7 +1,4 @@
-"""A call that runs as it was scheduled, but is differentiated and batched as it was traced.
-
-The passes drop custom derivatives. A `custom_jvp` would not do, since its rule cannot be batched
-when it holds a `custom_vjp`.
+"""A call that runs as the overlap passes left it, but is differentiated and batched as traced.
 
 `checkify` gets a third program, with no `shard_map`: after one, its errors have an entry for each
 device, and its next check fails on their shape.
@@ -12,25 +9,80 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
+from zero_jax import _passes
+from zero_jax._core.memory import is_offloaded
+from zero_jax._core.mesh import Axes
 from zero_jax._jaxpr import compat
-from zero_jax._jaxpr.interpret import bind, evaluate, interpret, reinterpret
-from zero_jax._jaxpr.subjaxprs import Construct, construct_of
+from zero_jax._jaxpr.composite import Composite
+from zero_jax._jaxpr.interpret import evaluate, interpret, reinterpret, touches_refs
+from zero_jax._jaxpr.rewrite import isolated, rewrite_bodies
+from zero_jax._jaxpr.subjaxprs import Construct, construct_of, containing
+from zero_jax._passes.overlap.buckets import Buckets
+from zero_jax._sharding.transfers import is_collective
+
+scheduled_p = Composite("zero_scheduled")
 
 
-class _Scheduled(Primitive):
-    multiple_results = True
+def scheduled(
+    fn: Callable[..., Any], axes: Axes, *args: Any, for_checkify: Callable[..., Any]
+) -> Any:
+    """Returns `jax.jit(fn)(*args)`, with gathers prefetched and small transfers merged.
 
-    def bind(self, *operands: Any, **params: Any) -> Any:
-        # `checkify` instruments the `call_jaxpr` of any primitive, and passes it back like this.
-        if "subfuns" in params:
-            return params["subfuns"][0].call_wrapped(*operands)
-        return super().bind(*operands, **params)
+    `for_checkify` is the same function with no `shard_map` in it.
+    """
+    jitted, (leaves, structure) = jax.jit(fn), jax.tree.flatten(args)
+    closed, results = jax.make_jaxpr(jitted, return_shape=True)(*args)
+    traced = compat.consts_as_inputs(closed)
+    has_refs = traced.effects and containing(touches_refs)(traced.jaxpr)
+    if has_refs or any(map(compat.names_axes, traced.effects)):
+        return jitted(*args)  # JAX must see its writes, and its collectives over a `vmap`'s axis.
+    # A barrier cannot mix host and device arrays, and a reordered effect would show.
+    is_fixed = any(map(is_offloaded, leaves)) or traced.effects
 
-    def is_high(self, *_: Any, **__: Any) -> bool:
-        return False  # The lowering expands any hijax operations by itself.
+    def flat(*operands: Any) -> list[Any]:
+        return jax.tree.leaves(
+            for_checkify(*jax.tree.unflatten(structure, operands[len(closed.consts) :]))
+        )
+
+    outputs = scheduled_p.bind(
+        *closed.consts,
+        *leaves,
+        jaxpr=traced,
+        optimized=None if is_fixed else _overlapped(traced, axes),
+        call_jaxpr=_LazyJaxpr(flat, traced.in_avals),
+    )
+    return jax.tree.unflatten(jax.tree.structure(results), outputs)
+
+
+def call_with_shard_maps_unchecked(program: ClosedJaxpr, operands: Sequence[Any]) -> list[Any]:
+    """Evaluates a program of which `checkify` is to check all but the `shard_map`s."""
+    lifted = compat.consts_as_inputs(program)
+
+    def step(eqn: JaxprEqn, args: list[Any]) -> list[Any]:
+        if construct_of(eqn) is Construct.SHARD_MAP:
+            return scheduled_p.bind(*args, jaxpr=isolated(eqn))
+        return reinterpret(eqn, args, step)
+
+    checked = _LazyJaxpr(lambda *args: interpret(lifted, args, step), lifted.in_avals)
+    return scheduled_p.bind(*program.consts, *operands, jaxpr=lifted, call_jaxpr=checked)
+
+
+def _overlapped(call: ClosedJaxpr, axes: Axes) -> ClosedJaxpr | None:
+    """Rewrites the body of a `jit`. The call itself stays, so that lowering need not retrace it."""
+    if call.jaxpr.is_high:  # The passes must see the collectives within hijax operations.
+        call = jax.jit(lambda *args: evaluate(call, args)).trace(*call.in_avals).lojax.jaxpr
+
+    def is_foreign(eqn: JaxprEqn) -> bool:
+        """Whether it is a transfer of another `Zero`, such as that of a teacher within the loss."""
+        return is_collective(eqn) and eqn.params["transfers"][0].layout.axes.mesh != axes.mesh
+
+    if containing(is_foreign)(call.jaxpr):
+        return None
+    buckets = Buckets(call.jaxpr, axes)
+    passes = functools.partial(_passes.run, _passes.OVERLAP, context=buckets)
+    return rewrite_bodies(call, passes, containing(is_collective))
 
 
 class _LazyJaxpr:
@@ -46,72 +98,3 @@ class _LazyJaxpr:
 
     def __repr__(self) -> str:
         return "..."
-
-
-_scheduled_p = _Scheduled("zero_scheduled")
-
-
-def call(
-    operands: Sequence[Any],
-    *,
-    scheduled: ClosedJaxpr,
-    traced: ClosedJaxpr,
-    for_checkify: Callable[..., Sequence[Any]],
-) -> list[Any]:
-    """Runs one of three programs that take the same operands and have the same results."""
-    checked = _LazyJaxpr(for_checkify, traced.in_avals)
-    return _scheduled_p.bind(*operands, scheduled=scheduled, traced=traced, call_jaxpr=checked)
-
-
-def program_of(eqn: JaxprEqn) -> ClosedJaxpr | None:
-    """What such a call computes, as it was traced. None for any other equation."""
-    return eqn.params["traced"] if eqn.primitive is _scheduled_p else None
-
-
-def call_with_shard_maps_unchecked(program: ClosedJaxpr, operands: Sequence[Any]) -> list[Any]:
-    """Evaluates a program of which `checkify` is to check all but the `shard_map`s."""
-    lifted = compat.consts_as_inputs(program)
-
-    def step(eqn: JaxprEqn, args: list[Any]) -> list[Any]:
-        if construct_of(eqn) is Construct.SHARD_MAP:
-            alone = jax.make_jaxpr(lambda *xs: bind(eqn, xs))(*args)
-            return _scheduled_p.bind(*args, scheduled=alone, traced=alone)
-        return reinterpret(eqn, args, step)
-
-    return call(
-        [*program.consts, *operands],
-        scheduled=lifted,
-        traced=lifted,
-        for_checkify=lambda *args: interpret(lifted, args, step),
-    )
-
-
-@_scheduled_p.def_impl
-def _run(*operands: Any, scheduled: ClosedJaxpr, **_: Any) -> list[Any]:
-    return evaluate(scheduled, operands)
-
-
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, traced: ClosedJaxpr, **_: Any) -> Any:
-    varied = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
-
-    def partly(some: dict[int, Any]) -> list[Any]:
-        return evaluate(traced, [some.get(i, x) for i, x in enumerate(primals)])
-
-    return jax.jvp(partly, ({i: primals[i] for i in varied},), (varied,))
-
-
-def _vmap(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], **params: Any) -> Any:
-    if all(dim is None for dim in dims):
-        results = _scheduled_p.bind(*operands, **params)
-        return results, [None] * len(results)
-    run = functools.partial(evaluate, params["traced"])
-    results = jax.vmap(run, [list(dims)], spmd_axis_name=axis.spmd_name)(list(operands))
-    return results, [0] * len(results)
-
-
-_scheduled_p.def_effectful_abstract_eval(
-    lambda *_, traced, **__: (traced.out_avals, traced.effects)
-)
-mlir.register_lowering(_scheduled_p, mlir.lower_fun(_run))
-ad.primitive_jvps[_scheduled_p] = _jvp
-batching.fancy_primitive_batchers[_scheduled_p] = _vmap

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
-from zero_jax._core.mesh import to_device
-from zero_jax._core.padding import Padded, is_padded, pad_to, unpad, unpad_all
+from zero_jax._core.memory import to_device
+from zero_jax._core.padding import Padded, pad_to
 from zero_jax._core.processes import (
     check_all_call,
     check_same_everywhere,
@@ -20,6 +20,7 @@ from zero_jax._core.processes import (
     is_own,
     put,
 )
+from zero_jax._core.stored import decode, decode_all, is_stored, with_array
 from zero_jax._core.trees import (
     ArraysOf,
     Graphs,
@@ -49,14 +50,13 @@ def specs(partitioner: Partitioner, params: PyTree) -> Specs:
     leaves, treedef = flatten(Graphs(params).pure)
     stored = [partitioner.stored(leaf) for leaf in leaves]
     state = [partitioner.state(leaf) for leaf in leaves]
-    grads = [layout.whole() if partitioner.stage < 2 else layout for layout in state]
+    grads = [layout.replicated() if partitioner.stage < 2 else layout for layout in state]
     grads = [g if p.dim is not None else g.unpadded() for g, p in zip(grads, stored, strict=True)]
 
     def tree(layouts: Sequence[Layout], boxed: bool) -> PyTree:
         pairs = zip(layouts, leaves, strict=True)
         return treedef.unflatten(
-            Padded(x.spec, x.shape) if boxed and is_padded(leaf.value) else x.spec  # type: ignore[arg-type]
-            for x, leaf in pairs
+            with_array(leaf.value, x.spec) if boxed else x.spec for x, leaf in pairs
         )
 
     return Specs(tree(stored, True), tree(grads, True), tree(state, False))
@@ -146,7 +146,7 @@ def unshard(tree: PyTree) -> PyTree:
 
     graphs = Graphs(tree)
     check_all_call("unshard", jax.tree.leaves(graphs.pure))
-    host = unpad_all(jax.tree.map(to_numpy, graphs.pure))
+    host = decode_all(jax.tree.map(to_numpy, graphs.pure))
     return graphs.merge(without_padding(host))[0]
 
 
@@ -201,8 +201,8 @@ def _floating(dtype: Any, what: str) -> np.dtype | None:
 
 def _place(leaf: Leaf, layout: Layout, dtype: np.dtype | None) -> Any:
     x, axes = leaf.value, layout.axes
-    if is_padded(x):
-        x = x.array if x.array.shape == layout.padded_shape else unpad(x)
+    if is_stored(x):
+        x = leaf.array if leaf.array.shape == layout.padded_shape else decode(x)
     if isinstance(x, jax.ShapeDtypeStruct):
         x = jax.ShapeDtypeStruct(
             layout.padded_shape,
@@ -237,7 +237,7 @@ def _convert(x: jax.Array, layout: Layout, dtype: np.dtype | None) -> jax.Array:
 
 
 def _boxed(x: Any, leaf: Leaf, layout: Layout) -> Any:
-    is_bare = leaf.role is Role.OPTIMIZER and not is_padded(leaf.value)
+    is_bare = leaf.role is Role.OPTIMIZER and not is_stored(leaf.value)
     return x if layout.even or is_bare else Padded(x, layout.shape)
 
 
@@ -263,12 +263,14 @@ def _undivided(partitioner: Partitioner, weights: Sequence[Leaf]) -> str | None:
         return sum(math.prod(leaf.shape) for leaf in leaves)
 
     devices = partitioner.axes.size(partitioner.axes.shard)
-    whole = [x for x in weights if partitioner.stored(x).dim != partitioner.state(x).dim]
-    if partitioner.stage < 3 or size(whole) * (devices - 1) <= _NOTICEABLE_EXCESS * size(weights):
+    replicated = [x for x in weights if partitioner.stored(x).dim != partitioner.state(x).dim]
+    if partitioner.stage < 3 or size(replicated) * (devices - 1) <= _NOTICEABLE_EXCESS * size(
+        weights
+    ):
         return None
     return (
         f"These weights stay whole on every device, since {devices} divides none of their "
-        f"dimensions: {_some([f'{leaf.name} {leaf.shape}' for leaf in whole])}. Their optimizer "
+        f"dimensions: {_some([f'{x.name} {x.shape}' for x in replicated])}. Their optimizer "
         "state is still sharded. Pass Zero(pad=True) to shard them too."
     )
 

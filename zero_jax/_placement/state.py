@@ -8,7 +8,8 @@ from typing import Any
 import jax
 from flax import nnx
 
-from zero_jax._core.padding import is_padded
+from zero_jax._core.memory import Tier
+from zero_jax._core.stored import is_stored
 from zero_jax._core.trees import Leaf, Path, PyTree, Role
 from zero_jax._optim.belonging import check_belongs
 from zero_jax._optim.clipping import needs_master
@@ -60,8 +61,8 @@ def _usable_layouts(
     def usable(leaf: Leaf, layout: Layout) -> Layout:
         if any(leaf.path[: len(root)] == root for root in roots):
             return layout
-        layout = dataclasses.replace(layout, host=False)
-        return layout if is_padded(leaf.value) else layout.unpadded()
+        layout = dataclasses.replace(layout, tier=Tier.DEVICE)
+        return layout if is_stored(leaf.value) else layout.unpadded()
 
     return list(map(usable, state, partitioner.optimizer_state(state, owners)))
 

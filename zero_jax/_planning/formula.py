@@ -16,7 +16,7 @@ from zero_jax import _options
 from zero_jax._core.mesh import Names, as_names
 from zero_jax._planning import routes
 from zero_jax._planning.display import Result, Table, by_axis, size
-from zero_jax._sharding.zeropp import Link
+from zero_jax._sharding.zeropp import CommConfig
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -165,7 +165,7 @@ def on_mesh(
     shard = as_names(options.get("shard_axes", "data"))
     replica, fast = (as_names(options.get(name)) for name in ("replica_axes", "secondary_axes"))
     formats = (_options.format(options.get(n), n) for n in ("quantize_weights", "quantize_grads"))
-    link = Link(next(formats), next(formats), bool(fast))
+    link = CommConfig(next(formats), next(formats), bool(fast))
     _options.check_stage_allows(stage, offload, link)
     grad_bytes = _options.reduce_dtype(options.get("reduce_dtype", jnp.float32)).itemsize
 

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from flax import nnx
 
-from zero_jax._core.padding import is_padded
+from zero_jax._core.stored import is_stored
 from zero_jax._core.trees import ArraysOf, Graphs, Leaf, Path, PyTree, Role, is_array
 from zero_jax._grad.wrt import select
 from zero_jax._optim.master_weights import master_weights
@@ -122,7 +122,7 @@ def _abstract(tree: PyTree) -> PyTree:
         dtype = jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True)
         return jax.ShapeDtypeStruct(x.shape, dtype)
 
-    return jax.tree.map(shape_of, tree, is_leaf=is_padded)
+    return jax.tree.map(shape_of, tree, is_leaf=is_stored)
 
 
 def _weights(params: PyTree) -> list[Leaf]:

@@ -8,8 +8,9 @@ from typing import Any
 
 import jax
 
-from zero_jax._grad.microbatches import rules_in
-from zero_jax._passes.gather import Fallback, fallbacks_in, gathers_at_use
+from zero_jax._grad.microbatches.rules import RuleNote
+from zero_jax._jaxpr.subjaxprs import notes_in
+from zero_jax._passes.gather.fallbacks import Fallback, GatheredAtUse
 from zero_jax._planning import leaves, routes, traffic
 from zero_jax._planning.display import Result, Table, by_axis, size
 from zero_jax._planning.memory import Memory
@@ -172,15 +173,17 @@ def report(
     found = traffic.collectives(compiled.as_text(), sizes)
     total = routes.total((c.traffic for c in found), sizes)
     offloaded = sum(leaf.bytes for leaf in arrays if leaf.offloaded)
-    return Report(arrays, fallbacks, found, total, Memory.of(compiled, offloaded), rules_in(jaxpr))
+    rules = [note.text for note in notes_in(jaxpr, RuleNote)]
+    return Report(arrays, fallbacks, found, total, Memory.of(compiled, offloaded), rules)
 
 
 def _fallbacks(zero: Zero, jaxpr: Any, arrays: Sequence[leaves.LeafReport]) -> list[Fallback]:
     sharded = any(leaf.role == "param" and not leaf.why_whole for leaf in arrays)
-    if (sharded or zero.quantize_grads) and not gathers_at_use(jaxpr):
+    notes = notes_in(jaxpr, GatheredAtUse)
+    if (sharded or zero.quantize_grads) and not notes:
         effect = "the compiler places every collective; use zero.value_and_grad or zero.apply"
         return [Fallback(("all",), "the step", effect)]
-    return fallbacks_in(jaxpr)
+    return list(dict.fromkeys(x for note in notes for x in note.fallbacks))
 
 
 def _argument_names(step: Callable[..., Any]) -> Any:

@@ -1,8 +1,8 @@
 """The collectives that ZeRO places itself. All are called in Auto mode.
 
-*Copies* of an array have one more leading dimension, with one entry for each data-parallel
-device. They let a global program speak of per-device values: a gathered weight, or the part of its
-gradient that one device's rows gave.
+A *per-device* array has one more leading dimension, with an entry for each data-parallel device.
+It lets a global program speak of a gathered weight, or of the unreduced gradient that one device's
+rows gave.
 """
 
 import dataclasses
@@ -18,74 +18,75 @@ from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
 import pallas_kernels
+from pallas_kernels._collectives import psum_scatter
 from zero_jax._core.mesh import Axes, Names
 from zero_jax._core.padding import pad_to, trim_to
 from zero_jax._core.trees import PyTree
 from zero_jax._sharding.layout import Layout
-from zero_jax._sharding.zeropp import EXACT, Link
-
-# The named scopes of transfers, by which profiles show them and `_schedule` finds them.
-GATHER, GATHER_SLOW, REDUCE = "zero_gather", "zero_gather_slow", "zero_reduce"
-WHOLE = "zero_whole"  # In place of a gather, for a weight that is not sharded.
-SUMMED = "zero_summed"  # In place of a reduction, where the partitioner sums the gradient.
+from zero_jax._sharding.transfers import Kind, Transfer, bind_transfers
+from zero_jax._sharding.zeropp import EXACT, CommConfig
 
 
-def copies_shape(layout: Layout) -> tuple[int, ...]:
+def per_device_shape(layout: Layout) -> tuple[int, ...]:
     return (layout.axes.size(layout.axes.data), *layout.shape)
 
 
-def copies_spec(layout: Layout) -> PartitionSpec:
+def per_device_spec(layout: Layout) -> PartitionSpec:
     return layout.axes.spec([layout.axes.data, *layout.model])
 
 
 def secondary_spec(axes: Axes) -> PartitionSpec:
-    """Lays each device's own array below the last one's. Only that device reads it again."""
+    """A spec that stacks each device's own array along axis 0, for that device alone to read."""
     return axes.spec([axes.mesh.axis_names])
 
 
-def gather(x: jax.Array, layout: Layout, *, copies: bool = False, link: Link = EXACT) -> jax.Array:
-    """All-gathers the shards of `x` over `link`, as a whole array or as copies."""
+def gather(
+    x: jax.Array, layout: Layout, *, per_device: bool = False, comm: CommConfig = EXACT
+) -> jax.Array:
+    """All-gathers the shards of `x`, to a replicated array or to a per-device one."""
 
     def local(shard: jax.Array) -> jax.Array:
-        return _last_hop(shard, layout, layout.axes.order, link, copies)
+        return _last_hop(shard, layout, layout.axes.order, comm, per_device)
 
-    with jax.named_scope(WHOLE if layout.dim is None else GATHER):
-        per_device = layout.axes.per_device(local, layout.spec, _gathered_spec(layout, copies))
-        return per_device(pad_to(x, layout.padded_shape))
+    transfer = Transfer(
+        Kind.REPLICATED if layout.dim is None else Kind.GATHER, layout, comm, per_device
+    )
+    fn = layout.axes.per_device(local, layout.spec, _gathered_spec(layout, per_device))
+    return bind_transfers([transfer], fn, pad_to(x, layout.padded_shape))
 
 
-def gather_slow(x: jax.Array, layout: Layout, link: Link) -> PyTree:
+def gather_slow(x: jax.Array, layout: Layout, comm: CommConfig) -> PyTree:
     """Gathers over the slow axes only. Returns the secondary shards as they came off the wire."""
-    axes, dim, format = layout.axes, layout.dim, link.weight_format(layout)
+    axes, dim, format = layout.axes, layout.dim, comm.weight_format(layout)
     assert dim is not None
 
     def local(shard: jax.Array) -> PyTree:
         if format:
-            quantized = pallas_kernels.quantize(shard, format, implementation=link.kernels)
+            quantized = pallas_kernels.quantize(shard, format, implementation=comm.kernels)
             return _with_codes_as(quantized.all_gather(axes.slow, axis=dim), jnp.int8)
         return lax.all_gather(_to_wire(shard, axes), axes.slow, axis=dim, tiled=True)
 
-    with jax.named_scope(GATHER_SLOW):
-        per_device = axes.per_device(local, layout.spec, secondary_spec(axes))
-        return per_device(pad_to(x, layout.padded_shape))
+    fn = axes.per_device(local, layout.spec, secondary_spec(axes))
+    transfer = Transfer(Kind.GATHER_SLOW, layout, comm)
+    return bind_transfers([transfer], fn, pad_to(x, layout.padded_shape))
 
 
 def gather_fast(
-    secondary: PyTree, layout: Layout, dtype: DTypeLike, *, copies: bool, link: Link
+    secondary: PyTree, layout: Layout, dtype: DTypeLike, *, per_device: bool, comm: CommConfig
 ) -> jax.Array:
     """Finishes the gather that `gather_slow` began on an array of `dtype`."""
-    axes, format = layout.axes, link.weight_format(layout)
+    axes, format = layout.axes, comm.weight_format(layout)
 
     def local(shard: PyTree) -> jax.Array:
         if format == "fp8":
             shard = _with_codes_as(shard, jnp.float8_e4m3fn)
         elif format is None:
             shard = lax.bitcast_convert_type(shard, dtype)
-        return _last_hop(shard, layout, axes.fast, link, copies)
+        return _last_hop(shard, layout, axes.fast, comm, per_device)
 
-    with jax.named_scope(GATHER):
-        specs = secondary_spec(axes), _gathered_spec(layout, copies)
-        return axes.per_device(local, *specs)(secondary)
+    fn = axes.per_device(local, secondary_spec(axes), _gathered_spec(layout, per_device))
+    transfer = Transfer(Kind.GATHER, layout, comm, per_device, jnp.dtype(dtype))
+    return bind_transfers([transfer], fn, secondary)
 
 
 def rounding_seeds(weight: jax.Array, spec: PartitionSpec, axes: Axes) -> jax.Array:
@@ -101,18 +102,18 @@ def rounding_seeds(weight: jax.Array, spec: PartitionSpec, axes: Axes) -> jax.Ar
     return axes.per_device(local, spec, secondary_spec(axes))(lax.stop_gradient(weight))
 
 
-def reduce_copies(
-    copies: jax.Array,
+def reduce(
+    unreduced: jax.Array,
     layout: Layout,
     dtype: DTypeLike,
-    link: Link = EXACT,
+    comm: CommConfig = EXACT,
     seeds: jax.Array | None = None,
 ) -> jax.Array:
-    """Sums copies in `dtype`: a reduce-scatter to `layout`, or an all-reduce if that is whole.
+    """Reduce-scatters a per-device gradient in `dtype`, or all-reduces it for a replicated layout.
 
-    A link that quantizes gradients needs `rounding_seeds`, and sums in float32.
+    Quantized gradients need `rounding_seeds`, and are summed in float32.
     """
-    axes, dim, format = layout.axes, layout.dim, link.grad_format(layout)
+    axes, dim, format = layout.axes, layout.dim, comm.grad_format(layout)
 
     def local(part: jax.Array, seed: jax.Array) -> jax.Array:
         if dim is None:
@@ -121,15 +122,21 @@ def reduce_copies(
         if not layout.even:
             part = pad_to(part, _with_size(part.shape, dim, layout.padded_shape[dim]))
         if format:
-            shard = _quantized_sum(part, dim, axes, format, link.kernels, seed[0]).astype(dtype)
+            shard = _quantized_sum(part, dim, axes, format, comm.kernels, seed[0]).astype(dtype)
         else:
             shard = _reduce_scatter(part.astype(dtype), dim, axes.order, axes)
         return lax.psum(shard, axes.replica) if axes.replica else shard
 
-    with jax.named_scope(REDUCE):
-        in_specs = copies_spec(layout), secondary_spec(axes)
-        summed = axes.per_device(local, in_specs, layout.spec)(copies, seeds)
-        return axes.constrain(trim_to(summed, layout.shape), layout.spec)
+    fn = axes.per_device(local, (per_device_spec(layout), secondary_spec(axes)), layout.spec)
+    transfer = Transfer(Kind.REDUCE, layout, comm, dtype=jnp.dtype(dtype))
+    summed = bind_transfers([transfer], fn, unreduced, seeds)
+    return axes.constrain(trim_to(summed, layout.shape), layout.spec)
+
+
+def reduce_implicitly(gradient: jax.Array, layout: Layout) -> jax.Array:
+    """Has the partitioner reduce the gradient of a replicated weight to `layout`."""
+    constrain = functools.partial(layout.axes.constrain, spec=layout.spec)
+    return bind_transfers([Transfer(Kind.IMPLICIT_REDUCE, layout)], constrain, gradient)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3))
@@ -151,7 +158,7 @@ _gather_rows.defvjp(
 )
 
 
-def total(arrays: Sequence[jax.Array], layouts: Sequence[Layout], axes: Axes) -> jax.Array:
+def global_sum(arrays: Sequence[jax.Array], layouts: Sequence[Layout], axes: Axes) -> jax.Array:
     """Sums every element of every array once, in float32, with one all-reduce of a scalar."""
 
     def local(shards: list[jax.Array]) -> jax.Array:
@@ -159,7 +166,9 @@ def total(arrays: Sequence[jax.Array], layouts: Sequence[Layout], axes: Axes) ->
         for shard, layout in zip(shards, layouts, strict=True):
             used = {name for names in layout.entries for name in names}
             repeated = tuple(name for name in axes.mesh.axis_names if name not in used)
-            part = jnp.sum(_runs(shard) if axes.on_cpu else shard, dtype=jnp.float32)
+            part = jnp.sum(
+                _runs(shard) if axes.backend.widens_narrow_types else shard, dtype=jnp.float32
+            )
             result += jnp.where(lax.axis_index(repeated) == 0, part, 0) if repeated else part
         return lax.psum(result, axes.mesh.axis_names)
 
@@ -174,8 +183,8 @@ def _runs(x: jax.Array) -> jax.Array:
     return x.reshape(-1, math.gcd(x.size, 32)).sum(1, dtype=jnp.uint8)
 
 
-def _gathered_spec(layout: Layout, copies: bool) -> PartitionSpec:
-    return copies_spec(layout) if copies else layout.whole().spec
+def _gathered_spec(layout: Layout, per_device: bool) -> PartitionSpec:
+    return per_device_spec(layout) if per_device else layout.replicated().spec
 
 
 def _with_codes_as(q: pallas_kernels.Quantized, dtype: DTypeLike) -> pallas_kernels.Quantized:
@@ -183,12 +192,14 @@ def _with_codes_as(q: pallas_kernels.Quantized, dtype: DTypeLike) -> pallas_kern
     return dataclasses.replace(q, values=lax.bitcast_convert_type(q.values, dtype))
 
 
-def _last_hop(shard: Any, layout: Layout, over: Names, link: Link, copies: bool) -> jax.Array:
-    dim, format = layout.dim, link.weight_format(layout)
+def _last_hop(
+    shard: Any, layout: Layout, over: Names, comm: CommConfig, per_device: bool
+) -> jax.Array:
+    dim, format = layout.dim, comm.weight_format(layout)
     if dim is not None:
         if format:
             shard = pallas_kernels.quantized_all_gather(
-                shard, over, format, axis=dim, tiled=True, implementation=link.kernels
+                shard, over, format, axis=dim, tiled=True, implementation=comm.kernels
             )
         else:
             shard = _move(
@@ -196,7 +207,7 @@ def _last_hop(shard: Any, layout: Layout, over: Names, link: Link, copies: bool)
             )
         if not layout.even:
             shard = lax.slice_in_dim(shard, 0, layout.shape[dim], axis=dim)
-    return shard[None] if copies else shard
+    return shard[None] if per_device else shard
 
 
 def _quantized_sum(
@@ -218,9 +229,8 @@ def _quantized_sum(
 
 
 def _reduce_scatter(part: jax.Array, dim: int, over: Names, axes: Axes) -> jax.Array:
-    # Gloo's reduce-scatter can return wrong sums (jax-ml/jax#40830), and slows later transfers.
-    if not (axes.over_gloo or _is_widened(part, axes)):
-        return lax.psum_scatter(part, over, scatter_dimension=dim, tiled=True)
+    if not _is_widened(part, axes):
+        return psum_scatter(part, over, dim)
     # An all-to-all needs no arithmetic, so it can keep the narrow dtype on the wire.
     count = axes.size(over)
     pieces = part.reshape(
@@ -232,7 +242,11 @@ def _reduce_scatter(part: jax.Array, dim: int, over: Names, axes: Axes) -> jax.A
 
 def _is_widened(x: jax.Array, axes: Axes) -> bool:
     """Whether the backend would send `x` in a wider dtype, as XLA does with bfloat16 on CPU."""
-    return axes.on_cpu and jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize == 2
+    return (
+        axes.backend.widens_narrow_types
+        and jnp.issubdtype(x.dtype, jnp.floating)
+        and x.dtype.itemsize == 2
+    )
 
 
 def _move(collective: Callable[[jax.Array], jax.Array], x: jax.Array, axes: Axes) -> jax.Array:

@@ -11,8 +11,10 @@ import jax
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
-from zero_jax._core.mesh import Axes, Names, as_names, to_host
-from zero_jax._core.padding import Shape, is_padded
+from zero_jax._core.memory import Tier, move
+from zero_jax._core.mesh import Axes, Names, as_names
+from zero_jax._core.padding import Shape
+from zero_jax._core.stored import array_of, is_stored
 from zero_jax._core.trees import Leaf, Path, PyTree, Role, is_inexact
 
 # With fewer elements a device than this, padding a leaf costs more than sharding it saves.
@@ -45,14 +47,14 @@ class Layout:
       shape: The array's true shape.
       model: For each dimension, the user's own tensor-parallel axes.
       dim: The dimension that ZeRO shards, or None if ZeRO leaves the array whole.
-      host: Whether it is kept in pinned host memory between steps.
+      tier: The memory in which it is kept between steps.
     """
 
     axes: Axes
     shape: Shape
     model: tuple[Names, ...]
     dim: int | None = None
-    host: bool = False
+    tier: Tier = Tier.DEVICE
 
     @property
     def entries(self) -> list[Names]:
@@ -67,12 +69,16 @@ class Layout:
 
     @property
     def sharding(self) -> NamedSharding:
-        return self.axes.host_sharding(self.spec) if self.host else self.axes.sharding(self.spec)
+        return self.axes.sharding(self.spec, self.tier)
 
     @property
     def padded_shape(self) -> Shape:
         counts = map(self.axes.size, self.entries)
         return tuple(-(-size // n) * n for size, n in zip(self.shape, counts, strict=True))
+
+    @property
+    def is_offloaded(self) -> bool:
+        return self.tier is not Tier.DEVICE
 
     @property
     def even(self) -> bool:
@@ -82,29 +88,28 @@ class Layout:
         """As `Axes.leave`, into this layout's memory."""
         x = self.axes.leave(x, self.spec)
         with self.axes.mode(typed=True):
-            return to_host(x) if self.host else x
+            return move(x, self.tier)
 
-    def whole(self) -> "Layout":
+    def replicated(self) -> "Layout":
         """The same array as its consumers see it: still tensor-parallel, not sharded by ZeRO."""
         return dataclasses.replace(self, dim=None)
 
     def unpadded(self) -> "Layout":
         """The closest layout that an array outside `jit` can have without padding."""
-        return self if self.even else self.whole()
+        return self if self.even else self.replicated()
 
     def sharded(self, among: Sequence[int] | None = None) -> "Layout":
         """Shards the best dimension (of those in `among`), if there is one worth sharding."""
         devices, size = self.axes.size(self.axes.shard), math.prod(self.shape)
         if devices == 1 or size == 0:
-            return self.whole()
+            return self.replicated()
 
-        def cost(dim: int) -> tuple[float, bool, bool, int]:
+        def cost(dim: int) -> tuple[float, bool, bool, float]:
             padding = math.prod(dataclasses.replace(self, dim=dim).padded_shape) / size
             # With three dimensions or more, the first is likely the layer axis of a scan.
             stacks_layers = dim == 0 and len(self.shape) > 2
-            # A GPU gathers only along the outermost dimension in memory. For any other, XLA keeps
-            # transposed copies of a whole stack and its state. So the first long one wins.
-            length = min(self.shape[dim], _LONG) if self.axes.on_gpu else self.shape[dim]
+            limit = _LONG if self.axes.backend.gathers_along_first_dim else math.inf
+            length = min(self.shape[dim], limit)  # Under a limit, the first long one wins.
             return padding, stacks_layers, bool(self.model[dim]), -length
 
         dims = range(len(self.shape)) if among is None else among
@@ -131,20 +136,19 @@ class Partitioner:
 
     def state(self, leaf: Leaf) -> Layout:
         """The layout of a weight's master and moments, which may need padding."""
-        whole = Layout(self.axes, leaf.shape, self._model_axes(leaf))
+        replicated = Layout(self.axes, leaf.shape, self._model_axes(leaf))
         if leaf.role is Role.BUFFER or not self._shards(leaf.shape):
-            return whole
-        return whole.sharded(self._requested_dims(leaf))
+            return replicated
+        return replicated.sharded(self._requested_dims(leaf))
 
     def stored(self, leaf: Leaf) -> Layout:
         """The layout of a weight between steps."""
         layout = self.state(leaf)
         if self.stage < 3:
-            return layout.whole()
-        layout = layout if self.pad or is_padded(leaf.value) else layout.unpadded()
-        return dataclasses.replace(
-            layout, host=self.offload == "all" and leaf.role is not Role.BUFFER and bool(leaf.shape)
-        )
+            return layout.replicated()
+        layout = layout if self.pad or is_stored(leaf.value) else layout.unpadded()
+        offloads = self.offload == "all" and leaf.role is not Role.BUFFER
+        return self._offloaded(layout) if offloads else layout
 
     def optimizer_state(
         self, leaves: Sequence[Leaf], weights: Sequence[tuple[Path, Layout]]
@@ -157,14 +161,18 @@ class Partitioner:
         def layout_of(leaf: Leaf, owner: int | None) -> Layout:
             layout = self._as_placed(leaf) if owner is None else weights[owner][1]
             if not is_inexact(leaf.value):
-                return layout.whole() if owner is None else layout
-            return dataclasses.replace(layout, host=bool(self.offload and leaf.shape))
+                return layout.replicated() if owner is None else layout
+            return self._offloaded(layout)
 
         return list(map(layout_of, leaves, find_owners(leaves, weights)))
 
     def by_shape(self, shape: Shape) -> Layout:
-        whole = Layout(self.axes, shape, ((),) * len(shape))
-        return whole.sharded() if self._shards(shape) else whole
+        replicated = Layout(self.axes, shape, ((),) * len(shape))
+        return replicated.sharded() if self._shards(shape) else replicated
+
+    def _offloaded(self, layout: Layout) -> Layout:
+        tier = Tier.HOST if self.offload and layout.shape else Tier.DEVICE
+        return dataclasses.replace(layout, tier=tier)
 
     def _as_placed(self, leaf: Leaf) -> Layout:
         """State whose weight is not at hand keeps the layout that it already has, if any."""
@@ -262,7 +270,7 @@ def _flax_spec(box: Any) -> Sequence[Any] | None:
 
 def _own_spec(value: Any) -> Sequence[Any]:
     """The spec that an array shows. Under `jit` it names Explicit axes only."""
-    array = value.array if is_padded(value) else value
+    array = array_of(value)
     if isinstance(array, jax.core.Tracer):
         return tuple(jax.typeof(array).sharding.spec)
     sharding = getattr(array, "sharding", None)

@@ -13,7 +13,7 @@ _MIN_QUANTIZED_SHARD = 256
 
 
 @dataclasses.dataclass(frozen=True)
-class Link:
+class CommConfig:
     """How one weight and its gradient travel.
 
     Attributes:
@@ -28,13 +28,13 @@ class Link:
     secondary: bool = False
     kernels: str = "auto"
 
-    def for_leaf(self, shape: tuple[int, ...], dtype: np.dtype) -> "Link":
+    def for_leaf(self, shape: tuple[int, ...], dtype: np.dtype) -> "CommConfig":
         """Leaves a vector, or what is not a wide float, exact however the model reshapes it."""
         if is_matrix(shape) and jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 1:
             return self
         return self.unquantized()
 
-    def unquantized(self) -> "Link":
+    def unquantized(self) -> "CommConfig":
         return dataclasses.replace(self, weights=None, grads=None)
 
     def weight_format(self, layout: Layout) -> str | None:
@@ -47,7 +47,7 @@ class Link:
         return self.secondary and layout.dim is not None and layout.axes.size(layout.axes.slow) > 1
 
 
-EXACT = Link()
+EXACT = CommConfig()
 
 
 def is_matrix(shape: tuple[int, ...]) -> bool:

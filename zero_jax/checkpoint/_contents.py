@@ -8,7 +8,8 @@ import jax
 import numpy as np
 import optax
 
-from zero_jax._core.padding import Padded, Shape, is_padded
+from zero_jax._core.padding import Shape
+from zero_jax._core.stored import with_array
 from zero_jax._core.trees import (
     Graphs,
     Leaf,
@@ -24,7 +25,7 @@ from zero_jax._core.trees import (
     strip_variables,
 )
 from zero_jax._optim.belonging import stored_shapes
-from zero_jax._optim.state import ZeroState, rules_of
+from zero_jax._optim.state import ZeroState, static_of
 from zero_jax.checkpoint import _store
 from zero_jax.checkpoint._manifest import ArrayType, Manifest, Value
 
@@ -81,10 +82,7 @@ class Contents:
 
     def rebuild(self, values: Mapping[str, Any]) -> PyTree:
         """Returns a new tree like the original, with these values."""
-        leaves = [
-            Padded(values[name], leaf.shape) if is_padded(leaf.value) else values[name]
-            for name, leaf in self._leaves.items()
-        ]
+        leaves = [with_array(leaf.value, values[name]) for name, leaf in self._leaves.items()]
         return self._graphs.merge(self._treedef.unflatten(leaves))[0]
 
 
@@ -185,7 +183,7 @@ def _classes(node: PyTree, path: Path, is_link: bool = False) -> Iterator[tuple[
 
 def _rules(node: PyTree, path: Path) -> Iterator[tuple[str, tuple[str, ...]]]:
     if isinstance(node, ZeroState):
-        if rules := rules_of(node):
+        if rules := static_of(node).rules:
             yield _name(path), rules
         return
     for key, child in children(node) or ():

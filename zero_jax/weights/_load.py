@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from zero_jax._core.disk import PathLike
-from zero_jax._core.padding import Padded, is_padded
+from zero_jax._core.stored import array_of, with_array
 from zero_jax._core.trees import ArraysOf, Graphs, Leaf, PyTree
 from zero_jax._optim.checks import check_has_layout
 from zero_jax._optim.metrics import find_masters, replace_masters
@@ -132,9 +132,7 @@ def _opened(path: PathLike) -> Iterator[dict[str, Header]]:
 
 def _read(arrangement: Arrangement, headers: Mapping[str, Header]) -> Any:
     like = arrangement.leaf.value
-    if is_padded(like):
-        return Padded(read_like(like.array, arrangement, headers), like.shape)
-    return read_like(like, arrangement, headers)
+    return with_array(like, read_like(array_of(like), arrangement, headers))
 
 
 def _check_stored(

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from zero_jax._core.mesh import Axes, is_on_host, to_device
+from zero_jax._core.memory import is_offloaded, to_device
+from zero_jax._core.mesh import Axes
 from zero_jax._core.padding import Shape, trim_to
 from zero_jax._core.trees import Leaf, is_floating
 from zero_jax._optim.master_weights import current_master
@@ -69,14 +70,14 @@ def _on_auto_mesh(*arrays: Any) -> tuple[Any, list[Any]]:
             mesh = Axes(x.sharding.mesh, ()).auto_mesh  # type: ignore[arg-type]
             sharding = jax.NamedSharding(mesh, x.sharding.spec)
             x = jax.device_put(_in_device_memory(x), sharding)
-        elif is_on_host(x):
+        elif is_offloaded(x):
             x = _in_device_memory(x)
         moved.append(x)
     return mesh, moved
 
 
 def _in_device_memory(x: jax.Array) -> jax.Array:
-    if not is_on_host(x):
+    if not is_offloaded(x):
         return x
     # Compiled, since `device_put` alone cannot copy what a program has left in host memory.
     with jax.set_mesh(None):

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from zero_jax._core.disk import PathLike
 from zero_jax._core.trees import ArraysOf, Graphs, Leaf, PyTree, is_floating
 from zero_jax._optim.belonging import check_belongs
-from zero_jax._optim.master_weights import needs_master
+from zero_jax._optim.clipping import needs_master
 from zero_jax._optim.metrics import find_masters
 from zero_jax.weights import _dtypes, _on_device
 from zero_jax.weights._names import Arrangement, NameRule, arrange

@@ -9,17 +9,20 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from zero_jax._core.mesh import to_device
+from zero_jax._core.memory import to_device
 from zero_jax._core.trees import ArraysOf, PyTree, is_inexact, is_key
 from zero_jax._grad.execution import Execution, trace
 from zero_jax._grad.microbatches import keys, split
 from zero_jax._grad.microbatches.derivatives import with_added_gradients_shared
-from zero_jax._grad.microbatches.rules import Rule, Totals, mean_rule, whole_batch_rule
+from zero_jax._grad.microbatches.rules import Rule, RuleNote, Totals, mean_rule, whole_batch_rule
 from zero_jax._grad.microbatches.statistics import find_statistics
 from zero_jax._grad.tracing import Call, Traced, abstract, is_traced
 from zero_jax._jaxpr.interpret import is_ref
-from zero_jax._passes.gather import Reader, Storage, seeds_for
-from zero_jax._sharding.collectives import reduce_copies
+from zero_jax._jaxpr.notes import annotate
+from zero_jax._passes.gather.lazy import Storage
+from zero_jax._passes.gather.reader import Reader
+from zero_jax._passes.gather.vjp import seeds_for
+from zero_jax._sharding.collectives import reduce
 from zero_jax._sharding.layout import Partitioner
 
 
@@ -62,15 +65,15 @@ class Accumulation:
                 return keys.with_inner_keys_as_constants(found)
 
         @functools.cache
-        def whole() -> Traced | None:
+        def replicated() -> Traced | None:
             try:
                 return traced({})
             except Exception:  # It is written for a micro-batch's size, or it fails there too.
                 return None
 
-        shapes = split.shapes_in_a_part(call, axes, count, _single_keys(call, whole))
+        shapes = split.shapes_in_a_part(call, axes, count, _single_keys(call, replicated))
         part = traced(shapes)
-        at_full_size = whole() if weight is None else None
+        at_full_size = replicated() if weight is None else None
         with axes.mode(part.program.typed):
             statistics = find_statistics(part, chosen, shapes)
             part = with_added_gradients_shared(part, shapes, statistics, count)
@@ -93,13 +96,13 @@ class Accumulation:
         for each in self.rule.passes:
             totals += self._totals(execution, each, inputs, consts, batches, totals)
         execution = execution.with_program(self.rule.program)
-        replaces, partial = execution.program.replaces, execution.partitioner.stage < 2
+        replaces, unreduced = execution.program.replaces, execution.partitioner.stage < 2
 
         def step(carry: Any, xs: Any) -> tuple[Any, dict[int, Any]]:
             (loss, sums, state), (index, share, is_first, batch) = carry, xs
             args, closure = self._operands(inputs, consts, index, batch | state, totals)
             outputs, grads = execution.backward(
-                args, closure, chosen, scale=share, partial=partial, varying=self.divided
+                args, closure, chosen, scale=share, unreduced=unreduced, varying=self.divided
             )
             # A micro-batch of padding alone has the loss 0/0, and multiplying by zero keeps a NaN.
             counts = share != 0
@@ -115,17 +118,16 @@ class Accumulation:
 
         loss_dtype = execution.program.jaxpr.out_avals[0].dtype
         sum_dtype = jnp.float64 if loss_dtype == jnp.float64 else jnp.float32
-        with self.rule.mark():
-            shares = self._shares(inputs, batches).astype(sum_dtype)
+        shares = annotate(self._shares(inputs, batches).astype(sum_dtype), RuleNote(self.rule.text))
         init = (
             jnp.zeros((), sum_dtype),
-            {i: execution.zero_gradient(i, partial) for i in chosen},
+            {i: execution.zero_gradient(i, unreduced) for i in chosen},
             {i: inputs[i] for i in replaces.values()},
         )
         xs = self._indices, shares, self._indices == jnp.argmax(shares != 0), batches
         (loss, grads, state), stacked = lax.scan(step, init, xs)
-        for i in filter(execution.has_handle, grads if partial else ()):
-            grads[i] = _summed(execution.reader, execution.weights[i].storage, inputs[i], grads[i])
+        for i in filter(execution.has_sink, grads if unreduced else ()):
+            grads[i] = _reduced(execution.reader, execution.weights[i].storage, inputs[i], grads[i])
         last = {o: state[i] for o, i in replaces.items()}
         return {0: loss.astype(loss_dtype)} | stacked | last, grads
 
@@ -190,14 +192,14 @@ class Accumulation:
         return jnp.where(weights == 0, 0, weights / weights.sum())
 
 
-def _single_keys(call: Call, whole: Callable[[], Traced | None]) -> set[int]:
+def _single_keys(call: Call, replicated: Callable[[], Traced | None]) -> set[int]:
     """The inputs that are one old-style key each, and not a vector with an entry for each row."""
     vectors = {
         i
         for i, leaf in enumerate(call.leaves)
         if len(leaf.shape) == 1 and keys.may_be_old_style(leaf.value)
     }
-    if not vectors or (traced := whole()) is None:
+    if not vectors or (traced := replicated()) is None:
         return {i for i in vectors if is_key(call.leaves[i].value)}
     return vectors & {i - len(traced.consts) for i in keys.find_keys(traced.program.jaxpr)}
 
@@ -222,12 +224,14 @@ def _of_inputs(
     return weigh
 
 
-def _summed(reader: Reader, storage: Storage, weight: jax.Array, copies: jax.Array) -> jax.Array:
-    def reduce(weight: jax.Array, copies: jax.Array) -> list[jax.Array]:
+def _reduced(
+    reader: Reader, storage: Storage, weight: jax.Array, per_device: jax.Array
+) -> jax.Array:
+    def run(weight: jax.Array, per_device: jax.Array) -> list[jax.Array]:
         seeds = seeds_for(storage, weight)
-        return [reduce_copies(copies, storage.layout, copies.dtype, storage.link, seeds)]
+        return [reduce(per_device, storage.layout, per_device.dtype, storage.comm, seeds)]
 
-    return reader.in_auto_mode(reduce, [weight, copies], [storage.layout.spec])[0]
+    return reader.in_auto_mode(run, [weight, per_device], [storage.layout.spec])[0]
 
 
 def _larger(old: jax.Array, new: jax.Array, counts: jax.Array, is_first: jax.Array) -> jax.Array:

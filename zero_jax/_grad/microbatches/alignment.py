@@ -15,11 +15,11 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from zero_jax._core.trees import is_typed_key
 from zero_jax._jaxpr.interpret import shape_of
+from zero_jax._jaxpr.primitives import Operation, named, operation_of
 from zero_jax._jaxpr.rewrite import Atom
-from zero_jax._jaxpr.subjaxprs import name_of
 
 # Tracing leaves these out, or spells them differently, when a micro-batch has one row.
-_RESHAPES = frozenset({"broadcast_in_dim", "reshape", "squeeze"})
+_RESHAPES = named("broadcast_in_dim reshape squeeze")
 
 
 class Extent(enum.IntEnum):
@@ -52,13 +52,13 @@ class Alignment:
             if (atom := next(known, None)) is None:
                 continue
             other = producers.get(atom) if isinstance(atom, Var) else None
-            while other and not _alike(eqn, other) and name_of(other) in _RESHAPES:
+            while other and not _alike(eqn, other) and operation_of(other) in _RESHAPES:
                 atom = other.invars[0]
                 other = producers.get(atom) if isinstance(atom, Var) else None
             if other and _alike(eqn, other):
                 self.eqns[eqn] = other
                 self._pair([*eqn.outvars, *eqn.invars], [*other.outvars, *other.invars])
-            elif name_of(eqn) in _RESHAPES:
+            elif operation_of(eqn) in _RESHAPES:
                 self.eqns[eqn] = eqn.replace(invars=[atom])
                 self._pair(eqn.invars, [atom])
 
@@ -107,8 +107,8 @@ class Alignment:
 
 
 def _alike(a: JaxprEqn, b: JaxprEqn) -> bool:
-    def form(eqn: JaxprEqn) -> tuple[str, int, int]:
-        return name_of(eqn), len(eqn.invars), len(eqn.outvars)
+    def form(eqn: JaxprEqn) -> tuple[Operation, int, int]:
+        return operation_of(eqn), len(eqn.invars), len(eqn.outvars)
 
     return form(a) == form(b)
 

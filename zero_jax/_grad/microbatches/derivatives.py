@@ -14,6 +14,7 @@ from zero_jax._grad.tracing import Traced
 from zero_jax._jaxpr import compat
 from zero_jax._jaxpr.analysis import Analysis, Sources
 from zero_jax._jaxpr.interpret import bind, interpret, reinterpret, shape_of
+from zero_jax._jaxpr.primitives import named, operation_of
 from zero_jax._jaxpr.rewrite import types_of
 from zero_jax._jaxpr.subjaxprs import Construct, bodies, constants_in, construct_of, containing
 
@@ -144,7 +145,7 @@ class _Zeros(Analysis[bool]):
         )
 
     def transfer(self, eqn: JaxprEqn, facts: list[bool]) -> list[bool]:
-        is_sum = eqn.primitive.name in ("add", "add_any", "sub")
+        is_sum = operation_of(eqn) in named("add add_any sub")
         return [all(facts) if is_sum else any(facts)] * len(eqn.outvars)
 
 

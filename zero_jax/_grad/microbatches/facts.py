@@ -10,21 +10,23 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
-from zero_jax._jaxpr.interpret import MOVEMENT, aval_of
-from zero_jax._jaxpr.subjaxprs import name_of
+from zero_jax._jaxpr.interpret import aval_of
+from zero_jax._jaxpr.primitives import HINTS, MOVEMENT, name_of, named, operation_of
 
-COPIES = (MOVEMENT - {"stop_gradient"}) | {
-    *("CheckpointName", "convert_element_type", "copy", "device_put", "name"),
-    *("optimization_barrier", "pvary", "reshard", "sharding_constraint", "stage", "tile"),
-}
-_ADDITIVE = COPIES | {
-    *("add", "add_any", "cumsum", "dynamic_update_slice", "gather", "neg", "pad", "psum"),
-    *("psum_invariant", "reduce_sum", "rev", "scatter", "scatter-add", "select_n", "sub"),
-}
-_PRODUCTS = frozenset({"mul", "dot_general"})
+COPIES = (
+    (MOVEMENT - {lax.stop_gradient_p})
+    | HINTS
+    | named("convert_element_type device_put optimization_barrier pvary stage tile")
+)
+_ADDITIVE = COPIES | named(
+    """add add_any cumsum dynamic_update_slice gather neg pad psum psum_invariant reduce_sum rev
+    scatter scatter-add select_n sub"""
+)
+_PRODUCTS = named("mul dot_general")
 
 Path = tuple[int, ...]
 UNORDERED = 0  # In place of a number of runs.
@@ -117,15 +119,15 @@ def joined(facts: Sequence[Fact]) -> Fact:
 
 def without_rows(eqn: JaxprEqn, facts: Sequence[Fact]) -> Fact:
     """The fact about the result of an equation that has no rows on either side."""
-    name, fact = name_of(eqn), joined(facts)
+    op, fact = operation_of(eqn), joined(facts)
 
     def is_linear_in(operands: list[bool]) -> bool:
-        if name in _PRODUCTS or name == "div":
-            return sum(operands) == 1 and (name != "div" or operands[0])
-        return name in _ADDITIVE and jnp.issubdtype(aval_of(eqn.outvars[0]).dtype, jnp.inexact)
+        if op in _PRODUCTS or op is lax.div_p:
+            return sum(operands) == 1 and (op is not lax.div_p or operands[0])
+        return op in _ADDITIVE and jnp.issubdtype(aval_of(eqn.outvars[0]).dtype, jnp.inexact)
 
     from_the_batch = [x.has_whole or bool(x.separate) for x in facts]
-    if name == "div" and facts[0].extensive and from_the_batch[1]:
+    if op is lax.div_p and facts[0].extensive and from_the_batch[1]:
         fact = fact._replace(extensive=False)
     if not fact.has_whole:
         return fact
@@ -137,7 +139,7 @@ def without_rows(eqn: JaxprEqn, facts: Sequence[Fact]) -> Fact:
     scales = {(x.is_estimate, x.extensive, x.counts) for x in facts if x.varies}
     return fact._replace(
         nonlinear=fact.nonlinear or not is_linear_in([x.is_estimate for x in facts]),
-        mixes_scales=fact.mixes_scales or (name in _ADDITIVE and len(scales) > 1),
+        mixes_scales=fact.mixes_scales or (op in _ADDITIVE and len(scales) > 1),
     )
 
 

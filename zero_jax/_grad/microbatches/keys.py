@@ -6,24 +6,27 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax import lax
+from jax.extend.core import ClosedJaxpr, JaxprEqn, primitives
 
 from zero_jax._core.trees import is_array, is_typed_key
 from zero_jax._grad.microbatches.derivatives import backward_pass
+from zero_jax._grad.microbatches.facts import COPIES
 from zero_jax._grad.tracing import Traced
 from zero_jax._jaxpr.analysis import Sources
-from zero_jax._jaxpr.interpret import MOVEMENT, aval_of, bind, interpret, reinterpret
+from zero_jax._jaxpr.interpret import aval_of, bind, interpret, reinterpret
+from zero_jax._jaxpr.primitives import Operation, named, operation_of
 from zero_jax._jaxpr.subjaxprs import CUSTOM_DERIVATIVES, bodies, constants_in, construct_of
 
 # What makes an old-style key of another, and from how many of its operands, or None for all.
-_KEEPS_BITS = dict.fromkeys(
-    MOVEMENT
-    | {"CheckpointName", "copy", "device_put", "name", "optimization_barrier", "pvary", "reshard"}
-    | {"add", "convert_element_type", "xor"}
-    | {"rev", "select_n", "sharding_constraint", "tile"}
-) | {"dynamic_slice": 1, "gather": 1, "dynamic_update_slice": 2}
+_KEEPS_BITS: dict[Operation, int | None] = {
+    **dict.fromkeys(COPIES | named("add rev select_n stop_gradient xor")),
+    lax.dynamic_slice_p: 1,
+    lax.gather_p: 1,
+    lax.dynamic_update_slice_p: 2,
+}
 # What reads such bits as a key, and from how many of its operands.
-_READS_BITS = {"random_wrap": 1, "rng_bit_generator": 1, "threefry2x32": 2}
+_READS_BITS = {"random_wrap": 1, lax.rng_bit_generator_p: 1, primitives.threefry2x32_p: 2}
 
 
 def may_be_old_style(x: Any) -> bool:
@@ -86,15 +89,15 @@ class _Uses(Sources):
         return super().step(eqn, facts)
 
     def transfer(self, eqn: JaxprEqn, facts: list[frozenset[Any]]) -> list[frozenset[Any]]:
-        name = eqn.primitive.name
-        for i in frozenset().union(*facts[: _READS_BITS.get(name, 0)]):
+        op = operation_of(eqn)
+        for i in frozenset().union(*facts[: _READS_BITS.get(op, 0)]):
             result = aval_of(eqn.outvars[0])
             self.dtypes[i] = (
                 result.dtype if is_typed_key(result) else jax.random.key_dtype("threefry2x32")
             )
-        if name == "optimization_barrier":
+        if op is lax.optimization_barrier_p:
             return facts
-        return super().transfer(eqn, facts[: _KEEPS_BITS.get(name, 0)])
+        return super().transfer(eqn, facts[: _KEEPS_BITS.get(op, 0)])
 
 
 def with_inner_keys_as_constants(traced: Traced) -> Traced:

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from zero_jax._grad.microbatches.alignment import Alignment, Extent
@@ -25,30 +26,22 @@ from zero_jax._grad.microbatches.facts import (
 from zero_jax._grad.microbatches.row_order import order_after
 from zero_jax._jaxpr.analysis import Analysis
 from zero_jax._jaxpr.compat import has_side_effects
-from zero_jax._jaxpr.interpret import ELEMENTWISE, shape_of
-from zero_jax._jaxpr.subjaxprs import (
-    Body,
-    Construct,
-    Role,
-    bodies,
-    can_retrace,
-    construct_of,
-    name_of,
-)
-from zero_jax._passes.gather import REDUCTIONS
+from zero_jax._jaxpr.interpret import shape_of
+from zero_jax._jaxpr.primitives import ELEMENTWISE, REDUCTIONS, Operation, named, operation_of
+from zero_jax._jaxpr.subjaxprs import Body, Construct, Role, bodies, can_retrace, construct_of
 
 # How the results of a reduction over each micro-batch's rows give that over all rows.
-_COMBINERS = {
-    "reduce_sum": jnp.sum,
-    "dot_general": jnp.sum,
-    "scatter-add": jnp.sum,
-    "reduce_max": jnp.max,
-    "reduce_min": jnp.min,
-    "reduce_or": jnp.any,
-    "reduce_and": jnp.all,
+_COMBINERS: dict[Operation, Any] = {
+    lax.reduce_sum_p: jnp.sum,
+    lax.dot_general_p: jnp.sum,
+    lax.scatter_add_p: jnp.sum,
+    lax.reduce_max_p: jnp.max,
+    lax.reduce_min_p: jnp.min,
+    lax.reduce_or_p: jnp.any,
+    lax.reduce_and_p: jnp.all,
 }
-_LAYERS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot", "ragged_dot_general"})
-_PER_ROW = ELEMENTWISE | REDUCTIONS | COPIES | {"dot_general", "gather", "pad"}
+_LAYERS = named("dot_general conv_general_dilated ragged_dot ragged_dot_general")
+_PER_ROW = ELEMENTWISE | REDUCTIONS | COPIES | named("dot_general gather pad")
 # Each level of totals that are made from totals takes another pass.
 _MAX_LEVEL = 4
 _BY_POSITION = Fact(rows=True, runs=1, has_whole=True, positional=True)
@@ -170,7 +163,7 @@ class Scope(Analysis[Fact]):
         return [joined(facts)] * len(eqn.outvars)
 
     def _leaf(self, eqn: JaxprEqn, facts: list[Fact], action: Action) -> list[Fact]:
-        name, given = name_of(eqn), joined(facts)
+        op, given = operation_of(eqn), joined(facts)
         extents = [self.alignment.extent(var) for var in eqn.outvars]
         if eqn not in self.alignment.eqns:
             fact = given.apart(eqn) if given.has_whole or given.rows else given
@@ -180,17 +173,17 @@ class Scope(Analysis[Fact]):
             ]
         if Extent.OTHER in extents:
             fact = given.apart(eqn)._replace(rows=True, pooled=False)
-        elif name == "iota" and extents[0]:
+        elif op is lax.iota_p and extents[0]:
             action.how, fact = How.OFFSET, self._row_numbers(eqn)
         elif any(extents) or given.in_row_loop:
             fact = self._per_row(eqn, facts, action)
         elif given.rows:
-            combine = _COMBINERS.get(name)
+            combine = _COMBINERS.get(op)
             is_valid = combine is jnp.sum or (combine is not None and not given.varies)
             if not is_valid or any(fact.pooled for fact in facts):
                 return [pooled(given.apart(eqn))] * len(extents)
             fact = self._reduce(
-                eqn, 0, given, action, combine, 0 if name == "scatter-add" else None
+                eqn, 0, given, action, combine, 0 if op is lax.scatter_add_p else None
             )
         else:
             fact = without_rows(eqn, facts)
@@ -225,9 +218,9 @@ class Scope(Analysis[Fact]):
 
     def _per_row(self, eqn: JaxprEqn, facts: list[Fact], action: Action) -> Fact:
         """The fact about a result with rows. It reads a count's total, but no estimate."""
-        name, given = name_of(eqn), joined(facts)
+        op, given = operation_of(eqn), joined(facts)
         order = order_after(eqn, given.runs, self.alignment)
-        is_layer = name in _LAYERS and any(
+        is_layer = op in _LAYERS and any(
             not (fact.rows or fact.pooled) and len(shape_of(atom)) > 1
             for fact, atom in zip(facts, eqn.invars, strict=True)
         )
@@ -236,8 +229,8 @@ class Scope(Analysis[Fact]):
             if fact.is_estimate and fact.varies:
                 return fact.apart(eqn)
             # Integers may be indices into the micro-batch's own rows, or sizes of their groups.
-            is_index = i > 0 and name in ("gather", "dynamic_slice") and facts[0].rows
-            if _is_integer(eqn.invars[i]) and (is_index or given.mixed or name not in _PER_ROW):
+            is_index = i > 0 and op in named("gather dynamic_slice") and facts[0].rows
+            if _is_integer(eqn.invars[i]) and (is_index or given.mixed or op not in _PER_ROW):
                 mixed = fact.mixed or (eqn if fact.reductions or fact.wraps_around else None)
                 return fact.own()._replace(mixed=mixed, extensive=False)
             if fact.positional and order.runs == UNORDERED:
@@ -249,7 +242,7 @@ class Scope(Analysis[Fact]):
 
         facts = [read(i, fact) for i, fact in enumerate(facts)]
         action.reads, fact = [x.has_whole for x in facts], joined(facts)
-        wraps_around = name == "rem" and fact.positional and facts[1].has_whole
+        wraps_around = op is lax.rem_p and fact.positional and facts[1].has_whole
         fact = fact._replace(
             rows=True,
             runs=order.runs,
@@ -381,7 +374,7 @@ def _is_integer(atom: Any) -> bool:
 
 def _can_vary(eqn: JaxprEqn, result: Var) -> bool:
     dtype = getattr(result.aval, "dtype", jnp.bool_)
-    return jnp.issubdtype(dtype, jnp.inexact) and eqn.primitive.name != "stop_gradient"
+    return jnp.issubdtype(dtype, jnp.inexact) and eqn.primitive is not lax.stop_gradient_p
 
 
 class _RunningSum(Analysis[int]):
@@ -394,8 +387,8 @@ class _RunningSum(Analysis[int]):
         return a if a == b else 2
 
     def transfer(self, eqn: JaxprEqn, facts: list[int]) -> list[int]:
-        name = name_of(eqn)
-        is_sum = name in ("add", "convert_element_type") or (name == "sub" and not facts[1])
+        op = operation_of(eqn)
+        is_sum = op in named("add convert_element_type") or (op is lax.sub_p and not facts[1])
         return [min(sum(facts) * (1 if is_sum else 2), 2)] * len(eqn.outvars)
 
 

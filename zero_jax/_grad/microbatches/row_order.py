@@ -7,18 +7,19 @@ flattens `[time, rows]`. A micro-batch then holds a piece of each *run*, and not
 import math
 from typing import NamedTuple
 
+from jax import lax
 from jax.extend.core import JaxprEqn
 
 from zero_jax._grad.microbatches.alignment import Alignment
 from zero_jax._grad.microbatches.facts import UNORDERED
 from zero_jax._jaxpr.interpret import shape_of
-from zero_jax._jaxpr.subjaxprs import name_of
+from zero_jax._jaxpr.primitives import named, operation_of
 
 # The param with the dimensions along which an operation relates its entries to each other.
 _ALONG = {
-    **dict.fromkeys(("cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum", "top_k"), "axis"),
-    "sort": "dimension",
-    "rev": "dimensions",
+    **dict.fromkeys(named("cumlogsumexp cummax cummin cumprod cumsum top_k"), "axis"),
+    lax.sort_p: "dimension",
+    lax.rev_p: "dimensions",
 }
 
 
@@ -31,20 +32,20 @@ class Order(NamedTuple):
 
 def order_after(eqn: JaxprEqn, runs: int | None, alignment: Alignment) -> Order:
     """The order of an equation's result, given that of its operands."""
-    name, params = name_of(eqn), eqn.params
+    op, params = operation_of(eqn), eqn.params
     if runs is None or not (dims := alignment.row_dims(eqn, 0)):
         return Order(runs)
     before, after, dim = shape_of(eqn.invars[0]), shape_of(eqn.outvars[0]), dims[0]
-    if name in _ALONG:
-        along = params.get(_ALONG[name], len(before) - 1)
+    if op in _ALONG:
+        along = params.get(_ALONG[op], len(before) - 1)
         if dim in (along if isinstance(along, tuple) else [along]):
             return Order(UNORDERED, True)
-    elif name == "reshape" and (moved := alignment.row_dims(eqn)):
+    elif op is lax.reshape_p and (moved := alignment.row_dims(eqn)):
         return _divided(runs * math.prod(before[:dim]), math.prod(after[: moved[0]]))
-    elif name in ("concatenate", "pad", "tile") and after[dim] != before[dim]:
-        is_even = name == "concatenate" and len(set(map(shape_of, eqn.invars))) == 1
+    elif op in named("concatenate pad tile") and after[dim] != before[dim]:
+        is_even = op is lax.concatenate_p and len(set(map(shape_of, eqn.invars))) == 1
         return Order(runs * len(eqn.invars) if is_even else UNORDERED)
-    elif name in ("slice", "split"):
+    elif op in named("slice split"):
         # Every second row is the same rows in any micro-batch, and the second half is not.
         taken = after[dim] * (params.get("strides") or [1] * len(before))[dim]
         return _divided(runs * min(taken, before[dim]), before[dim])

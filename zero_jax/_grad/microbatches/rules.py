@@ -11,13 +11,17 @@ from jax.interpreters import partial_eval
 
 from zero_jax._grad.microbatches.facts import Fact, Path, describe
 from zero_jax._grad.microbatches.reductions import Scope
-from zero_jax._grad.microbatches.whole_batch import LEFT_OUT, Pair, Rewriter
+from zero_jax._grad.microbatches.whole_batch import LeftOut, Pair, Rewriter
 from zero_jax._grad.tracing import Program, Traced
 from zero_jax._jaxpr import compat
 from zero_jax._jaxpr.rewrite import variables
-from zero_jax._passes.gather import scopes_in
+from zero_jax._jaxpr.subjaxprs import notes_in
 
-_SCOPE = "zero_microbatches: "
+
+class RuleNote(NamedTuple):
+    """The note on an accumulated loss, which gives `report` its rule in words."""
+
+    text: str
 
 
 class Totals(NamedTuple):
@@ -47,14 +51,6 @@ class Rule:
     text: str
     program: Program
     passes: Sequence[Totals] = ()
-
-    def mark(self) -> Any:
-        """A scope by which `rules_in` finds the text."""
-        return jax.named_scope(_SCOPE + self.text)
-
-
-def rules_in(jaxpr: ClosedJaxpr) -> list[str]:
-    return [name.removeprefix(_SCOPE) for name in scopes_in(jaxpr) if name.startswith(_SCOPE)]
 
 
 def mean_rule(program: Program, count: int, why: str) -> Rule:
@@ -95,7 +91,7 @@ def whole_batch_rule(
     for level in sorted({reduction.level for reduction, *_ in found}):
         combiners = {x.path: combine for x, combine, _ in found if x.level == level}
         passes.append(Totals(builder.totals(list(combiners)), list(combiners.values())))
-    if any(LEFT_OUT in scopes_in(x.program.jaxpr) for x in passes):
+    if any(notes_in(x.program.jaxpr, LeftOut) for x in passes):
         return mean_rule(part.program, count, "since its counts come from a side effect")
     forward = sum(_reads_weights(x.program, chosen) for x in passes)
     return Rule(_in_words(loss, count, forward), builder.loss(), passes)

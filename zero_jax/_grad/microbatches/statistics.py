@@ -13,11 +13,12 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from zero_jax._grad.tracing import Traced
 from zero_jax._grad.wrt import is_statistic
 from zero_jax._jaxpr.analysis import Analysis, Sources
-from zero_jax._jaxpr.interpret import MOVEMENT, evaluate
+from zero_jax._jaxpr.interpret import evaluate
+from zero_jax._jaxpr.primitives import MOVEMENT, named, operation_of
 from zero_jax._jaxpr.subjaxprs import Construct, construct_of
 
 _NO_BATCH, _MAXIMUM, _OTHER = range(3)
-_CASTS = frozenset({"convert_element_type", "from_edtype", "to_edtype"})
+_CASTS = named("convert_element_type from_edtype to_edtype")
 
 
 def find_statistics(traced: Traced, chosen: Sequence[int], divided: Iterable[int]) -> set[int]:
@@ -59,7 +60,7 @@ class _CustomReaders(Sources):
     def transfer(self, eqn: JaxprEqn, facts: list[frozenset[Any]]) -> list[frozenset[Any]]:
         if construct_of(eqn) is Construct.CUSTOM_VJP:
             self.found.update(*facts)
-        return super().transfer(eqn, facts if eqn.primitive.name in MOVEMENT | _CASTS else [])
+        return super().transfer(eqn, facts if operation_of(eqn) in MOVEMENT | _CASTS else [])
 
 
 class _Maxima(Analysis[int]):
@@ -72,9 +73,9 @@ class _Maxima(Analysis[int]):
         return max(a, b)
 
     def transfer(self, eqn: JaxprEqn, facts: list[int]) -> list[int]:
-        name, fact = eqn.primitive.name, max(facts, default=_NO_BATCH)
-        if fact and name in ("reduce_max", "pmax"):
+        op, fact = operation_of(eqn), max(facts, default=_NO_BATCH)
+        if fact and op in named("reduce_max pmax"):
             fact = _MAXIMUM
-        elif fact and name in ("reduce_sum", "dot_general", "scatter-add"):
+        elif fact and op in named("reduce_sum dot_general scatter-add"):
             fact = _OTHER
         return [fact] * len(eqn.outvars)

@@ -28,6 +28,7 @@ from zero_jax._jaxpr.interpret import (
     source_of,
     touches_refs,
 )
+from zero_jax._jaxpr.notes import annotate
 from zero_jax._jaxpr.subjaxprs import (
     Construct,
     Role,
@@ -38,10 +39,11 @@ from zero_jax._jaxpr.subjaxprs import (
     shard_map_like,
 )
 
-# The scope of what stands for the results of a side effect in a quiet pass.
-LEFT_OUT = "zero_left_out"
-
 ByPath = dict[Path, jax.Array]
+
+
+class LeftOut(NamedTuple):
+    """The note on the zeros that stand for the results of a side effect in a quiet pass."""
 
 
 class Pair(NamedTuple):
@@ -98,8 +100,7 @@ class Rewriter:
             return reinterpret(eqn, operands, self._as_written)
         if touches_refs(eqn):  # A quiet pass is given copies of mutable arrays.
             return bind(eqn, operands)
-        with jax.named_scope(LEFT_OUT):
-            return lax.optimization_barrier([zeros_like_aval(var.aval) for var in eqn.outvars])
+        return [annotate(zeros_like_aval(var.aval), LeftOut()) for var in eqn.outvars]
 
     def _act(
         self, scope: Scope, eqn: JaxprEqn, action: Action, operands: list[Pair], totals: ByPath

@@ -73,7 +73,7 @@ class _Batch(Analysis[BatchDims]):
         return {split: dim + 1 for split, dim in fact.items()}
 
 
-def through_jaxpr(jaxpr: ClosedJaxpr, dims: Sequence[BatchDims]) -> list[BatchDims]:
+def batch_dims_of_outputs(jaxpr: ClosedJaxpr, dims: Sequence[BatchDims]) -> list[BatchDims]:
     return _Batch().run(jaxpr, dims)
 
 

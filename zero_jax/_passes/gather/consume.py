@@ -14,11 +14,11 @@ from zero_jax._core.mesh import Axes, Names
 from zero_jax._jaxpr.dimensions import dimension_map, divisible_dims
 from zero_jax._jaxpr.interpret import shape_of
 from zero_jax._passes.gather.batch import BatchDims
-from zero_jax._passes.gather.lazy import Lazy, Recipe, is_lazy
+from zero_jax._passes.gather.lazy import Lazy, LazyTreeDef, is_lazy
 from zero_jax._passes.gather.reader import Reader
 from zero_jax._passes.gather.shortcuts import shortcut_for
-from zero_jax._passes.gather.specs import Cut, Use
-from zero_jax._passes.gather.vjp import Form
+from zero_jax._passes.gather.specs import ConsumerSpec, OperandSharding
+from zero_jax._passes.gather.vjp import GatherMode
 
 
 def choose_dims(eqn: JaxprEqn, operands: Sequence[Any], known: BatchDims, axes: Axes) -> BatchDims:
@@ -39,18 +39,18 @@ def choose_dims(eqn: JaxprEqn, operands: Sequence[Any], known: BatchDims, axes: 
     return chosen
 
 
-def cut(shape: tuple[int, ...], dims: BatchDims, axes: Axes) -> Cut:
+def shard_by_batch(shape: tuple[int, ...], dims: BatchDims, axes: Axes) -> OperandSharding:
     """Divides an array along its batch dimensions, as far as they divide."""
     entries: list[Names] = [()] * len(shape)
     for split, dim in sorted(dims.items()):
         if shape[dim] % axes.size(entries[dim] + axes.splits[split]) == 0:
             entries[dim] += axes.splits[split]
-    return Cut(shape, tuple(entries))
+    return OperandSharding(shape, tuple(entries))
 
 
-def operand_cuts(eqn: JaxprEqn, result: Cut) -> tuple[Cut, ...]:
+def operand_shardings(eqn: JaxprEqn, result: OperandSharding) -> tuple[OperandSharding, ...]:
     return tuple(
-        Cut(
+        OperandSharding(
             shape_of(var),
             tuple(() if d is None else result.entries[d] for d in dimension_map(eqn, i)),
         )
@@ -58,60 +58,62 @@ def operand_cuts(eqn: JaxprEqn, result: Cut) -> tuple[Cut, ...]:
     )
 
 
-def run(reader: Reader, use: Use, operands: Sequence[Any]) -> jax.Array:
-    pairs = zip(operands, use.operands, strict=True)
-    recipe, arrays = Recipe.of([_unbroadcast(x, c) if is_lazy(x) else x for x, c in pairs])
-    return _run(reader, use, recipe, arrays)
+def run(reader: Reader, consumer: ConsumerSpec, operands: Sequence[Any]) -> jax.Array:
+    pairs = zip(operands, consumer.operands, strict=True)
+    treedef, arrays = LazyTreeDef.of([_unbroadcast(x, c) if is_lazy(x) else x for x, c in pairs])
+    return _run(reader, consumer, treedef, arrays)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _run(reader: Reader, use: Use, recipe: Recipe, arrays: list[Any]) -> jax.Array:
+def _run(
+    reader: Reader, consumer: ConsumerSpec, treedef: LazyTreeDef, arrays: list[Any]
+) -> jax.Array:
     def in_auto_mode(*arrays: Any) -> list[jax.Array]:
-        operands = dataclasses.replace(reader, typed=False).across_slow_axes(recipe.build(arrays))
-        return use.lifetime.call(lambda *xs: [_consume(reader, use, *xs)], operands)
+        operands = dataclasses.replace(reader, typed=False).across_slow_axes(treedef.build(arrays))
+        return consumer.lifetime.call(lambda *xs: [_consume(reader, consumer, *xs)], operands)
 
-    return reader.in_auto_mode(in_auto_mode, arrays, [use.result_type])[0]
+    return reader.in_auto_mode(in_auto_mode, arrays, [consumer.result_type])[0]
 
 
-def _consume(reader: Reader, use: Use, *operands: Any) -> jax.Array:
+def _consume(reader: Reader, consumer: ConsumerSpec, *operands: Any) -> jax.Array:
     axes = reader.axes
-    if not any(use.result.entries):
-        return use.op(*reader.evaluate(operands, Form.WHOLE))[0]
-    if shortcut := shortcut_for(reader, use, operands):
-        return shortcut(reader, use, operands)
+    if not any(consumer.result.entries):
+        return consumer.op(*reader.evaluate(operands, GatherMode.REPLICATED))[0]
+    if shortcut := shortcut_for(reader, consumer, operands):
+        return shortcut(reader, consumer, operands)
     weights = [is_lazy(x) for x in operands]
 
     def local(*parts: jax.Array) -> jax.Array:
-        triples = zip(parts, use.operands, weights, strict=True)
-        return use.op(*(_own_part(x[0], c, axes) if lazy else x for x, c, lazy in triples))[0]
+        triples = zip(parts, consumer.operands, weights, strict=True)
+        return consumer.op(*(_own_part(x[0], c, axes) if lazy else x for x, c, lazy in triples))[0]
 
     in_specs = tuple(
         axes.spec([axes.data] if lazy else c.entries)
-        for c, lazy in zip(use.operands, weights, strict=True)
+        for c, lazy in zip(consumer.operands, weights, strict=True)
     )
-    per_device = axes.per_data_device(local, in_specs, axes.spec(use.result.entries))
-    return per_device(*reader.evaluate(operands, Form.COPIES))
+    per_device = axes.per_data_device(local, in_specs, axes.spec(consumer.result.entries))
+    return per_device(*reader.evaluate(operands, GatherMode.PER_DEVICE))
 
 
-def _unbroadcast(node: Lazy, division: Cut) -> Lazy:
+def _unbroadcast(node: Lazy, sharding: OperandSharding) -> Lazy:
     """Undoes a broadcast over the batch, so that no device builds other devices' rows."""
-    step = node.step
-    if step.storage or step.op is None or step.op.primitive.name != "broadcast_in_dim":
+    op = node.op
+    if op.storage or op.call is None or op.call.primitive is not lax.broadcast_in_dim_p:
         return node
-    source = node.operands[0].step.shape
-    kept = dict(zip(dict(step.op.params)["broadcast_dimensions"], source, strict=True))
+    source = node.operands[0].op.shape
+    kept = dict(zip(dict(op.call.params)["broadcast_dimensions"], source, strict=True))
     shape = tuple(
         kept.get(dim, 1) if names else size
-        for dim, (size, names) in enumerate(zip(*division, strict=True))
+        for dim, (size, names) in enumerate(zip(*sharding, strict=True))
     )
-    return Lazy(step._replace(shape=shape, op=step.op.updated(shape=shape)), node.operands)
+    return Lazy(op._replace(shape=shape, call=op.call.updated(shape=shape)), node.operands)
 
 
-def _own_part(weight: jax.Array, division: Cut, axes: Axes) -> jax.Array:
+def _own_part(weight: jax.Array, sharding: OperandSharding, axes: Axes) -> jax.Array:
     """This device's slice of a weight that has a dimension in common with the batch."""
-    shape = [size // axes.size(names) for size, names in zip(*division, strict=True)]
+    shape = [size // axes.size(names) for size, names in zip(*sharding, strict=True)]
     for dim, size in enumerate(shape):
         if weight.shape[dim] > size:
-            start = lax.axis_index(division.entries[dim]) * size
+            start = lax.axis_index(sharding.entries[dim]) * size
             weight = lax.dynamic_slice_in_dim(weight, start, size, axis=dim)
     return jnp.broadcast_to(weight, shape)

@@ -1,29 +1,27 @@
 """Carries lazy weights into `remat`, `scan`, `while` and `cond`, so that they gather inside."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Container, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from zero_jax._core.mesh import is_on_host
+from zero_jax._core.memory import is_offloaded
 from zero_jax._jaxpr import compat
 from zero_jax._jaxpr.analysis import Sources, forwarded_by
-from zero_jax._jaxpr.interpret import MOVEMENT, settings
+from zero_jax._jaxpr.interpret import settings
+from zero_jax._jaxpr.primitives import MOVEMENT, operation_of
 from zero_jax._jaxpr.subjaxprs import (
     CALLS,
     CONTROL_FLOW,
     Body,
     Construct,
     bodies,
-    can_retrace,
     construct_of,
     params_of,
     prevents_cse,
@@ -31,22 +29,18 @@ from zero_jax._jaxpr.subjaxprs import (
 )
 from zero_jax._passes.gather import batch, lazy
 from zero_jax._passes.gather.batch import BatchDims
-from zero_jax._passes.gather.lazy import Lazy, Recipe, is_lazy
-from zero_jax._passes.gather.lifetime import after_the_rest, checkpointed, in_step
-from zero_jax._passes.gather.vjp import handle_spec
-
-if TYPE_CHECKING:
-    from zero_jax._passes.gather.interpreter import Interpreter
+from zero_jax._passes.gather.interpreter import Interpreter, Rule
+from zero_jax._passes.gather.lazy import Lazy, LazyTreeDef, is_lazy
+from zero_jax._passes.gather.lifetime import (
+    barrier_cotangents,
+    barrier_on_activations,
+    checkpointed,
+)
+from zero_jax._passes.gather.vjp import sink_spec
 
 # A region that reads no more matrices than this counts as one layer, and may hold them all. An
 # LSTM has 8, and a transformer's decoder block with cross-attention and a gated MLP has 11.
 _MATRICES_IN_A_LAYER = 12
-
-Rule = Callable[["Interpreter", JaxprEqn, list[Any], list[BatchDims]], list[Any]]
-
-
-def rule_for(eqn: JaxprEqn) -> Rule | None:
-    return _RULES.get(construct_of(eqn)) if can_retrace(eqn) else None
 
 
 def _remat(
@@ -57,7 +51,7 @@ def _remat(
     # Any other policy might save a gathered weight, so each use then gathers again for itself.
     saves_nothing = policy in (None, jax.checkpoint_policies.nothing_saveable)
     holds = saves_nothing and len(_held(body, operands, repeats)) == sum(map(is_lazy, operands))
-    offloaded = any(map(is_on_host, Recipe.of(operands)[1]))
+    offloaded = any(map(is_offloaded, LazyTreeDef.of(operands)[1]))
     inner = interpreter.within(
         regather=not holds, tied=offloaded or interpreter.lifetime.tied
     ).enclosed()
@@ -88,7 +82,7 @@ def _scan(
         init = [
             None
             if i in fixed
-            else interpreter.settle(operands[i], eqn.invars[i].aval, "a carry", body_dims[i])
+            else interpreter.materialize(operands[i], eqn.invars[i].aval, "a carry", body_dims[i])
             for i in range(n_consts, n_consts + n_carry)
         ]
         layers = [
@@ -110,7 +104,9 @@ def _scan(
     if held and interpreter.lifetime.regather and not eqn.effects:
         # What the new `remat` saves, no outer `vmap` or `jvp` can transform.
         policy = None if compat.has_new_remat() else jax.checkpoint_policies.everything_saveable
-        results = checkpointed(compute, in_step(operands), policy, False, interpreter.is_enclosed)
+        results = checkpointed(
+            compute, barrier_cotangents(operands), policy, False, interpreter.is_enclosed
+        )
     else:
         results = compute(*operands)
     return [repeats.get(i, x) for i, x in enumerate(results)]
@@ -130,11 +126,11 @@ def _while(
         return _run(interpreter, test, operands[:n_test] + carry, dims[:n_test] + carry_dims)[0]
 
     def step(carry: list[Any]) -> list[Any]:
-        args = after_the_rest([*consts, *carry])
+        args = barrier_on_activations([*consts, *carry])
         return _run(interpreter, body, args, dims[n_test:n_consts] + carry_dims)
 
     triples = zip(operands[n_consts:], eqn.invars[n_consts:], carry_dims, strict=True)
-    init = [interpreter.settle(x, var.aval, "a carry", known) for x, var, known in triples]
+    init = [interpreter.materialize(x, var.aval, "a carry", known) for x, var, known in triples]
     with settings(eqn.ctx):
         return lax.while_loop(proceed, step, init)
 
@@ -142,7 +138,7 @@ def _while(
 def _cond(
     interpreter: Interpreter, eqn: JaxprEqn, operands: list[Any], dims: list[BatchDims]
 ) -> list[Any]:
-    index = interpreter.settle(operands[0], eqn.invars[0].aval, "cond")
+    index = interpreter.materialize(operands[0], eqn.invars[0].aval, "cond")
     inner, repeats = interpreter.within(regather=True), _repeated_weights(eqn, operands)
 
     def branch(body: Body) -> Callable[[], list[Any]]:
@@ -155,7 +151,7 @@ def _cond(
     return [repeats.get(i, x) for i, x in enumerate(results)]
 
 
-_RULES: dict[Construct | None, Rule] = {
+RULES: dict[Construct | None, Rule] = {
     Construct.REMAT: _remat,
     Construct.SCAN: _scan,
     Construct.WHILE: _while,
@@ -175,7 +171,7 @@ def _run(
     return [
         None
         if i in skip
-        else interpreter.settle(value.data, aval, "the result of a remat, loop or branch")
+        else interpreter.materialize(value.data, aval, "the result of a remat, loop or branch")
         for i, (value, aval) in enumerate(outputs)
     ]
 
@@ -191,26 +187,25 @@ def _by_layer(interpreter: Interpreter, x: Any, aval: Any) -> tuple[Any, Callabl
     if not is_lazy(x):
         return x, lambda layer: layer
     reader = interpreter.reader
-    if x.step.storage is None:
-        x = reader.computed_weight(interpreter.settle(x, aval, "scan"), [x])
+    if x.op.storage is None:
+        x = reader.computed_weight(interpreter.materialize(x, aval, "scan"), [x])
     x = lazy.with_first_dim_whole(x, uneven=not reader.typed)
-    storage, layout = x.step.storage, x.step.storage.layout
+    storage, layout = x.op.storage, x.op.storage.layout
     # A TPU cannot slice a matrix of host memory by rows, so a stack of vectors is fetched at once.
-    if x.step.op is None and len(x.step.shape) > 2:
-        value, handle = x.operands[:2]  # Any cast or fetch from the host can wait for its layer.
+    if x.op.call is None and len(x.op.shape) > 2:
+        value, sink = x.operands[:2]  # Any cast or fetch from the host can wait for its layer.
     else:
-        recipe, arrays = Recipe.of([x])
-        specs = [storage.value_layout.spec, handle_spec(storage)]
-        value, handle = reader.in_auto_mode(
-            lambda *xs: reader.shards(*recipe.build(xs)), arrays, specs
+        treedef, arrays = LazyTreeDef.of([x])
+        specs = [storage.value_layout.spec, sink_spec(storage)]
+        value, sink = reader.in_auto_mode(
+            lambda *xs: reader.shards(*treedef.build(xs)), arrays, specs
         )
-    if handle is not None and storage.partial:
-        handle = jnp.moveaxis(handle, 1, 0)
+    if sink is not None and storage.unreduced:
+        sink = jnp.moveaxis(sink, 1, 0)
     dim = None if layout.dim is None else layout.dim - 1
     layout = dataclasses.replace(layout, shape=layout.shape[1:], model=layout.model[1:], dim=dim)
     layer = dataclasses.replace(storage, layout=layout, names=lazy.names_in([x]))
-    stacks = (value, handle, *compat.bits_to_scan(value, reader.axes.on_cpu))
-    return stacks, lambda arrays: Lazy(lazy.Step(layout.shape, x.step.dtype, layer), arrays)
+    return (value, sink), lambda arrays: Lazy(lazy.LazyOp(layout.shape, x.op.dtype, layer), arrays)
 
 
 def _held(body: ClosedJaxpr, operands: Sequence[Any], skip: Container[int] = ()) -> dict[int, Any]:
@@ -238,7 +233,7 @@ def _hoist(interpreter: Interpreter, operands: Sequence[Any], held: dict[int, An
     hoisted = list(operands)
     for i, dtype in held.items():
         narrow = None if dtype is None else lazy.cast(operands[i], dtype)
-        widened = narrow and lazy.cast(narrow, operands[i].step.dtype)
+        widened = narrow and lazy.cast(narrow, operands[i].op.dtype)
         hoisted[i] = interpreter.reader.hoist(widened or operands[i])
     return hoisted
 
@@ -264,12 +259,12 @@ class _Uses(Sources):
 
     def transfer(self, eqn: JaxprEqn, facts: list[frozenset[Any]]) -> list[frozenset[Any]]:
         aliases = frozenset().union(*facts)
-        if eqn.primitive.name == "convert_element_type":
+        if eqn.primitive is lax.convert_element_type_p:
             dtype = eqn.params["new_dtype"]
             return [frozenset((i, dtype if cast is None else cast) for i, cast in aliases)]
         if lazy.picks_layer(eqn) or construct_of(eqn) in CONTROL_FLOW:
             self.taken_apart.update(weight for weight, _ in aliases)
-        elif eqn.primitive.name in MOVEMENT:
+        elif operation_of(eqn) in MOVEMENT:
             return [aliases] * len(eqn.outvars)
         self.record(aliases)
         return [frozenset()] * len(eqn.outvars)

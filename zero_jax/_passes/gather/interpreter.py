@@ -1,48 +1,44 @@
 """Decides, for each equation that touches a weight, whether to defer it or to run it, and how."""
 
-import contextlib
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.sharding import NamedSharding
 
-from zero_jax._jaxpr.dimensions import REDUCTIONS, divisible_dims
-from zero_jax._jaxpr.interpret import (
+from zero_jax._jaxpr.dimensions import divisible_dims
+from zero_jax._jaxpr.interpret import Op, aval_of, bind, interpret, shape_of, source_of
+from zero_jax._jaxpr.primitives import (
     ELEMENTWISE,
+    HINTS,
     MOVEMENT,
-    Op,
-    aval_of,
-    bind,
-    interpret,
-    shape_of,
-    source_of,
+    REDUCTIONS,
+    name_of,
+    named,
+    operation_of,
 )
-from zero_jax._jaxpr.subjaxprs import Construct, callee, construct_of, name_of
-from zero_jax._passes.gather import batch, consume, control_flow, fallbacks, lazy
+from zero_jax._jaxpr.subjaxprs import Construct, callee, can_retrace, construct_of
+from zero_jax._passes.gather import batch, consume, lazy
 from zero_jax._passes.gather.batch import BatchDims
-from zero_jax._passes.gather.fallbacks import Effect
-from zero_jax._passes.gather.lazy import Recipe, is_lazy
-from zero_jax._passes.gather.lifetime import Lifetime, in_step
+from zero_jax._passes.gather.fallbacks import Effect, Fallback
+from zero_jax._passes.gather.lazy import LazyTreeDef, is_lazy
+from zero_jax._passes.gather.lifetime import Lifetime, barrier_cotangents
 from zero_jax._passes.gather.reader import Reader
 from zero_jax._passes.gather.shard_maps import bind_widened
-from zero_jax._passes.gather.specs import Use
-from zero_jax._passes.gather.vjp import Form
+from zero_jax._passes.gather.specs import ConsumerSpec
+from zero_jax._passes.gather.vjp import GatherMode
 
 # Only operations whose derivative is linear in the gradient may be deferred, since each device
 # differentiates them with its own part of it. A `custom_vjp` need not be, and a rounding is not.
 _DEFERRABLE = (
-    (ELEMENTWISE - {"reduce_precision"})
-    | MOVEMENT
-    | {"dot_general", "gather", "pad", "rev", "tile"}
+    (ELEMENTWISE - {lax.reduce_precision_p}) | MOVEMENT | named("dot_general gather pad rev tile")
 )
-# ZeRO owns a weight's layout and lifetime, so hints about either are dropped.
-_HINTS = frozenset({"CheckpointName", "copy", "name", "reshard", "sharding_constraint"})
 # Each consumer repeats a deferred expression and gathers all its weights at once.
 _MAX_GATHERS, _MAX_STEPS = 8, 64
 
@@ -54,19 +50,27 @@ class Value(NamedTuple):
     dims: BatchDims
 
 
+# Evaluates a loop, a branch or a `remat` on operands with these batch dimensions.
+Rule = Callable[["Interpreter", JaxprEqn, list[Any], list[BatchDims]], list[Any]]
+
+
 @dataclasses.dataclass(frozen=True)
 class Interpreter:
     """Evaluates jaxprs whose inputs include lazy weights.
 
     Attributes:
       reader: Reads the weights.
+      rules: How to carry lazy weights into each kind of control flow.
       lifetime: How long gathered weights may live in the region being evaluated.
       is_enclosed: Whether that region is within a `scan` or a `remat`.
+      fallbacks: Collects the uses that are left to the compiler, in all regions.
     """
 
     reader: Reader
+    rules: Mapping[Construct | None, Rule]
     lifetime: Lifetime = dataclasses.field(default_factory=Lifetime)
     is_enclosed: bool = False
+    fallbacks: list[Fallback] = dataclasses.field(default_factory=list)
 
     def within(self, **changes: bool) -> "Interpreter":
         """The interpreter for an inner region with another `Lifetime`."""
@@ -82,101 +86,112 @@ class Interpreter:
         values = [Value(*pair) for pair in zip(args, dims, strict=True)]
         return interpret(jaxpr, values, self._equation, lambda constant: Value(constant, {}))
 
-    def settle(self, x: Any, aval: Any, place: str | None, dims: BatchDims | None = None) -> Any:
+    def materialize(
+        self, x: Any, aval: Any, place: str | None, dims: BatchDims | None = None
+    ) -> Any:
         """Makes an array of a lazy value: divided along `dims`, or else without gathering it.
 
         `place` says what needs the array, unless it is a result that the user asked for.
         """
         if not is_lazy(x):
             return x
-        x = lazy.without_idle_handles(x)
+        x = lazy.without_idle_sinks(x)
         if dims:
-            cut = consume.cut(x.step.shape, dims, self.reader.axes)
-            plan = Use(lazy.COPY, (cut,), cut, aval.sharding.spec, self.lifetime)
+            sharding = consume.shard_by_batch(x.op.shape, dims, self.reader.axes)
+            plan = ConsumerSpec(lazy.COPY, (sharding,), sharding, aval.sharding.spec, self.lifetime)
             return consume.run(self.reader, plan, [x])
-        with fallbacks.fallback([x], place, Effect.COMPUTED) if place else contextlib.nullcontext():
-            return self.lifetime.call(lambda x: self._evaluate([x], [aval], Form.SHARDS), [x])[0]
+        if place:
+            self._fall_back([x], place, Effect.COMPUTED)
+        return self.lifetime.call(lambda x: self._evaluate([x], [aval], GatherMode.SHARDED), [x])[0]
+
+    def _fall_back(self, operands: Sequence[Any], operation: str, effect: Effect) -> None:
+        # A vector that is computed ahead costs too little to mention.
+        if effect is not Effect.COMPUTED or lazy.matrices(operands):
+            self.fallbacks.append(Fallback(lazy.names_in(operands), operation, effect.value))
 
     def _equation(self, eqn: JaxprEqn, values: list[Value]) -> list[Value]:
         operands, dims = [v.data for v in values], [v.dims for v in values]
-        name, body = name_of(eqn), callee(eqn)
+        body = callee(eqn)
         with source_of(eqn):
             if not any(map(is_lazy, operands)):
                 results = bind(eqn, operands)
-            elif name in _HINTS:
+            elif operation_of(eqn) in HINTS:  # ZeRO owns a weight's layout and lifetime.
                 return values[:1]
-            elif rule := control_flow.rule_for(eqn):
-                results = rule(self, eqn, list(map(lazy.without_idle_handles, operands)), dims)
+            elif can_retrace(eqn) and (rule := self.rules.get(construct_of(eqn))):
+                results = rule(self, eqn, list(map(lazy.without_idle_sinks, operands)), dims)
             elif body is not None:
                 return self._keep_out_shardings(eqn, self.run(body, operands, dims))
             elif not any(dims) and _is_weight_only(eqn, operands):
                 results = self._weight_only(eqn, operands)
             elif divisible_dims(eqn):
-                return [self._use(eqn, operands, dims)]
+                return [self._consume(eqn, operands, dims)]
             else:
-                with fallbacks.fallback(operands, name, Effect.GATHERED):
-                    results = self._unknown(eqn, operands, Form.WHOLE)
+                self._fall_back(operands, name_of(eqn), Effect.GATHERED)
+                results = self._unknown(eqn, operands, GatherMode.REPLICATED)
         return [
             Value(x, {} if is_lazy(x) else known)
             for x, known in zip(results, batch.through(eqn, dims), strict=True)
         ]
 
-    def _use(self, eqn: JaxprEqn, operands: list[Any], dims: list[BatchDims]) -> Value:
+    def _consume(self, eqn: JaxprEqn, operands: list[Any], dims: list[BatchDims]) -> Value:
         axes, (known,), aval = self.reader.axes, batch.through(eqn, dims), aval_of(eqn.outvars[0])
-        operands = list(map(lazy.without_idle_handles, operands))
+        operands = list(map(lazy.without_idle_sinks, operands))
         chosen = consume.choose_dims(eqn, operands, known, axes)
-        result = consume.cut(shape_of(eqn.outvars[0]), chosen, axes)
+        result = consume.shard_by_batch(shape_of(eqn.outvars[0]), chosen, axes)
         spec = aval.sharding.spec if self.reader.typed else jax.P()
-        plan = Use(Op.of(eqn), consume.operand_cuts(eqn, result), result, spec, self.lifetime)
-        if eqn.primitive.name == "dot_general":
+        plan = ConsumerSpec(
+            Op.of(eqn), consume.operand_shardings(eqn, result), result, spec, self.lifetime
+        )
+        if eqn.primitive is lax.dot_general_p:
             widest = max((aval_of(var).dtype for var in eqn.invars), key=lambda d: d.itemsize)
             operands = [_widened(x, widest) for x in operands]
         # The compiler sums the gradients of these, and holds a whole gradient until it does.
         unsummed = [x for x in _closed_over(operands) if isinstance(x, jax.core.Tracer)]
         if unsummed and lazy.matrices(operands):
-            operands = in_step(operands)
-        if any(result.entries) or axes.size(axes.data) == 1:
-            return Value(consume.run(self.reader, plan, operands), chosen | known)
-        undivided = f"{eqn.primitive.name}, whose result the devices cannot divide"
-        with fallbacks.fallback(operands, undivided, Effect.GATHERED):
-            return Value(consume.run(self.reader, plan, operands), chosen | known)
+            operands = barrier_cotangents(operands)
+        if not any(result.entries) and axes.size(axes.data) > 1:
+            undivided = f"{name_of(eqn)}, whose result the devices cannot divide"
+            self._fall_back(operands, undivided, Effect.GATHERED)
+        return Value(consume.run(self.reader, plan, operands), chosen | known)
 
     def _weight_only(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
-        name = name_of(eqn)
-        if name in _DEFERRABLE:
+        op = operation_of(eqn)
+        if op in _DEFERRABLE:
             results = lazy.derive(eqn, operands, uneven=not self.reader.typed)
             if all(map(_is_cheap, results)):
                 return results
         if _is_local(eqn):
-            with fallbacks.fallback(operands, name, Effect.GATHERED):
-                arrays = self._unknown(eqn, operands, Form.WHOLE)
+            self._fall_back(operands, name_of(eqn), Effect.GATHERED)
+            arrays = self._unknown(eqn, operands, GatherMode.REPLICATED)
             return [self.reader.place(self.reader.untyped(x), jax.P()) for x in arrays]
-        if name in REDUCTIONS:
-            return self._unknown(eqn, operands, Form.SHARDS)
-        with fallbacks.fallback(operands, name, Effect.COMPUTED):
-            arrays = self._unknown(eqn, operands, Form.SHARDS)
+        if op in REDUCTIONS:
+            return self._unknown(eqn, operands, GatherMode.SHARDED)
+        self._fall_back(operands, name_of(eqn), Effect.COMPUTED)
+        arrays = self._unknown(eqn, operands, GatherMode.SHARDED)
         return [self.reader.computed_weight(x, operands) if _can_shard(x) else x for x in arrays]
 
-    def _unknown(self, eqn: JaxprEqn, operands: list[Any], form: Form) -> list[Any]:
+    def _unknown(self, eqn: JaxprEqn, operands: list[Any], mode: GatherMode) -> list[Any]:
         """Runs an equation as it was traced, and leaves its gradient's sum to the compiler."""
-        run, operands = bind, list(map(lazy.without_idle_handles, operands))
+        run, operands = bind, list(map(lazy.without_idle_sinks, operands))
         if construct_of(eqn) is Construct.SHARD_MAP:
             run, operands = bind_widened, [_widened(x, self.reader.reduce_dtype) for x in operands]
 
         def compute(*operands: Any) -> list[Any]:
-            return run(eqn, self._evaluate(operands, [var.aval for var in eqn.invars], form))
+            return run(eqn, self._evaluate(operands, [var.aval for var in eqn.invars], mode))
 
         if eqn.effects:
             return compute(*operands)
-        if form is Form.WHOLE:
-            operands = self.reader.across_slow_axes(in_step(operands))
+        if mode is GatherMode.REPLICATED:
+            operands = self.reader.across_slow_axes(barrier_cotangents(operands))
         return self.lifetime.call(compute, operands)
 
-    def _evaluate(self, operands: Sequence[Any], avals: Sequence[Any], form: Form) -> list[Any]:
+    def _evaluate(
+        self, operands: Sequence[Any], avals: Sequence[Any], mode: GatherMode
+    ) -> list[Any]:
         pending = [i for i, x in enumerate(operands) if is_lazy(x)]
-        recipe, arrays = Recipe.of([operands[i] for i in pending])
+        treedef, arrays = LazyTreeDef.of([operands[i] for i in pending])
         results = self.reader.in_auto_mode(
-            lambda *arrays: self.reader.evaluate(recipe.build(arrays), form),
+            lambda *arrays: self.reader.evaluate(treedef.build(arrays), mode),
             arrays,
             [avals[i].sharding.spec for i in pending],
         )
@@ -197,9 +212,9 @@ class Interpreter:
 
 def _is_local(eqn: JaxprEqn) -> bool:
     """Whether XLA may fail to run it across devices."""
-    if name_of(eqn) in ("reduce_and", "reduce_or"):
+    if operation_of(eqn) in named("reduce_and reduce_or"):
         return aval_of(eqn.invars[0]).dtype != bool
-    return name_of(eqn) in ("fft", "reduce", "reduce_xor")
+    return operation_of(eqn) in named("fft reduce reduce_xor")
 
 
 def _can_shard(x: Any) -> bool:
@@ -210,10 +225,10 @@ def _can_shard(x: Any) -> bool:
 
 def _is_weight_only(eqn: JaxprEqn, operands: Sequence[Any]) -> bool:
     """Whether an equation with no batch operand makes a weight, and not an activation."""
-    name = eqn.primitive.name
-    if name in ("dot_general", "conv_general_dilated"):
+    op = operation_of(eqn)
+    if op in named("dot_general conv_general_dilated"):
         return all(is_lazy(x) and _is_pure(x) for x in operands)
-    if name == "gather" and is_lazy(operands[0]):
+    if op is lax.gather_p and is_lazy(operands[0]):
         return True
     sizes = [
         (is_lazy(x), math.prod(shape_of(v))) for x, v in zip(operands, eqn.invars, strict=True)
@@ -229,17 +244,17 @@ def _is_pure(node: lazy.Lazy) -> bool:
 
 def _closed_over(roots: Sequence[Any]) -> list[Any]:
     """The plain arrays within lazy expressions, such as the norm in `w / norm(w)`."""
-    deferred = [node for node in lazy.nodes(roots) if node.step.storage is None]
+    deferred = [node for node in lazy.nodes(roots) if node.op.storage is None]
     return [x for node in deferred for x in node.operands if not is_lazy(x)]
 
 
 def _widened(x: Any, dtype: np.dtype) -> Any:
     """Widens a two-byte weight after its gather, so that its gradient is not rounded."""
-    if is_lazy(x) and x.step.dtype.itemsize == 2 < dtype.itemsize:
+    if is_lazy(x) and x.op.dtype.itemsize == 2 < dtype.itemsize:
         return lazy.cast(x, dtype) or x
     return x
 
 
 def _is_cheap(node: lazy.Lazy) -> bool:
-    steps = sum(1 for _ in lazy.nodes([node]))
-    return len(lazy.views([node])) <= _MAX_GATHERS and steps <= _MAX_STEPS
+    ops = sum(1 for _ in lazy.nodes([node]))
+    return len(lazy.views([node])) <= _MAX_GATHERS and ops <= _MAX_STEPS

@@ -16,16 +16,18 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import JaxprEqn, primitives
 
 from zero_jax._core.mesh import Names
 from zero_jax._jaxpr.dimensions import dimension_map
-from zero_jax._jaxpr.interpret import MOVEMENT, Op, aval_of, shape_of
+from zero_jax._jaxpr.interpret import Op, aval_of, shape_of
+from zero_jax._jaxpr.primitives import MOVEMENT, named, operation_of
 from zero_jax._sharding.layout import Layout
-from zero_jax._sharding.zeropp import EXACT, Link, is_matrix
+from zero_jax._sharding.zeropp import EXACT, CommConfig, is_matrix
 
 COPY = Op(primitives.copy_p)
-_FLAT = frozenset({"ceil", "floor", "round", "sign", "stop_gradient"})  # With no derivative.
+_FLAT = named("ceil floor round sign stop_gradient")  # With no derivative.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,33 +37,33 @@ class Storage:
     Attributes:
       layout: The layout of its summed gradient, and of its value unless that is whole.
       wire: The dtype in which it is gathered.
-      whole: Whether every device already has the value, as below stage 3.
-      partial: Whether the handle is copies, which collect gradients with no communication.
-      link: How the value and the gradient travel.
+      replicated: Whether every device already has the value, as below stage 3.
+      unreduced: Whether the handle is copies, which collect gradients with no communication.
+      comm: How the value and the gradient travel.
       secondary: The structure of the secondary shards, once the slow axes have been crossed.
       names: The weights that it comes from. They are not compared, so equal layers share a trace.
     """
 
     layout: Layout
     wire: np.dtype
-    whole: bool
-    partial: bool = False
-    link: Link = EXACT
+    replicated: bool
+    unreduced: bool = False
+    comm: CommConfig = EXACT
     secondary: Any = None
     names: tuple[str, ...] = dataclasses.field(default=(), compare=False)
 
     @property
     def value_layout(self) -> Layout:
-        return self.layout.whole() if self.whole else self.layout
+        return self.layout.replicated() if self.replicated else self.layout
 
 
-class Step(NamedTuple):
-    """How a lazy value comes from its operands: output `output` of `op`, or stored if None."""
+class LazyOp(NamedTuple):
+    """How a lazy value comes from its operands: output `output` of `call`, or stored if None."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
     storage: Storage | None = None
-    op: Op | None = None
+    call: Op | None = None
     output: int = 0
 
 
@@ -70,26 +72,26 @@ class Lazy:
     """A node of an expression.
 
     Its operands are lazy values or arrays. Those of a stored weight are its value and its handle,
-    and then any secondary shards, or else perhaps the value's bits (see `_compat.bits_to_scan`).
+    and then any secondary shards.
     """
 
-    step: Step
+    op: LazyOp
     operands: tuple[Any, ...]
 
     @property
     def size(self) -> int:
-        return math.prod(self.step.shape)
+        return math.prod(self.op.shape)
 
     @property
     def secondary(self) -> Any:
         """The secondary shards of a stored weight, or None."""
-        structure = self.step.storage and self.step.storage.secondary
+        structure = self.op.storage and self.op.storage.secondary
         return None if structure is None else jax.tree.unflatten(structure, self.operands[2:])
 
 
 def matrices(roots: Sequence[Any]) -> int:
     """How many of the weights that an expression gathers are larger than vectors."""
-    return sum(is_matrix(view.step.shape) for view in views(roots))
+    return sum(is_matrix(view.op.shape) for view in views(roots))
 
 
 def is_lazy(x: Any) -> bool:
@@ -97,11 +99,11 @@ def is_lazy(x: Any) -> bool:
 
 
 def stored(
-    value: jax.Array, handle: jax.Array | None, storage: Storage, dtype: np.dtype | None = None
+    value: jax.Array, sink: jax.Array | None, storage: Storage, dtype: np.dtype | None = None
 ) -> Lazy:
     """A weight that the model sees in `dtype`. Without a handle, JAX differentiates the value."""
-    step = Step(storage.layout.shape, value.dtype if dtype is None else dtype, storage)
-    return Lazy(step, (value, handle))
+    op = LazyOp(storage.layout.shape, value.dtype if dtype is None else dtype, storage)
+    return Lazy(op, (value, sink))
 
 
 def nodes(roots: Sequence[Any], *, into_views: bool = False) -> Iterator[Lazy]:
@@ -111,7 +113,7 @@ def nodes(roots: Sequence[Any], *, into_views: bool = False) -> Iterator[Lazy]:
     def visit(node: Any) -> Iterator[Lazy]:
         if is_lazy(node) and node not in seen:
             seen.add(node)
-            if into_views or node.step.storage is None:
+            if into_views or node.op.storage is None:
                 for operand in node.operands:
                     yield from visit(operand)
             yield node
@@ -122,16 +124,16 @@ def nodes(roots: Sequence[Any], *, into_views: bool = False) -> Iterator[Lazy]:
 
 def views(roots: Sequence[Any]) -> list[Lazy]:
     """The views that evaluating an expression gathers."""
-    return [node for node in nodes(roots) if node.step.storage]
+    return [node for node in nodes(roots) if node.op.storage]
 
 
 def names_in(roots: Sequence[Any]) -> tuple[str, ...]:
     """The weights that an expression reads."""
-    storages = (node.step.storage for node in nodes(roots, into_views=True))
+    storages = (node.op.storage for node in nodes(roots, into_views=True))
     return tuple(sorted({name for storage in storages if storage for name in storage.names}))
 
 
-def without_idle_handles(root: Any) -> Any:
+def without_idle_sinks(root: Any) -> Any:
     """Drops the derivative of what an expression reads only through `stop_gradient` or the like.
 
     Its consumer's result would seem to vary otherwise, which a `while_loop` or a callback refuses.
@@ -145,10 +147,10 @@ def without_idle_handles(root: Any) -> Any:
 
     @functools.cache
     def rebuilt(node: Lazy) -> Lazy:
-        if node.step.op is not None:
-            return Lazy(node.step, tuple(map(operand, node.operands)))
+        if node.op.call is not None:
+            return Lazy(node.op, tuple(map(operand, node.operands)))
         value, _, *rest = node.operands
-        return node if id(node) in live else Lazy(node.step, (value, None, *rest))
+        return node if id(node) in live else Lazy(node.op, (value, None, *rest))
 
     def operand(x: Any) -> Any:
         return rebuilt(x) if is_lazy(x) else x if id(x) in live else jax.lax.stop_gradient(x)
@@ -157,22 +159,22 @@ def without_idle_handles(root: Any) -> Any:
 
 
 def _has_derivative(node: Lazy) -> bool:
-    op = node.step.op
-    return op is None or (
-        op.primitive.name not in _FLAT and jnp.issubdtype(node.step.dtype, jnp.inexact)
+    call = node.op.call
+    return call is None or (
+        call.primitive not in _FLAT and jnp.issubdtype(node.op.dtype, jnp.inexact)
     )
 
 
 def derive(eqn: JaxprEqn, operands: Sequence[Any], *, uneven: bool) -> list[Lazy]:
     """Records an equation in place of running it. `uneven` allows shards of unequal size."""
-    name, params, first = eqn.primitive.name, eqn.params, operands[0]
-    if name == "convert_element_type" and (moved := cast(first, params["new_dtype"])):
+    params, first = eqn.params, operands[0]
+    if eqn.primitive is lax.convert_element_type_p and (moved := cast(first, params["new_dtype"])):
         return [moved]
     if picks_layer(eqn) and is_lazy(first):
         operands = [with_first_dim_whole(first, uneven=uneven), *operands[1:]]
     return [
         Lazy(
-            Step(shape_of(var), aval_of(var).dtype, _view(eqn, operands, i), Op.of(eqn), i),
+            LazyOp(shape_of(var), aval_of(var).dtype, _view(eqn, operands, i), Op.of(eqn), i),
             tuple(operands),
         )
         for i, var in enumerate(eqn.outvars)
@@ -181,21 +183,21 @@ def derive(eqn: JaxprEqn, operands: Sequence[Any], *, uneven: bool) -> list[Lazy
 
 def picks_layer(eqn: JaxprEqn) -> bool:
     """Whether an equation takes single entries along its operand's first dimension."""
-    if eqn.primitive.name == "unstack":
+    if eqn.primitive is lax.unstack_p:
         return eqn.params["axis"] == 0
-    if eqn.primitive.name not in ("slice", "dynamic_slice"):
+    if operation_of(eqn) not in named("slice dynamic_slice"):
         return False
     return shape_of(eqn.outvars[0])[:1] == (1,) != shape_of(eqn.invars[0])[:1]
 
 
 def with_first_dim_whole(node: Lazy, *, uneven: bool) -> Lazy:
     """Moves a view's shards off its first dimension, or each layer would gather the stack."""
-    storage = node.step.storage
+    storage = node.op.storage
     if storage is None or storage.layout.dim != 0:
         return node
-    layout = storage.layout.sharded(range(1, len(node.step.shape)))
+    layout = storage.layout.sharded(range(1, len(node.op.shape)))
     storage = dataclasses.replace(storage, layout=layout if uneven else layout.unpadded())
-    return Lazy(Step(node.step.shape, node.step.dtype, storage, COPY), (node,))
+    return Lazy(LazyOp(node.op.shape, node.op.dtype, storage, COPY), (node,))
 
 
 def cast(node: Lazy, dtype: np.dtype) -> Lazy | None:
@@ -204,32 +206,32 @@ def cast(node: Lazy, dtype: np.dtype) -> Lazy | None:
     A narrowing cast then runs before the gather. A widening one runs after it, but the gradient
     is not rounded on its way back.
     """
-    step, dtype = node.step, np.dtype(dtype)
-    if not all(jnp.issubdtype(d, jnp.floating) for d in (step.dtype, dtype)):
+    op, dtype = node.op, np.dtype(dtype)
+    if not all(jnp.issubdtype(d, jnp.floating) for d in (op.dtype, dtype)):
         return None
-    if step.op is None:
-        assert step.storage
-        wire = step.storage.wire
+    if op.call is None:
+        assert op.storage
+        wire = op.storage.wire
         if not _holds(dtype, wire):
             if wire != node.operands[0].dtype or dtype.itemsize > wire.itemsize:
                 return None  # Rounding twice differs from rounding once.
             wire = dtype
-        storage = dataclasses.replace(step.storage, wire=wire)
-        return Lazy(step._replace(dtype=dtype, storage=storage), node.operands)
+        storage = dataclasses.replace(op.storage, wire=wire)
+        return Lazy(op._replace(dtype=dtype, storage=storage), node.operands)
 
-    name = step.op.primitive.name
-    data = node.operands[:1] if name == "dynamic_slice" else node.operands
-    if (name not in MOVEMENT and step.op != COPY) or not all(map(is_lazy, data)):
+    primitive = op.call.primitive
+    data = node.operands[:1] if primitive is lax.dynamic_slice_p else node.operands
+    if (primitive not in MOVEMENT and op.call != COPY) or not all(map(is_lazy, data)):
         return None
-    if node.size > sum(x.size for x in data) and not _holds(dtype, step.dtype):
+    if node.size > sum(x.size for x in data) and not _holds(dtype, op.dtype):
         return None  # The gradient of a broadcast is a sum, which must stay in the wider dtype.
     moved = [operand for x in data if (operand := cast(x, dtype))]
     if len(moved) < len(data):
         return None
-    wires = {x.step.storage.wire for x in moved if x.step.storage}
-    view = step.storage if len(wires) == 1 else None
+    wires = {x.op.storage.wire for x in moved if x.op.storage}
+    view = op.storage if len(wires) == 1 else None
     view = view and dataclasses.replace(view, wire=wires.pop())
-    return Lazy(step._replace(dtype=dtype, storage=view), (*moved, *node.operands[len(data) :]))
+    return Lazy(op._replace(dtype=dtype, storage=view), (*moved, *node.operands[len(data) :]))
 
 
 def _holds(wide: np.dtype, narrow: np.dtype) -> bool:
@@ -239,14 +241,14 @@ def _holds(wide: np.dtype, narrow: np.dtype) -> bool:
 
 def _view(eqn: JaxprEqn, operands: Sequence[Any], output: int) -> Storage | None:
     """The storage of an equation's output, if it can be computed on the shards."""
-    data = operands[:1] if eqn.primitive.name == "dynamic_slice" else operands
+    data = operands[:1] if eqn.primitive is lax.dynamic_slice_p else operands
     shape = shape_of(eqn.outvars[output])
-    if eqn.primitive.name not in MOVEMENT or not all(is_lazy(x) and x.step.storage for x in data):
+    if operation_of(eqn) not in MOVEMENT or not all(is_lazy(x) and x.op.storage for x in data):
         return None
     if math.prod(shape) > sum(x.size for x in data) or any(map(is_lazy, operands[len(data) :])):
         return None
     storages = {
-        _moved(x.step.storage, dimension_map(eqn, i, output), shape) for i, x in enumerate(data)
+        _moved(x.op.storage, dimension_map(eqn, i, output), shape) for i, x in enumerate(data)
     }
     return storages.pop() if len(storages) == 1 else None
 
@@ -269,18 +271,18 @@ def _moved(
     return dataclasses.replace(storage, layout=layout)
 
 
-class Recipe(NamedTuple):
+class LazyTreeDef(NamedTuple):
     """An expression without its arrays. It is hashable, so equal layers are traced once.
 
     Operands are positions in a list of None, the arrays, and then the results of the steps.
     """
 
-    steps: tuple[tuple[Step, tuple[int, ...]], ...]
+    ops: tuple[tuple[LazyOp, tuple[int, ...]], ...]
     roots: tuple[int, ...]
     sharded: tuple[bool, ...]  # For each array, whether reading it takes a gather.
 
     @classmethod
-    def of(cls, roots: Sequence[Any]) -> tuple["Recipe", list[Any]]:
+    def of(cls, roots: Sequence[Any]) -> tuple["LazyTreeDef", list[Any]]:
         order = list(nodes(roots, into_views=True))
         operands = (*roots, *(x for node in order for x in node.operands))
         arrays = list({id(x): x for x in operands if x is not None and not is_lazy(x)}.values())
@@ -288,21 +290,21 @@ class Recipe(NamedTuple):
         gathered = {
             id(x)
             for node in order
-            if node.step.op is None and node.step.storage
-            if node.step.storage.value_layout.dim is not None
+            if node.op.call is None and node.op.storage
+            if node.op.storage.value_layout.dim is not None
             for x in jax.tree.leaves(node.secondary) or node.operands[:1]
         }
-        steps = tuple((node.step, tuple(position[id(x)] for x in node.operands)) for node in order)
+        ops = tuple((node.op, tuple(position[id(x)] for x in node.operands)) for node in order)
         sharded = tuple(id(x) in gathered for x in arrays)
-        return cls(steps, tuple(position[id(x)] for x in roots), sharded), arrays
+        return cls(ops, tuple(position[id(x)] for x in roots), sharded), arrays
 
     @property
-    def handles(self) -> list[int]:
+    def sinks(self) -> list[int]:
         """The positions of the handles among the arrays."""
-        return [operands[1] - 1 for step, operands in self.steps if step.op is None and operands[1]]
+        return [operands[1] - 1 for op, operands in self.ops if op.call is None and operands[1]]
 
     def build(self, arrays: Sequence[Any]) -> list[Any]:
         values = [None, *arrays]
-        for step, operands in self.steps:
-            values.append(Lazy(step, tuple(values[i] for i in operands)))
+        for op, operands in self.ops:
+            values.append(Lazy(op, tuple(values[i] for i in operands)))
         return [values[i] for i in self.roots]

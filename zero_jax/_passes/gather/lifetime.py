@@ -15,12 +15,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import Primitive, primal_dtype_to_tangent_dtype
+from jax.extend.core import Primitive, primal_dtype_to_tangent_dtype, primitives
 from jax.interpreters.ad import zeros_like_aval
 
-from zero_jax._core.mesh import is_on_host, to_device
+from zero_jax._core.memory import is_offloaded, to_device
 from zero_jax._core.trees import is_inexact
-from zero_jax._passes.gather.lazy import Recipe, is_lazy, matrices
+from zero_jax._jaxpr.primitives import named, operation
+from zero_jax._passes.gather.lazy import LazyTreeDef, is_lazy, matrices
 
 Consumer = Callable[..., list[Any]]
 
@@ -45,7 +46,7 @@ class Lifetime(NamedTuple):
         """Calls a consumer of lazy weights."""
 
         def consume(*operands: Any) -> list[Any]:
-            return fn(*(after_the_rest(operands) if self.tied else operands))
+            return fn(*(barrier_on_activations(operands) if self.tied else operands))
 
         # A vector is smaller than any activation that it meets, so keeping it beats a gather.
         if self.regather and matrices(operands):
@@ -58,20 +59,18 @@ def _regathering(fn: Consumer, operands: Sequence[Any]) -> list[Any]:
 
     `jax.checkpoint` would not do: the policy of an enclosing checkpoint overrides it.
     """
-    recipe, arrays = Recipe.of(operands)
-    handles = {i: jax.typeof(arrays[i]) for i in recipe.handles}
+    treedef, arrays = LazyTreeDef.of(operands)
+    sinks = {i: jax.typeof(arrays[i]) for i in treedef.sinks}
 
     def run(arrays: dict[int, Any]) -> list[Any]:
-        return fn(*recipe.build([arrays.get(i) for i in range(len(recipe.sharded))]))
+        return fn(*treedef.build([arrays.get(i) for i in range(len(treedef.sharded))]))
 
     def forward(*primals: Any) -> tuple[list[Any], Any]:
         # JAX keeps one structure of residuals for all the ways in which it differentiates a traced
         # call, so which inputs vary goes into the shapes of empty arrays.
         flags = [jnp.zeros((0, int(p.perturbed))) for p in primals]
-        saved = {i: p.value for i, p in enumerate(primals) if i not in handles}
-        idle = {
-            i: flags[i] if primals[i].perturbed else jnp.copy(primals[i].value) for i in handles
-        }
+        saved = {i: p.value for i, p in enumerate(primals) if i not in sinks}
+        idle = {i: flags[i] if primals[i].perturbed else jnp.copy(primals[i].value) for i in sinks}
         return run(_inputs(saved, idle, flags)), (saved, idle, flags)
 
     def backward(residuals: Any, cotangents: list[Any]) -> tuple[Any, ...]:
@@ -79,10 +78,10 @@ def _regathering(fn: Consumer, operands: Sequence[Any]) -> list[Any]:
         varied = [i for i, flag in enumerate(residuals[2]) if flag.shape[1]]
         given = {i: x for i, x in enumerate(cotangents) if not isinstance(x, SymbolicZero)}
         given = {i: x for i, x in given.items() if _has_tangent(x)}
-        shards = {i: _fetched_anew(x) for i, x in saved.items() if recipe.sharded[i]}
+        shards = {i: _fetched_anew(x) for i, x in saved.items() if treedef.sharded[i]}
         if shards:
             shards, given = lax.optimization_barrier((shards, given))
-        inputs = saved | shards | {i: zeros_like_aval(handles[i]) for i in varied if i in handles}
+        inputs = saved | shards | {i: zeros_like_aval(sinks[i]) for i in varied if i in sinks}
 
         def outputs(some: dict[int, Any]) -> dict[int, Any]:
             return {i: x for i, x in enumerate(run(inputs | some)) if i in given}
@@ -90,7 +89,7 @@ def _regathering(fn: Consumer, operands: Sequence[Any]) -> list[Any]:
         (grads,) = jax.vjp(outputs, {i: inputs[i] for i in varied if _has_tangent(inputs[i])})[1](
             given
         )
-        return tuple(grads.get(i) for i in range(len(recipe.sharded)))
+        return tuple(grads.get(i) for i in range(len(treedef.sharded)))
 
     call = jax.custom_vjp(lambda *arrays: run(dict(enumerate(arrays))))
     call.defvjp(forward, backward, symbolic_zeros=True)
@@ -104,12 +103,12 @@ def _has_tangent(x: jax.Array) -> bool:
 
 def _fetched_anew(shard: jax.Array) -> jax.Array:
     """Fetches an offloaded shard in a way that is not merged with the forward pass's fetch."""
-    return to_device(lax.optimization_barrier(shard)) if is_on_host(shard) else shard
+    return to_device(lax.optimization_barrier(shard)) if is_offloaded(shard) else shard
 
 
-def _inputs(saved: dict[int, Any], handles: dict[int, Any], flags: list[Any]) -> dict[int, Any]:
+def _inputs(saved: dict[int, Any], sinks: dict[int, Any], flags: list[Any]) -> dict[int, Any]:
     """A handle is kept only if it does not vary now, since an outer derivative may need it."""
-    return saved | {i: handle for i, handle in handles.items() if not flags[i].shape[1]}
+    return saved | {i: sink for i, sink in sinks.items() if not flags[i].shape[1]}
 
 
 def checkpointed(
@@ -123,51 +122,51 @@ def checkpointed(
 
     Secondary shards are always saved. `is_enclosed` says that a `scan` or a `remat` is around it.
     """
-    recipe, arrays = Recipe.of(operands)
-    has_secondary = any(step.storage and step.storage.link.secondary for step, _ in recipe.steps)
+    treedef, arrays = LazyTreeDef.of(operands)
+    has_secondary = any(op.storage and op.storage.comm.secondary for op, _ in treedef.ops)
 
     def without_weights(primitive: Primitive, *avals: Any, **params: Any) -> Any:
-        if primitive.name == "name" and params["name"] == SECONDARY:
+        if primitive is primitives.name_p and params["name"] == SECONDARY:
             return True
         # A gather is one `custom_vjp_call`, which Explicit types follow with a `reshard`.
-        is_weight = primitive.name in ("custom_vjp_call", "reshard", "sharding_constraint")
+        is_weight = operation(primitive) in named("custom_vjp_call reshard sharding_constraint")
         return not is_weight and policy is not None and policy(primitive, *avals, **params)
 
-    barrier: Any = prevent_cse or any(recipe.sharded)
-    if barrier and any(map(is_on_host, arrays)):
+    barrier: Any = prevent_cse or any(treedef.sharded)
+    if barrier and any(map(is_offloaded, arrays)):
         # JAX miscounts such a tuple when what encloses the call splits it. A loop needs no barrier.
-        barrier = not is_enclosed and tuple(not is_on_host(x) for x in arrays)
+        barrier = not is_enclosed and tuple(not is_offloaded(x) for x in arrays)
     return jax.checkpoint(
-        lambda *arrays: fn(*recipe.build(arrays)),
+        lambda *arrays: fn(*treedef.build(arrays)),
         policy=without_weights if policy is not None or has_secondary else None,
         prevent_cse=barrier,
     )(*arrays)
 
 
-def after_the_rest(operands: Sequence[Any]) -> list[Any]:
+def barrier_on_activations(operands: Sequence[Any]) -> list[Any]:
     """Keeps the lazy operands from being gathered before the other operands are known.
 
     Go on with the returned operands only: the compiler drops from a barrier what nothing reads.
     """
-    recipe, arrays = Recipe.of(operands)
-    if not any(recipe.sharded):
+    treedef, arrays = LazyTreeDef.of(operands)
+    if not any(treedef.sharded):
         return list(operands)
     plain = {id(x) for x in operands if not is_lazy(x)}
-    tied = {i: to_device(x) for i, x in enumerate(arrays) if recipe.sharded[i] or id(x) in plain}
+    tied = {i: to_device(x) for i, x in enumerate(arrays) if treedef.sharded[i] or id(x) in plain}
     tied = dict(zip(tied, _join_primals(list(tied.values())), strict=True))
-    return recipe.build([tied.get(i, x) for i, x in enumerate(arrays)])
+    return treedef.build([tied.get(i, x) for i, x in enumerate(arrays)])
 
 
-def in_step(operands: Sequence[Any]) -> list[Any]:
+def barrier_cotangents(operands: Sequence[Any]) -> list[Any]:
     """Makes the backward pass finish the gradients of all `operands` before it goes on.
 
     Where a whole gradient waits for its sum, a scheduler may otherwise put off every sum until the
     end, or merge them into one.
     """
-    recipe, arrays = Recipe.of(operands)
+    treedef, arrays = LazyTreeDef.of(operands)
     floats = {i: x for i, x in enumerate(arrays) if is_inexact(x)}
     joined = dict(zip(floats, _join_tangents(list(floats.values())), strict=True))
-    return recipe.build([joined.get(i, x) for i, x in enumerate(arrays)])
+    return treedef.build([joined.get(i, x) for i, x in enumerate(arrays)])
 
 
 @jax.custom_jvp

@@ -13,12 +13,13 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
 
-from zero_jax._core.mesh import Axes, to_device
+from zero_jax._core.memory import to_device
+from zero_jax._core.mesh import Axes
 from zero_jax._jaxpr import compat
 from zero_jax._passes.gather.lazy import (
     Lazy,
-    Recipe,
-    Step,
+    LazyOp,
+    LazyTreeDef,
     Storage,
     is_lazy,
     names_in,
@@ -26,8 +27,15 @@ from zero_jax._passes.gather.lazy import (
     views,
 )
 from zero_jax._passes.gather.lifetime import SECONDARY
-from zero_jax._passes.gather.vjp import Form, handle_spec, primal_only, read, seeds_for, spread
-from zero_jax._sharding.collectives import copies_shape, gather_slow, secondary_spec
+from zero_jax._passes.gather.vjp import (
+    GatherMode,
+    primal_only,
+    read,
+    seeds_for,
+    sink_spec,
+    unreduced_sink,
+)
+from zero_jax._sharding.collectives import gather_slow, per_device_shape, secondary_spec
 from zero_jax._sharding.layout import Layout
 from zero_jax._sharding.zeropp import is_matrix
 
@@ -69,61 +77,60 @@ class Reader:
         pairs = zip(results, specs, strict=True)
         return [None if x is None else self.axes.leave(x, spec) for x, spec in pairs]
 
-    def blank_handle(self, storage: Storage) -> jax.Array:
+    def zero_sink(self, storage: Storage) -> jax.Array:
         """Zeros with the dtype and layout of a weight's gradient."""
         with self.axes.auto_mode():
-            return self.place(_blank(storage, self.grad_dtype(storage.wire)), handle_spec(storage))
+            return self.place(_blank(storage, self.grad_dtype(storage.wire)), sink_spec(storage))
 
     def weight(self, value: jax.Array, storage: Storage) -> Lazy:
         """A weight whose gradient, once summed, flows on into `value`."""
         if not jnp.issubdtype(value.dtype, jnp.inexact):
             return stored(value, None, storage)
-        handle = to_device(value).astype(self.grad_dtype(value.dtype))
+        sink = to_device(value).astype(self.grad_dtype(value.dtype))
         if compat.has_new_remat():
             # It runs a read's forward rule even if only an outer derivative needs the value.
-            return stored(value, jnp.copy(handle), storage)
-        return stored(primal_only(value), handle, storage)
+            return stored(value, jnp.copy(sink), storage)
+        return stored(primal_only(value), sink, storage)
 
-    def evaluate(self, roots: Sequence[Any], form: Form) -> list[Any]:
+    def evaluate(self, roots: Sequence[Any], mode: GatherMode) -> list[Any]:
         """Computes expressions in Auto mode. Roots that are already arrays are left as they are."""
 
         @functools.cache
         def compute(node: Lazy) -> jax.Array:
-            step = node.step
-            if step.storage:
+            op = node.op
+            if op.storage:
                 arrays = *self.shards(node), node.secondary
-                return read(step.storage, form, step.dtype, self.reduce_dtype, *arrays)
-            assert step.op
+                return read(op.storage, mode, op.dtype, self.reduce_dtype, *arrays)
+            assert op.call
             operands = [compute(x) if is_lazy(x) else x for x in node.operands]
-            mapped = [form is Form.COPIES and is_lazy(x) for x in node.operands]
-            return _map_copies(step.op, operands, mapped)[step.output]
+            mapped = [mode is GatherMode.PER_DEVICE and is_lazy(x) for x in node.operands]
+            return _map_devices(op.call, operands, mapped)[op.output]
 
         return [compute(x) if is_lazy(x) else x for x in roots]
 
     def shards(self, view: Lazy) -> tuple[jax.Array, jax.Array | None]:
         """Computes a view's value, in the dtype of the wire, and its handle, in Auto mode."""
-        step, storage = view.step, view.step.storage
+        op, storage = view.op, view.op.storage
         assert storage
-        if step.op is None:
-            value, handle, *bits = view.operands[: 2 if storage.secondary is not None else 3]
-            value = compat.from_bits(value, *bits) if bits else value
+        if op.call is None:
+            value, sink = view.operands[:2]
             # Constrained first, or the compiler may cast after a gather of its own.
             value = self.axes.constrain(to_device(value), storage.value_layout.spec).astype(
                 storage.wire
             )
         else:
             pairs = [self.shards(x) if is_lazy(x) else (x, x) for x in view.operands]
-            value, handle = step.op(*(value for value, _ in pairs))[step.output], None
+            value, sink = op.call(*(value for value, _ in pairs))[op.output], None
             weights = [is_lazy(x) for x in view.operands]
             if any(h is not None for (_, h), lazy in zip(pairs, weights, strict=True) if lazy):
-                handles = [
-                    _blank(x.step.storage, self.grad_dtype(x.step.dtype)) if h is None else h
+                sinks = [
+                    _blank(x.op.storage, self.grad_dtype(x.op.dtype)) if h is None else h
                     for x, (_, h) in zip(view.operands, pairs, strict=True)
                 ]
-                mapped = [storage.partial and lazy for lazy in weights]
-                handle = _map_copies(step.op, handles, mapped)[step.output]
+                mapped = [storage.unreduced and lazy for lazy in weights]
+                sink = _map_devices(op.call, sinks, mapped)[op.output]
         value = self.axes.constrain(value, storage.value_layout.spec)
-        return value, None if handle is None else self.axes.constrain(handle, handle_spec(storage))
+        return value, None if sink is None else self.axes.constrain(sink, sink_spec(storage))
 
     def across_slow_axes(self, roots: Sequence[Any]) -> list[Any]:
         """Starts the gathers of the views that keep secondary shards (hpZ).
@@ -131,27 +138,27 @@ class Reader:
         Call it outside what the backward pass repeats. A `remat` saves the shards by their name.
         """
 
-        if not any(view.step.storage and view.step.storage.link.secondary for view in views(roots)):
+        if not any(view.op.storage and view.op.storage.comm.secondary for view in views(roots)):
             return list(roots)
 
         @functools.cache
         def cross(node: Lazy) -> Lazy:
-            storage = node.step.storage
+            storage = node.op.storage
             if storage is None:
-                return Lazy(node.step, tuple(cross(x) if is_lazy(x) else x for x in node.operands))
-            if not storage.link.keeps_secondary(storage.value_layout):
+                return Lazy(node.op, tuple(cross(x) if is_lazy(x) else x for x in node.operands))
+            if not storage.comm.keeps_secondary(storage.value_layout):
                 return node
-            recipe, arrays = Recipe.of([node])
+            treedef, arrays = LazyTreeDef.of([node])
             with self.axes.auto_mode() if self.typed else contextlib.nullcontext():
-                value, handle = self.shards(*recipe.build(self.untyped(arrays)))
-                secondary = gather_slow(lax.stop_gradient(value), storage.layout, storage.link)
+                value, sink = self.shards(*treedef.build(self.untyped(arrays)))
+                secondary = gather_slow(lax.stop_gradient(value), storage.layout, storage.comm)
                 shards, structure = jax.tree.flatten(checkpoint_name(secondary, SECONDARY))
-            specs = [storage.layout.spec, handle_spec(storage)]
+            specs = [storage.layout.spec, sink_spec(storage)]
             specs += [secondary_spec(self.axes)] * len(shards)
-            pairs = zip((value, handle, *shards), specs, strict=True)
+            pairs = zip((value, sink, *shards), specs, strict=True)
             operands = tuple(None if x is None else self.place(x, spec) for x, spec in pairs)
             storage = dataclasses.replace(storage, secondary=structure)
-            return Lazy(Step(node.step.shape, node.step.dtype, storage), operands)
+            return Lazy(LazyOp(node.op.shape, node.op.dtype, storage), operands)
 
         return [cross(x) if is_lazy(x) else x for x in roots]
 
@@ -159,40 +166,40 @@ class Reader:
         """Gathers an expression's weights now, and defers summing their gradients until now."""
         if not is_lazy(node):
             return node
-        storage = node.step.storage
+        storage = node.op.storage
         if storage is None:
-            return Lazy(node.step, tuple(map(self.hoist, node.operands)))
-        held = dataclasses.replace(storage, whole=True, partial=True)
-        recipe, arrays = Recipe.of(self.across_slow_axes([node]))
+            return Lazy(node.op, tuple(map(self.hoist, node.operands)))
+        held = dataclasses.replace(storage, replicated=True, unreduced=True)
+        treedef, arrays = LazyTreeDef.of(self.across_slow_axes([node]))
 
         def gather_once(*arrays: Any) -> list[Any]:
-            (view,) = recipe.build(arrays)
-            (value, handle), secondary = self.shards(view), view.secondary
-            if handle is not None and not storage.partial:
-                handle = spread(storage, handle, seeds_for(storage, value, secondary))
+            (view,) = treedef.build(arrays)
+            (value, sink), secondary = self.shards(view), view.secondary
+            if sink is not None and not storage.unreduced:
+                sink = unreduced_sink(storage, sink, seeds_for(storage, value, secondary))
             dtypes = storage.wire, self.reduce_dtype
-            return [read(storage, Form.WHOLE, *dtypes, value, None, secondary), handle]
+            return [read(storage, GatherMode.REPLICATED, *dtypes, value, None, secondary), sink]
 
-        specs = [held.value_layout.spec, handle_spec(held)]
-        value, handle = self.in_auto_mode(gather_once, arrays, specs)
-        return stored(value, handle, held, node.step.dtype)
+        specs = [held.value_layout.spec, sink_spec(held)]
+        value, sink = self.in_auto_mode(gather_once, arrays, specs)
+        return stored(value, sink, held, node.op.dtype)
 
     def computed_weight(self, x: jax.Array, sources: Sequence[Any]) -> Lazy:
         """Treats an array that was computed from the weights in `sources` as a weight itself."""
-        known = [node.step.storage for node in views(sources) if node.step.storage]
+        known = [node.op.storage for node in views(sources) if node.op.storage]
         layout = Layout(self.axes, x.shape, ((),) * x.ndim)
         if any(storage.layout.dim is not None for storage in known):
             layout = layout.sharded().unpadded()
         layout = next((s.layout for s in known if s.layout.shape == x.shape), layout)
-        links = {s.link for s in known if is_matrix(s.layout.shape)}
-        link = links.pop() if len(links) == 1 else known[0].link.unquantized()
-        whole = all(storage.whole for storage in known)
-        link = link.for_leaf(x.shape, x.dtype)
-        storage = Storage(layout, x.dtype, whole, link=link, names=names_in(sources))
+        comms = {s.comm for s in known if is_matrix(s.layout.shape)}
+        comm = comms.pop() if len(comms) == 1 else known[0].comm.unquantized()
+        replicated = all(storage.replicated for storage in known)
+        comm = comm.for_leaf(x.shape, x.dtype)
+        storage = Storage(layout, x.dtype, replicated, comm=comm, names=names_in(sources))
         return self.weight(self.place(self.untyped(x), storage.value_layout.spec), storage)
 
 
-def _map_copies(op: Callable[..., Any], operands: Sequence[Any], mapped: Sequence[bool]) -> Any:
+def _map_devices(op: Callable[..., Any], operands: Sequence[Any], mapped: Sequence[bool]) -> Any:
     if not any(mapped):
         return op(*operands)
     return jax.vmap(op, in_axes=[0 if is_mapped else None for is_mapped in mapped])(*operands)
@@ -200,4 +207,4 @@ def _map_copies(op: Callable[..., Any], operands: Sequence[Any], mapped: Sequenc
 
 def _blank(storage: Storage, dtype: np.dtype) -> jax.Array:
     layout = storage.layout
-    return jnp.zeros(copies_shape(layout) if storage.partial else layout.shape, dtype)
+    return jnp.zeros(per_device_shape(layout) if storage.unreduced else layout.shape, dtype)

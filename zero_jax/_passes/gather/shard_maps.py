@@ -11,7 +11,8 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from zero_jax._jaxpr.interpret import MOVEMENT, bind, interpret
+from zero_jax._jaxpr.interpret import bind, interpret
+from zero_jax._jaxpr.primitives import MOVEMENT, named, operation_of
 from zero_jax._jaxpr.subjaxprs import (
     Construct,
     Role,
@@ -23,7 +24,7 @@ from zero_jax._jaxpr.subjaxprs import (
 )
 
 # The transpose of `pvary` is the sum over devices.
-_KEEPS_WIDE = (MOVEMENT - {"concatenate", "stack"}) | {"pvary", "convert_element_type"}
+_KEEPS_WIDE = (MOVEMENT - named("concatenate stack")) | named("pvary convert_element_type")
 
 
 def bind_widened(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
@@ -40,7 +41,7 @@ def _run(body: ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
 
 def _step(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
     avals, construct = [var.aval for var in eqn.invars], construct_of(eqn)
-    if eqn.primitive.name in _KEEPS_WIDE or not any(map(_is_wide, operands, avals)):
+    if operation_of(eqn) in _KEEPS_WIDE or not any(map(_is_wide, operands, avals)):
         return bind(eqn, operands)
     if not can_retrace(eqn):
         return bind(eqn, list(map(_narrow, operands, avals)))

@@ -9,14 +9,14 @@ from zero_jax._jaxpr.interpret import Op
 from zero_jax._passes.gather.lifetime import Lifetime
 
 
-class Cut(NamedTuple):
+class OperandSharding(NamedTuple):
     """How an operand or a result is divided among devices: the mesh axes for each dimension."""
 
     shape: tuple[int, ...]
     entries: tuple[Names, ...]
 
 
-class Use(NamedTuple):
+class ConsumerSpec(NamedTuple):
     """Everything about a use but its arrays.
 
     Attributes:
@@ -28,7 +28,7 @@ class Use(NamedTuple):
     """
 
     op: Op
-    operands: tuple[Cut, ...]
-    result: Cut
+    operands: tuple[OperandSharding, ...]
+    result: OperandSharding
     result_type: PartitionSpec
     lifetime: Lifetime

@@ -1,20 +1,18 @@
-"""Sorts a region's transfers into streams, and says where each stream's buckets end."""
+"""Sorts a region's transfers into buckets: consecutive ones that share their collectives."""
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 
-from jax.extend.core import Jaxpr, JaxprEqn, subjaxprs
+import jax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
 from zero_jax._core.mesh import Axes
-from zero_jax._jaxpr.interpret import scope_of
-from zero_jax._jaxpr.rewrite import Region, types_of
-from zero_jax._passes.overlap.transfers import kind_of
-from zero_jax._sharding.collectives import WHOLE
+from zero_jax._jaxpr.rewrite import Atom, Region, Writer, rewrite_bodies, types_of
+from zero_jax._jaxpr.subjaxprs import containing, equations_in
+from zero_jax._passes.overlap.coalesce import coalesced
+from zero_jax._sharding.transfers import Kind, bind_transfers, is_collective, kind_of
 
-# Sharing a collective costs two copies and saves its latency. That pays up to about these sizes:
-# a latency is tens of microseconds between accelerators, and milliseconds between CPU processes.
-_BUCKET_BYTES, _CPU_BUCKET_BYTES = 2 * 2**20, 32 * 2**20
 # The largest weight must fit whole in any case. The margin is for its bias.
 _OVER_LARGEST = 1.25
 # Between weights that overflow a bucket, leaves below this share of one could not meet each other.
@@ -42,30 +40,69 @@ class Stream:
         return used + self._sizes[transfer] <= self._capacity
 
 
-class Sorter:
-    """Sizes the buckets for a whole program."""
+class Buckets:
+    """Sizes and writes the buckets of a whole program. Equal layers share the trace of theirs."""
 
     def __init__(self, program: Jaxpr, axes: Axes):
-        @functools.cache
-        def largest(jaxpr: Jaxpr) -> int:
-            maps = (eqn for eqn in jaxpr.eqns if eqn.primitive.name == "shard_map")
-            sizes = [_size_of(eqn) for eqn in maps if kind_of(eqn) or scope_of(eqn) == WHOLE]
-            return max([*sizes, *map(largest, subjaxprs(jaxpr))], default=0)
+        self.axes, self.has_collectives = axes, containing(is_collective)
+        self._merged: dict[Hashable, ClosedJaxpr] = {}
+        mapped = (
+            x for x in equations_in(program) if kind_of(x) not in (None, Kind.IMPLICIT_REDUCE)
+        )
+        largest, limit = max(map(_size_of, mapped), default=0), axes.backend.bucket_bytes
+        self._capacity = min(limit, _OVER_LARGEST * largest)
+        self._small = _SMALL * limit if largest > limit else 0
 
-        limit = _CPU_BUCKET_BYTES if axes.on_cpu else _BUCKET_BYTES
-        self._capacity = min(limit, _OVER_LARGEST * largest(program))
-        self._small = _SMALL * limit if largest(program) > limit else 0
+    def in_each_region(
+        self, program: ClosedJaxpr, rewrite: Callable[[ClosedJaxpr], Region]
+    ) -> ClosedJaxpr:
+        """Rewrites a program, and then each call, loop and branch in it that has collectives."""
+        inner = functools.partial(self.in_each_region, rewrite=rewrite)
+        return rewrite_bodies(rewrite(program).as_body_of(program), inner, self.has_collectives)
 
-    def stream(self, region: Region, kind: str, small: bool) -> Stream:
-        transfers = (eqn for eqn in region.eqns if kind_of(eqn) == kind)
+    def stream(self, region: Region, kind: Kind, small: bool) -> Stream:
+        transfers = (eqn for eqn in region.eqns if kind_of(eqn) is kind)
         return Stream(
             [x for x in transfers if (_size_of(x) < self._small) == small], self._capacity
         )
 
+    def write(
+        self, writer: Writer, bucket: Sequence[JaxprEqn], operands: Sequence[Atom]
+    ) -> list[Atom]:
+        """Adds one transfer that does the work of all, and returns the results of all."""
+        key = tuple(map(signature, bucket))
+        if key not in self._merged:
+            self._merged[key] = self._merge(bucket)
+        return writer.call(self._merged[key], operands, bucket[0])
+
+    def _merge(self, bucket: Sequence[JaxprEqn]) -> ClosedJaxpr:
+        maps = [eqn.params["jaxpr"].eqns[0].params for eqn in bucket]
+        specs = (tuple(x for params in maps for x in params[n]) for n in ("in_specs", "out_specs"))
+        local = functools.partial(coalesced, [x["jaxpr"] for x in maps], self.axes.backend)
+        transfers = [x for eqn in bucket for x in eqn.params["transfers"]]
+        with bucket[0].ctx.manager:
+            merged = functools.partial(
+                bind_transfers, transfers, self.axes.per_device(local, *specs)
+            )
+            return jax.make_jaxpr(merged)(*types_of(operands_of(bucket)))
+
+
+def signature(transfer: JaxprEqn) -> Hashable:
+    """Equal for transfers that do the same to their operands."""
+    return transfer.params["transfers"], tuple(types_of(transfer.invars))
+
+
+def operands_of(bucket: Sequence[JaxprEqn]) -> list[Atom]:
+    return [atom for transfer in bucket for atom in transfer.invars]
+
+
+def results_of(bucket: Sequence[JaxprEqn]) -> list[Var]:
+    return [var for transfer in bucket for var in transfer.outvars]
+
 
 def _size_of(transfer: JaxprEqn) -> int:
-    """The bytes of its whole arrays on one device."""
-    body = transfer.params["jaxpr"]
+    """The bytes of its gathered or unreduced arrays on one device."""
+    body = transfer.params["jaxpr"].eqns[0].params["jaxpr"]
     return max(
         sum(aval.size * aval.dtype.itemsize for aval in types_of(atoms))
         for atoms in (body.invars, body.outvars)

@@ -10,16 +10,20 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
+from zero_jax._core.backend import Backend
 from zero_jax._jaxpr.interpret import aval_of, shape_of
+from zero_jax._jaxpr.primitives import Operation, named, operation_of
 from zero_jax._jaxpr.rewrite import Region, Writer, flattened, variables
 from zero_jax._sharding.zeropp import is_matrix
 
-_MOVES, _SUMS = ("all_gather", "all_to_all"), ("reduce_scatter", "psum")
+_MOVES, _SUMS = named("all_gather all_to_all"), named("reduce_scatter psum")
 _LANES, _FEWEST_LANES = 128, 16
 _SMALL = 1 / 64  # Of the largest matrix in a buffer.
 
 
-def together(bodies: Sequence[Jaxpr], on_cpu: bool, *operands: jax.Array) -> tuple[jax.Array, ...]:
+def coalesced(
+    bodies: Sequence[Jaxpr], backend: Backend, *operands: jax.Array
+) -> tuple[jax.Array, ...]:
     """Runs each body up to its next collectives, runs those of one kind as one, and so on."""
     writer, results = Writer(), []
     inputs: list[Var] = []
@@ -37,45 +41,47 @@ def together(bodies: Sequence[Jaxpr], on_cpu: bool, *operands: jax.Array) -> tup
                 ready.append(eqn)
             else:
                 Region([eqn], []).evaluate(env)
-        for (name, over, dtype), eqns in _groups(ready, on_cpu).items():
+        for (op, over, dtype), eqns in _groups(ready, backend).items():
             # On the CPU, XLA would transpose an array that is not split along its first dimension.
-            if len(eqns) == 1 and (name == "psum" or not on_cpu):
+            if len(eqns) == 1 and (op is lax.psum_p or not backend.repacks_cheaply):
                 Region(eqns, []).evaluate(env)
                 continue
             arrays = Region([], [eqn.invars[0] for eqn in eqns]).evaluate(env)
             outputs = (eqn.outvars[0] for eqn in eqns)
-            env.update(zip(outputs, _shared(name, over, dtype, eqns, arrays), strict=True))
+            env.update(zip(outputs, _shared(op, over, dtype, eqns, arrays), strict=True))
         waiting = blocked
     return tuple(Region([], results).evaluate(env))
 
 
 def _is_collective(eqn: JaxprEqn) -> bool:
     """Whether it is one that can share a buffer. An empty array has nothing to put there."""
-    is_one = eqn.primitive.name in _MOVES + _SUMS and len(eqn.invars) == 1
+    is_one = operation_of(eqn) in _MOVES | _SUMS and len(eqn.invars) == 1
     return is_one and aval_of(eqn.invars[0]).size > 0
 
 
-def _groups(eqns: list[JaxprEqn], on_cpu: bool) -> dict[tuple[str, Any, Any], list[JaxprEqn]]:
+def _groups(
+    eqns: list[JaxprEqn], backend: Backend
+) -> dict[tuple[Operation, Any, Any], list[JaxprEqn]]:
     """Sorts collectives by their kind, their axes and the dtype that they travel in.
 
-    On the CPU, scales and vectors go as bytes with quantized codes. A TPU would retile them.
+    Where repacking is cheap, scales and vectors go as bytes with quantized codes.
     """
     keys, groups = set(map(_key, eqns)), collections.defaultdict(list)
     for eqn in eqns:
-        name, over, dtype = _key(eqn)
-        codes = name, over, jnp.dtype(jnp.int8)
-        can_join = on_cpu and name in _MOVES and dtype in (jnp.float32, jnp.uint16)
-        groups[codes if can_join and codes in keys else (name, over, dtype)].append(eqn)
+        op, over, dtype = _key(eqn)
+        codes = op, over, jnp.dtype(jnp.int8)
+        can_join = backend.repacks_cheaply and op in _MOVES and dtype in (jnp.float32, jnp.uint16)
+        groups[codes if can_join and codes in keys else (op, over, dtype)].append(eqn)
     return groups
 
 
-def _key(eqn: JaxprEqn) -> tuple[str, Any, Any]:
-    name = eqn.primitive.name
-    return name, eqn.params["axes" if name == "psum" else "axis_name"], aval_of(eqn.invars[0]).dtype
+def _key(eqn: JaxprEqn) -> tuple[Operation, Any, Any]:
+    op = operation_of(eqn)
+    return op, eqn.params["axes" if op is lax.psum_p else "axis_name"], aval_of(eqn.invars[0]).dtype
 
 
 def _shared(
-    name: str, over: Any, dtype: Any, eqns: list[JaxprEqn], arrays: list[jax.Array]
+    op: Operation, over: Any, dtype: Any, eqns: list[JaxprEqn], arrays: list[jax.Array]
 ) -> Iterator[jax.Array]:
     """One collective on a buffer that has all the arrays, with a row for each device if need be."""
     pieces = []
@@ -88,15 +94,15 @@ def _shared(
     lanes = lanes if lanes >= _FEWEST_LANES else 1
     pieces = [piece.reshape(*piece.shape[:-1], -1, lanes) for piece in pieces]
     buffer = jnp.concatenate(pieces, axis=-2)
-    if name == "all_gather":
+    if op is lax.all_gather_p:
         buffer = lax.all_gather(buffer, over)
-    elif name == "all_to_all":
+    elif op is lax.all_to_all_p:
         buffer = lax.all_to_all(buffer, over, 0, 0)
     else:
-        buffer = (lax.psum if name == "psum" else lax.psum_scatter)(buffer, over)
+        buffer = (lax.psum if op is lax.psum_p else lax.psum_scatter)(buffer, over)
     pieces = [*lax.split(buffer, [piece.shape[-2] for piece in pieces], buffer.ndim - 2)]
     shapes = [shape_of(eqn.outvars[0]) for eqn in eqns]
-    if name == "all_gather":
+    if op is lax.all_gather_p:
         pieces = _with_small_ones_copied(pieces, shapes)
     for eqn, x, piece, shape in zip(eqns, arrays, pieces, shapes, strict=True):
         dim = eqn.params.get("all_gather_dimension", eqn.params.get("concat_axis"))

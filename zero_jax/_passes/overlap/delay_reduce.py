@@ -1,61 +1,76 @@
-"""Buckets for transfers whose results can wait, such as the sums of gradients."""
+"""Buckets for transfers whose results can wait, such as the reductions of gradients."""
 
 from collections.abc import Sequence
 
-from jax.extend.core import JaxprEqn, Var, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from zero_jax._jaxpr.rewrite import Region, Writer, variables
-from zero_jax._jaxpr.subjaxprs import containing
-from zero_jax._passes.overlap.buckets import Stream
-from zero_jax._passes.overlap.dependencies import Flow
-from zero_jax._passes.overlap.transfers import (
-    Merger,
-    is_gather,
-    is_implicit_sum,
-    kind_of,
-    operands_of,
-    results_of,
-)
+from zero_jax._jaxpr.subjaxprs import inner_jaxprs
+from zero_jax._passes.overlap.buckets import Buckets, Stream, operands_of, results_of
+from zero_jax._passes.overlap.dependencies import Activations
+from zero_jax._sharding.transfers import Kind, is_gather, kind_of
 
 
-def in_turn(region: Region, stream: Stream, merger: Merger) -> Region:
+def bucket_reductions(program: ClosedJaxpr, buckets: Buckets) -> ClosedJaxpr:
+    """Merges reductions into buckets, each of which travels while the next one is computed."""
+    return buckets.in_each_region(program, lambda body: _all_of(Kind.REDUCE, body, buckets))
+
+
+def bucket_gathers(program: ClosedJaxpr, buckets: Buckets) -> ClosedJaxpr:
+    """The same for the gathers of a program that only returns what it gathers."""
+    return buckets.in_each_region(program, lambda body: _all_of(Kind.GATHER, body, buckets))
+
+
+def order_implicit_reductions(program: ClosedJaxpr, buckets: Buckets) -> ClosedJaxpr:
+    """Runs the partitioner's reductions one by one, or it would keep all of their operands."""
+    return buckets.in_each_region(program, lambda body: _one_by_one(Region.of(body), buckets))
+
+
+def _all_of(kind: Kind, body: ClosedJaxpr, buckets: Buckets) -> Region:
+    region = Region.of(body)
+    for small in (False, True):
+        region = _in_buckets(region, buckets.stream(region, kind, small), buckets)
+    return region
+
+
+def _in_buckets(region: Region, stream: Stream, buckets: Buckets) -> Region:
     """Sends each bucket when it is full, to arrive while the next one is being computed.
 
     A barrier has it arrive before the next one leaves, and before the backward pass goes on. A
-    compiler would otherwise merge a layer's sums into one at its end, with nothing left to overlap.
+    compiler would otherwise merge a layer's reductions into one, with nothing left to overlap.
     """
     if not stream.transfers:
         return region
-    sender, flow = _Sender(merger), Flow(region)
+    sender, graph = _Sender(buckets), Activations(region)
     successors = dict(zip(stream.transfers, [*stream.transfers[1:], None], strict=True))
-    returned, has_transfers = set(variables(region.results)), containing(kind_of)
+    returned = set(variables(region.results))
     for eqn in region.eqns:
         if eqn not in successors:
-            if any(map(has_transfers, jaxprs_in_params(eqn.params))):
-                sender.finish(before=flow.latest_operand(eqn), at=eqn)
-            # A gather for the next iteration goes ahead of the sums, while the link is idle.
+            if any(map(buckets.has_collectives, inner_jaxprs(eqn))):
+                sender.finish(before=graph.latest_operand(eqn), at=eqn)
+            # A gather for the next iteration goes first, while the interconnect is idle.
             sender.add(eqn, awaited=is_gather(eqn) and returned.issuperset(eqn.outvars))
             continue
         sender.take(eqn)
         if (following := successors[eqn]) is None:
             sender.send([])
         elif not stream.fits(sender.bucket, following):
-            sender.send(flow.newest(eqn))
+            sender.send(graph.newest(eqn))
     sender.finish()
     return sender.writer.region(region.results)
 
 
-def implicit_in_turn(region: Region, merger: Merger) -> Region:
-    """The same for sums that are left to the partitioner, which would keep their operands."""
-    if not any(map(is_implicit_sum, region.eqns)):
+def _one_by_one(region: Region, buckets: Buckets) -> Region:
+    implicit = {eqn for eqn in region.eqns if kind_of(eqn) is Kind.IMPLICIT_REDUCE}
+    if not implicit:
         return region
-    sender, flow, has_transfers = _Sender(merger), Flow(region), containing(kind_of)
+    sender, graph = _Sender(buckets), Activations(region)
     for eqn in region.eqns:
-        if is_implicit_sum(eqn):
-            sender.finish(flow.newest(eqn), eqn)
-        elif any(map(has_transfers, jaxprs_in_params(eqn.params))):
-            sender.finish(flow.latest_operand(eqn), eqn)
-        sender.add(eqn, awaited=is_implicit_sum(eqn))
+        if eqn in implicit:
+            sender.finish(graph.newest(eqn), eqn)
+        elif any(map(buckets.has_collectives, inner_jaxprs(eqn))):
+            sender.finish(graph.latest_operand(eqn), eqn)
+        sender.add(eqn, awaited=eqn in implicit)
     sender.finish()
     return sender.writer.region(region.results)
 
@@ -63,8 +78,8 @@ def implicit_in_turn(region: Region, merger: Merger) -> Region:
 class _Sender:
     """Writes equations in order, but holds back those that read a bucket that has not arrived."""
 
-    def __init__(self, merger: Merger):
-        self.writer, self._merger = Writer(), merger
+    def __init__(self, buckets: Buckets):
+        self.writer, self._buckets = Writer(), buckets
         self.bucket: list[JaxprEqn] = []
         self._in_flight: list[Var] = []
         self._pending: set[Var] = set()
@@ -86,16 +101,16 @@ class _Sender:
         self.bucket.append(transfer)
         self._pending.update(transfer.outvars)
 
-    def send(self, anchor: list[Var]) -> None:
+    def send(self, dependencies: list[Var]) -> None:
         writer, operands = self.writer, operands_of(self.bucket)
-        if tied := [*self._in_flight, *(var for var in anchor if var not in self._pending)]:
+        if tied := [*self._in_flight, *(var for var in dependencies if var not in self._pending)]:
             operands = writer.join(tied, operands, self.bucket[0])
-        writer.replace(results_of(self.bucket), self._merger.write(writer, self.bucket, operands))
+        writer.replace(results_of(self.bucket), self._buckets.write(writer, self.bucket, operands))
         self._in_flight, self.bucket = results_of(self.bucket), []
         self._release()
 
     def finish(self, before: Sequence[Var] = (), at: JaxprEqn | None = None) -> None:
-        """Sends what is left. A loop `at` waits for it, or whole gradients may outlast the loop."""
+        """Sends what is left. A loop `at` waits for it, or unreduced gradients may outlast it."""
         if self.bucket:
             self.send([])
         if at and self._in_flight and before and self._pending.isdisjoint(before):

@@ -3,38 +3,36 @@
 import jax
 from jax.extend.core import JaxprEqn, Var
 
-from zero_jax._jaxpr.interpret import MOVEMENT, aval_of, shape_of
+from zero_jax._jaxpr.graph import Graph
+from zero_jax._jaxpr.interpret import aval_of, shape_of
+from zero_jax._jaxpr.primitives import HINTS, MOVEMENT, named, operation_of
 from zero_jax._jaxpr.rewrite import Region, inlinable_body, is_barrier, variables
-from zero_jax._passes.overlap.transfers import is_gather, is_implicit_sum, kind_of
+from zero_jax._sharding.transfers import Kind, is_collective, is_gather, kind_of
 
 # What gather at use does to a shard on its way to the gather. It is done again at an earlier start.
-_ON_THE_WAY = (MOVEMENT - {"concatenate", "stack"}) | {
-    *("bitcast_convert_type", "convert_element_type", "copy", "name", "pad"),
-    *("reduce_precision", "reshard", "sharding_constraint"),
-}
+_ON_THE_WAY = (
+    (MOVEMENT - named("concatenate stack"))
+    | HINTS
+    | named("bitcast_convert_type convert_element_type pad reduce_precision")
+)
 
 
-class Flow:
-    """Where each variable of a region comes from, and what it is."""
+class Activations(Graph):
+    """A region's graph, which also knows what each transfer can be made to wait for."""
 
     def __init__(self, region: Region):
-        self.position = {eqn: i for i, eqn in enumerate(region.eqns)}
-        self.producer = {var: eqn for eqn in region.eqns for var in eqn.outvars}
-        self._last_read = {x: i for eqn, i in self.position.items() for x in variables(eqn.invars)}
+        super().__init__(region.eqns)
         # What transfers send, at each step of its way.
-        self._cargo = {var for eqn in region.eqns if kind_of(eqn) for var in self._way_to(eqn)}
+        self._sent = {var for eqn in region.eqns if is_collective(eqn) for var in self._way_to(eqn)}
         self._met: dict[JaxprEqn, list[Var]] = {}
         self._newest: dict[JaxprEqn, list[Var]] = {}
         self._follow(region)
-
-    def defined_at(self, var: Var) -> int:
-        return self.position[self.producer[var]] if var in self.producer else -1
 
     def newest(self, transfer: JaxprEqn) -> list[Var]:
         """The last activation before a transfer that is read after it, if there is one."""
         return self._newest[transfer]
 
-    def anchor(self, gather: JaxprEqn) -> list[Var]:
+    def dependencies(self, gather: JaxprEqn) -> list[Var]:
         """What is known when a gather comes into use, and no sooner.
 
         That is the activation that it meets, the newest one, and any that it already waits for.
@@ -46,19 +44,19 @@ class Flow:
         return list(dict.fromkeys(needed + self.newest(gather))) if needed else []
 
     def latest_operand(self, eqn: JaxprEqn) -> list[Var]:
-        return sorted(filter(self._can_anchor, variables(eqn.invars)), key=self.defined_at)[-1:]
+        return sorted(filter(self._is_activation, variables(eqn.invars)), key=self.defined_at)[-1:]
 
     def _latest(self, candidates: list[Var], at: JaxprEqn) -> list[Var]:
         """A barrier holds only what is read after it."""
         here = self.position[at]
-        live = [x for x in candidates if self.defined_at(x) < here < self._last_read.get(x, -1)]
-        return sorted(filter(self._can_anchor, live), key=self.defined_at)[-1:]
+        live = [x for x in candidates if self.defined_at(x) < here < self.last_read(x)]
+        return sorted(filter(self._is_activation, live), key=self.defined_at)[-1:]
 
-    def _can_anchor(self, var: Var) -> bool:
+    def _is_activation(self, var: Var) -> bool:
         aval = aval_of(var)
         is_array = bool(shape_of(var)) and aval.size > 0 and aval.dtype != jax.dtypes.float0
         on_device = is_array and aval.memory_space == jax.memory.Space.Device
-        return on_device and var not in self._cargo
+        return on_device and var not in self._sent
 
     def _follow(self, region: Region) -> None:
         made_of: dict[Var, set[JaxprEqn]] = {}  # For expressions of gathered weights alone.
@@ -67,10 +65,10 @@ class Flow:
         for here, eqn in enumerate(region.eqns):
             operands = variables(eqn.invars)
             weights = {x for var in operands for x in made_of.get(var, ()) if x not in self._met}
-            others = [var for var in operands if var not in made_of and self._can_anchor(var)]
-            sends = kind_of(eqn) or is_implicit_sum(eqn)
+            others = [var for var in operands if var not in made_of and self._is_activation(var)]
+            sends = kind_of(eqn) not in (None, Kind.REPLICATED)
             if sends:
-                while activations and self._last_read.get(activations[-1], -1) <= here:
+                while activations and self.last_read(activations[-1]) <= here:
                     activations.pop()
                 self._newest[eqn] = activations[-1:]
             if is_gather(eqn):
@@ -80,7 +78,7 @@ class Flow:
             elif others:
                 self._met.update(dict.fromkeys(weights, others))
                 if not is_barrier(eqn):
-                    activations += filter(self._can_anchor, eqn.outvars)
+                    activations += filter(self._is_activation, eqn.outvars)
             elif any(var in made_of for var in operands):
                 made_of.update(dict.fromkeys(eqn.outvars, weights))
 
@@ -100,4 +98,4 @@ class Flow:
 def is_on_the_way(eqn: JaxprEqn) -> bool:
     if (body := inlinable_body(eqn)) is not None:
         return all(map(is_on_the_way, body.jaxpr.eqns))
-    return is_barrier(eqn) or eqn.primitive.name in _ON_THE_WAY
+    return is_barrier(eqn) or operation_of(eqn) in _ON_THE_WAY

@@ -1,7 +1,7 @@
 """Starts each bucket of gathers when the bucket before it comes into use.
 
-Two buckets are then whole at a time: one in use and one on its way. A barrier sets the start. It
-joins the next shards to the *anchor*, the activations that the bucket in use is about to meet.
+Two buckets are then gathered at a time: one in use and one on its way. A barrier sets the start. It
+makes the next shards depend on the activations that the bucket in use is about to meet.
 """
 
 import dataclasses
@@ -9,14 +9,15 @@ import functools
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
+from zero_jax._jaxpr.primitives import HINTS, operation_of
 from zero_jax._jaxpr.rewrite import Atom, Region, Writer, inlinable_body, is_barrier
-from zero_jax._passes.overlap.buckets import Stream
-from zero_jax._passes.overlap.dependencies import Flow, is_on_the_way
-from zero_jax._passes.overlap.transfers import Merger, operands_of, results_of
+from zero_jax._passes.overlap.buckets import Buckets, Stream, operands_of, results_of, signature
+from zero_jax._passes.overlap.dependencies import Activations, is_on_the_way
 
-_IDENTITIES = ("copy", "name", "reshard", "sharding_constraint", "stop_gradient")
+_IDENTITIES = HINTS | {lax.stop_gradient_p}
 
 
 class Route(NamedTuple):
@@ -38,15 +39,15 @@ class Bucket:
 class Prefetcher:
     """Plans and writes the buckets of one stream in one region."""
 
-    def __init__(self, region: Region, stream: Stream, merger: Merger):
-        self._region, self._merger = region, merger
-        self._flow = flow = Flow(region)
-        self._position, self._producer = flow.position, flow.producer
+    def __init__(self, region: Region, stream: Stream, buckets: Buckets):
+        self._region, self._buckets = region, buckets
+        self._graph = graph = Activations(region)
+        self._position, self._producer = graph.position, graph.producer
         self._identity = functools.cache(self._identity_of)
-        self._anchors = {gather: flow.anchor(gather) for gather in stream.transfers}
+        self._dependencies = {gather: graph.dependencies(gather) for gather in stream.transfers}
         self._repeats: dict[JaxprEqn, JaxprEqn] = {}
         self.buckets: list[Bucket] = []
-        for gather in filter(self._anchors.get, stream.transfers):
+        for gather in filter(self._dependencies.get, stream.transfers):
             self._assign(gather, stream)
 
     def route(self, gathers: Sequence[JaxprEqn], start: JaxprEqn | None = None) -> Route:
@@ -104,13 +105,12 @@ class Prefetcher:
     ) -> list[Atom]:
         sources: Sequence[Atom] = [ahead.get(var, var) for var in route.sources]
         if ahead or bucket.gathers != [bucket.start]:
-            awaited = self._anchors[bucket.start]
-            # XLA's GPU backend merges independent gathers, and the merged one is needed at once.
-            if self._merger.axes.on_gpu and bucket.start not in bucket.gathers:
+            awaited = self._dependencies[bucket.start]
+            if self._buckets.axes.backend.combines_gathers and bucket.start not in bucket.gathers:
                 awaited = [*awaited, *bucket.start.outvars]
             sources = writer.join(awaited, sources, bucket.start)
         operands = writer.copy(route.region, dict(zip(route.sources, sources, strict=True)))
-        return self._merger.write(writer, bucket.gathers, operands)
+        return self._buckets.write(writer, bucket.gathers, operands)
 
     def _assign(self, gather: JaxprEqn, stream: Stream) -> None:
         last, fingerprint = self.buckets[-1] if self.buckets else None, self._fingerprint(gather)
@@ -126,10 +126,10 @@ class Prefetcher:
 
     def _can_start(self, gather: JaxprEqn, start: JaxprEqn) -> bool:
         sources = self.route([gather], start).sources
-        return all(self._flow.defined_at(var) < self._position[start] for var in sources)
+        return all(self._graph.defined_at(var) < self._position[start] for var in sources)
 
     def _fingerprint(self, gather: JaxprEqn) -> Hashable:
-        return tuple(map(self._known_as, gather.invars)), self._merger.signature(gather)
+        return tuple(map(self._known_as, gather.invars)), signature(gather)
 
     def _known_as(self, atom: Atom) -> Hashable:
         return self._identity(atom) if isinstance(atom, Var) else (str(atom.val), atom.aval)
@@ -140,6 +140,6 @@ class Prefetcher:
         if eqn is None or not is_on_the_way(eqn) or inlinable_body(eqn):
             return var
         index = eqn.outvars.index(var)
-        if is_barrier(eqn) or eqn.primitive.name in _IDENTITIES:
+        if is_barrier(eqn) or operation_of(eqn) in _IDENTITIES:
             return self._known_as(eqn.invars[index])
         return eqn.primitive, str(eqn.params), index, tuple(map(self._known_as, eqn.invars))

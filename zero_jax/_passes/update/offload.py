@@ -5,7 +5,6 @@ elementwise, as with Adam, it becomes a loop that fetches a slice, updates it an
 place. Any other array, such as a master under LAMB or Muon, is fetched whole.
 """
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,8 +14,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
-from zero_jax._core.mesh import is_on_host, to_device, to_host
-from zero_jax._jaxpr.interpret import ELEMENTWISE, Op, aval_of, bind, shape_of, source_of
+from zero_jax._core.memory import Tier, move, tier_of, to_device
+from zero_jax._jaxpr.graph import Graph
+from zero_jax._jaxpr.interpret import Op, aval_of, bind, shape_of, source_of
+from zero_jax._jaxpr.primitives import ELEMENTWISE, operation_of
+from zero_jax._passes.update.context import Group, UpdateContext
 from zero_jax._sharding.layout import Layout
 
 # A slice of one array is about this share of all that is offloaded, within these bounds in
@@ -24,30 +26,23 @@ from zero_jax._sharding.layout import Layout
 _SLICE_SHARE, _SLICE_BOUNDS = 1 / 256, (2**14, 2**22)
 # TPUs store the second-last dimension in tiles, which a slice of host memory must not split.
 _TILE_ROWS = 16
-_BATCH_ELEMENTS = 2**28  # A GiB of float32.
+_INIT_ELEMENTS = 2**28  # A GiB of float32.
 
 
-@dataclasses.dataclass(frozen=True)
-class Group:
-    """Offloaded arrays of one layout: a weight's master and moments, and perhaps the weight.
-
-    Attributes:
-      layout: Their layout.
-      arrays: The position of each, among both the program's inputs and its outputs, and whether
-        the output may overwrite the input.
-    """
-
-    layout: Layout
-    arrays: dict[int, bool]
+def stream_offloaded_state(program: ClosedJaxpr, context: UpdateContext) -> ClosedJaxpr:
+    """Has a program without calls take and return its offloaded arrays where they are kept."""
+    if not context.offloaded:
+        return program
+    return jax.make_jaxpr(lambda *args: _run(program, args, context.offloaded))(*context.types)
 
 
-def batches(layouts: Sequence[Layout]) -> list[list[int]]:
+def init_groups(layouts: Sequence[Layout]) -> list[list[int]]:
     """Divides the arrays of a new state, since a program makes them on the device first."""
     found: list[list[int]] = [[]]
     held = 0
     for i, layout in enumerate(layouts):
-        size = math.prod(_local_shape(layout)) if layout.host else 0
-        if held and held + size > _BATCH_ELEMENTS:
+        size = math.prod(_local_shape(layout)) if layout.is_offloaded else 0
+        if held and held + size > _INIT_ELEMENTS:
             found.append([])
             held = 0
         found[-1].append(i)
@@ -55,11 +50,10 @@ def batches(layouts: Sequence[Layout]) -> list[list[int]]:
     return found
 
 
-def run(closed: ClosedJaxpr, args: Sequence[Any], groups: Sequence[Group]) -> list[Any]:
-    """Evaluates a jaxpr without calls in it, where the arrays of `groups` are on the host."""
+def _run(closed: ClosedJaxpr, args: Sequence[Any], groups: Sequence[Group]) -> list[Any]:
     jaxpr = closed.jaxpr
     env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *args], strict=True))
-    on_host = {i for group in groups for i in group.arrays}
+    tiers = {i: group.layout.tier for group in groups for i in group.arrays}
     offloaded = sum(math.prod(_local_shape(g.layout)) * len(g.arrays) for g in groups)
     size = min(max(offloaded * _SLICE_SHARE, _SLICE_BOUNDS[0]), _SLICE_BOUNDS[1])
     sliced = [group for group in groups if _slicing(group.layout, size)]
@@ -87,7 +81,7 @@ def run(closed: ClosedJaxpr, args: Sequence[Any], groups: Sequence[Group]) -> li
         done = any(var in env or owners[var] is not None for var in eqn.outvars)
         if not done and _owners_of(eqn, owners):
             evaluate(eqn)
-    return [(to_host if i in on_host else to_device)(read(x)) for i, x in enumerate(jaxpr.outvars)]
+    return [move(read(x), tiers.get(i, Tier.DEVICE)) for i, x in enumerate(jaxpr.outvars)]
 
 
 def _owners(closed: ClosedJaxpr, groups: Sequence[Group]) -> dict[Var, int | None]:
@@ -106,13 +100,13 @@ def _owners_of(eqn: JaxprEqn, owners: dict[Var, int | None]) -> set[int | None]:
 
 
 def _is_elementwise(eqn: JaxprEqn) -> bool:
-    if eqn.primitive.name not in ELEMENTWISE and eqn.primitive.name != "sharding_constraint":
+    if operation_of(eqn) not in ELEMENTWISE and eqn.primitive is not lax.sharding_constraint_p:
         return False
     return all(shape_of(x) == shape_of(eqn.outvars[0]) or _is_scalar(x) for x in eqn.invars)
 
 
 def _is_total(eqn: JaxprEqn) -> bool:
-    return eqn.primitive.name == "reduce_sum" and shape_of(eqn.outvars[0]) == ()
+    return eqn.primitive is lax.reduce_sum_p and shape_of(eqn.outvars[0]) == ()
 
 
 def _is_scalar(atom: Var | Literal) -> bool:
@@ -137,13 +131,13 @@ def _slicing(layout: Layout, size: float) -> tuple[int, int] | None:
     return min(slices, key=lambda s: (max(slices[s], size), s[0], -s[1]), default=None)
 
 
-class _Program:
-    """A jaxpr with its equations indexed."""
+class _Program(Graph):
+    """An update, with the group that each of its values belongs to."""
 
     def __init__(self, closed: ClosedJaxpr, groups: Sequence[Group]):
+        super().__init__(closed.eqns)
         owners = _owners(closed, groups)
         self.jaxpr, self.owners = closed.jaxpr, owners
-        self.producers = {var: eqn for eqn in self.jaxpr.eqns for var in eqn.outvars}
         # Values that something reads other than a total or their group's elementwise equations.
         self.escaping = {
             x
@@ -158,7 +152,7 @@ class _Program:
 
         def streams(i: int) -> bool:
             result = self.jaxpr.outvars[i]
-            made_here = isinstance(result, Var) and result in self.producers
+            made_here = isinstance(result, Var) and result in self.producer
             whole = self.jaxpr.invars[i] in self.escaping
             return made_here and self.owners.get(result) == index and not whole  # type: ignore[arg-type]
 
@@ -170,13 +164,13 @@ class _Program:
         """Computes, slice by slice, every value of a group that the rest of the program needs."""
         jaxpr, layout, (dim, length) = self.jaxpr, group.layout, slicing
         needed = self.escaping | {x for x in jaxpr.outvars if isinstance(x, Var)}
-        results = [x for x in self.producers if x in needed and self.owners.get(x) == index]
+        results = [x for x in self.producer if x in needed and self.owners.get(x) == index]
         totals: dict[Var, Any] = {
             eqn.outvars[0]: eqn.invars[0]
             for eqn in jaxpr.eqns
             if _is_total(eqn) and _owners_of(eqn, self.owners) == {index}
         }
-        equations, roots = self._equations_for([*results, *totals.values()])
+        equations, roots = self.backward_slice([*results, *totals.values()], self._is_sliced)
         targets = self._targets(group, results, roots)
         roots = list(dict.fromkeys([*roots, *targets.values()]))
         shape = _local_shape(layout)
@@ -196,7 +190,7 @@ class _Program:
                 return (
                     [
                         lax.dynamic_update_slice_in_dim(
-                            x, _beside(values[result], x), i * length, dim
+                            x, move(values[result], tier_of(x)), i * length, dim
                         )
                         for result, x in buffers.items()
                     ],
@@ -230,34 +224,15 @@ class _Program:
                 targets[result] = spare.pop(spare.index(fitting[0]))
         return targets
 
-    def _equations_for(self, results: Sequence[Var]) -> tuple[list[JaxprEqn], list[Var]]:
-        """The elementwise equations behind `results` in order, and the values that they read."""
-        equations: list[JaxprEqn] = []
-        roots: list[Var] = []
-        seen: set[Var] = set()
-
-        def visit(var: Var | Literal) -> None:
-            if isinstance(var, Literal) or var in seen:
-                return
-            seen.add(var)
-            eqn = self.producers.get(var)
-            if eqn is None or not (var in self.owners or _can_repeat(eqn)):
-                roots.append(var)
-                return
-            for operand in eqn.invars:
-                visit(operand)
-            equations.append(eqn)
-
-        for result in results:
-            visit(result)
-        return equations, roots
+    def _is_sliced(self, eqn: JaxprEqn) -> bool:
+        return eqn.outvars[0] in self.owners or _can_repeat(eqn)
 
 
 def _can_repeat(eqn: JaxprEqn) -> bool:
     """Whether a device array, such as a clipped gradient, is cheaper to make slice by slice."""
-    if _is_scalar(eqn.outvars[0]) or eqn.primitive.name == "sharding_constraint":
+    if _is_scalar(eqn.outvars[0]) or eqn.primitive is lax.sharding_constraint_p:
         return False
-    is_fill = eqn.primitive.name == "broadcast_in_dim" and _is_scalar(eqn.invars[0])
+    is_fill = eqn.primitive is lax.broadcast_in_dim_p and _is_scalar(eqn.invars[0])
     return is_fill or _is_elementwise(eqn)
 
 
@@ -266,12 +241,8 @@ def _evaluate_slice(
 ) -> None:
     for eqn in equations:
         operands = [x.val if isinstance(x, Literal) else values[x] for x in eqn.invars]
-        if eqn.primitive.name == "broadcast_in_dim":
+        if eqn.primitive is lax.broadcast_in_dim_p:
             operands = Op.of(eqn).updated(shape=shape)(*operands)
-        elif eqn.primitive.name != "sharding_constraint":
+        elif eqn.primitive is not lax.sharding_constraint_p:
             operands = Op.of(eqn)(*operands)
         values[eqn.outvars[0]] = operands[0]
-
-
-def _beside(x: jax.Array, buffer: jax.Array) -> jax.Array:
-    return to_host(x) if is_on_host(buffer) else x

@@ -1,6 +1,6 @@
-"""Divides the matrix products of an optimizer such as Muon among the devices.
+"""Divides the matmuls of an optimizer such as Muon among the devices.
 
-Left alone, the compiler keeps a Gram matrix whole, and every device repeats its products.
+Left alone, the compiler replicates a Gram matrix, and every device repeats its matmuls.
 """
 
 import functools
@@ -8,26 +8,28 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from zero_jax._jaxpr.interpret import bind, interpret, source_of
 from zero_jax._jaxpr.subjaxprs import callee, containing, with_bodies
+from zero_jax._passes.update.context import UpdateContext
 from zero_jax._sharding.layout import Layout
 
 
-def has_products(jaxpr: ClosedJaxpr) -> bool:
-    return containing(lambda eqn: eqn.primitive.name == "dot_general")(jaxpr.jaxpr)
+def shard_matmuls(program: ClosedJaxpr, context: UpdateContext) -> ClosedJaxpr:
+    """Constrains the result of each matmul. It also inlines calls, as streaming needs."""
+    has_matmuls = containing(lambda eqn: eqn.primitive is lax.dot_general_p)(program.jaxpr)
+    return _sharded(program, context.layout_of) if has_matmuls or context.offloaded else program
 
 
-def spread(jaxpr: ClosedJaxpr, layout_of: Callable[[tuple[int, ...]], Layout]) -> ClosedJaxpr:
-    """Returns the same program with its calls inlined and its products sharded by `layout_of`."""
-
+def _sharded(jaxpr: ClosedJaxpr, layout_of: Callable[[tuple[int, ...]], Layout]) -> ClosedJaxpr:
     def step(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         with source_of(eqn):
             if (body := callee(eqn)) is not None:
                 return interpret(body, operands, step)
-            results = bind(with_bodies(eqn, lambda body: spread(body, layout_of)), operands)
-            if eqn.primitive.name != "dot_general" or results[0].ndim < 2:
+            results = bind(with_bodies(eqn, lambda body: _sharded(body, layout_of)), operands)
+            if eqn.primitive is not lax.dot_general_p or results[0].ndim < 2:
                 return results
             layout = layout_of(results[0].shape)
             return (

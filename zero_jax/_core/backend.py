@@ -1,0 +1,51 @@
+"""What differs between the compilers and interconnects of CPUs, GPUs and TPUs.
+
+These facts change the program that a platform gets, and never its result.
+"""
+
+import dataclasses
+
+from jax.sharding import Mesh
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Backend:
+    """The facts about one platform. The defaults suit an accelerator of which nothing is known.
+
+    Attributes:
+      bucket_bytes: Up to what size collectives are merged. That costs two copies and saves a
+        latency: tens of microseconds between accelerators, and milliseconds between CPU processes.
+      async_collectives: Whether computation goes on during a collective.
+      widens_narrow_types: Whether XLA stores and sends half precision and booleans as float32.
+      repacks_cheaply: Whether viewing an array as rows or as bytes is nearly free. A TPU would
+        retile it.
+      combines_gathers: Whether XLA merges independent all-gathers, so that all are needed at once.
+      gathers_along_first_dim: Whether an all-gather along any other dimension takes a transposed
+        copy, which XLA then keeps of a whole stack of layers and of its state.
+      overlaps_matmul_reductions: Whether the partitioner, left to reduce a matmul's gradient,
+        passes partial sums around a ring while it multiplies. A reduce-scatter would block.
+    """
+
+    bucket_bytes: int = 2 * 2**20
+    async_collectives: bool = True
+    widens_narrow_types: bool = False
+    repacks_cheaply: bool = False
+    combines_gathers: bool = False
+    gathers_along_first_dim: bool = False
+    overlaps_matmul_reductions: bool = False
+
+
+BACKENDS = {
+    "cpu": Backend(
+        bucket_bytes=32 * 2**20,
+        async_collectives=False,
+        widens_narrow_types=True,
+        repacks_cheaply=True,
+    ),
+    "gpu": Backend(combines_gathers=True, gathers_along_first_dim=True),
+    "tpu": Backend(overlaps_matmul_reductions=True),
+}
+
+
+def backend_of(mesh: Mesh) -> Backend:
+    return BACKENDS.get(mesh.devices.flat[0].platform, Backend())

@@ -1,0 +1,58 @@
+"""Primitives that stand for a jaxpr, and whose other params say what that jaxpr means."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr, Primitive
+from jax.interpreters import ad, batching, mlir
+
+from zero_jax._jaxpr.interpret import evaluate
+
+
+class Composite(Primitive):
+    """Runs its param `jaxpr`, or an `optimized` form of it. `grad` and `vmap` inline the first.
+
+    A `custom_jvp` would not do, since its rule cannot be batched when it holds a `custom_vjp`.
+    """
+
+    multiple_results = True
+
+    def __init__(self, name: str):
+        super().__init__(name)
+        self.def_impl(_run)
+        self.def_effectful_abstract_eval(lambda *_, jaxpr, **__: (jaxpr.out_avals, jaxpr.effects))
+        mlir.register_lowering(self, mlir.lower_fun(_run))
+        ad.primitive_jvps[self] = _jvp
+        batching.fancy_primitive_batchers[self] = self._vmap
+
+    def bind(self, *operands: Any, **params: Any) -> Any:
+        # `checkify` instruments the `call_jaxpr` of any primitive, and passes it back like this.
+        if "subfuns" in params:
+            return params["subfuns"][0].call_wrapped(*operands)
+        return super().bind(*operands, **params)
+
+    def is_high(self, *_: Any, **__: Any) -> bool:
+        return False  # The lowering expands any hijax operations by itself.
+
+    def _vmap(self, axis: Any, operands: Sequence[Any], dims: Sequence[Any], **params: Any) -> Any:
+        if all(dim is None for dim in dims):
+            results = self.bind(*operands, **params)
+            return results, [None] * len(results)
+        run = functools.partial(evaluate, params["jaxpr"])
+        results = jax.vmap(run, [list(dims)], spmd_axis_name=axis.spmd_name)(list(operands))
+        return results, [0] * len(results)
+
+
+def _run(*operands: Any, jaxpr: ClosedJaxpr, optimized: Any = None, **_: Any) -> list[Any]:
+    return evaluate(optimized or jaxpr, operands)
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: ClosedJaxpr, **_: Any) -> Any:
+    varied = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
+
+    def partly(some: dict[int, Any]) -> list[Any]:
+        return evaluate(jaxpr, [some.get(i, x) for i, x in enumerate(primals)])
+
+    return jax.jvp(partly, ({i: primals[i] for i in varied},), (varied,))

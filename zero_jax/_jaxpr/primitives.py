@@ -1,0 +1,63 @@
+"""The keys of rule tables, and the families of primitives that several tables share."""
+
+import functools
+
+from jax import lax
+from jax.extend.core import JaxprEqn, Primitive, primitives
+
+from zero_jax._jaxpr import compat
+from zero_jax._jaxpr.notes import note_p
+
+# A primitive, or the name of one that JAX does not export, or of a hijax operation's class.
+Operation = Primitive | str
+
+# Some supported version of JAX does not export these. Tests trace those that rules depend on.
+UNEXPORTED = frozenset(
+    """CheckpointName CustomJVPTraced CustomVJPTraced RematTraced composite compute_on
+    custom_partitioning custom_vmap_call from_edtype log2 one_minus_square psum_invariant pvary
+    ragged_dot ragged_dot_general random_wrap reduce_scatter reshard shard_map to_edtype
+    xla_metadata_call""".split()  # noqa: SIM905
+)
+_BY_NAME: dict[str, Operation] = {
+    x.name: x for x in (*vars(lax).values(), *vars(primitives).values()) if isinstance(x, Primitive)
+} | {name: name for name in UNEXPORTED}
+
+
+@functools.cache
+def named(names: str) -> frozenset[Operation]:
+    """The operations with these names, as jaxprs print them. It raises if JAX has renamed one."""
+    return frozenset(_BY_NAME[name] for name in names.split())
+
+
+def name_of(eqn: JaxprEqn) -> str:
+    """The name that a printed jaxpr shows. One primitive stands for all hijax operations."""
+    hijax = compat.hijax_operation(eqn)
+    return eqn.primitive.name if hijax is None else type(hijax).__name__
+
+
+def operation(primitive: Primitive) -> Operation:
+    return primitive.name if primitive.name in UNEXPORTED else primitive
+
+
+def operation_of(eqn: JaxprEqn) -> Operation:
+    return operation(eqn.primitive) if compat.hijax_operation(eqn) is None else name_of(eqn)
+
+
+ELEMENTWISE = named(
+    """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj
+    convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt
+    imag integer_pow is_finite le lgamma log log1p log2 logistic lt max min mul ne neg not
+    one_minus_square or pow real reduce_precision rem round rsqrt select_n shift_left
+    shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh
+    xor"""
+)
+# These only move elements, so they commute with a cast.
+MOVEMENT = named(
+    """broadcast_in_dim concatenate dynamic_slice reshape slice split squeeze stack stop_gradient
+    transpose unstack"""
+)
+REDUCTIONS = named(
+    "argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum"
+)
+# These return their operand, and at most say how to lay it out or whether to save it.
+HINTS = named("CheckpointName copy name reshard sharding_constraint") | {note_p}
