@@ -1,4 +1,4 @@
-"""Random models, meshes and options train as on one device. Pass `--draws=500` for a long run."""
+"""Random models, meshes, options and backends train as on one device. Try `--draws=500`."""
 
 import dataclasses
 import itertools
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from backends import on
 from helpers import assert_close, layout, mesh, normal
 
 import zero_jax
@@ -30,7 +31,7 @@ LAYERS = {
     "scalar": (lambda *_: (), lambda x, w: x * jnp.exp(w)),
     "empty": (lambda i, _: (0, i), lambda x, w: x + w.sum(0)),
     "stack": (
-        lambda i, o: (1 + o % 3, i, i),
+        lambda i, o: ((1, 2, 3, 9)[o % 4], i, i),
         lambda x, w: jax.lax.scan(lambda x, w: (x + jnp.tanh(x @ w), None), x, w)[0],
     ),
     "tied": (lambda i, o: (i, o), jax.checkpoint(lambda x, w: x + jnp.tanh(x @ w) @ w.T)),
@@ -83,7 +84,7 @@ def draw_case(seed):
     rows = devices * microbatches * rng.randint(1, 2)
     mask = [1.0] + [float(rng.random() < 0.6) for _ in range(rows - 1)]
     batch = {"ids": np.int32(rng.choices(range(vocabulary), k=rows)), "mask": np.float32(mask)}
-    return Case(zero, microbatches, kinds, params, batch)
+    return Case(on(("cpu", "gpu", "tpu")[seed % 3], zero), microbatches, kinds, params, batch)
 
 
 @pytest.mark.filterwarnings("ignore:These weights stay whole")
@@ -105,7 +106,10 @@ def test_a_step_matches_one_device(draw):
 
     start = zero.shard(case.params)
     first = tx.init(start)
-    params, state, loss, grads = step(start, first, zero.shard_batch(case.batch))
+    batch = zero.shard_batch(case.batch)
+    with jax.enable_checks():  # Of the jaxpr that each pass returns, too.
+        traced = step.trace(start, first, batch)
+    params, state, loss, grads = traced.lower().compile()(start, first, batch)
     assert layout((params, state)) == layout((start, first))
     params, masters, grads = zero.unshard((params, zero_jax.master_params(state, params), grads))
     jax.tree.map(lambda p, m: np.testing.assert_array_equal(p, m.astype(p.dtype)), params, masters)

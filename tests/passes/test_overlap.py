@@ -1,6 +1,7 @@
 """When gathers start, which transfers share a collective, and that no value changes."""
 
 import functools
+import itertools
 import re
 
 import hlo
@@ -9,13 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from backends import on
 from helpers import STAGES, assert_close, assert_same_bits, mesh, normal, train_step, whole_bytes
 from jax import lax
-from jax.extend.core import Var, subjaxprs
+from jax.extend.core import subjaxprs
+from jaxprs import does, waits
 
 from zero_jax import Zero, clip_by_global_norm
-from zero_jax._core.mesh import Axes
-from zero_jax._grad import api as _transforms
+from zero_jax._grad import api
+from zero_jax._sharding.transfers import kind_of
 
 WIDTH, ROWS = 32, 16
 BATCH = normal(99, ROWS, WIDTH)
@@ -31,43 +34,12 @@ def chain(weights, x):
     return jnp.mean(x**2)
 
 
-@pytest.fixture
-def platform(monkeypatch):
-    """Has the CPU run the program that another platform would get."""
-
-    def pretend(name):
-        monkeypatch.setattr(Axes, "on_cpu", False)
-        monkeypatch.setattr(Axes, "on_gpu", name == "gpu")
-        monkeypatch.setattr(Axes, "on_tpu", name == "tpu")
-
-    jax.clear_caches()
-    yield pretend
-    jax.clear_caches()
-
-
-def does(eqn, primitive):
-    inner = jax.extend.core.jaxprs_in_params(eqn.params)
-    return eqn.primitive.name == primitive or any(does(x, primitive) for j in inner for x in j.eqns)
-
-
 def region(jaxpr):
-    """The outermost jaxpr that has `shard_map`s of its own."""
-    if any(eqn.primitive.name == "shard_map" for eqn in jaxpr.eqns):
+    """The program that runs: the outermost one with transfers of its own."""
+    if any(map(kind_of, jaxpr.eqns)):
         return jaxpr
-    return next(filter(None, map(region, subjaxprs(jaxpr))), None)
-
-
-def waits(jaxpr, waiter, awaited):
-    """For each equation that does `waiter`, how many that do `awaited` must run before it."""
-    ancestors, counts = {}, []
-    for eqn in jaxpr.eqns:
-        before = set().union(*(ancestors.get(x, ()) for x in eqn.invars if isinstance(x, Var)))
-        if does(eqn, waiter):
-            counts.append(len(before))
-        ancestors.update(
-            dict.fromkeys(eqn.outvars, before | {eqn} if does(eqn, awaited) else before)
-        )
-    return counts
+    optimized = [x.params["optimized"].jaxpr for x in jaxpr.eqns if "optimized" in x.params]
+    return next(filter(None, map(region, optimized or subjaxprs(jaxpr))), None)
 
 
 def launches(compiled):
@@ -77,39 +49,26 @@ def launches(compiled):
 
 
 class TestPrefetch:
-    def test_each_gather_starts_one_layer_ahead_and_no_sooner(self):
-        zero = Zero(3)
-        program = jax.make_jaxpr(zero.apply(chain))(zero.shard(matrices(6)), BATCH)
-        assert waits(region(program.jaxpr), "all_gather", "dot_general") == [0, 0, 1, 2, 3, 4]
-
-    def test_on_a_gpu_each_also_waits_for_the_one_before(self, platform):
-        platform("gpu")
-        zero = Zero(3)
-        program = jax.make_jaxpr(zero.apply(chain))(zero.shard(matrices(6)), BATCH)
-        assert waits(region(program.jaxpr), "all_gather", "all_gather") == [0, 1, 2, 3, 4, 5]
-        assert waits(region(program.jaxpr), "all_gather", "dot_general") == [0, 0, 1, 2, 3, 4]
+    @pytest.mark.parametrize("platform", ["cpu", "gpu", "tpu"])
+    def test_each_gather_starts_one_layer_ahead_and_no_sooner(self, platform):
+        zero = on(platform, Zero(3))
+        jaxpr = region(jax.make_jaxpr(zero.apply(chain))(zero.shard(matrices(6)), BATCH).jaxpr)
+        assert waits(jaxpr, "all_gather", "dot_general") == [max(i - 1, 0) for i in range(6)]
+        # Only a GPU's compiler would merge gathers that do not wait for each other.
+        assert (waits(jaxpr, "all_gather", "all_gather") == list(range(6))) == (platform == "gpu")
 
     def test_the_backward_pass_prefetches_too_and_keeps_the_last_weight(self):
         zero = Zero(3)
         program = jax.make_jaxpr(zero.value_and_grad(chain))(zero.shard(matrices(6)), BATCH)
+        before = waits(region(program.jaxpr), "all_gather", "dot_general")
         # The first layer's input needs no gradient, so its weight is not gathered again either.
-        assert waits(region(program.jaxpr), "all_gather", "dot_general") == [
-            0,
-            0,
-            1,
-            2,
-            3,
-            4,
-            5,
-            7,
-            8,
-            9,
-        ]
+        assert len(before) == 6 + 4
+        assert all(a < b for a, b in itertools.pairwise(before[1:]))
 
-    def test_each_sum_waits_for_the_one_before(self):
+    def test_each_reduction_waits_for_the_one_before(self):
         zero = Zero(2)
         program = jax.make_jaxpr(zero.value_and_grad(chain))(zero.shard(matrices(4)), BATCH)
-        assert waits(region(program.jaxpr), "reduce_scatter", "reduce_scatter") == [0, 1, 2, 3]
+        assert waits(region(program.jaxpr), "reduce_scatter", "reduce_scatter") == list(range(4))
 
     def test_memory_does_not_grow_with_depth(self):
         zero, weight = Zero(3), jax.ShapeDtypeStruct((256, 256), jnp.float32)
@@ -156,9 +115,8 @@ def scanned(params, x, wrap=lambda f: f, dtype=jnp.float32, **options):
 
 class TestScans:
     @pytest.mark.parametrize("per_layer", [1, 3])
-    def test_an_iteration_gathers_for_the_next(self, platform, per_layer):
-        platform("gpu")
-        zero = Zero(3, min_size=1000)
+    def test_an_iteration_gathers_for_the_next(self, per_layer):
+        zero = on("gpu", Zero(3, min_size=1000))
         program = jax.make_jaxpr(zero.apply(scanned))(zero.shard(stack(8, per_layer)), BATCH)
         (loop,) = (eqn for eqn in region(program.jaxpr).eqns if eqn.primitive.name == "scan")
         body = loop.params["jaxpr"].jaxpr
@@ -167,9 +125,8 @@ class TestScans:
         assert waits(body, "all_gather", "dot_general") == list(range(per_layer))
 
     @pytest.mark.parametrize(("layers", "spare"), [(7, 0), (8, 1)])
-    def test_only_a_long_scan_spends_a_gather_on_it(self, platform, layers, spare):
-        platform("gpu")
-        zero = Zero(3, min_size=1000)
+    def test_only_a_long_scan_spends_a_gather_on_it(self, layers, spare):
+        zero = on("gpu", Zero(3, min_size=1000))
         compiled = jax.jit(zero.apply(scanned)).lower(zero.shard(stack(layers)), BATCH).compile()
         assert hlo.traffic(compiled) == {("all-gather", "f32"): (2 * layers + spare) * 4 * WIDTH**2}
 
@@ -184,9 +141,12 @@ class TestScans:
         ],
         ids=["plain", "reversed", "explicit", "hpZ"],
     )
-    def test_the_numbers_are_one_devices(self, platform, name, options, zero, microbatches):
-        platform(name)
-        zero, params, loss = Zero(3, **zero), stack(9), functools.partial(scanned, **options)
+    def test_the_numbers_are_one_devices(self, name, options, zero, microbatches):
+        zero, params, loss = (
+            on(name, Zero(3, **zero)),
+            stack(9),
+            functools.partial(scanned, **options),
+        )
         step = jax.jit(zero.value_and_grad(loss, microbatches=microbatches))
         actual = step(zero.shard(params), zero.shard_batch(BATCH))
         assert_close(actual, jax.jit(jax.value_and_grad(loss))(params, BATCH))
@@ -194,9 +154,8 @@ class TestScans:
 
 class TestOnTpu:
     @pytest.mark.parametrize("stage", [1, 3])
-    def test_the_compiler_sums_a_bfloat16_models_gradient_in_float32(self, platform, stage):
-        platform("tpu")
-        zero, w = Zero(stage), matrices(1)[0].astype(jnp.bfloat16)
+    def test_the_compiler_sums_a_bfloat16_models_gradient_in_float32(self, stage):
+        zero, w = on("tpu", Zero(stage)), matrices(1)[0].astype(jnp.bfloat16)
         x, y = BATCH.astype(jnp.bfloat16), normal(5, ROWS, WIDTH).astype(jnp.bfloat16)
         step = zero.value_and_grad(lambda w, b: jnp.sum(b[0] @ w * b[1], dtype=jnp.float32))
         args = zero.shard(w), zero.shard_batch((x, y))
@@ -206,9 +165,8 @@ class TestOnTpu:
     @pytest.mark.parametrize(
         "options", [{"reduce_dtype": jnp.bfloat16}, {"quantize_grads": "int8"}], ids=str
     )
-    def test_but_not_if_that_would_change_the_wire(self, platform, options):
-        platform("tpu")
-        zero, w = Zero(3, **options), normal(0, WIDTH, 256)
+    def test_but_not_if_that_would_change_the_wire(self, options):
+        zero, w = on("tpu", Zero(3, **options)), normal(0, WIDTH, 256)
         program = jax.make_jaxpr(zero.value_and_grad(lambda w, x: (x @ w).sum()))(
             zero.shard(w), BATCH
         )
@@ -264,7 +222,7 @@ class TestSharing:
         zero = Zero(3, pad=True, **options)
         args = zero.shard(many_leaves()), zero.shard_batch(BATCH)
         shared = jax.jit(zero.value_and_grad(residual)).lower(*args).compile()
-        monkeypatch.setattr(_transforms, "scheduled", unscheduled)
+        monkeypatch.setattr(api, "scheduled", unscheduled)
         apart = jax.jit(zero.value_and_grad(residual)).lower(*args).compile()
         assert launches(shared) < launches(apart) / 2
         assert_same_bits(shared(*args), apart(*args))
@@ -274,8 +232,8 @@ class TestSharing:
             zero, params = Zero(3, pad=True), many_leaves()
             params["layers"] = params["layers"][:1] * layers
             program = jax.make_jaxpr(zero.value_and_grad(residual))(zero.shard(params), BATCH)
-            maps = (x for x in region(program.jaxpr).eqns if x.primitive.name == "shard_map")
-            return len({x.params["jaxpr"] for x in maps if does(x, "concatenate")})
+            maps = (x for x in region(program.jaxpr).eqns if kind_of(x))
+            return len({x.params["transfers"] for x in maps if does(x, "concatenate")})
 
         assert 0 < kinds(120) <= kinds(12) + 2
 

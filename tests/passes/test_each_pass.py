@@ -1,0 +1,199 @@
+"""Each pass alone, on a small jaxpr: what it changes, that it type-checks, and that values stay."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from backends import on
+from helpers import assert_close, normal
+from jax import lax
+from jax.extend.core import check_jaxpr, jaxpr_as_fun
+from jaxprs import does, waits
+
+from zero_jax import Zero, _passes
+from zero_jax._core.memory import Tier, tier_of
+from zero_jax._jaxpr.subjaxprs import equations_in, notes_in
+from zero_jax._passes.gather.at_use import GatherContext
+from zero_jax._passes.gather.fallbacks import GatheredAtUse
+from zero_jax._passes.gather.lazy import Storage
+from zero_jax._passes.gather.reader import Reader
+from zero_jax._passes.overlap.buckets import Buckets
+from zero_jax._passes.update.context import Group, UpdateContext
+from zero_jax._sharding import collectives
+from zero_jax._sharding.transfers import Kind, kind_of
+
+ZERO = on("gpu", Zero(3))
+AXES, LAYOUT_OF = ZERO._axes, ZERO._partitioner.by_shape
+LAYOUT, F32 = LAYOUT_OF((16, 16)), np.dtype(np.float32)
+W, X = normal(0, 16, 16, scale=0.3), normal(1, 8, 16)
+WEIGHTS = [normal(i, 16, 16, scale=0.3) for i in range(4)]
+
+
+def run(program, *args):
+    return jax.jit(jaxpr_as_fun(program))(*jax.tree.leaves(args))
+
+
+def rewritten(rewrite, fn, *args, context=None):
+    """Returns the jaxpr of `fn` before and after a pass, which must not change its results."""
+    before = jax.make_jaxpr(fn)(*args)
+    after = rewrite(before, context or Buckets(before.jaxpr, AXES))
+    check_jaxpr(after.jaxpr)
+    assert_close(run(after, *args), run(before, *args))
+    return before.jaxpr, after.jaxpr
+
+
+def kinds(jaxpr):
+    return [kind for eqn in jaxpr.eqns if (kind := kind_of(eqn))]
+
+
+def count(jaxpr, primitive):
+    return sum(eqn.primitive is primitive for eqn in equations_in(jaxpr))
+
+
+def test_every_pass_has_a_test_here():
+    passes = {*_passes.MODEL, *_passes.OVERLAP, *_passes.UPDATE, *_passes.UPDATE_OVERLAP}
+    assert {f"test_{x.__name__}" for x in passes} <= set(globals())
+
+
+def at_use(*more_types, **options):
+    types = [*map(jax.typeof, (W, X)), *more_types]
+    weights = {0: Storage(LAYOUT, F32, replicated=False, names=("w",))}
+    return GatherContext(Reader(AXES, F32, False), types, weights, [{}, {0: 0}], [0], **options)
+
+
+def test_gather_at_use():
+    def loss(w, x):
+        return jnp.tanh(jnp.tanh(x @ w) @ w.T).sum()
+
+    _, after = rewritten(_passes.gather_at_use, loss, W, X, context=at_use())
+    assert [kind_of(x) for x in equations_in(after) if kind_of(x)] == [Kind.GATHER] * 2
+
+    program = _passes.gather_at_use(jax.make_jaxpr(loss)(W, X), at_use(jax.typeof(W), sinks=[0]))
+    gradient = jax.jit(jax.grad(lambda sink: jaxpr_as_fun(program)(W, X, sink)[0]))
+    assert_close(gradient(0 * W), jax.grad(loss)(W, X))
+    assert any(kind_of(x) is Kind.REDUCE for x in equations_in(gradient.trace(W).jaxpr.jaxpr))
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f: f,
+        jax.grad,
+        jax.checkpoint,
+        lambda f: lambda w, x: jax.vmap(f, (None, 0))(w, x[None]),
+    ],
+    ids=["plain", "grad", "remat", "vmap"],
+)
+def test_a_fallback_stays_on_record_without_any_name_stack(transform):
+    traced = jax.make_jaxpr(lambda w, x: jnp.linalg.solve(w, x.T).sum())(W, X)
+    program = _passes.gather_at_use(traced, at_use())
+    # `jaxpr_as_fun` would carry the name stacks over.
+    blank = jax.extend.source_info_util.new_source_info()
+    eqns = [eqn.replace(source_info=blank) for eqn in program.eqns]
+    fn = jaxpr_as_fun(jax.extend.core.ClosedJaxpr(program.jaxpr.replace(eqns=eqns), program.consts))
+    outer = jax.make_jaxpr(transform(jax.jit(lambda w, x: fn(w, x)[0])))(W, X)
+    (note,) = notes_in(outer, GatheredAtUse)
+    assert {x.weights for x in note.fallbacks} == {("w",)}
+
+
+def layer(x, w):
+    return jnp.tanh(x @ collectives.gather(w, LAYOUT))
+
+
+def test_inline_calls():
+    def fn(w, x):
+        return jax.jit(layer)(jax.jit(jnp.sin)(x), w)
+
+    before, after = rewritten(_passes.inline_calls, fn, W, X)
+    assert (kinds(before), kinds(after)) == ([], [Kind.GATHER])
+    assert count(after, jax.extend.core.primitives.jit_p) == 1
+
+
+def test_drop_repeated_constraints():
+    def fn(w):
+        return functools.reduce(AXES.constrain, [jax.P("data"), jax.P("data"), jax.P()], w)
+
+    before, after = rewritten(_passes.drop_repeated_constraints, fn, W)
+    assert [count(x, lax.sharding_constraint_p) for x in (before, after)] == [3, 2]
+
+
+def test_prefetch_gathers():
+    fn = functools.partial(functools.reduce, layer)
+    before, after = rewritten(_passes.prefetch_gathers, fn, WEIGHTS, X)
+    assert set(waits(before, "all_gather", "dot_general")) == {0}
+    # A gather starts when the matmul before its own can, and runs beside it.
+    assert waits(after, "all_gather", "dot_general") == [max(i - 1, 0) for i in range(4)]
+
+
+def test_bucket_reductions():
+    def fn(matrices, vectors):
+        return [collectives.reduce(x, LAYOUT_OF(x.shape[1:]), F32) for x in matrices + vectors]
+
+    unreduced = [[normal(i, 8, *shape) for i in range(3)] for shape in ((16, 16), (16,))]
+    before, after = rewritten(_passes.bucket_reductions, fn, *unreduced)
+    assert waits(before, "reduce_scatter", "reduce_scatter") == [0] * 6
+    assert waits(after, "reduce_scatter", "reduce_scatter") == [0, 1, 2]
+    assert [len(x.params["transfers"]) for x in after.eqns if kind_of(x)] == [1, 1, 4]
+
+
+def test_bucket_gathers():
+    def fn(arrays):
+        return [collectives.gather(x, LAYOUT_OF(x.shape)) for x in arrays]
+
+    before, after = rewritten(_passes.bucket_gathers, fn, [W, *W[:3]])
+    assert (len(kinds(before)), len(kinds(after))) == (4, 1)
+
+
+def test_order_implicit_reductions():
+    def fn(x):
+        gradients = []
+        for _ in range(3):
+            x = jnp.tanh(x * X)
+            gradients.append(collectives.reduce_implicitly(x.T @ x, LAYOUT))
+        return gradients, jnp.sin(x)
+
+    before, after = rewritten(_passes.order_implicit_reductions, fn, X)
+    assert waits(before, "sin", "zero_reduce") == [0]
+    assert waits(after, "sin", "zero_reduce") == [2]
+
+
+def test_read_new_state():
+    def fn(moment, gradient):
+        norm = jnp.sqrt(jnp.sum(gradient**2))
+        clean, new = lax.is_finite(norm), 0.9 * moment + gradient
+        step = lax.sign(new)
+        return lax.select(clean, new, moment), norm, step, lax.select(norm > 9, step, moment)
+
+    before, after = rewritten(_passes.read_new_state, fn, W, W, context=UpdateContext((), 1, None))
+    assert [waits(x, "sign", "select_n") for x in (before, after)] == [[0], [1]]
+
+
+def test_shard_matmuls():
+    context = UpdateContext((), 0, LAYOUT_OF)
+    _, after = rewritten(_passes.shard_matmuls, jax.jit(lambda w: w.T @ w), W, context=context)
+    assert after.eqns[-1].params["sharding"].spec == LAYOUT.spec
+
+
+def test_stream_offloaded_state():
+    zero, shape = Zero(3, offload="all"), (4096, 64)
+    moment, gradient = zero.shard(normal(0, *shape)), Zero(3).shard(normal(1, *shape))
+    group = Group(zero._partitioner._offloaded(zero._partitioner.by_shape(shape)), {0: True})
+    types = list(map(jax.typeof, (moment, gradient)))
+    before = jax.make_jaxpr(lambda m, g: 0.9 * m + g)(gradient, gradient)
+    after = _passes.stream_offloaded_state(before, UpdateContext(types, 0, None, [group]))
+    check_jaxpr(after.jaxpr)
+    assert any(does(eqn, "dynamic_update_slice") for eqn in after.eqns)
+    (new,) = run(after, moment, gradient)
+    assert tier_of(new) is Tier.HOST
+    assert_close(new, 0.9 * np.asarray(moment) + np.asarray(gradient))
+
+
+def test_under_jaxs_checks_a_broken_pass_is_caught():
+    def broken(program, _):
+        return jax.extend.core.ClosedJaxpr(program.jaxpr.replace(eqns=program.eqns[1:]), [])
+
+    program = jax.make_jaxpr(lambda x: lax.sin(lax.cos(x)))(X)
+    with jax.enable_checks(), pytest.raises(TypeError, match="not defined"):
+        _passes.run([broken], program, None)
