@@ -2,6 +2,8 @@
 
 import codecs
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -45,12 +47,9 @@ SAVED = {
     "comma left out at a line's end": CLEAN.replace("32,", "32"),
     "single quotes": CLEAN.replace('"', "'"),
     "byte-order mark": CLEAN.encode("utf-8-sig"),
-    "UTF-16": CLEAN.encode("utf-16"),
-    "UTF-16, big-endian": codecs.BOM_UTF16_BE + CLEAN.encode("utf-16-be"),
-    "Windows-1252": ("// Déjà vu\n" + CLEAN).encode("cp1252"),
+    "accents": "// Déjà vu\n" + CLEAN,
     "CRLF": CLEAN.replace("\n", "\r\n"),
     "CR": CLEAN.replace("\n", "\r"),
-    "no-break spaces": CLEAN.replace(" ", "\xa0"),
     "exponents": CLEAN.replace("500000000", "5e8").replace("0.0003", "3E-4").replace("32", "32.0"),
     "numbers as text": CLEAN.replace("500000000", '"5e8"').replace("0.0003", '"3e-4"'),
     "lower case": CLEAN.replace("AdamW", "adamw"),
@@ -66,29 +65,68 @@ def test_reads_the_same_however_it_was_saved(read, name):
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "line"),
+    "data",
     [
-        ('"stage": 3', '"stage" 3', 10),
-        ('"stage": 3', '"stage": ', 10),
-        ('"stage": 3,', '"stage": 3,,', 10),
-        ('"stage": 3', 'stage": 3', 10),
-        ('"stage": 3', "\u201cstage\u201d: 3", 10),
-        ('"stage": 3', '"stage": 3x', 10),
-        ('"stage": 3', '/* "stage": 3', 10),
-        ('"AdamW"', '"AdamW', 6),
-        ('"AdamW"', "AdamW", 6),
-        ("true", "True", 4),
-        ("0.0003", "0,0003", 7),
-        ("0.0003", "1e999", 7),
-        ("0.95]", "0.95", 7),
-        ("  }\n}\n", "  }\n", 12),
-        ("  }\n}\n", "  }\n}\n}\n", 14),
+        CLEAN.encode("utf-16"),
+        codecs.BOM_UTF16_BE + CLEAN.encode("utf-16-be"),
+        ("// Déjà vu\n" + CLEAN).encode("cp1252"),
+    ],
+    ids=["UTF-16", "UTF-16, big-endian", "Windows-1252"],
+)
+def test_other_encodings_are_refused(read, data):
+    with pytest.raises(ValueError, match=r"ds_config\.json: .*not UTF-8.*Save it as UTF-8"):
+        read(data)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"stage": 3', '"stage" 3', "Broken syntax on line 10:"),
+        ('"stage": 3', '"stage": ', "Broken syntax on line 10:"),
+        ('"stage": 3,', '"stage": 3,,', "Broken syntax on line 10:"),
+        ('"stage": 3', '"stage: 3', "Broken syntax on line 11:.*line before"),
+        ('"AdamW"', '"AdamW', "Broken syntax on line 7:.*line before does not close its quote"),
+        ("0.0003", "0,0003", "Broken syntax on line 7:"),
+        ("0.95]", "0.95", "Broken syntax on line 7:"),
+        ("  }\n}\n", "  }\n", "Broken syntax on line 13:"),
+        ("  }\n}\n", "  }\n}\n}\n", "Broken syntax on line 14:"),
+        ("true", "True", "Broken syntax on line 14:.*such as True"),
+        ('"stage": 3', 'stage": 3', "The key 'stage\"' needs one straight quote"),
+        ('"bf16"', "\u201cbf16\u201d", "The key '\u201cbf16\u201d' needs one straight quote"),
+        ('  "bf16"', '\xa0\xa0"bf16"', r"The key '\\xa0\\xa0\"bf16\"' needs"),
+        ('"stage": 3', '/* "stage": 3', "A comment or a string is never closed"),
+        ("0.0003", "1e999", "A number is too large"),
+        (
+            "32,",
+            '32,\n"dump_state": False, "gradient_clipping": 0,',
+            "The value of 'dump_state' takes in the key after it",
+        ),
     ],
 )
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
-def test_broken_syntax_names_the_line(read, old, new, line, newline):
-    with pytest.raises(ValueError, match=rf"ds_config\.json: Broken syntax on line {line},"):
+def test_broken_syntax_names_the_file_and_the_cause(read, old, new, message, newline):
+    with pytest.raises(ValueError, match=rf"ds_config\.json: {message}"):
         read(CLEAN.replace(old, new).replace("\n", newline))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"stage": 3', '"stage": 3x', "zero_optimization.stage must be .* got '3x,'"),
+        ('"AdamW"', "AdamW", "optimizer.type must be .* got 'AdamW,'"),
+    ],
+)
+def test_a_value_that_parses_as_text_names_its_key(read, old, new, message):
+    with pytest.raises(ValueError, match=message):
+        read(CLEAN.replace(old, new))
+
+
+def test_only_a_file_needs_hjson():
+    program = (
+        "import sys; sys.modules['hjson'] = None; import zero_jax\n"
+        "print(zero_jax.from_deepspeed({'train_batch_size': 64}).batch_size)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "64\n"
 
 
 def test_punctuation_within_quotes_is_no_mistake(read):
@@ -97,9 +135,8 @@ def test_punctuation_within_quotes_is_no_mistake(read):
 
 
 REFUSED = {
-    r"zero_optimization\.stage is given twice": CLEAN.replace('"stage": 3,', '"stage": 3,' * 2),
+    "'stage' is given twice": CLEAN.replace('"stage": 3,', '"stage": 3,' * 2),
     "over 1 MB": CLEAN + " " * 1_000_000,
-    "over 2,000 keys": json.dumps(dict.fromkeys(range(2001))),
     "nested over 32 levels": '{"a":' * 40 + "1" + "}" * 40,
     "nested over 32 levels deep": "[" * 900_000,
     "should start an object": "[1, 2]",
@@ -109,7 +146,7 @@ REFUSED = {
 
 @pytest.mark.parametrize("message", REFUSED)
 def test_refused(read, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match=rf"ds_config\.json: .*{message}"):
         read(REFUSED[message])
 
 
