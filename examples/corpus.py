@@ -9,6 +9,7 @@ import formats
 import numpy as np
 
 _VALIDATION_SHARE = 0.1
+_EXTRACT = "Decompress it or export its text, and save that as UTF-8"
 
 
 class CorpusError(ValueError):
@@ -28,26 +29,22 @@ def python_reference() -> str:
 def read(path: pathlib.Path, encoding: str | None = None) -> str:
     """Reads plain text, in UTF-8 by default. A file of any other kind is refused."""
     try:
-        data = path.read_bytes()
+        text = path.read_bytes().decode(encoding or "utf-8-sig")
     except OSError as error:
         raise CorpusError(f"Cannot read {path}: {error.strerror}. Name a text file.") from error
-    if kind := formats.of_bytes(data):
-        raise CorpusError(f"{path} is {kind}, and train on that plain text.")
-    try:
-        text = data.decode(encoding or "utf-8-sig")
     except LookupError as error:
         raise CorpusError(f"{encoding!r} is not a text encoding. Try utf-8 or cp1252.") from error
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise CorpusError(
-            f"{path} is not {encoding or 'UTF-8'} text: line {line} has the byte "
-            f"{error.object[error.start]:#04x}. Save it as UTF-8, or name its encoding, as in "
+            f"{path} is binary or not {encoding or 'UTF-8'} text: line {line} has the byte "
+            f"{error.object[error.start]:#04x}. {_EXTRACT}, or name its encoding, as in "
             "--encoding cp1252 or --encoding utf-16."
         ) from error
-    if "\0" in text:
+    if re.search(r"[\x00-\x06]", text):
         raise CorpusError(
-            f"{path} has NUL characters, so it is binary data or UTF-16. Save its text as UTF-8, "
-            "or pass --encoding utf-16-le."
+            f"{path} is binary or UTF-16: it has control characters. {_EXTRACT}, or pass "
+            "--encoding utf-16-le."
         )
     text = _normalized(text)
     if kind := formats.of_text(text):

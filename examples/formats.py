@@ -1,25 +1,13 @@
-"""Recognizes files that hold something other than prose. A model would learn their syntax."""
+"""Recognizes text that is not prose. A model would learn their syntax."""
 
 import collections
 import csv
 import io
 import re
 
-_SIGNATURES = {
-    rb"\x1f\x8b": "a gzip file. Decompress it",
-    rb"BZh[1-9]1AY&SY": "a bzip2 file. Decompress it",
-    rb"\xfd7zXZ": "an xz file. Decompress it",
-    rb"\x28\xb5\x2f\xfd": "a Zstandard file. Decompress it",
-    rb"PK\x03\x04": "a zip archive, as Word, Excel and EPUB files are. Extract its text",
-    rb"(?s).{257}ustar[\0 ]": "a tar archive. Extract its text",
-    rb"\xd0\xcf\x11\xe0": "a Word or Excel file. Export its text",
-    rb"%PDF-": "a PDF file. Export its text",
-    rb"PAR1\x15": "a Parquet table. Export its column of text",
-    rb"ARROW1|\xff{4}": "an Arrow table. Export its column of text",
-    rb"SQLite format 3": "an SQLite database. Export its column of text",
-    rb"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull`",
-}
 _MARKUP = {
+    r"%PDF-": "a PDF file. Export its text",
+    r"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull`",
     r"\A\s*\{\\rtf": "an RTF document. Export its text",
     r"(?is)\A\s*(<!--.*?-->\s*)?<(!doctype|html|\?xml)\b": "HTML or XML. Export its text",
     r"(?m)\A(.*\n){0,9}[ -]*(role|from): (system|user|human)$": "a chat in YAML. Export its text",
@@ -35,11 +23,6 @@ _COLUMNS = re.compile(
     "|input|output|response|question|answer|chosen|rejected|text"
 )
 _SAMPLE = 100_000  # Characters. A field of `csv` may be no longer than 131,072.
-
-
-def of_bytes(data: bytes) -> str | None:
-    """What a file is and what to do about it, if its first bytes tell."""
-    return next((kind for start, kind in _SIGNATURES.items() if re.match(start, data)), None)
 
 
 def of_text(text: str) -> str | None:

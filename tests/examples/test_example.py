@@ -145,7 +145,7 @@ def test_prose_that_resembles_data_is_read(tmp_path, name):
         (b"\xef\xbb\xbf\n\xe9", [], "line 2 has the byte 0xe9"),
         (TEXT.encode("utf-16"), [], "not UTF-8 text.*--encoding utf-16"),
         ('{"text": "a"}'.encode("utf-16"), ["--encoding=utf-16"], "is JSON"),
-        ("plain".encode("utf-16-le"), [], "NUL characters.*--encoding utf-16-le"),
+        ("plain".encode("utf-16-le"), [], "control characters.*--encoding utf-16-le"),
         (b"short", [], "has 6 characters.*at least 650"),
         (b"text", ["--encoding", "utf-9"], "'utf-9' is not a text encoding"),
         (b"text", ["--steps", "0"], "at least 1, got '0'"),

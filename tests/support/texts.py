@@ -55,12 +55,12 @@ _TEXTUAL = {
 }
 # For each name, the bytes and a word for their kind.
 NOT_PROSE = {name: (text.encode(), kind) for name, (text, kind) in _TEXTUAL.items()} | {
-    "book.gz": (gzip.compress(_BOOK.encode()), "gzip"),
-    "book.bz2": (bz2.compress(_BOOK.encode()), "bzip2"),
-    "book.xz": (lzma.compress(_BOOK.encode()), "xz"),
-    "book.docx": (_zip(), "Word"),
-    "book.tar": (tarfile.TarInfo("book.txt").tobuf(), "tar"),
-    "chat.parquet": (b"PAR1\x15\x04\x15\x00" + _BOOK.encode() + b"PAR1", "Parquet"),
+    "book.gz": (gzip.compress(_BOOK.encode()), "binary"),
+    "book.bz2": (bz2.compress(_BOOK.encode()), "binary"),
+    "book.xz": (lzma.compress(_BOOK.encode()), "binary"),
+    "book.docx": (_zip(), "binary"),
+    "book.tar": (tarfile.TarInfo("book.txt").tobuf(), "binary"),
+    "chat.parquet": (b"PAR1\x15\x04\x15\x00" + _BOOK.encode() + b"PAR1", "binary"),
 }
 PROSE = {
     "reference": corpus.python_reference(),
