@@ -95,6 +95,7 @@ def test_other_encodings_are_refused(read, data):
         ('"bf16"', "\u201cbf16\u201d", "The key '\u201cbf16\u201d' needs one straight quote"),
         ('  "bf16"', '\xa0\xa0"bf16"', r"The key '\\xa0\\xa0\"bf16\"' needs"),
         ('"stage": 3', '/* "stage": 3', "A comment or a string is never closed"),
+        ("32,", '32,\n"log_level": 1 "gradient_clipping": 0,', "The value of 'log_level' takes"),
         ("0.0003", "1e999", "A number is too large"),
         (
             "32,",
@@ -130,7 +131,9 @@ def test_only_a_file_needs_hjson():
 
 
 def test_punctuation_within_quotes_is_no_mistake(read):
-    notes = '{"_comment": "a, b {c} \\"d\\" // e", "tensorboard": {"job_name": "it\'s [1],"},'
+    notes = (
+        '{"_comment": "a, \\"b\\": {c} \\"d\\" // e", "tensorboard": {"job_name": "it\'s [1],"},'
+    )
     assert set(read(notes + CLEAN[1:]).ignored) == {"_comment", "tensorboard"}
 
 

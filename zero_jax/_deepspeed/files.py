@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from zero_jax._deepspeed import foreign
+from zero_jax._deepspeed import foreign, keys
 
 Config = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -14,7 +14,7 @@ _MAX_BYTES = 1_000_000
 _MAX_DEPTH = 32
 _TOO_DEEP = f"The config is nested over {_MAX_DEPTH} levels deep. DeepSpeed's keys need under 10."
 _UNQUOTED = "A value without quotes, such as True or 3x, is text up to the end of its line."
-_SWALLOWED_KEY = re.compile(r'[^{]*,\s*"\w+"\s*:')
+_SWALLOWED_KEY = re.compile(r'[^{]*[,\s]"\w+"\s*:')
 
 
 def load(config: Config) -> dict[str, Any]:
@@ -67,7 +67,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             raise ValueError(f"The key {key!r} is given twice. Keep one.")
         if key.endswith(('"', "'", "\u201d")):
             raise ValueError(f"The key {key!r} needs one straight quote on each side.")
-        if isinstance(value, str) and _SWALLOWED_KEY.match(value):
+        if isinstance(value, str) and _SWALLOWED_KEY.match(value) and not keys.is_comment(key):
             raise ValueError(f"The value of {key!r} takes in the key after it. {_UNQUOTED}")
         result[key] = value
     return result
