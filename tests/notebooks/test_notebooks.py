@@ -73,7 +73,7 @@ def test_stored_without_outputs(path):
     nbformat.validate(notebook)
     for cell in notebook.cells:
         assert not (cell.get("outputs") or cell.get("execution_count") or cell.metadata), cell.id
-    assert "has not been run on a TPU" in notebook.cells[0].source
+    assert "docs/hardware.md#what-has-been-run" in notebook.cells[0].source
 
 
 @pytest.mark.parametrize(("chips", "one"), [(0, ONE), (1, "1 x cpu")])
@@ -197,7 +197,7 @@ def test_zero_plus_plus(tmp_path, chips, many, one):
     notebook = run(PLUS_PLUS, tmp_path, chips)
     text = printed(notebook)
     assert f"Sharding runs on {many}.\nKernels are timed on {one}." in text
-    # Two bf16 gathers and a float32 sum become int8 once and int4 once, with their scales.
+    # Two bf16 gathers and a float32 reduction become int8 once and int4 once, with their scales.
     # Only the two hidden layers are gathered twice. The older CPU compiler merges one such pair.
     embedding, hidden, head = 128 * 16, 256 * 256, 256 * 128
     twice = 1 if jax.__version_info__ < (0, 11) else 2
