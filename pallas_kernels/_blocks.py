@@ -15,7 +15,7 @@ class Blocking(NamedTuple):
     """The blocks of `parts` equal arrays that are joined along `axis`. No block spans two parts.
 
     If a part's rows divide into blocks, they stay where they are, and a TPU can dequantize them
-    within a matrix product. Any other part is flattened, and folded into at most `LANES` columns.
+    within a matmul. Any other part is flattened, and folded into at most `LANES` columns.
 
     Attributes:
       part: The shape of one part.

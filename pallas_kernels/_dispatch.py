@@ -9,8 +9,8 @@ import jax.numpy as jnp
 
 from pallas_kernels import _compat
 from pallas_kernels._blocks import LANES
+from pallas_kernels._device import DeviceInfo
 from pallas_kernels._quantized import Quantized
-from pallas_kernels._target import Target
 
 IMPLEMENTATIONS = ("auto", "reference", "tpu", "tpu_ring", "gpu")
 
@@ -18,7 +18,7 @@ IMPLEMENTATIONS = ("auto", "reference", "tpu", "tpu_ring", "gpu")
 def check_implementation(implementation: str, device: Any) -> None:
     """Raises a `ValueError` unless `device` can run `implementation`, before anything is traced."""
     _check_name(implementation)
-    _check_target(implementation, Target(device.device_kind))
+    _check_device(implementation, DeviceInfo(device.device_kind))
 
 
 def for_quantize(blocks: jax.Array, implementation: str, interpret: Any) -> ModuleType:
@@ -56,13 +56,13 @@ def named(implementation: str, x: jax.Array, dtype: Any, interpret: Any) -> str 
             "for float64."
         )
     if not interpret:
-        _check_target(implementation, Target.of(x))
+        _check_device(implementation, DeviceInfo.of(x))
     return implementation if x.size else "reference"  # An empty grid cannot be launched.
 
 
 def _available(x: jax.Array, dtype: Any) -> str | None:
-    target = Target.of(x)
-    return target.backend if target.local and x.size and dtype != jnp.float64 else None
+    device = DeviceInfo.of(x)
+    return device.backend if device.local and x.size and dtype != jnp.float64 else None
 
 
 def _module(name: str) -> ModuleType:
@@ -78,10 +78,10 @@ def _check_name(implementation: Any) -> None:
         )
 
 
-def _check_target(implementation: str, target: Target) -> None:
-    if implementation.removesuffix("_ring") not in ("auto", "reference", target.backend):
+def _check_device(implementation: str, device: DeviceInfo) -> None:
+    if implementation.removesuffix("_ring") not in ("auto", "reference", device.backend):
         needs = "an NVIDIA GPU from Hopper on" if implementation == "gpu" else "a TPU"
         raise ValueError(
-            f"The {implementation!r} kernels need {needs}, and the device is {target.kind!r}. "
+            f"The {implementation!r} kernels need {needs}, and the device is {device.kind!r}. "
             'Use "auto", which picks what the device can run.'
         )

@@ -9,8 +9,8 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels._blocks import Blocking
+from pallas_kernels._device import DeviceInfo
 from pallas_kernels._formats import FORMATS
-from pallas_kernels._target import Target
 
 AxisName = str | tuple[str, ...]
 
@@ -53,7 +53,7 @@ class Quantized:
 def from_groups(
     values: jax.Array, scales: jax.Array, format: str, dtype: np.dtype, blocking: Blocking
 ) -> Quantized:
-    """Stores matrices, since XLA fuses dequantization into a matrix product only from those."""
+    """Stores matrices, since XLA fuses dequantization into a matmul only from those."""
     return Quantized(lax.collapse(values, 0, 2), scales[:, 0], format, dtype, blocking)
 
 
@@ -77,7 +77,7 @@ def moved(
     q: Quantized, collective: Callable[[jax.Array], jax.Array], blocking: Blocking
 ) -> Quantized:
     # XLA's CPU backend would widen fp8. On a TPU the bitcast would be a pass of its own.
-    wire = jnp.int8 if Target.of(q.values).kind == "cpu" else q.values.dtype
+    wire = jnp.int8 if DeviceInfo.of(q.values).kind == "cpu" else q.values.dtype
     values = collective(lax.bitcast_convert_type(q.values, wire))
     values = lax.bitcast_convert_type(values, q.values.dtype)
     return Quantized(values, collective(q.scales), q.format, q.dtype, blocking)

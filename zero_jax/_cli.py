@@ -65,9 +65,9 @@ def _plan(args: argparse.Namespace) -> plans.Plan:
     shared = {} if reduce_dtype in (None, "float32") else {"reduce_dtype": reduce_dtype}
 
     def candidate(asked: plans.Options) -> plans.Candidate:
-        whole = sum(size for size in sizes if size < asked.get("min_size", 0))
+        replicated = sum(size for size in sizes if size < asked.get("min_size", 0))
         setting = plans.Setting.of(asked, target.sizes, **shared)
-        return plans.by_formula(model._replace(whole=whole), target, setting, passes)
+        return plans.by_formula(model._replace(whole=replicated), target, setting, passes)
 
     candidates = list(map(candidate, plans.usual_settings(target.sizes)))
     if own:

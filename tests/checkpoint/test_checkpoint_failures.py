@@ -1,4 +1,4 @@
-"""A save that is killed, or that fills the disk, leaves the previous checkpoint whole."""
+"""A save that is killed, or that fills the disk, leaves the previous checkpoint intact."""
 
 import errno
 import itertools

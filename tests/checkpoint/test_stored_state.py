@@ -107,8 +107,8 @@ def dataclass(name):
 @pytest.mark.parametrize("make_class", [named_tuple, dataclass])
 def test_states_of_other_classes_with_the_same_fields(tmp_path, make_class):
     def state_of(name):
-        link = optax.GradientTransformation(make_class(name), lambda g, state, _=None: (g, state))
-        return start(8, tx=optax.chain(link, optax.sgd(0.1)))
+        own = optax.GradientTransformation(make_class(name), lambda g, state, _=None: (g, state))
+        return start(8, tx=optax.chain(own, optax.sgd(0.1)))
 
     checkpoint.save(tmp_path, saved := state_of("Momentum"))
     assert_same_bits(checkpoint.restore(tmp_path, state_of("Momentum")), saved)

@@ -107,7 +107,7 @@ def test_compiled_traffic(stage, sizes, options, same, microbatches):
     dtypes = {"param_dtype": jnp.float32, "reduce_dtype": jnp.float32}
     expected = estimate(WEIGHTS, 8, stage, microbatches=microbatches, **dtypes, **same).traffic
     found = report(zero, train_step(grad_fn, tx), *args, compiler_options=hlo.LEAN)
-    # The formula gathers every weight twice, but the last may still be whole from its first use.
+    # The formula gathers every weight twice, but the last may still be gathered from its first use.
     axis = "secondary" if "secondary" in sizes else "data"
     last = PARAMS["b"].size * (1 + 4 / 128 if "quantize_weights" in options else 4)
     spared = microbatches * last * (1 - 1 / sizes[axis]) if stage == 3 else 0

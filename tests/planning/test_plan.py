@@ -22,7 +22,7 @@ def shaped(*shape, dtype=jnp.bfloat16):
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
-def product(params, x):
+def matmul_loss(params, x):
     return jnp.tanh(x @ params).astype(jnp.float32).mean()
 
 
@@ -116,7 +116,9 @@ def test_a_module_with_frozen_weights_and_a_model_axis():
     ],
 )
 def test_without_the_compiler_it_gives_the_formula(no_compilers, target, extra, code):
-    found = plan(shaped(2**17, 2**16), product, optax.adam(1.0), target, batch=shaped(256, 2**17))
+    found = plan(
+        shaped(2**17, 2**16), matmul_loss, optax.adam(1.0), target, batch=shaped(256, 2**17)
+    )
     expected = estimate(2**33, np.prod(list(found.mesh.values())), 3, reduce_dtype=jnp.float32)
     assert {c.source for c in found.candidates} == {"formula"}
     assert found.candidates[3].peak == pytest.approx(expected.total, rel=1e-6)
@@ -133,7 +135,7 @@ def test_frozen_leaves_have_no_state_under_any_active_mesh(no_compilers, target)
     with jax.set_mesh(mesh(explicit=True, x=2, y=4)):
         (found,) = plan(
             params,
-            lambda p, x: product(p["lora"], x @ p["base"]),
+            lambda p, x: matmul_loss(p["lora"], x @ p["base"]),
             optax.adam(1.0),
             target,
             batch=shaped(8, 1024),
@@ -149,7 +151,7 @@ def test_the_formula_follows_each_leafs_layout(no_compilers):
     settings += [{"pad": True, "model_specs": lambda path, shape: jax.P("model")}]
     found = plan(
         shaped(1002, 1001),
-        product,
+        matmul_loss,
         optax.adam(1.0),
         "v5e-8",
         batch=shaped(4, 1002),
@@ -161,7 +163,9 @@ def test_the_formula_follows_each_leafs_layout(no_compilers):
 
 
 def test_when_nothing_fits(no_compilers):
-    found = plan(shaped(2**20, 2**20), product, optax.adam(1.0), "v5e-1", batch=shaped(1, 2**20))
+    found = plan(
+        shaped(2**20, 2**20), matmul_loss, optax.adam(1.0), "v5e-1", batch=shaped(1, 2**20)
+    )
     assert found.recommended is None
     assert "Nothing fits" in str(found)
 
@@ -174,7 +178,7 @@ def test_libtpu_is_told_not_to_ask_a_metadata_server(monkeypatch):
     monkeypatch.setattr(targets.Target, "missing_compiler", None)
     monkeypatch.setattr(targets.topologies, "get_topology_desc", describe)
     with pytest.raises(InterruptedError, match="1"):
-        plan(shaped(8, 8), product, optax.sgd(1.0), "v5e-8", batch=shaped(8, 8))
+        plan(shaped(8, 8), matmul_loss, optax.sgd(1.0), "v5e-8", batch=shaped(8, 8))
     assert "TPU_SKIP_MDS_QUERY" not in os.environ
 
 
@@ -215,4 +219,4 @@ def test_target_names(name, sizes):
 )
 def test_bad_input(no_compilers, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        plan(shaped(8, 8), product, optax.sgd(1.0), **{"batch": shaped(8, 8)} | options)
+        plan(shaped(8, 8), matmul_loss, optax.sgd(1.0), **{"batch": shaped(8, 8)} | options)

@@ -83,9 +83,9 @@ def from_deepspeed(
 
     Args:
       config: The path of a `ds_config.json`, or its contents as a dict.
-      mesh: As for `Zero`. Every axis is data-parallel, slowest link first, unless it is named
-        `"model"`, `"tensor"` or `"tp"`. MiCS and hpZ regroup the devices if no axes fit their
-        sizes, so read the mesh back from `.zero.mesh`.
+      mesh: As for `Zero`. Every axis is data-parallel, slowest interconnect first, unless it is
+        named `"model"`, `"tensor"` or `"tp"`. MiCS and hpZ regroup the devices if no axes fit
+        their sizes, so read the mesh back from `.zero.mesh`.
       optimizer: An optax transform to use in place of the config's. To follow the config's learning
         rate, pass a function from a schedule to a transform, such as `optax.adamw`.
       **auto: The values for `"auto"`, each named as its key is: `lr`, `total_num_steps` and so on.

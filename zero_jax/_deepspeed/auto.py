@@ -58,16 +58,14 @@ class Keywords:
         self.missing: dict[str, str] = {}
         self._names = list(arguments)
         self._used: set[str] = set()
-        self._defaulted: list[str] = []
+        self._defaulted: dict[str, Any] = {}
 
     def take(self, name: str) -> Any:
         self._used.add(name)
         return self.given[name]
 
     def default(self, name: str) -> Any:
-        if name not in self._defaulted:
-            self._defaulted.append(name)
-        return DEFAULTS[name]
+        return self._defaulted.setdefault(name, DEFAULTS[name])
 
     def unused(self) -> dict[str, str]:
         reason = 'A keyword argument only fills an "auto", and the config has none for it.'
@@ -85,11 +83,9 @@ class Keywords:
         if not self.missing:
             return
         needed = ", ".join(f"{name}= (for {key})" for name, key in self.missing.items())
-        defaults = ", ".join(f"{name}={DEFAULTS[name]}" for name in self._defaulted)
+        defaults = ", ".join(f"{name}={value}" for name, value in self._defaulted.items())
+        rest = f" Unless passed too, these get Transformers' defaults: {defaults}."
         raise ValueError(
             f"The config leaves values open that have no default. Write them in, or pass: {needed}."
-            + (
-                f" Unless passed too, these get Transformers' defaults: {defaults}."
-                * bool(defaults)
-            )
+            + (rest if defaults else "")
         )

@@ -28,7 +28,7 @@ _YAML = re.compile(rf"---|-\s.*|{_NAME}:\n{_NAME}:(\s.*)?")
 
 
 def check_syntax(text: str) -> None:
-    """Hjson would flatten what YAML nests by indentation."""
+    """Raises for YAML or TOML. Hjson would flatten what YAML nests by indentation."""
     lines = [line for line in (x.partition("#")[0].strip() for x in text.split("\n")) if line]
     if any(line.partition(":")[0] in _ACCELERATE_KEYS for line in lines):
         raise ValueError(_ACCELERATE)
@@ -79,7 +79,7 @@ def check_keys(config: dict[str, Any]) -> None:
 
 
 def _is_deepspeeds(key: str) -> bool:
-    """A slip counts, since it gets an error of its own."""
+    """Whether `key` is a top-level key of DeepSpeed's, or a typo, which gets its own error."""
     return auto.closest(key, [*keys.READ, *keys.IGNORED, *keys.REFUSED], cutoff=0.9) is not None
 
 

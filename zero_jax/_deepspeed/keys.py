@@ -46,7 +46,7 @@ IGNORED = {
         "flops_profiler comms_logger tensorboard wandb comet csv_monitor",
     ),
     **_each(
-        "It changes the order of the sum and the division, and not the mean.",
+        "It changes the order of the reduction and the division, and not the mean.",
         "prescale_gradients gradient_predivide_factor",
     ),
     **_each(_COLLECTIVES, "disable_allgather allgather_size seq_parallel_communication_data_type"),
@@ -97,7 +97,7 @@ ZERO_IGNORED = {
     ),
     "leaf_module": "Each weight is gathered where it is used, also under control flow.",
     **_stage3(
-        "zero.unshard gives whole weights at any time.",
+        "zero.unshard gives replicated weights at any time.",
         "gather_16bit_weights_on_model_save gather_fp16_weights_on_model_save",
     ),
     "sub_group_size": "XLA fuses the update, and offload picks its own slices.",

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -46,15 +46,14 @@ def integer(least: int, most: float = math.inf) -> Kind:
     return convert
 
 
-def choice(options: Iterable[str] | Mapping[str, str]) -> Kind:
-    """One of some names in any letter case. A mapping gives what each name stands for."""
-    meanings = options if isinstance(options, Mapping) else {name: name for name in options}
+def choice(names: Collection[str]) -> Kind:
+    """The kind that accepts one of `names` in any letter case."""
 
     def convert(value: Any) -> str:
-        for name, meaning in meanings.items():
+        for name in names:
             if str(value).strip().lower() == name.lower():
-                return meaning
-        raise ValueError(f"one of {', '.join(meanings)}")
+                return name
+        raise ValueError(f"one of {', '.join(names)}")
 
     return convert
 
@@ -62,7 +61,7 @@ def choice(options: Iterable[str] | Mapping[str, str]) -> Kind:
 def dtype(value: Any) -> str:
     names = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
     names |= {name: name for name in names.values()} | {"float": "float32", "half": "float16"}
-    return choice(names)(str(value).removeprefix("torch."))
+    return names[choice(names)(str(value).removeprefix("torch."))]
 
 
 def _real(value: Any) -> float:

@@ -35,7 +35,7 @@ def arrange(mesh: Mesh, sharding: Sharding) -> tuple[Mesh, Names, Names, Names]:
     if any(group and _last_axes(mesh, group) is None for group in groups):
         mesh = _regroup(mesh, *groups)
     elif sharding.quantize_grads and len(data_axes(mesh)) == 1 and not _mesh_is_set():
-        # Quantized gradients are summed within each host first, if the axes tell hosts apart.
+        # Quantized gradients are reduced within each host first, if the axes tell hosts apart.
         local = _ranks_on_a_host(mesh)
         if 1 < local < size(mesh, data_axes(mesh)):
             mesh = _regroup(mesh, sharding.shard_size, local)

@@ -7,7 +7,7 @@ from typing import Any
 
 import optax
 
-from zero_jax._deepspeed import keys, kinds, links
+from zero_jax._deepspeed import keys, kinds, transformations
 from zero_jax._deepspeed.section import Section
 
 _KINDS: dict[str, kinds.Kind] = {
@@ -35,11 +35,6 @@ class Optimizer:
     name: str
     params: dict[str, Any]
 
-    @property
-    def has_betas(self) -> bool:
-        """Whether OneCycle can cycle them. It does not see those of Muon's Adam."""
-        return "betas" in self.params and self.name != "Muon"
-
 
 def read(root: Section) -> Optimizer | None:
     section = root.section("optimizer")
@@ -66,7 +61,7 @@ def read(root: Section) -> Optimizer | None:
 
 
 def _read_adam(given: Section, name: str, params: dict[str, Any]) -> float:
-    """Reads what the kinds of Adam share, and returns the default decay."""
+    """Reads the keys that Adam, AdamW and Muon share, and returns the default weight decay."""
     if name == "AdamW" and params["adam_w_mode"] is False:
         given.ignore("adam_w_mode", 'As in DeepSpeed, it only has an effect on "Adam".')
         params["adam_w_mode"] = True
@@ -96,7 +91,7 @@ def build(
     """Returns the optimizer as an optax chain.
 
     Args:
-      optimizer: What `read` returned.
+      optimizer: The config's optimizer.
       schedule_from: Gives the schedule for a group of weights from that group's own rate.
       momentum: The schedule of the first beta, if OneCycle cycles it.
     """
@@ -104,34 +99,34 @@ def build(
     rate = schedule_from(p["lr"])
     decay = optax.add_decayed_weights(p["weight_decay"])
 
-    def with_betas(link: Callable[..., Any]) -> optax.GradientTransformation:
+    def with_betas(scale_by: Callable[..., Any]) -> optax.GradientTransformation:
         if momentum is None:
-            return link(*p["betas"])
+            return scale_by(*p["betas"])
         # OneCycle overwrites the second beta as well, always with this value.
-        return optax.inject_hyperparams(lambda b1: link(b1, 0.99))(momentum)
+        return optax.inject_hyperparams(lambda b1: scale_by(b1, 0.99))(momentum)
 
     if name == "Muon":
         adam = Optimizer("Adam", p | {"lr": p["adam_lr"], "bias_correction": True})
         muon = optax.chain(
-            links.scale_by_muon(p["momentum"]), decay, optax.scale_by_learning_rate(rate)
+            transformations.scale_by_muon(p["momentum"]), decay, optax.scale_by_learning_rate(rate)
         )
         groups = {"muon": muon, "adam": build(adam, schedule_from, None)}
-        return optax.partition(groups, links.muon_labels)
+        return optax.partition(groups, transformations.muon_labels)
     if name == "SGD":
         chain = [decay, *([optax.trace(p["momentum"], p["nesterov"])] if p["momentum"] else [])]
     elif name == "Adagrad":
         chain = [
             decay,
-            links.scale_by_adagrad(p["initial_accumulator_value"], p["eps"]),
+            transformations.scale_by_adagrad(p["initial_accumulator_value"], p["eps"]),
             optax.scale_by_schedule(lambda count: 1 / (1 + p["lr_decay"] * count)),
         ]
     elif name == "Lion":
         chain = [with_betas(optax.scale_by_lion), decay]
     elif name == "Lamb":
         options = {key: value for key, value in p.items() if key not in ("lr", "betas")}
-        chain = [with_betas(functools.partial(links.scale_by_lamb, **options))]
+        chain = [with_betas(functools.partial(transformations.scale_by_lamb, **options))]
     else:
-        scale = optax.scale_by_adam if p["bias_correction"] else links.scale_by_moments
+        scale = optax.scale_by_adam if p["bias_correction"] else transformations.scale_by_moments
         moments = with_betas(functools.partial(scale, eps=p["eps"]))
         chain = [moments, decay] if p["adam_w_mode"] else [decay, moments]
     return optax.chain(*chain, optax.scale_by_learning_rate(rate))

@@ -18,7 +18,7 @@ _DYNAMIC: dict[str, tuple[kinds.Kind, Any]] = {
 
 @dataclasses.dataclass(frozen=True)
 class Precision:
-    """The names of the dtypes of params and of summed gradients, and the loss scale."""
+    """The names of the dtypes of params and of the gradients' reduction, and the loss scale."""
 
     param_dtype: str
     reduce_dtype: str

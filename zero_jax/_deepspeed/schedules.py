@@ -113,15 +113,16 @@ def read(root: Section, optimizer: Optimizer | None) -> tuple[Scheduler | None, 
             if optimizer.params.get(param) != params.get("warmup_max_lr"):
                 of_optimizer.ignore(key, f"As in DeepSpeed, {name} overwrites it.")
     if name == "OneCycle":
-        _settle_momentum(of_optimizer, given, params, optimizer)
+        _read_momentum(of_optimizer, given, params, optimizer)
     given.close()
     return Scheduler(name, params), lr
 
 
-def _settle_momentum(
+def _read_momentum(
     of_optimizer: Section, given: Section, params: Params, optimizer: Optimizer | None
 ) -> None:
-    if optimizer and not optimizer.has_betas:
+    """Turns off OneCycle's momentum for an optimizer without betas, and notes the unused keys."""
+    if optimizer and ("betas" not in optimizer.params or optimizer.name == "Muon"):
         params["cycle_momentum"] = False
         reason = f"As in DeepSpeed, the momentum of {optimizer.name} is not cycled."
         given.ignore_all(dict.fromkeys(_MOMENTUM, reason))
@@ -164,8 +165,8 @@ def _warmup(p: Params, lr: float, count: jax.Array) -> jax.Array:
     high = lr if p["warmup_max_lr"] is None else p["warmup_max_lr"]
     ramp, length = _ramp(p, index)
     after: Any = 1
-    if total := p.get("total_num_steps"):
-        after = jnp.maximum(0, (total - index) / max(1, total - length))
+    if last := p.get("total_num_steps"):
+        after = jnp.maximum(0, (last - index) / max(1, last - length))
     return low + (high - low) * jnp.where(index < length, ramp, after)
 
 

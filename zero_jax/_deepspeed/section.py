@@ -46,13 +46,12 @@ class Section:
         self._known.add(key)
         return self._values.get(key)
 
-    def spelling(self, key: str, *aliases: str) -> str:
-        """Which of a key's names the config uses."""
-        present = [name for name in (key, *aliases) if name in self]
-        if len(present) > 1:
-            names = " and ".join(map(self.name, present))
+    def spelling(self, key: str, alias: str) -> str:
+        """Which of a setting's two names the config uses. With neither, `key`."""
+        if key in self and alias in self:
+            names = f"{self.name(key)} and {self.name(alias)}"
             raise ValueError(f"{names} are the same setting, given twice. Keep {key}.")
-        return present[0] if present else key
+        return alias if alias in self else key
 
     def section(self, key: str) -> "Section":
         values = self.raw(key)
@@ -90,13 +89,13 @@ class Section:
         return None
 
     def type(self, names: Collection[str], otherwise: str) -> str:
-        """Returns which of `names` an optimizer or a scheduler is. `otherwise` is the way out."""
+        """Returns the section's "type", one of `names`. `otherwise` is the advice for any other."""
         if "type" not in self:
             self.raw("params")
             self.close()  # The key may be misspelt.
             raise ValueError(f"{self._path} needs a type: one of {', '.join(names)}.")
         try:
-            return convert(self.raw("type"), choice(list(names)), self.name("type"))
+            return convert(self.raw("type"), choice(names), self.name("type"))
         except ValueError as error:
             match = auto.closest(str(self.raw("type")), names, cutoff=0.7)
             hint = f" Did you mean {match}?" if match else ""
@@ -125,7 +124,7 @@ class Section:
             self.ignore(key, "It is switched off.")
 
     def close(self, *, lenient: bool = False, elsewhere: Iterable[str] = ()) -> None:
-        """Deals with the keys that nothing asked for.
+        """Raises for a key that was not read, ignored or refused, unless it is a comment.
 
         Args:
           lenient: Whether to ignore one, unless it looks like a slip for a key that has an effect.

@@ -25,7 +25,7 @@ class Settings:
     Attributes:
       max_norm: What to clip the gradient's norm to, or None.
       optimizer: The config's optimizer, or None if it has none.
-      scheduler: Likewise.
+      scheduler: The config's scheduler, or None if it has none.
       lr: The rate that the scheduler starts from, or None if nothing gives one.
       ignored: For each key or keyword argument that has no effect, the reason.
     """

@@ -61,7 +61,7 @@ def read(root: Section, devices: int) -> tuple[Sharding, list[str]]:
 
 
 def _group(zero: Section, key: str, stage: int, devices: int, least: int) -> int | None:
-    """The size of the groups that a key divides the devices into. Below `least` it is off."""
+    """The size of the groups that a key divides the devices into, or None if below `least`."""
     size = zero.get(key, kinds.integer(-1), 0, fill=0)
     if size < least:
         return None
@@ -116,7 +116,7 @@ def _min_size(zero: Section, stage: int) -> int:
     if stage < 3:
         zero.ignore_all(dict.fromkeys([key, cap_key], _NEEDS_STAGE_3))
         return 0
-    # A leaf that stays whole here keeps its state whole too. So where the config names no
+    # A leaf that is replicated here has replicated state too. So where the config names no
     # threshold, sharding everything is what stays within DeepSpeed's memory.
     fill, keywords = -1, zero.keywords
     if (

@@ -66,8 +66,8 @@ class Estimate(Result):
 class Model(NamedTuple):
     """Counts of weights, and the bytes that each takes as a param and in the optimizer.
 
-    `whole` counts those that ZeRO does not shard, and `undivided` those of which it shards only the
-    state. `tensor_parallel` is the factor by which that leaves a device with fewer.
+    `whole` counts the replicated weights, and `undivided` those that are replicated at stage 3 but
+    have sharded optimizer state. Tensor parallelism divides all counts by `tensor_parallel`.
     """
 
     weights: float
@@ -104,8 +104,9 @@ def estimate(
 ) -> Estimate:
     """Returns the model state on each device, by the formula of the ZeRO paper.
 
-    The defaults are the paper's: bfloat16, Adam and two-byte gradients. Those of `Zero` take four.
-    Traffic is listed for the axes "replica", "data" and "secondary", slowest first.
+    The defaults are the paper's: bfloat16, Adam and half-precision gradients. `Zero` reduces in
+    float32 by default. Traffic is listed for the axes "replica", "data" and "secondary", slowest
+    first.
 
     Args:
       n_params: The number of weights.
@@ -115,7 +116,7 @@ def estimate(
       reduce_dtype: As for `Zero`.
       moments: The optimizer's arrays for each weight: 2 for Adam, 1 for Lion, 0 for plain SGD.
       trainable: How many of the weights are trained. By default all.
-      whole: How many are in leaves that stay whole, such as those below `min_size`.
+      whole: How many are in leaves that are replicated, such as those below `min_size`.
       microbatches: As for `zero.value_and_grad`. It changes only the traffic.
       replicas: The size of `replica_axes`.
       tensor_parallel: The size of the axes that `model_specs` divides the weights over.
@@ -165,15 +166,15 @@ def on_mesh(
     shard = as_names(options.get("shard_axes", "data"))
     replica, fast = (as_names(options.get(name)) for name in ("replica_axes", "secondary_axes"))
     formats = (_options.format(options.get(n), n) for n in ("quantize_weights", "quantize_grads"))
-    link = CommConfig(next(formats), next(formats), bool(fast))
-    _options.check_stage_allows(stage, offload, link)
+    comm = CommConfig(next(formats), next(formats), bool(fast))
+    _options.check_stage_allows(stage, offload, comm)
     grad_bytes = _options.reduce_dtype(options.get("reduce_dtype", jnp.float32)).itemsize
 
     def devices(names: Names) -> int:
         return math.prod(sizes[name] for name in names)
 
-    def over(kind: str, whole: float, names: Names) -> dict[str, float]:
-        return routes.sent(kind, whole, {name: sizes[name] for name in names})
+    def over(kind: str, nbytes: float, names: Names) -> dict[str, float]:
+        return routes.sent(kind, nbytes, {name: sizes[name] for name in names})
 
     weights = model.weights / model.tensor_parallel
     trained, divided = weights * model.trainable / model.weights, 1 - model.whole / model.weights
@@ -181,22 +182,22 @@ def on_mesh(
     def share(least_stage: int) -> float:
         return 1 - divided + divided / devices(shard) if stage >= least_stage else 1
 
-    params, state = weights * model.param_bytes * share(3), trained * model.state_bytes * share(1)
-    params += (
-        weights * model.param_bytes * (1 - 1 / devices(shard)) * (model.undivided / model.weights)
-    )
-    gathered = weights * divided * _sent_bytes(link.weights, model.param_bytes)
+    undivided = (1 - 1 / devices(shard)) * model.undivided / model.weights
+    params = weights * model.param_bytes * (share(3) + undivided)
+    state = trained * model.state_bytes * share(1)
+    gathered = weights * divided * _sent_bytes(comm.weights, model.param_bytes)
     passes = count(microbatches, "microbatches")
-    sums, summed = passes if stage >= 2 else 1, trained * divided if stage else 0
-    parts = [
-        over("all-reduce", sums * (trained - summed) * grad_bytes, replica + shard),
-        over("all-reduce", sums * summed * grad_bytes / devices(shard), replica),
-        over("reduce-scatter", sums * summed * _sent_bytes(link.grads, grad_bytes), shard),
+    reductions = passes if stage >= 2 else 1
+    scattered = trained * divided if stage else 0
+    sent = [
+        over("all-reduce", reductions * (trained - scattered) * grad_bytes, replica + shard),
+        over("all-reduce", reductions * scattered * grad_bytes / devices(shard), replica),
+        over("reduce-scatter", reductions * scattered * _sent_bytes(comm.grads, grad_bytes), shard),
     ]
     if stage == 3:
-        parts += [over("all-gather", passes * gathered, names) for names in (shard, fast or shard)]
+        sent += [over("all-gather", passes * gathered, names) for names in (shard, fast or shard)]
     else:
-        parts.append(over("all-gather", summed * model.param_bytes, shard))
+        sent.append(over("all-gather", scattered * model.param_bytes, shard))
     keeps_secondary = fast and devices(fast) < devices(shard)
     return Estimate(
         params=0 if offload == "all" else round(params),
@@ -204,7 +205,7 @@ def on_mesh(
         optimizer=0 if offload else round(state),
         secondary=round(gathered / devices(fast)) if keeps_secondary else 0,
         host=round(state * bool(offload) + params * (offload == "all")),
-        traffic=routes.total(parts, sizes),
+        traffic=routes.sum_by_axis(sent, sizes),
     )
 
 

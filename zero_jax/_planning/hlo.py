@@ -83,7 +83,7 @@ class Module:
         self.computes = functools.cache(self._computes)
 
     def _computes(self, instruction: Instruction) -> bool:
-        """Whether it is or contains a matrix product, a convolution or a kernel."""
+        """Whether it is or contains a matmul, a convolution or a kernel."""
         if instruction.opcode == "custom-call":
             return bool(re.search('target="(__cu|__gpu|tpu_custom|mosaic)', instruction.attributes))
         return instruction.opcode in ("dot", "convolution", "ragged-dot") or any(
@@ -101,13 +101,13 @@ class Module:
         test = _root(condition)
         if test.opcode != "compare" or "direction=LT" not in test.attributes:
             return None
-        (counter, offset), (variable, limit) = (_sum(condition, x) for x in test.operands)
+        (counter, offset), (variable, limit) = (_affine(condition, x) for x in test.operands)
         state, results = caller[loop.operands[0]], _root(body)
         if counter is None or counter < 0 or {state.opcode, results.opcode} != {"tuple"}:
             return None
         (source, start), (same, step) = (
-            _sum(caller, state.operands[counter]),
-            _sum(body, results.operands[counter]),
+            _affine(caller, state.operands[counter]),
+            _affine(body, results.operands[counter]),
         )
         if variable is not None or source is not None or same != counter or step <= 0:
             return None
@@ -118,7 +118,7 @@ def _root(computation: Computation) -> Instruction:
     return next(x for x in computation.values() if x.is_root)
 
 
-def _sum(computation: Computation, name: str) -> tuple[int | None, int]:
+def _affine(computation: Computation, name: str) -> tuple[int | None, int]:
     """Reads a scalar as an element of the loop's state plus a constant.
 
     The element is None for a plain constant, and -1 for anything that is not such a sum.
@@ -127,9 +127,9 @@ def _sum(computation: Computation, name: str) -> tuple[int | None, int]:
     if x.opcode == "constant" and re.fullmatch(r"-?\d+", x.arguments):
         return None, int(x.arguments)
     if x.opcode in ("copy", "bitcast", "convert"):
-        return _sum(computation, x.operands[0])
+        return _affine(computation, x.operands[0])
     if x.opcode == "add":
-        (a, m), (b, n) = (_sum(computation, operand) for operand in x.operands)
+        (a, m), (b, n) = (_affine(computation, operand) for operand in x.operands)
         return (b if a is None else a if b is None else -1), m + n
     index = re.search(r"index=(\d+)", x.attributes)
     if index and computation[x.operands[0]].opcode == "parameter":

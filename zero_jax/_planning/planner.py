@@ -47,8 +47,8 @@ def plan(
       optimizer: The optax transform that `zero.optimizer` would wrap.
       target: A Cloud TPU name such as "v5e-256", a count of chips such as "8xH100" or "256xv5p",
         or None for the devices present.
-      batch: The whole batch of a step, over all devices. It may be abstract.
-      args: Further arguments of `loss_fn`, whole on every device.
+      batch: The global batch of a step, over all devices. It may be abstract.
+      args: Further arguments of `loss_fn`, replicated on every device.
       dtype: What the params are cast to, as for `zero.shard`.
       settings: The keyword arguments of each `Zero` to try, such as `{"stage": 3, "pad": True}`.
         By default every stage, offload, and between hosts hybrid sharding and hpZ. None of those

@@ -134,7 +134,7 @@ class Plan(Result):
 
 
 def usual_settings(sizes: Mapping[str, int]) -> list[Options]:
-    """The settings that keep one device's numbers, from the simplest on."""
+    """The settings that compute what a single device would, simplest first."""
     settings: list[Options] = [{"stage": stage} for stage in range(4)]
     if max(sizes.values()) == 1:
         settings = settings[:1]

@@ -75,14 +75,14 @@ GPUS = {
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """Some devices.
+    """The hardware that a plan is for.
 
     Attributes:
-      name: How to speak of them.
-      sizes: The mesh: "data", or "host" and "device" where the links between hosts are slower.
-      memory: The bytes on each, if known.
+      name: Its name in a plan, such as "8xH100".
+      sizes: The mesh: "data", or "host" and "device" if hosts have a slower interconnect.
+      memory: The bytes on each device, if known.
       chip: A key of `TPUS` or `GPUS`, or None for the devices present.
-      hosts: How many equal hosts they are on, or 1 if the mesh need not tell hosts apart.
+      hosts: How many equal hosts it has, or 1 if the mesh need not tell hosts apart.
     """
 
     name: str
@@ -116,7 +116,7 @@ class Target:
         return Mesh(grid, tuple(self.sizes))
 
     def mesh(self) -> Mesh:
-        """Call it within `offline`."""
+        """A mesh of the target's devices, to compile for. Call it within `offline`."""
         devices, shape = self._devices(), tuple(self.sizes.values())
         if self.hosts > 1:
             grid = host_mesh(devices).devices.reshape(shape)
@@ -190,7 +190,7 @@ def present() -> Target:
     if memory is None and hasattr(os, "sysconf"):  # Simulated devices share the machine's memory.
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // len(local)
     name, sizes = f"{len(devices)}x{first.device_kind}", {"data": len(devices)}
-    # The hosts of one TPU slice are joined by links as fast as those within each.
+    # The hosts of one TPU slice have as fast an interconnect between them as within each.
     one_slice = first.platform == "tpu" and len(by_slice(devices)) == 1
     if one_slice or len(set(map(len, hosts))) > 1:
         return Target(name, sizes, memory)

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -50,7 +50,7 @@ def collectives(text: str, sizes: Mapping[str, int]) -> list[Collective]:
         Collective(
             *key,
             count=sum(c.count for c in group),
-            traffic=routes.total((c.traffic for c in group), key[2]),
+            traffic=routes.sum_by_axis((c.traffic for c in group), key[2]),
             overlapped=sum(c.overlapped for c in group),
             exact=all(c.exact for c in group),
         )
@@ -62,6 +62,12 @@ def collectives(text: str, sizes: Mapping[str, int]) -> list[Collective]:
 def _walk(
     module: Module, name: str, sizes: Mapping[str, int], runs: int, exact: bool, overlaps: bool
 ) -> Iterator[Collective]:
+    """Yields the collectives in a computation that runs `runs` times, and in its callees."""
+
+    def collective(kind: str, dtype: str, routed: Mapping[str, float], hidden: bool) -> Collective:
+        sent = {axis: math.ceil(runs * n) for axis in sizes if (n := routed.get(axis))}
+        return Collective(kind, dtype, tuple(sent), runs, sent, sum(sent.values()) * hidden, exact)
+
     computation = module.computations[name]
     schedule = list(computation.values())
     for position, instruction in enumerate(schedule):
@@ -76,34 +82,18 @@ def _walk(
             for dtype, size in (a for x in instruction.operands for a in computation[x].arrays):
                 operands[dtype] += size
             for dtype, size in operands.items():
-                routed = _routed(instruction, kind, size, sizes)
-                yield _entry(kind, dtype, routed, sizes, runs, exact, hidden)
+                yield collective(kind, dtype, _routed(instruction, kind, size, sizes), hidden)
             continue
         ring = re.search(r"ring_over\[(.*?)\]", instruction.attributes)
         if ring and "tpu_custom_call" in instruction.attributes:
             spans = {axis: n for axis, n in sizes.items() if axis in ring[1].split(",")}
             for dtype, size in instruction.arrays[1:]:  # The slots that it gathers into.
-                yield _entry(
-                    "ring", dtype, routes.sent("all-gather", size, spans), sizes, runs, exact, False
-                )
+                yield collective("ring", dtype, routes.sent("all-gather", size, spans), False)
         trips = module.trips(instruction, computation) if instruction.opcode == "while" else 1
         certain = exact and trips is not None and instruction.opcode != "conditional"
         for _, callee in instruction.callees:
             times = runs * (1 if trips is None else trips)
             yield from _walk(module, callee, sizes, times, certain, hidden)
-
-
-def _entry(
-    kind: str,
-    dtype: str,
-    routed: Mapping[str, float],
-    order: Iterable[str],
-    runs: int,
-    exact: bool,
-    hidden: bool,
-) -> Collective:
-    sent = {axis: math.ceil(runs * n) for axis in order if (n := routed.get(axis))}
-    return Collective(kind, dtype, tuple(sent), runs, sent, sum(sent.values()) * hidden, exact)
 
 
 def _repeats_a_collective(instruction: Instruction) -> bool:

@@ -21,7 +21,7 @@ _MOST_INDICES = 0.05
 def weight_sizes(path: str) -> list[int]:
     """The elements of each weight. It refuses files whose headers do not tell them."""
     headers = read_headers(path)
-    _check_whole(headers)
+    _check_complete(headers)
     headers = {name: x for name, x in headers.items() if not _is_mask(name, x)}
     # An 8-bit or narrower float is one weight, and the scales beside it are none.
     narrow = {_layer(name) for name, x in headers.items() if re.match(r"F[468](_|$)", x.dtype)}
@@ -59,7 +59,7 @@ def _quantization(headers: Mapping[str, Header], floats: int) -> str | None:
     return None
 
 
-def _check_whole(headers: Mapping[str, Header]) -> None:
+def _check_complete(headers: Mapping[str, Header]) -> None:
     files = {x.file.name for x in headers.values()}
     for file in files:
         if (part := re.search(r"-\d+-of-(\d+)\.", file)) and len(files) == 1 < int(part[1]):

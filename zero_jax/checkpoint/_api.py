@@ -5,7 +5,7 @@ import os
 from zero_jax._core.trees import PyTree
 from zero_jax.checkpoint import _reading
 from zero_jax.checkpoint._handler import Restore, Save
-from zero_jax.checkpoint._saving import PendingSave, turn
+from zero_jax.checkpoint._saving import PendingSave, exclusive_call
 
 __all__ = ["Restore", "Save", "restore", "save", "save_async"]
 
@@ -37,7 +37,7 @@ def save(path: str | os.PathLike[str], tree: PyTree, *, overwrite: bool = False)
       >>> print(restored["w"][:4], restored["w"].is_fully_replicated)
       [0. 1. 2. 3.] True
     """
-    with turn("save", path) as location:
+    with exclusive_call("save", path) as location:
         PendingSave(location, tree, overwrite).result()
 
 
@@ -50,7 +50,7 @@ def save_async(
       An object whose `result()` waits for the checkpoint and raises any error. If it has not been
       called, the next save or restore calls it. The program does not end before the save does.
     """
-    with turn("save", path) as location:
+    with exclusive_call("save", path) as location:
         return PendingSave(location, tree, overwrite)
 
 
@@ -67,5 +67,5 @@ def restore(path: str | os.PathLike[str], like: PyTree, *, partial: bool = False
       FileNotFoundError: If there is no checkpoint at `path`.
       ValueError: If it is damaged, has a newer format or does not match `like`.
     """
-    with turn("restore", path) as location:
+    with exclusive_call("restore", path) as location:
         return _reading.restore(location, like, partial)

@@ -48,8 +48,8 @@ def blocks(shard: Index, shape: Shape, chunk: Shape) -> Iterator[tuple[Index, In
         pairs = (pair for pair in itertools.pairwise(edges) if pair[0] < pair[1])
         return [(slice(a, b), slice(a - start, b - start)) for a, b in pairs]
 
-    whole = (*shard, *[slice(None)] * (len(shape) - len(shard)))
-    for parts in itertools.product(*map(cuts, whole, shape, chunk)):
+    index = (*shard, *[slice(None)] * (len(shape) - len(shard)))
+    for parts in itertools.product(*map(cuts, index, shape, chunk)):
         yield tuple(part[0] for part in parts), tuple(part[1] for part in parts)
 
 
@@ -65,14 +65,14 @@ def context() -> ts.Context:
     )
 
 
-def batches(items: Iterable[tuple[T, int]], limit: int) -> Iterator[Sequence[T]]:
-    """Groups items, each given with its size, into batches of about `limit` bytes."""
-    batch, total = [], 0
+def group_by_size(items: Iterable[tuple[T, int]], limit: int) -> Iterator[Sequence[T]]:
+    """Groups items, each given with its size, into batches whose sizes add up to about `limit`."""
+    batch, filled = [], 0
     for item, size in items:
         batch.append(item)
-        total += size
-        if total >= limit:
+        filled += size
+        if filled >= limit:
             yield batch
-            batch, total = [], 0
+            batch, filled = [], 0
     if batch:
         yield batch

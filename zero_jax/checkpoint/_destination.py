@@ -54,7 +54,7 @@ class Destination:
 
     Attributes:
       path: Where the checkpoint is to be.
-      in_place: What `prepare` returned.
+      in_place: Whether `path` is an existing directory, so that the save is staged within it.
       arrays: The name of the directory of its arrays, which no other save has.
     """
 
@@ -118,7 +118,7 @@ def _withdrawn(parent: Location, prefix: str) -> list[Location]:
 
 
 def _prefix(path: Location) -> str:
-    """Without the name itself, which may be as long as a name can be."""
+    """The prefix of a path's staging directories. It has a hash, as the name may be long."""
     return f"{_STAGING}-{zlib.crc32(os.fsencode(path.name)):08x}-"
 
 

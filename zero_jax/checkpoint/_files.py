@@ -72,7 +72,7 @@ def damaged(file: Location, cause: str) -> ValueError:
 
 
 def not_saved(error: Exception, path: Location) -> OSError:
-    """TensorStore reports a failed write as a `ValueError`, with the cause deep in its text."""
+    """The error for a failed save. TensorStore's is a `ValueError`, with the cause in its text."""
     code = next((code for code in _NO_ROOM if os.strerror(code) in str(error)), None)
     outcome = f"The checkpoint was not saved to {path}, and earlier ones are untouched"
     if code is None:
@@ -85,6 +85,6 @@ def not_saved(error: Exception, path: Location) -> OSError:
 
 
 def flush(path: Location) -> None:
-    """A bucket has stored whatever it has accepted."""
+    """Waits until a local path is on the disk. A bucket has stored whatever it has accepted."""
     if is_local(path):
         disk.flush(path)

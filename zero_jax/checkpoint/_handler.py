@@ -52,7 +52,7 @@ class Restore(ocp.args.CheckpointArgs):
 
     Attributes:
       like: As for `checkpoint.restore`.
-      partial: Likewise.
+      partial: As for `checkpoint.restore`.
     """
 
     like: PyTree

@@ -39,15 +39,15 @@ Value = bool | int | float | str
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
-    """What a checkpoint holds.
+    """What a checkpoint holds. The fields' names are the keys of the stored JSON.
 
     Attributes:
       leaves: For each leaf's name, its type if it is an array, and otherwise its value.
-      links: For the name of each link's state in an optimizer, the name of its class.
+      links: For the state of each transformation in an optimizer, by name, the name of its class.
       directory: The subdirectory that holds the arrays, as an Orbax checkpoint.
       files: The size of each file in it.
       classes: As `links`, but for every named tuple. Early checkpoints have none.
-      rules: For the name of each `ZeroState`, its `rules_of`, where that is known.
+      rules: For the name of each `ZeroState`, the update rules that made it, where they are known.
     """
 
     leaves: Mapping[str, ArrayType | Value]

@@ -25,7 +25,7 @@ def check_fits(path: Location, saved: Manifest, like: Contents, partial: bool) -
         *_leaf_differences(saved, like),
         *(f"{name!r} is in the checkpoint but not in `like`" for name in extra),
     ]
-    changed = list(_link_differences(saved, like.manifest, partial))
+    changed = list(_transformation_differences(saved, like.manifest, partial))
     changed += _rule_differences(saved, like.manifest)
     if changed:
         causes.insert(0, f"the optimizer has changed: {changed[0]}")
@@ -66,7 +66,7 @@ def _leaf_differences(saved: Manifest, like: Contents) -> Iterator[str]:
             yield f"{name!r} is {_show(found)} in the checkpoint but {_show(wanted)} in `like`"
 
 
-def _link_differences(saved: Manifest, like: Manifest, partial: bool) -> Iterator[str]:
+def _transformation_differences(saved: Manifest, like: Manifest, partial: bool) -> Iterator[str]:
     if not saved.links or not like.links:
         return
     for name in {**like.links, **saved.links}:

@@ -33,7 +33,7 @@ def restore(directory: Location, tree: PyTree, partial: bool) -> PyTree:
         share = slice(jax.process_index(), None, jax.process_count())
         _files.verify(directory / saved.directory, saved.files, share)
     with together(), _store.opened(directory / saved.directory) as store:
-        if "manifest.ocdbt" not in saved.files:  # Saves under a path with brackets once lacked it.
+        if "manifest.ocdbt" not in saved.files:  # Saves under a path with brackets may lack it.
             found = (re.fullmatch(r"ocdbt\.process_(\d+)/manifest\.ocdbt", x) for x in saved.files)
             store.join(int(match[1]) for match in found if match)
         return like.rebuild(_read(store, saved, like))
@@ -43,7 +43,7 @@ def check_opens(directory: Location, saved: Manifest) -> None:
     """Raises unless every chunk of every array is listed, and the last of each can be read."""
     with _store.opened(directory / saved.directory) as store:
         opening = _start_opening(store, saved, saved.leaves)
-        for batch in _blocks.batches(((name, 1) for name in opening), _CHECKED_AT_ONCE):
+        for batch in _blocks.group_by_size(((name, 1) for name in opening), _CHECKED_AT_ONCE):
             arrays = {name: opening[name].result() for name in batch}
             reads = [x[tuple(size - 1 for size in x.shape)].read() for x in arrays.values()]
             for (name, x), read in zip(arrays.items(), reads, strict=True):
@@ -124,7 +124,7 @@ def _read_shard(
     chunk: Any = store.chunk_layout.read_chunk.shape or ()
     size = math.prod(chunk) * shard.itemsize
     blocks = ((block, size) for block in _blocks.blocks(index, store.shape, chunk))
-    for batch in _blocks.batches(blocks, limit):
+    for batch in _blocks.group_by_size(blocks, limit):
         reads = collections.deque((at, store[in_array].read()) for in_array, at in batch)
         while reads:
             at, block = reads.popleft()

@@ -20,7 +20,7 @@ _lock = threading.RLock()
 
 
 @contextlib.contextmanager
-def turn(call: str, path: disk.PathLike) -> Iterator[Location]:
+def exclusive_call(call: str, path: disk.PathLike) -> Iterator[Location]:
     """Waits for other threads' calls and for the last save, and yields where `path` leads."""
     location, error, names = None, None, []
     try:  # Before the wait, during which another thread may change the working directory.
@@ -46,7 +46,7 @@ def _check_same_call(call: str, names: list[str]) -> None:
             "Some processes are saving while others restore. Make the calls in the same order in "
             "all of them, as by making them from one thread."
         )
-    # A shared disk may be mounted at another place on each host, behind the same link.
+    # A shared disk may be mounted at another place on each host, behind the same symlink.
     if call == "save" and len(written) > 1 and len(resolved) > 1:
         raise ValueError(
             f"The processes passed different paths: {sorted(written)[:2]}. Pass one, on a file "

@@ -71,7 +71,7 @@ class Store:
 
 @contextlib.contextmanager
 def opened(directory: Location) -> Iterator[Store]:
-    """Reaches the directory through a link, if Orbax or TensorStore would misread its path."""
+    """Reaches the directory through a symlink, if Orbax or TensorStore would misread its path."""
     if not _files.is_local(directory) or _is_plain(directory.as_posix()):
         yield Store(directory, epath.Path(directory))
         return
@@ -81,7 +81,7 @@ def opened(directory: Location) -> Iterator[Store]:
 
 
 def _is_plain(path: str) -> bool:
-    """They want UTF-8, split at backslashes, and have their own use for some other names."""
+    """Whether Orbax and TensorStore take a path literally: UTF-8, and none of their own syntax."""
     return (
         os.fsencode(path) == path.encode(errors="replace")
         and not re.search(r"\\|\.__lock/|gs:/|/\.\./", path)
@@ -90,7 +90,7 @@ def _is_plain(path: str) -> bool:
 
 
 def array(database: Spec, key: str, shape: Shape, chunk: Shape, dtype: np.dtype) -> Spec:
-    """An array to write."""
+    """TensorStore's spec for writing an array under `key`."""
     grid = {"name": "regular", "configuration": {"chunk_shape": chunk}}
     return {
         "driver": "zarr3",
@@ -125,7 +125,7 @@ def can_hold(dtype: Any) -> bool:
 
 
 def key(name: str, dtype: str) -> str:
-    """Bits go under a key of their own, so that no reader takes them for the numbers."""
+    """An array's key. Raw bits get a suffix, so that no reader takes them for the numbers."""
     return name if is_native(dtype) else f"{name}%bits"
 
 

@@ -67,7 +67,7 @@ def write(directory: Location, arrays: Mapping[str, Shards]) -> None:
         with ts.Transaction(atomic=True) as commit:
             target = store.open(database).with_transaction(commit)
             limit = _blocks.batch_bytes((x.nbytes for x in arrays.values()), share=16)
-            for number, batch in enumerate(_blocks.batches(_work(arrays), limit)):
+            for number, batch in enumerate(_blocks.group_by_size(_blocks_to_write(arrays), limit)):
                 scratch = database | {"manifest": f"memory://{number}/"}
                 _write_batch(store, scratch, arrays, batch)
                 store.open(scratch).experimental_copy_range_to(target).result()
@@ -98,7 +98,7 @@ def _start_copying(x: Any, shape: Shape, turn: int) -> Shards:
     return Shards(shape, _store.stored_dtype(x.dtype), chunk, data)
 
 
-def _work(arrays: Mapping[str, Shards]) -> Iterator[tuple[_Block, int]]:
+def _blocks_to_write(arrays: Mapping[str, Shards]) -> Iterator[tuple[_Block, int]]:
     for key, array in arrays.items():
         if is_primary():
             yield (key, None), 0

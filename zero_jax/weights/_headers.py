@@ -34,7 +34,7 @@ def local_path(path: PathLike) -> pathlib.Path:
 
 
 def read_headers(path: PathLike) -> dict[str, Header]:
-    """Returns every tensor of a file, an index or a model's folder, once all files prove whole."""
+    """Returns every tensor of a file, an index or a model's folder, if no file is truncated."""
     file = _entry_point(local_path(path))
     return _read_index(file) if file.suffix == ".json" else _read_file(file)
 

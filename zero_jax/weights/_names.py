@@ -92,7 +92,7 @@ def arrange(leaves: Sequence[Leaf], names: NameRule | None) -> list[Arrangement]
 
 
 def _check_square_kernels(every: Sequence[Arrangement], unstated: Sequence[Arrangement]) -> None:
-    """A square kernel fits either way round. The other kernels tell which way the file has them."""
+    """Raises for a square kernel without `axes`, if all the other kernels are stored transposed."""
 
     def is_kernel(x: Arrangement) -> bool:
         is_matrix = [len(group) for group in x.groups] == [1, 1]

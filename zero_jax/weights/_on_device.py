@@ -39,8 +39,8 @@ def tensors(arrangement: Arrangement, master: Any) -> Iterator[np.ndarray]:
     """Yields each of a leaf's tensors on the host, from its master if one is given."""
     leaf = arrangement.leaf
     if master is None and _needs_numpy(leaf.array):
-        whole = trim_to(np.asarray(leaf.array), leaf.shape).transpose(arrangement.order)
-        yield from whole.reshape(len(arrangement.names), *arrangement.tensor_shape)
+        array = trim_to(np.asarray(leaf.array), leaf.shape).transpose(arrangement.order)
+        yield from array.reshape(len(arrangement.names), *arrangement.tensor_shape)
         return
     mesh, (param, master) = _on_auto_mesh(leaf.array, master)
     gather = mesh is not None and mesh.is_multi_process
@@ -104,7 +104,7 @@ def _tensor(
     layer_axis: int | None,
     gather: bool,
 ) -> jax.Array:
-    def part(x: jax.Array) -> jax.Array:
+    def one_tensor(x: jax.Array) -> jax.Array:
         if layer_axis is None:
             return _trimmed(x, shape)
         one_layer = (*shape[:layer_axis], 1, *shape[layer_axis + 1 :])
@@ -112,7 +112,9 @@ def _tensor(
 
     if master is None and is_floating(param) and jnp.finfo(param.dtype).bits == 8:
         param = lax.bitcast_convert_type(param, jnp.uint8)  # XLA may move them by way of float16.
-    tensor = part(param) if master is None else current_master(part(param), part(master))
+    tensor = one_tensor(param)
+    if master is not None:
+        tensor = current_master(tensor, one_tensor(master))
     tensor = tensor.transpose(order)
     # Within one process the host can collect the shards itself, with no copy on each device.
     return lax.with_sharding_constraint(tensor, jax.P()) if gather else tensor

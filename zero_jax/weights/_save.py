@@ -1,7 +1,6 @@
 """Exports params, or their masters, as safetensors."""
 
 import contextlib
-import math
 import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -19,9 +18,8 @@ from zero_jax._optim.metrics import find_masters
 from zero_jax.weights import _dtypes, _on_device
 from zero_jax.weights._names import Arrangement, NameRule, arrange
 from zero_jax.weights._processes import LOCK, failing_together, spans_processes
-from zero_jax.weights._writer import Entry, Target, Writer
+from zero_jax.weights._writer import Entry, StagedExport
 
-_MAX_FILE_SIZE = 5 * 10**9
 # Transformers 4 refuses a file that does not say this.
 _METADATA = {"format": "pt"}
 
@@ -39,7 +37,7 @@ def save(
 ) -> None:
     """Writes weights as safetensors with their true shapes, gathering one tensor at a time.
 
-    The files appear only when all are complete, so a failure leaves earlier weights whole. With
+    The files appear only when all are complete, so a failure leaves earlier weights intact. With
     several processes, all of them call this, and process 0 writes.
 
     Args:
@@ -64,16 +62,17 @@ def save(
     together = failing_together(leaves)
     with LOCK, contextlib.ExitStack() as cleanup:
         with together():
-            target, dtype = Target.of(path), _checked_dtype(dtype)
+            dtype = _checked_dtype(dtype)
+            _check_file_size(max_file_size)
             arrangements = arrange(leaves, names)
             _on_device.check_concrete([x.leaf for x in arrangements], "params")
             masters = {} if opt_state is None else find_masters(opt_state, leaves, "params")
             check_belongs(opt_state, params)
-            entries, size = _entries(arrangements, dtype), _file_size(target, max_file_size)
-            writer = Writer(target, entries, size, _checked_metadata(metadata))
-            cleanup.callback(writer.close)
+            entries = _entries(arrangements, dtype)
+            export = StagedExport(path, entries, max_file_size, _checked_metadata(metadata))
+            cleanup.callback(export.close)
             if writes:
-                writer.start(overwrite)
+                export.start(overwrite)
         for arrangement in arrangements:
             leaf, stored = arrangement.leaf, _stored_dtype(arrangement.leaf, dtype)
             # A param is its master, rounded, so in its own dtype it has nothing to gain.
@@ -84,11 +83,11 @@ def save(
                 tensor = next(tensors)
                 with together():
                     if writes:
-                        writer.write(name, _dtypes.cast(tensor, stored, name))
+                        export.write(name, _dtypes.cast(tensor, stored, name))
                 del tensor
         with together():
             if writes:
-                writer.commit()
+                export.commit()
 
 
 def _entries(arrangements: Sequence[Arrangement], dtype: np.dtype | None) -> list[Entry]:
@@ -129,18 +128,9 @@ def _checked_dtype(dtype: Any) -> np.dtype | None:
     )
 
 
-def _file_size(target: Target, max_file_size: Any) -> float:
-    if max_file_size is None:
-        return math.inf if target.is_file else _MAX_FILE_SIZE
-    if target.is_file:
-        raise ValueError(
-            f"max_file_size needs a folder to write into, but {target.path} names one file."
-        )
-    if not isinstance(max_file_size, numbers.Real) or not float(max_file_size) > 0:
-        raise ValueError(
-            f"max_file_size must be a positive number of bytes, got {max_file_size!r}."
-        )
-    return float(max_file_size)
+def _check_file_size(size: Any) -> None:
+    if size is not None and not (isinstance(size, numbers.Real) and float(size) > 0):
+        raise ValueError(f"max_file_size must be a positive number of bytes, got {size!r}.")
 
 
 def _checked_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:

@@ -22,8 +22,8 @@ Box = tuple[range, ...]
 def read_like(like: Any, arrangement: Arrangement, headers: Mapping[str, Header]) -> Any:
     """Reads a leaf with the dtype, sharding and padding of the bare array `like`."""
     if not has_devices(like):
-        whole = _read_shard(tuple(map(range, like.shape)), like.dtype, arrangement, headers)
-        return jax.device_put(whole) if isinstance(like, jax.ShapeDtypeStruct) else whole
+        array = _read_shard(tuple(map(range, like.shape)), like.dtype, arrangement, headers)
+        return jax.device_put(array) if isinstance(like, jax.ShapeDtypeStruct) else array
     sharding, holders = like.sharding, collections.defaultdict(list)
     for device, index in sharding.addressable_devices_indices_map(like.shape).items():
         box = tuple(range(size)[part] for size, part in zip(like.shape, index, strict=True))

@@ -24,6 +24,7 @@ from zero_jax.weights._headers import INDEX_FILE, SINGLE_FILE, SUFFIX, local_pat
 _SHARD = re.compile(r"model-\d{5}-of-\d{5}(-\d+)?\.safetensors")
 # How much of a file's name goes into that of its staging folder, which must fit in 255 bytes.
 _NAME_KEPT = 56
+_MAX_BYTES = 5 * 10**9
 
 
 class Entry(NamedTuple):
@@ -38,34 +39,28 @@ class Entry(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-class Target(NamedTuple):
-    """Where weights are to be written: one file, or a folder."""
-
-    path: pathlib.Path
-    is_file: bool
-
-    @classmethod
-    def of(cls, path: disk.PathLike) -> "Target":
-        """Goes by the name as given, since a link may lead to a file of any name."""
-        resolved = disk.resolved(local_path(path))
-        return cls(resolved, disk.text(path).endswith(SUFFIX) and not os.path.isdir(resolved))
-
-
-class Writer:
+class StagedExport:
     """Stages files beside their destination: `start`, `write` each entry, `commit` and `close`."""
 
     def __init__(
         self,
-        target: Target,
+        path: disk.PathLike,
         entries: Sequence[Entry],
-        max_file_size: float,
+        max_file_size: float | None,
         metadata: Mapping[str, str],
     ):
-        self._path, self._is_file = target
-        self._entries, self._metadata = entries, metadata
+        self._path = disk.resolved(local_path(path))
+        # By the name as given, since a symlink may lead to a file of any name.
+        self._is_file = disk.text(path).endswith(SUFFIX) and not os.path.isdir(self._path)
+        if self._is_file and max_file_size is not None:
+            raise ValueError(
+                f"max_file_size needs a folder to write into, but {self._path} names one file."
+            )
+        self._metadata = metadata
         self._folder = self._path.parent if self._is_file else self._path
         self._single = self._path.name if self._is_file else SINGLE_FILE
-        self._groups = _grouped(entries, max_file_size)
+        self._groups = _grouped(entries, math.inf if self._is_file else max_file_size or _MAX_BYTES)
+        self._nbytes = sum(entry.nbytes for entry in entries)
         self._places: dict[str, tuple[pathlib.Path, int]] = {}
         self._staging: pathlib.Path | None = None
 
@@ -108,7 +103,13 @@ class Writer:
                 files[-1].write_text(json.dumps(self._index(), indent=2, sort_keys=True) + "\n")
             for file in files:
                 disk.flush(file)
-        self._check_opens()
+        try:
+            read_headers(files[-1])
+        except ValueError as error:
+            raise ValueError(
+                f"The weights for {self._path} do not open as written, so nothing there was "
+                f"replaced. Check that names and metadata are valid Unicode. {error}"
+            ) from error
         new = [self._folder / file.name for file in files]
         for file, destination in zip(files, new, strict=True):
             file.replace(destination)
@@ -120,16 +121,6 @@ class Writer:
     def close(self) -> None:
         if self._staging:
             shutil.rmtree(self._staging, ignore_errors=True)
-
-    def _check_opens(self) -> None:
-        assert self._staging
-        try:
-            read_headers(self._staging / (self._single if len(self._groups) == 1 else INDEX_FILE))
-        except ValueError as error:
-            raise ValueError(
-                f"The weights for {self._path} do not open as written, so nothing there was "
-                f"replaced. Check that names and metadata are valid Unicode. {error}"
-            ) from error
 
     def _existing(self) -> list[pathlib.Path]:
         """The files that these weights would replace, starting with those that readers open."""
@@ -143,14 +134,14 @@ class Writer:
         count, taken = len(self._groups), {file.name for file in existing}
         if count == 1:
             return [self._single]
-        # An older set must stay whole until its index is replaced, so its names are avoided.
+        # An older set must stay intact until its index is replaced, so its names are avoided.
         tags = ["", *(f"-{i + 2}" for i in range(len(taken)))]
         sets = ([f"model-{i + 1:05}-of-{count:05}{t}{SUFFIX}" for i in range(count)] for t in tags)
         return next(names for names in sets if taken.isdisjoint(names))
 
     def _index(self) -> dict[str, Any]:
         return {
-            "metadata": {"total_size": sum(entry.nbytes for entry in self._entries)},
+            "metadata": {"total_size": self._nbytes},
             "weight_map": {name: file.name for name, (file, _) in self._places.items()},
         }
 
@@ -159,7 +150,6 @@ class Writer:
         try:
             yield
         except OSError as error:
-            size = sum(entry.nbytes for entry in self._entries)
             was_cleared = self._staging and isinstance(error, FileNotFoundError)
             fix = (
                 "Another export to this path has begun. Let only one process write there."
@@ -168,8 +158,8 @@ class Writer:
             )
             raise OSError(
                 error.errno,
-                f"Cannot write {size:,} bytes of weights to {self._path}: {error.strerror}. "
-                f"Nothing there was replaced. {fix}",
+                f"Cannot write {self._nbytes:,} bytes of weights to {self._path}: "
+                f"{error.strerror}. Nothing there was replaced. {fix}",
             ) from error
 
 

@@ -9,7 +9,7 @@ import jax
 _HOPPER_OR_LATER = re.compile(r"\bG?[HB]\d{2,3}\b")
 
 
-class Target(NamedTuple):
+class DeviceInfo(NamedTuple):
     """Where an array will be computed.
 
     Attributes:
@@ -21,7 +21,7 @@ class Target(NamedTuple):
     local: bool = True
 
     @classmethod
-    def of(cls, x: jax.Array) -> "Target":
+    def of(cls, x: jax.Array) -> "DeviceInfo":
         mesh = jax.sharding.get_abstract_mesh()
         mesh = jax.typeof(x).sharding.mesh if mesh.empty else mesh
         if not mesh.empty and mesh.abstract_device is not None:

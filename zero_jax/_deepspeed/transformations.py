@@ -1,4 +1,4 @@
-"""The optax links in which DeepSpeed's optimizers differ from optax's of the same name."""
+"""The transformations in which DeepSpeed's optimizers differ from optax's of the same name."""
 
 import math
 from typing import Any
@@ -61,9 +61,9 @@ def scale_by_adagrad(initial: float, eps: float) -> optax.GradientTransformation
     """Unlike `optax.scale_by_rss`, this adds `eps` outside the root."""
 
     def update(grads: PyTree, state: Any, params: PyTree = None) -> tuple[PyTree, Any]:
-        sums = jax.tree.map(lambda g, total: total + g * g, grads, state.sum_of_squares)
-        updates = jax.tree.map(lambda g, total: g / (jnp.sqrt(total) + eps), grads, sums)
-        return updates, optax.ScaleByRssState(sums)
+        squares = jax.tree.map(lambda g, sq: sq + g * g, grads, state.sum_of_squares)
+        updates = jax.tree.map(lambda g, sq: g / (jnp.sqrt(sq) + eps), grads, squares)
+        return updates, optax.ScaleByRssState(squares)
 
     return optax.GradientTransformation(optax.scale_by_rss(initial).init, update)
 
@@ -76,11 +76,12 @@ def scale_by_muon(momentum: float) -> optax.GradientTransformation:
         # convolution, and any other is a stack of matrices.
         inputs = (0, 1, 2) if update.ndim == 4 else (update.ndim - 2,)
         dims = optax.contrib.MuonDimensionNumbers(inputs, update.ndim - 1)
-        link = optax.contrib.scale_by_muon(
+        newton_schulz = optax.contrib.scale_by_muon(
             beta=0.0, nesterov=False, eps=1e-7, weight_dimension_numbers=dims
         )
         aspect = update.shape[-1] / math.prod(update.shape[dim] for dim in inputs)
-        return link.update(update, link.init(update))[0] * math.sqrt(max(1, aspect))
+        orthogonal, _ = newton_schulz.update(update, newton_schulz.init(update))
+        return orthogonal * math.sqrt(max(1, aspect))
 
     return optax.chain(
         optax.trace(momentum, nesterov=True),
