@@ -77,13 +77,21 @@ check-hardware:
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("zero_jax needs Python 3.11 or later. Choose one with: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
 
-# One stamp for each extra in pyproject.toml.
+# One stamp for each dependency group in pyproject.toml. pip reads those from 25.1 on.
+GROUPS := benchmarks lint peers test
+$(GROUPS:%=$(VENV)/.%): $(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet 'pip>=25.1'
+	$(BIN)/python -m pip install --quiet --editable . --group $*
+	touch $@
+
+# And one for each extra.
 $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
 	touch $@

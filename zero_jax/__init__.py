@@ -13,6 +13,8 @@ from zero_jax._planning import Estimate, Plan, Report, estimate, plan, report
 from zero_jax._sharding.layout import Specs
 from zero_jax._zero import Zero
 
+__version__ = "0.1.0"
+
 __all__ = [
     "DeepSpeedSetup",
     "DynamicLossScale",
