@@ -8,33 +8,22 @@ import ast
 import functools
 import importlib
 import inspect
+import re
 import sys
 import types
 import warnings
 
 import manual
 import pytest
-from test_structure import MODULES, modules_in
+from source import PYPROJECT, modules_in
 
 
-def deprecate(blamed, category=DeprecationWarning, text="jax.old is deprecated"):
-    warnings.warn_explicit(text, category, f"{blamed}.py", 1, module=blamed)
-
-
-@pytest.mark.parametrize("category", [DeprecationWarning, PendingDeprecationWarning, FutureWarning])
-def test_a_deprecation_in_our_code_fails_a_test(category):
+def test_warnings_are_errors_in_every_example():
     """A new example needs its name in pyproject.toml's `filterwarnings`."""
+    filters = PYPROJECT["tool"]["pytest"]["ini_options"]["filterwarnings"]
+    patterns = [x.removeprefix("error:::") for x in filters if x.startswith("error:::")]
     examples = [file.stem for file in modules_in("examples").values()]
-    for blamed in [*MODULES, *examples, "docs", "jax.numpy", "flax.nnx.variablelib"]:
-        with pytest.raises(category, match="deprecated"):
-            deprecate(blamed, category, "This is deprecated")
-
-
-@pytest.mark.parametrize("library", ["flax.core.meta", "optax.contrib", "orbax.checkpoint"])
-def test_another_librarys_use_of_deprecated_jax_does_not(library):
-    with warnings.catch_warnings(record=True) as shown:
-        deprecate(library)
-    assert len(shown) == 1
+    assert [name for name in examples if not any(re.match(x, name) for x in patterns)] == []
 
 
 def dotted_names(source):
@@ -86,8 +75,13 @@ def test_the_source_names_nothing_deprecated():
 
 
 def test_a_name_is_found_after_its_one_warning_is_spent(monkeypatch):
+    @functools.cache
+    def warn_once(name):
+        if name == "old":
+            warnings.warn("jax.legacy.old is deprecated", DeprecationWarning, stacklevel=2)
+
     module = types.ModuleType("jax.legacy")
-    module.__getattr__ = functools.cache(lambda name: deprecate("orbax") if name == "old" else None)
+    module.__getattr__ = warn_once
     module.new = 1
     monkeypatch.setattr(sys.modules["jax"], "legacy", module, raising=False)
     with pytest.warns(DeprecationWarning, match="deprecated"):

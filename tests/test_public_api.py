@@ -7,6 +7,7 @@ import manual
 import pytest
 import reference
 
+import zero_jax
 from zero_jax._optim import state
 
 # Their fields name the leaves of a checkpoint.
@@ -30,6 +31,10 @@ def test_names_and_signatures_are_as_pinned():
     pinned, found = set(manual.text("tests/data/public_api.txt").splitlines()), set(surface())
     assert sorted(pinned - found) == [], "These have gone or changed, which may break programs."
     assert sorted(found - pinned) == [], "These are new. Add them to tests/data/public_api.txt."
+
+
+def test_the_version_has_three_numbers():
+    assert re.match(r"\d+\.\d+\.\d+", zero_jax.__version__)
 
 
 @pytest.mark.parametrize("package", reference.PACKAGES, ids=lambda package: package.__name__)

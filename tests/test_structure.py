@@ -1,70 +1,33 @@
-"""Imports go one way and do nothing else, and the packaging declares what the code needs."""
+"""Importing has no side effects, and the packaging declares what the code needs.
 
-import ast
-import graphlib
+import-linter, in `make lint`, holds imports to the layers.
+"""
+
 import re
 import subprocess
 import sys
-import tomllib
 
 import manual
 import pytest
 from manual import ROOT
+from source import EXTRAS, GROUPS, MODULES, PYPROJECT, imports_of, modules_in, requirements
 
-PROJECT = tomllib.loads(manual.text("pyproject.toml"))["project"]
-EXTRAS = PROJECT["optional-dependencies"]
+DEPENDENCIES = PYPROJECT["project"]["dependencies"]
 # Where the name to import is not the name to install.
 DISTRIBUTIONS = {"orbax": "orbax-checkpoint"}
 
 
-def modules_in(*folders):
-    files = (file.relative_to(ROOT) for folder in folders for file in (ROOT / folder).rglob("*.py"))
-    return {".".join(f.with_suffix("").parts).removesuffix(".__init__"): f for f in files}
+def test_no_module_imports_from_the_init_of_a_package_that_holds_it():
+    """import-linter finds cycles among siblings, but none between a package and its modules."""
+    edges = [(name, other) for name, file in MODULES.items() for other in imports_of(file)]
+    assert [(name, other) for name, other in edges if name.startswith(f"{other}.")] == []
 
 
-MODULES = modules_in("zero_jax", "pallas_kernels")
-
-
-def imports_of(file):
-    """The modules that a file imports anywhere, but for those that only annotations use."""
-    nodes = [ast.parse(manual.text(file))]
-    while nodes:
-        node = nodes.pop()
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            assert node.level == 0, f"{file} has a relative import"
-            names = (f"{node.module}.{alias.name}" for alias in node.names)
-            yield from (name if name in MODULES else node.module for name in names)
-        elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
-            nodes += ast.iter_child_nodes(node)
-
-
-GRAPH = {name: set(imports_of(file)) & set(MODULES) for name, file in MODULES.items()}
-
-
-def entry_of(module):
-    """How the table of layers names a module, or the package that holds it."""
-    package, first, *rest = MODULES[module].with_suffix("").parts
-    return package if package == "pallas_kernels" else first + "/" * bool(rest)
-
-
-def test_imports_point_down_the_table_of_layers():
-    table = manual.text("docs/architecture.md").partition("## Layers")[2].partition("\n## ")[0]
-    cells = re.findall(r"^\|[^|]+\|([^|]+)\|", table, re.MULTILINE)
-    row = {name: i for i, cell in enumerate(cells) for name in re.findall("`(.*?)`", cell)}
-    assert set(row) == set(map(entry_of, MODULES)), "List each module in docs/architecture.md."
-    edges = [(module, other) for module, others in GRAPH.items() for other in others]
-    assert [(a, b) for a, b in edges if row[entry_of(b)] < row[entry_of(a)]] == []
-
-
-def test_no_imports_form_a_cycle():
-    assert set(graphlib.TopologicalSorter(GRAPH).static_order()) == set(MODULES)
-
-
-def test_only_the_public_names_of_the_kernels_are_used():
-    used = {x for name, others in GRAPH.items() if name.startswith("zero_jax") for x in others}
-    assert {name for name in used if name.startswith("pallas_kernels")} == {"pallas_kernels"}
+def test_no_test_file_is_imported():
+    files = modules_in("tests").values()
+    tests = {file.stem for file in files if file.stem.startswith("test_")} | {"conftest"}
+    found = [(file, x) for file in files for x in imports_of(file) if tests & set(x.split("."))]
+    assert found == [], "Move what they share to tests/support."
 
 
 def test_importing_starts_no_backend_and_prints_nothing():
@@ -74,12 +37,12 @@ def test_importing_starts_no_backend_and_prints_nothing():
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 
 
-def names_in(requirements):
-    return {re.match(r"[\w.-]+", x)[0].lower().replace("_", "-") for x in requirements}
+def names_in(specifiers):
+    return {re.match(r"[\w.-]+", x)[0].lower().replace("_", "-") for x in specifiers}
 
 
 @pytest.mark.parametrize(
-    ("folders", "extras"),
+    ("folders", "installed"),
     [
         (["zero_jax", "pallas_kernels"], ["plots"]),
         (["examples"], ["examples"]),
@@ -90,8 +53,8 @@ def names_in(requirements):
     ],
     ids="+".join,
 )
-def test_what_a_folder_imports_is_declared(folders, extras):
-    declared = names_in([*PROJECT["dependencies"], *(x for extra in extras for x in EXTRAS[extra])])
+def test_what_a_folder_imports_is_declared(folders, installed):
+    declared = names_in([*DEPENDENCIES, *(x for name in installed for x in requirements(name))])
     scripts = modules_in("benchmarks", "docs", "examples", "notebooks", "tests").values()
     own = {
         "zero_jax",
@@ -107,10 +70,23 @@ def test_what_a_folder_imports_is_declared(folders, extras):
 
 
 def test_no_requirement_asks_an_index_for_this_project():
-    assert "zero-jax" not in names_in(sum(EXTRAS.values(), PROJECT["dependencies"]))
+    optional = [x for name in EXTRAS | GROUPS for x in requirements(name)]
+    assert "zero-jax" not in names_in([*DEPENDENCIES, *optional])
 
 
-def test_the_manual_lists_every_extra():
-    table = manual.text("docs/install.md").partition("## Extras")[2]
+@pytest.mark.parametrize(
+    ("page", "heading", "names"),
+    [("docs/install.md", "Extras", EXTRAS), ("CONTRIBUTING.md", "Dependency groups", GROUPS)],
+    ids=["extras", "groups"],
+)
+def test_the_manual_lists_what_can_be_installed(page, heading, names):
+    table = manual.text(page).partition(f"## {heading}")[2].partition("\n#")[0]
     cells = re.findall(r"^\|([^|]+)\|", table, re.MULTILINE)
-    assert set(re.findall(r"`([\w-]+)`", " ".join(cells))) == set(EXTRAS)
+    assert set(re.findall(r"`([\w-]+)`", " ".join(cells))) == set(names)
+
+
+def test_make_tells_groups_from_extras():
+    """pip only warns of an unknown extra, so a group that was taken for one would be left out."""
+    (listed,) = re.findall(r"^GROUPS := (.*)", manual.text("Makefile"), re.MULTILINE)
+    assert set(listed.split()) == set(GROUPS)
+    assert set(GROUPS) & set(EXTRAS) == set()

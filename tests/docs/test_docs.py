@@ -4,16 +4,17 @@ import doctest
 import json
 import re
 import shlex
-import tomllib
 
 import finetune
 import jax
+import jax.numpy as jnp
 import manual
 import numpy as np
 import pytest
 import reference
 from helpers import mesh
 from manual import PAGES, ROOT
+from source import EXTRAS, GROUPS
 from tiny_llama import WORDS, write_model
 
 import pallas_kernels
@@ -29,6 +30,14 @@ def preamble():
     return namespace
 
 
+def is_finite(leaf):
+    """False for an array with a NaN or an infinity. It waits, so a failed computation raises."""
+    if not isinstance(leaf, jax.Array) or leaf.is_deleted():
+        return True
+    leaf.block_until_ready()
+    return not jnp.issubdtype(leaf.dtype, jnp.floating) or np.isfinite(np.asarray(leaf)).all()
+
+
 def starting(*words):
     return [command for command in COMMANDS if command.startswith(words)]
 
@@ -37,14 +46,12 @@ def starting(*words):
     "page", [page for page in PAGES[1:] if manual.blocks(page, "python")], ids=lambda p: p.name
 )
 def test_python_blocks(page):
+    """Each block runs, passes its own assertions, and leaves only finite arrays behind."""
     namespace = preamble()
     for block in manual.blocks(page, "python"):
         exec(compile(block, str(page), "exec"), namespace)
-        leaves = jax.tree.leaves(list(namespace.values()))
-        jax.block_until_ready(
-            [x for x in leaves if isinstance(x, jax.Array) and not x.is_deleted()]
-        )
-    assert np.isfinite(namespace.get("loss", 0))
+        for name, value in namespace.items():
+            assert all(map(is_finite, jax.tree.leaves(value))), f"`{name}` after:\n{block}"
 
 
 def test_the_quick_start_learns(capsys):
@@ -133,10 +140,10 @@ def test_the_readme_lists_every_page_and_notebook():
 def test_what_a_sentence_names_exists(page):
     text = " ".join(manual.prose(page).split())
     targets = re.findall(r"^([\w-]+):", manual.text("Makefile"), re.MULTILINE)
-    extras = tomllib.loads(manual.text("pyproject.toml"))["project"]["optional-dependencies"]
-    assert set(re.findall(r"`(\w+)` \[?extra", text)) <= set(extras)
+    assert set(re.findall(r"`(\w+)` \[?extra", text)) <= set(EXTRAS)
+    assert set(re.findall(r"`(\w+)` \[?(?:dependency )?group", text)) <= set(GROUPS)
     for span in re.findall(r"`([^`]+)`", text):
-        files = re.findall(r"\b(?:benchmarks|docs|examples|notebooks|tests)/[\w./]*", span)
+        files = re.findall(r"\b(?:benchmarks|docs|examples|notebooks|tests|zero_jax)/[\w./]*", span)
         assert all((ROOT / file).exists() for file in files), span
         if span.startswith("make "):
             assert {x for x in shlex.split(span)[1:] if "=" not in x} <= set(targets), span

@@ -64,7 +64,7 @@ def forgotten_loss_scale(_):
     jax.jit(lambda p: tx.update(jax.grad(lambda p: p["w"].sum())(p), tx.init(p), p))(W)
 
 
-def link_after_the_optimizer(_):
+def transformation_after_the_optimizer(_):
     zero = Zero(1)
     tx = optax.chain(zero.optimizer(optax.sgd(0.1)), optax.scale(0.5))
     zero_jax.metrics(optimize(tx, zero.shard(W, jnp.bfloat16), [W] * 5)[1])
@@ -143,7 +143,7 @@ SLIPS = [
     odd_shapes,
     placed_by_hand,
     plain_grad_under_strict,
-    link_after_the_optimizer,
+    transformation_after_the_optimizer,
     forgotten_loss_scale,
     short_batch,
     labels_beside_the_batch,

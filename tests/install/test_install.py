@@ -18,6 +18,7 @@ import importlib.metadata, json, pallas_kernels, zero_jax
 found = importlib.metadata.distribution("zero_jax")
 print(json.dumps({
     "locations": [zero_jax.__file__, pallas_kernels.__file__],
+    "versions": [found.version, zero_jax.__version__],
     "files": list(map(str, found.files)),
     "origin": json.loads(found.read_text("direct_url.json")),
 }))
@@ -68,10 +69,11 @@ def test_every_block_of_the_page_is_a_route():
     assert len(BLOCKS) == len(ROUTES)
 
 
-def test_the_packages_are_whole_and_from_this_checkout(installed):
+def test_the_packages_are_complete_and_from_this_checkout(installed):
     route, venv, shell = installed
     found = json.loads(shell("python", "-c", INSPECT).stdout)
     assert all(pathlib.Path(x).resolve().is_relative_to(venv.resolve()) for x in found["locations"])
+    assert found["versions"][0] == found["versions"][1]
     kind = {"checkout": "dir_info", "wheel": "archive_info", "git": "vcs_info"}[route]
     assert kind in found["origin"]
     assert found["origin"]["url"].startswith("file://")
