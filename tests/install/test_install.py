@@ -3,6 +3,7 @@
 import json
 import os
 import pathlib
+import re
 import shutil
 import subprocess
 import sys
@@ -92,14 +93,19 @@ def test_importing_starts_no_backend_and_prints_nothing(installed):
 
 
 def test_the_quick_start_learns_alike_on_one_device_and_on_eight(installed):
+    def losses(program, devices):
+        done = installed[2]("python", "-c", program, JAX_NUM_CPU_DEVICES=str(devices))
+        assert done.stderr == ""
+        found = list(map(float, done.stdout.split()))
+        assert found[-1] < 0.9 * found[0]
+        return found
+
     (program,) = manual.blocks("README.md", "python")
-    one, eight = (
-        installed[2]("python", "-c", program, JAX_NUM_CPU_DEVICES=count) for count in ("1", "8")
-    )
-    assert (one.stderr, eight.stderr) == ("", "")
-    expected, losses = (list(map(float, done.stdout.split())) for done in (one, eight))
-    assert losses == pytest.approx(expected, rel=1e-3)
-    assert losses[-1] < 0.9 * losses[0]
+    assert losses(program, 8)[0] == pytest.approx(losses(program, 1)[0], rel=1e-3)
+    # In bfloat16 each device rounds its own gradient, so later steps are compared in float32.
+    exact, layers = re.subn(r"(Dense\(\d+), dtype=jnp.bfloat16", r"\1", program)
+    assert layers == 2
+    assert losses(exact, 8) == pytest.approx(losses(exact, 1), rel=1e-3)
 
 
 def test_the_command(installed):
