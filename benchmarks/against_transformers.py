@@ -1,6 +1,6 @@
 """Checks the example's Llama, and its exports, against Transformers. It fails if they disagree.
 
-It needs the `peers` extra. Pass names on Hugging Face or folders, such as the export
+It needs the `peers` group. Pass names on Hugging Face or folders, such as the export
 of a fine-tuning run. A small random model with Llama 3's options is always checked too.
 """
 

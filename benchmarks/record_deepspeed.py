@@ -1,6 +1,6 @@
 """Records what DeepSpeed does on a tiny language model, on CPU ranks over gloo.
 
-It needs the `peers` extra.
+It needs the `peers` group.
 
     python benchmarks/record_deepspeed.py tests/data                    # the built-in plan
     python benchmarks/record_deepspeed.py OUT --plan plan.json          # another of its shape

@@ -32,9 +32,9 @@ RESULTS = (
 _HEADER = """\
 # API reference
 
-Everything on this page is public, and [keeps working](../CONTRIBUTING.md#compatibility) in later
-releases. A name that starts with an underscore is not. `make reference` writes the page from the
-docstrings, so edit those. Many also have an example, which `help()` shows."""
+Everything on this page is public, and under the [promise](../CONTRIBUTING.md#compatibility) of
+compatibility. A name that starts with an underscore is not. `make reference` writes the page from
+the docstrings, so edit those. Many also have an example, which `help()` shows."""
 _TABLES = {"Args": "Argument", "Attributes": "Attribute", "Raises": "Raises"}
 
 

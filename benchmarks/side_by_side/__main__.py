@@ -1,7 +1,7 @@
 """Trains one Llama with zero_jax, DeepSpeed, FSDP2 and plain `jit`, in turns, and compares them.
 
 On a CPU each has two processes of one core, which talk through gloo. With GPUs or TPUs, each uses
-all of this machine's. DeepSpeed and FSDP2 need the `peers` extra, and do not run on TPUs.
+all of this machine's. DeepSpeed and FSDP2 need the `peers` group, and do not run on TPUs.
 """
 
 import argparse
@@ -76,7 +76,7 @@ def obstacle(contender: str, machine: Machine, python: str) -> str | None:
         return "it does not run on TPUs"
     code = f"import importlib.util as u; exit(not u.find_spec({PEERS[contender]!r}))"
     if subprocess.run([python, "-c", code], check=False).returncode:
-        return "the `peers` extra is not installed"
+        return "the `peers` group is not installed"
     return None
 
 

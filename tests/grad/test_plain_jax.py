@@ -266,6 +266,7 @@ def test_the_function_s_own_error_is_the_one_raised(ambiguous):
     assert not any("zero_jax" in note for note in getattr(raised.value, "__notes__", ()))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("parts", [1, 2])
 def test_no_tracer_outlives_its_trace(parts):
     def loss(p, x):

@@ -75,6 +75,7 @@ def sweep(names, places):
                 )
 
 
+@pytest.mark.long
 def test_functions_that_are_hijax_operations_or_hold_jaxprs():
     names = "numpy.searchsorted numpy.interp numpy.nonzero numpy.frexp lax.custom_root lax.switch"
     sweep([f"jax.{name}" for name in names.split()], PLACES)

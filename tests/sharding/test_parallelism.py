@@ -98,7 +98,9 @@ def test_tensor_parallelism(stage, declared_by):
     assert device_bytes(moments) == whole_bytes(MLP) // (8 if stage else 2)
     assert device_bytes(params) == whole_bytes(MLP) // (8 if stage == 3 else 2)
     assert {c.group for c in gathered(step)} == ({4} if stage else set())
-    assert not any(c.kind in ("all-to-all", "collective-permute") for c in hlo.collectives(step))
+    # Nothing is resharded, but for a device's own rows on their way into micro-batches.
+    moved = [c for c in hlo.collectives(step) if c.kind in ("all-to-all", "collective-permute")]
+    assert sum(c.bytes for c in moved) <= stage % 2 * X.nbytes // 4
 
 
 @pytest.mark.parametrize("explicit", [False, True])

@@ -1,17 +1,13 @@
 """Reads collectives and memory from compiled programs."""
 
 import dataclasses
-import math
 import re
 
 import jax
-import numpy as np
 
-_KINDS = "all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute"
-_COLLECTIVE = re.compile(rf"= (?P<type>.*?) (?P<kind>{_KINDS})(?:-start)?\(")
-_ARRAY = re.compile(r"(\w+)\[([\d,]*)\]")
-_IOTA = r"\[([\d,]+)\](?:T\(([\d,]+)\))?"
-_CALLEE = re.compile(r"(body|condition|calls|to_apply|\w+_computations?)=(\{[^}]*\}|\S+)")
+from zero_jax._planning.hlo import Module
+
+_KINDS = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collective-permute")
 
 # The CPU's default scheduler hoists every gather, and drops barriers before it schedules.
 LEAN = {
@@ -36,8 +32,7 @@ class Collective:
 
     @property
     def bytes(self):
-        bits = int(re.sub(r"\D", "", self.dtype) or 8)
-        return self.runs * self.elements * bits // 8
+        return self.runs * self.elements * _bits(self.dtype) // 8
 
 
 def compile_lean(fn, *args, **jit_options):
@@ -46,55 +41,24 @@ def compile_lean(fn, *args, **jit_options):
 
 def collectives(compiled):
     """Lists a program's collectives, with loops multiplied out."""
-    bodies, entry = {}, None
-    for line in compiled.as_text().splitlines():
-        if header := re.match(r"(ENTRY )?%(\S+) .*\{$", line):
-            lines = bodies[header[2]] = []
-            entry = header[2] if header[1] else entry
-        elif line.startswith("  "):
-            lines.append(line)
+    module = Module(compiled.as_text())
 
     def visit(name, runs):
-        for line in bodies[name]:
-            if match := _COLLECTIVE.search(line):
-                for dtype, dims in _ARRAY.findall(match["type"]):
-                    size = math.prod(int(d) for d in dims.split(",") if d)
-                    yield Collective(match["kind"], dtype, size, runs, _members(line))
-            trips = re.search(r'known_trip_count":\{"n":"(\d+)', line)
-            for role, callees in _CALLEE.findall(line):
-                for callee in re.findall(r"%([\w.-]+)", callees):
-                    yield from visit(
-                        callee, runs * (int(trips[1]) if trips and role == "body" else 1)
+        for x in module.computations[name].values():
+            if (kind := x.opcode.removesuffix("-start")) in _KINDS:
+                for dtype, size in x.arrays:
+                    yield Collective(
+                        kind, dtype, int(8 * size) // _bits(dtype), runs, x.group or ()
                     )
+            trips = x.opcode == "while" and module.trips(x, module.computations[name])
+            for role, callee in x.callees:
+                yield from visit(callee, runs * (trips if trips and role == "body" else 1))
 
-    return list(visit(entry, 1))
-
-
-def _members(line):
-    if listed := re.search(r"replica_groups=\{\{([\d,]+)\}", line):
-        return _numbers(listed[1])
-    if iota := re.search(r"replica_groups=\[\d+,(\d+)\]<=" + _IOTA, line):
-        return tuple(_iota(iota[2], iota[3])[: int(iota[1])])
-    if mesh := re.search(r"replica_groups=mesh\[(.*?)\](.*?)\{(.*?)\}", line):
-        sizes = {name: int(size) for name, size in re.findall(r"'(\w+)'=(\d+)", mesh[1])}
-        order = re.search(_IOTA, mesh[2])
-        ids = _iota(*order.groups()) if order else np.arange(math.prod(sizes.values()))
-        index = dict.fromkeys(sizes, np.zeros(1, int))
-        for name, before, part in re.findall(r"'(\w+)'(?::\((\d+)\)(\d+))?", mesh[3]):
-            count = int(part or sizes[name])
-            steps = np.arange(count) * (sizes[name] // int(before or 1) // count)
-            index[name] = np.add.outer(index[name], steps).ravel()
-        return tuple(ids.reshape(*sizes.values())[np.ix_(*index.values())].ravel())
-    return ()
+    return list(visit(module.entry, 1))
 
 
-def _iota(shape, order):
-    ids = np.arange(math.prod(_numbers(shape))).reshape(_numbers(shape))
-    return (ids.transpose(_numbers(order)) if order else ids).ravel()
-
-
-def _numbers(text):
-    return tuple(map(int, text.split(",")))
+def _bits(dtype):
+    return int(re.sub(r"\D", "", dtype) or 8)
 
 
 def bytes_between_hosts(compiled, per_host):

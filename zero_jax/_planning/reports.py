@@ -171,7 +171,7 @@ def report(
     compiled = traced.lower().compile(compiler_options)
     compiled, sizes = getattr(compiled, "compiled", compiled), dict(zero.mesh.shape)
     found = traffic.collectives(compiled.as_text(), sizes)
-    total = routes.total((c.traffic for c in found), sizes)
+    total = routes.sum_by_axis((c.traffic for c in found), sizes)
     offloaded = sum(leaf.bytes for leaf in arrays if leaf.offloaded)
     rules = [note.text for note in notes_in(jaxpr, RuleNote)]
     return Report(arrays, fallbacks, found, total, Memory.of(compiled, offloaded), rules)

@@ -24,6 +24,3 @@ def sum_by_axis(traffic: Iterable[Mapping[str, float]], axes: Iterable[str]) -> 
     """Adds up the bytes that several collectives send over each of `axes`."""
     each = list(traffic)
     return {axis: round(sum(x.get(axis, 0) for x in each)) for axis in axes}
-
-
-total = sum_by_axis

@@ -57,7 +57,7 @@ class Contents:
         }
         self.manifest = Manifest(
             {name: _describe(leaf, shapes) for name, leaf in self._leaves.items()},
-            dict(_links(self._graphs.pure, ())),
+            dict(_transformations(self._graphs.pure, ())),
             classes=dict(_classes(tree, ())),
             rules=dict(_rules(tree, ())),
         )
@@ -157,26 +157,26 @@ def _is_readable(x: Any) -> bool:
     return not (isinstance(x, jax.Array) and x.is_deleted())
 
 
-def _links(node: PyTree, path: Path) -> Iterator[tuple[str, str]]:
+def _transformations(node: PyTree, path: Path) -> Iterator[tuple[str, str]]:
     """Yields the states of optax links, since AdaBelief's arrays, say, look just like Adam's."""
-    is_link = type(node).__module__.partition(".")[0] in ("optax", "zero_jax")
-    if is_link and isinstance(node, tuple) and not isinstance(node, optax.MaskedNode):
+    is_optax = type(node).__module__.partition(".")[0] in ("optax", "zero_jax")
+    if is_optax and isinstance(node, tuple) and not isinstance(node, optax.MaskedNode):
         # Optax has renamed states without fields from one release to the next.
         yield _name(path), type(node).__name__ if len(node) else "EmptyState"
     for key, child in children(node) or ():
-        yield from _links(child, (*path, key))
+        yield from _transformations(child, (*path, key))
 
 
-def _classes(node: PyTree, path: Path, is_link: bool = False) -> Iterator[tuple[str, str]]:
-    """Yields what `_links` misses: the states of users' transforms, and all within nnx modules."""
+def _classes(node: PyTree, path: Path, is_optax: bool = False) -> Iterator[tuple[str, str]]:
+    """Yields what `_transformations` misses: the states of users' transforms, and all within nnx modules."""
     is_named_tuple = isinstance(node, tuple) and hasattr(node, "_fields")
     # One that holds a `ZeroState` is the user's state of training, whose name does not matter.
     may_be_state = is_named_tuple and len(node) and not _zero_states(tuple(node))
-    if may_be_state or (is_link and dataclasses.is_dataclass(node)):
+    if may_be_state or (is_optax and dataclasses.is_dataclass(node)):
         yield _name(path), type(node).__name__
     for key, child in children(node) or ():
         in_chain = (
-            key == "inner" if isinstance(node, ZeroState) else is_link and type(node) is tuple
+            key == "inner" if isinstance(node, ZeroState) else is_optax and type(node) is tuple
         )
         yield from _classes(child, path if is_variable(node) else (*path, key), in_chain)
 
