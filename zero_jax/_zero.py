@@ -39,7 +39,8 @@ class Zero:
         which costs half as much traffic again.
       mesh: An Auto or Explicit mesh. By default the one of `jax.set_mesh`, or else every device
         on one Auto axis.
-      shard_axes: The axis or axes to shard over, slowest link first. They split the batch too.
+      shard_axes: The axis or axes to shard over, slowest interconnect first. They split the batch
+        too.
       replica_axes: Axes that split the batch but repeat the shards. Gathers stay within a replica,
         and only a shard of each gradient crosses these axes.
       secondary_axes: The last, fast axes of `shard_axes`. The backward pass gathers over these
@@ -48,7 +49,7 @@ class Zero:
       model_specs: `fn(path, shape)` giving a weight's tensor-parallel `PartitionSpec` or None.
         ZeRO keeps it and adds to it. Flax's partition metadata and Explicit types need no rule.
       shard_dims: `fn(path, shape)` giving the dimension to shard, or None to let `Zero` choose.
-      reduce_dtype: The dtype in which gradients are summed, accumulated and returned. bfloat16
+      reduce_dtype: The dtype in which gradients are reduced, accumulated and returned. bfloat16
         halves their memory and traffic.
       quantize_weights: `"int8"`, `"int4"` or `"fp8"`: the format in which stage 3 gathers weights
         (qwZ). The model sees them rounded, and the stored weights stay exact.
@@ -57,9 +58,9 @@ class Zero:
       kernels: The `implementation` of `pallas_kernels` for those two options.
       offload: `"optimizer"` keeps masters and moments in pinned host memory, and streams them
         through the device in each update. `"all"` does so with stage-3 params too.
-      min_size: Leaves with fewer elements stay whole, which saves their small gathers.
+      min_size: Leaves with fewer elements stay replicated, which saves their small gathers.
       pad: Whether stage 3 stores a weight that no dimension lets it divide as a `Padded` shard.
-        Otherwise that weight stays whole, with a warning.
+        Otherwise that weight stays replicated, with a warning.
 
     Examples:
       >>> zero = zero_jax.Zero(stage=3)
@@ -197,7 +198,7 @@ class Zero:
         return shard_batch(self._axes, batch)
 
     def unshard(self, tree: PyTree) -> PyTree:
-        """Returns a tree's arrays whole, as NumPy arrays with their true shapes."""
+        """Returns a tree's arrays in full, as NumPy arrays with their true shapes."""
         return unshard(tree)
 
     def optimizer(
@@ -208,11 +209,12 @@ class Zero:
     ) -> optax.GradientTransformationExtraArgs:
         """Returns `skip_nonfinite(master_weights(tx))` with its state sharded.
 
-        `tx` sees whole float32 arrays with their true shapes, so any optax transform works. Chain
-        every link inside this one, except for freezing (`optax.partition`), which goes outside.
+        `tx` sees global float32 arrays with their true shapes, so any optax transformation works.
+        Chain every transformation inside this one, except for freezing (`optax.partition`), which
+        goes outside.
 
         Args:
-          tx: The optax transform to run on the masters. Its state is `opt_state.inner`.
+          tx: The optax transformation to run on the masters. Its state is `opt_state.inner`.
           loss_scale: For float16: a number, `"dynamic"` or a `DynamicLossScale`. Multiply the loss
             by `metrics(opt_state).loss_scale`.
         """
@@ -223,7 +225,7 @@ class Zero:
         """Returns `fn(params, *args)` with each weight gathered only where it is used.
 
         Call the result under `jit`. `jax.grad` and `nnx.grad` can differentiate it, and return
-        gradients that were summed in `reduce_dtype` and then cast to the params' dtypes.
+        gradients that were reduced in `reduce_dtype` and then cast to the params' dtypes.
 
         Args:
           fn: A function of the params, or of an nnx module, whose updates are kept.
@@ -248,12 +250,13 @@ class Zero:
         Args:
           fn: `fn(params, batch, *rest)`, returning the loss of the whole batch.
           has_aux: Whether `fn` returns `(loss, aux)`.
-          microbatches: Into how many parts of consecutive rows to divide `batch`. They run one
-            after another, each with its own version of the random keys that `fn` is given or closes
-            over, and with the nnx state that the last one left. A loss that ends in a mean, a sum
-            or a masked mean is still that of the whole batch. `aux` gains a leading dimension.
+          microbatches: Into how many micro-batches of consecutive rows to divide `batch`. They run
+            one after another, each with its own version of the random keys that `fn` is given or
+            closes over, and with the nnx state that the last one left. A loss that ends in a mean,
+            a sum or a masked mean is still that of the whole batch. `aux` gains a leading
+            dimension.
           weight: `weight(micro_batch)` giving a number, such as its token count. The loss is then
-            the mean of the parts' losses with these weights.
+            the mean of the micro-batches' losses with these weights.
           wrt: What to differentiate: a key on the path, `fn(path, leaf)`, a tree of booleans or an
             nnx filter. Other leaves are still gathered at use. Their gradients are zeros, or
             absent for a module.

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import reference
 from helpers import mesh
+from jaxprs import does
 from manual import PAGES, ROOT
 from source import EXTRAS, GROUPS
 from tiny_llama import WORDS, write_model
@@ -54,6 +55,26 @@ def test_python_blocks(page):
             assert all(map(is_finite, jax.tree.leaves(value))), f"`{name}` after:\n{block}"
 
 
+def test_the_jaxprs_shown_are_the_real_ones():
+    def listed(jaxpr):
+        for eqn in jaxpr.eqns:
+            if eqn.primitive.name != "shard_map":
+                yield eqn.primitive.name + "".join(
+                    f"[{x}]" for x in eqn.params.get("transfers", ())
+                )
+            elif does(eqn, "dot_general"):
+                yield "shard_map[dot_general]"
+
+    names = preamble()
+    exec(*manual.blocks("docs/architecture.md", "python"), names)
+    before = jax.make_jaxpr(names["two_layers"])(names["weights"], np.ones((8, 64), np.float32))
+    (call,) = names["program"].eqns[-1].params["optimized"].eqns
+    blocks = manual.blocks("docs/architecture.md", "jaxpr")
+    for block, jaxpr in zip(blocks, (before, call.params["jaxpr"]), strict=True):
+        shown = re.findall(r" = (\w+(?:\[.*\])?)", block)
+        assert [x for x in listed(jaxpr) if x in shown or "zero_gather" in x] == shown
+
+
 def test_the_quick_start_learns(capsys):
     exec(*manual.blocks("README.md", "python"), {"__name__": "docs"})
     losses = list(map(float, capsys.readouterr().out.split()))
@@ -74,7 +95,7 @@ def test_docstrings():
 @each_page
 def test_every_block_is_of_a_kind_that_runs(page):
     found = manual.BLOCK.findall(manual.text(page))
-    assert {language for language, _ in found} <= {"python", "sh", "console"}
+    assert {language for language, _ in found} <= {"python", "sh", "console", "jaxpr"}
     assert 2 * len(found) == len(re.findall("```|~~~", manual.text(page)))
     assert not re.search(r"\n\n {4,}\S", manual.prose(page)), "an indented block would not run"
 

@@ -13,7 +13,7 @@ HOST_AXES = ("host", "device")
 
 
 def host_mesh(devices: Sequence[Any] | None = None) -> Mesh:
-    """Returns a mesh with two Auto axes: `"host"` over the slow links, `"device"` over the fast.
+    """Returns a mesh with the Auto axes `"host"`, over the slow interconnect, and `"device"`.
 
     On GPUs a host is a machine, even one with a process for each GPU. On several TPU slices it is
     a slice. Otherwise it is a process. Call `jax.distributed.initialize` first.
@@ -64,7 +64,7 @@ def by_host(devices: Iterable[Any]) -> list[list[Any]]:
 
 
 def by_slice(devices: Iterable[Any]) -> list[list[Any]]:
-    """Groups the devices that fast links join: a TPU slice, or the GPUs of a machine."""
+    """Groups the devices that a fast interconnect joins: a TPU slice, or the GPUs of a machine."""
     return _grouped(devices, _slice_of)
 
 

@@ -28,14 +28,14 @@ def is_primary() -> bool:
 
 
 def is_own(x: Any) -> bool:
-    """Whether `x` is an array that this process holds whole, and so may differ from the others'."""
+    """Whether `x` is an array of this process alone, which may differ from the others'."""
     if isinstance(x, jax.Array):
         return not isinstance(x, jax.core.Tracer) and x.is_fully_addressable
     return isinstance(x, np.ndarray | np.generic)
 
 
 def put(x: Any, sharding: jax.sharding.Sharding) -> jax.Array:
-    """As `jax.device_put`, which would gather every process's whole copy to compare them."""
+    """As `jax.device_put`, which would gather every process's copy to compare them."""
     if isinstance(x, np.ndarray) and x.dtype != (dtype := jax.dtypes.canonicalize_dtype(x.dtype)):
         x = x.astype(dtype)  # JAX remembers its own cast, even if a loader refills the array.
     if sharding.is_fully_addressable or not (is_own(x) or is_number(x)):

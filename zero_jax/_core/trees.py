@@ -31,7 +31,7 @@ class Role(enum.Enum):
     PARAM = enum.auto()  # Sharded at stage 3, and cast to the requested dtype.
     COLLECTION = enum.auto()  # Beside a "params" entry: sharded like it, cast only by a rule.
     OPTIMIZER = enum.auto()  # Sharded from stage 1, never cast.
-    BUFFER = enum.auto()  # Batch statistics, random streams, caches: whole, never cast.
+    BUFFER = enum.auto()  # Batch statistics, random streams, caches: replicated, never cast.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -35,7 +35,7 @@ class Weight(NamedTuple):
       stored: Its layout between steps.
       gradient: The layout of its gradient.
       stored_like: Its abstract value, if it is a stored weight such as a `Padded`.
-      is_buffer: Counters, keys and running statistics are whole, and cheaper as plain arrays.
+      is_buffer: Counters, keys and running statistics are replicated, and cheaper as plain arrays.
       is_statistic: Whether its "gradient" is its next value, which must not be rounded.
     """
 
@@ -126,7 +126,7 @@ class Execution:
     def forward(
         self, inputs: list[Any], consts: list[Any], varying: Sequence[int] = ()
     ) -> dict[int, Any]:
-        """Evaluates the program. An enclosing `jax.grad` gets gradients summed by the reader.
+        """Evaluates the program. An enclosing `jax.grad` gets reduced gradients.
 
         In a loop, `varying` names the inputs that change, so that the gathers stay inside it.
         """
@@ -162,7 +162,7 @@ class Execution:
         return outputs, {i: x.astype(self._gradient_dtype(i)) for i, x in grads.items()}
 
     def has_sink(self, i: int) -> bool:
-        """Whether a weight's gradient goes to a handle. Otherwise JAX differentiates its value."""
+        """Whether a weight's gradient goes to a sink. Otherwise JAX differentiates its value."""
         return self.at_use and not self.weights[i].is_statistic
 
     def zero_gradient(self, i: int, unreduced: bool) -> jax.Array:

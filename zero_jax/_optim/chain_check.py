@@ -1,11 +1,11 @@
-"""Refuses the optax transforms that cannot work outside the masters or the loss scale.
+"""Refuses the optax transformations that cannot work outside the masters or the loss scale.
 
 The update of a low-precision param is its distance to its rounded master: zero on most steps, and a
 whole unit in the last place on the others. Scaled or averaged, it rounds away, and training stalls.
 
-optax tells a transform nothing of its neighbours, and the next step's params cannot tell such a
-loss from weights that were loaded. So the enclosing transforms are read off the call stack. This
-only ever raises: if a release of optax hides them, nothing else changes.
+optax tells a transformation nothing of its neighbours, and the next step's params cannot tell such
+a loss from weights that were loaded. So the enclosing transformations are read off the call stack.
+This only ever raises: if a release of optax hides them, nothing else changes.
 """
 
 import inspect
@@ -25,7 +25,7 @@ from zero_jax._jaxpr.subjaxprs import callee
 from zero_jax._optim.checks import params_to_update
 from zero_jax._optim.clipping import needs_master
 
-# These compute their own updates from those of the transform that they wrap.
+# These compute their own updates from those of the transformation that they wrap.
 _REWRITING = ("lookahead", "mechanize", "sam", "schedule_free")
 # These choose between its updates and arrays on the device, and JAX cannot if the memories differ.
 _BRANCHING = ("MultiSteps", "apply_if_finite", "conditionally_mask", "conditionally_transform")
@@ -91,7 +91,7 @@ def _loses_steps(path: Path) -> str:
 def _optax_frames() -> Iterator[types.FrameType]:
     """The functions of optax's that are running, from the innermost outwards."""
     frame = inspect.currentframe()
-    # A link that is only being traced by `_follow` is not within the chain that is running.
+    # What is only being traced by `_follow` is not within the chain that is running.
     while (frame := frame and frame.f_back) and frame.f_code is not _follow.__code__:
         if frame.f_globals.get("__name__", "").startswith("optax."):
             yield frame
@@ -100,7 +100,7 @@ def _optax_frames() -> Iterator[types.FrameType]:
 def _chains_around(
     running: PyTree,
 ) -> Iterator[tuple[Mapping[str, Any], list[Transformation], list[Transformation]]]:
-    """Each running chain's variables, and its links before and after the one with this state."""
+    """Each running chain's variables, and what it runs before and after this state's update."""
     for caller in (frame.f_locals for frame in _optax_frames()):
         if not all(name in caller for name in ("updates", "state", "params")):
             continue
@@ -127,7 +127,7 @@ def _holds(tree: PyTree, part: PyTree) -> bool:
 def _follow(
     txs: list[Transformation], chain: Mapping[str, Any], like: PyTree, rule: Rule
 ) -> dict[Path, int | None]:
-    """Numbers updates like `like`, and returns what `rule` makes of each through these links."""
+    """Numbers updates like `like`, and returns what `rule` makes of each through `txs`."""
 
     def run(updates: PyTree, params: PyTree) -> PyTree:
         for update, state in txs:

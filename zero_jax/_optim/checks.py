@@ -1,4 +1,4 @@
-"""Checks that the optax transforms share, or that checkpoints and weights do."""
+"""Checks that the optax transformations share, or that checkpoints and weights do."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -90,14 +90,14 @@ def clip_by_global_norm(max_norm: float | jax.Array) -> optax.GradientTransforma
     """Scales gradients down so that their global L2 norm is at most `max_norm`.
 
     Unlike `optax.clip_by_global_norm`, this sums in float32 whatever the gradients' dtype, and
-    keeps the norm for `metrics`. As the first link inside `zero.optimizer` or `skip_nonfinite` it
-    reuses their norm, and removes the loss scale in the same multiplication.
+    keeps the norm for `metrics`. As the first transformation inside `zero.optimizer` or
+    `skip_nonfinite` it reuses their norm, and removes the loss scale in the same multiplication.
 
     Args:
       max_norm: The largest norm to let through.
 
     Returns:
-      An optax transform. Each gradient keeps its dtype.
+      An optax transformation. Each gradient keeps its dtype.
 
     Examples:
       >>> tx = zero_jax.clip_by_global_norm(1.0)

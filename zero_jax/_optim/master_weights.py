@@ -40,14 +40,14 @@ def master_weights(tx: optax.GradientTransformation) -> optax.GradientTransforma
     Float32 params are their own masters, and integer params are frozen.
 
     A param that no longer equals its rounded master was changed elsewhere, say by loading weights,
-    and replaces the master. `metrics` counts the replacements. A transform that is chained after
-    this one and changes its updates would lose the masters' precision, and is refused.
+    and replaces the master. `metrics` counts the replacements. A transformation that is chained
+    after this one and changes its updates would lose the masters' precision, and is refused.
 
     Args:
-      tx: The transform to run in float32.
+      tx: The transformation to run in float32.
 
     Returns:
-      An optax transform whose `update` needs `params`.
+      An optax transformation whose `update` needs `params`.
 
     Examples:
       >>> tx = zero_jax.master_weights(optax.sgd(1e-4))

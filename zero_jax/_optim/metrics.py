@@ -1,4 +1,4 @@
-"""Reads and seeds an optimizer's state, wherever in a chain the library's links are."""
+"""Reads and seeds an optimizer's state, wherever in a chain the library's transformations are."""
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -42,7 +42,7 @@ class Metrics(NamedTuple):
 
     Attributes:
       grad_norm: The float32 global norm, without the loss scale and before clipping. It is inf or
-        NaN after a skipped step, and 0 before the first. None if no link measures it.
+        NaN after a skipped step, and 0 before the first. None if nothing measures it.
       skipped: How many steps have been skipped so far.
       loss_scale: What to multiply the next loss by. It is 1 without a loss scale.
       resynced: How many master elements the last step replaced because their param had been

@@ -1,8 +1,8 @@
-"""Lets a transform use masks and labels that were made by mapping over padded params.
+"""Lets a transformation use masks and labels that were made by mapping over padded params.
 
 Such a tree has a `Padded` node around the flag of each padded weight, so optax can match it only
 with params that have those nodes too. Rules that read paths, on the other hand, expect none. A
-transform is therefore given bare arrays, and the nodes only if it cannot work without them.
+transformation is therefore given bare arrays, and the nodes only if it cannot work without them.
 """
 
 from collections.abc import Callable

@@ -41,7 +41,7 @@ from zero_jax._passes.update.context import Group, UpdateContext
 from zero_jax._sharding import collectives
 from zero_jax._sharding.layout import Layout, Partitioner, find_owners
 
-# How many steps a transform's state may take to reach its final structure and shapes.
+# How many steps a transformation's state may take to reach its final structure and shapes.
 _FORMING_STEPS = 2
 
 

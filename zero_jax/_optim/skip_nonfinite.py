@@ -34,12 +34,12 @@ def skip_nonfinite(
     already make Adam's second moment infinite. All devices see one norm, so all skip together.
 
     Args:
-      tx: The transform to guard.
+      tx: The transformation to guard.
       loss_scale: A number, `"dynamic"` or a `DynamicLossScale`. Multiply the loss by
         `metrics(opt_state).loss_scale`, and `tx` gets the gradients divided by it, in float32.
 
     Returns:
-      An optax transform. `metrics` reads the norm and the number of skips from its state.
+      An optax transformation. `metrics` reads the norm and the number of skips from its state.
 
     Examples:
       >>> tx = zero_jax.skip_nonfinite(optax.sgd(0.1))
@@ -114,7 +114,7 @@ def _keeping_what_fits(old: PyTree, new: PyTree) -> PyTree:
 
 
 def _choose(clean: jax.Array, new: Any, old: Any) -> jax.Array:
-    """The result has the dtype that the transform gave it, as it would have with no guard."""
+    """The result has the dtype that the transformation gave it, as it would have with no guard."""
     new, old = jnp.asarray(new), jnp.asarray(old)
     if new.dtype != old.dtype and not jax.typeof(new).weak_type:
         old = old.astype(new.dtype)

@@ -1,4 +1,4 @@
-"""The states of the library's optax transforms. All are NamedTuples of plain arrays."""
+"""The states of the library's optax transformations. All are NamedTuples of plain arrays."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
@@ -23,7 +23,7 @@ class MasterWeightsState(NamedTuple):
     """State of `master_weights`.
 
     Attributes:
-      inner: The wrapped transform's state.
+      inner: The wrapped transformation's state.
       master: A float32 copy of each low-precision weight, and `optax.MaskedNode()` for the rest.
       resynced: How many master elements the last step replaced with the visible weight.
       resync_streak: How many steps in a row have replaced some.
@@ -55,7 +55,7 @@ class SkipNonfiniteState(NamedTuple):
     """State of `skip_nonfinite`.
 
     Attributes:
-      inner: The wrapped transform's state.
+      inner: The wrapped transformation's state.
       grad_norm: The last gradient's norm, without the loss scale.
       skipped: How many steps have been skipped.
       loss_scale: The state of the loss scale, or None without one.
@@ -106,11 +106,11 @@ class ZeroState(
         ],
     )
 ):
-    """State of `zero.optimizer`: the fields of its parts, with `inner` as your transform's state.
+    """State of `zero.optimizer`: the fields of its parts, in one named tuple.
 
     Attributes:
-      inner: The state of your transform.
-      master: The float32 copy of each two-byte weight.
+      inner: The state of your transformation.
+      master: The float32 copy of each half-precision weight.
       sizes: The true size of every dimension of every array in `inner` and `master`, in order.
         A dimension that the device count does not divide is stored with zero padding.
     """

@@ -42,7 +42,7 @@ from zero_jax._placement.scales import quantized_paths
 from zero_jax._placement.state import check_states_belong, recording_sizes, state_layouts
 from zero_jax._sharding.layout import Layout, Partitioner, Specs
 
-# Weights that stay whole are worth a warning once they add this much to a device's share.
+# Weights that stay replicated are worth a warning once they add this much to a device's share.
 _NOTICEABLE_EXCESS = 0.01
 
 

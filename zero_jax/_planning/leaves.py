@@ -1,4 +1,4 @@
-"""How each array that a step takes lies on the mesh, and why a whole one is whole."""
+"""How each array that a step takes lies on the mesh, and why any is replicated."""
 
 import dataclasses
 import math

@@ -46,7 +46,7 @@ class Layout:
       axes: The mesh and its roles.
       shape: The array's true shape.
       model: For each dimension, the user's own tensor-parallel axes.
-      dim: The dimension that ZeRO shards, or None if ZeRO leaves the array whole.
+      dim: The dimension that ZeRO shards, or None if ZeRO replicates the array.
       tier: The memory in which it is kept between steps.
     """
 
@@ -155,7 +155,8 @@ class Partitioner:
     ) -> list[Layout]:
         """Lays out each leaf of an optimizer's state like the weight that it belongs to.
 
-        Other leaves, such as factored moments, go by their shape alone, and counters stay whole.
+        Other leaves, such as factored moments, go by their shape alone, and counters stay
+        replicated.
         """
 
         def layout_of(leaf: Leaf, owner: int | None) -> Layout:

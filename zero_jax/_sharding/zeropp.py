@@ -1,4 +1,4 @@
-"""How weights and gradients cross the links between devices: the options of ZeRO++."""
+"""How weights and gradients cross the interconnect: the options of ZeRO++."""
 
 import dataclasses
 import math
@@ -18,7 +18,7 @@ class CommConfig:
 
     Attributes:
       weights: The format in which it is gathered, or None for its own dtype (qwZ).
-      grads: The format in which its gradient is summed, or None for an exact sum (qgZ).
+      grads: The format in which its gradient is reduced, or None to reduce it exactly (qgZ).
       secondary: Whether the backward pass gathers over the fast axes alone (hpZ).
       kernels: The `implementation` for `pallas_kernels`.
     """

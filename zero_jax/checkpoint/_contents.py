@@ -158,7 +158,7 @@ def _is_readable(x: Any) -> bool:
 
 
 def _transformations(node: PyTree, path: Path) -> Iterator[tuple[str, str]]:
-    """Yields the states of optax links, since AdaBelief's arrays, say, look just like Adam's."""
+    """Yields the states of optax's transformations. AdaBelief's arrays look just like Adam's."""
     is_optax = type(node).__module__.partition(".")[0] in ("optax", "zero_jax")
     if is_optax and isinstance(node, tuple) and not isinstance(node, optax.MaskedNode):
         # Optax has renamed states without fields from one release to the next.
@@ -168,7 +168,7 @@ def _transformations(node: PyTree, path: Path) -> Iterator[tuple[str, str]]:
 
 
 def _classes(node: PyTree, path: Path, is_optax: bool = False) -> Iterator[tuple[str, str]]:
-    """Yields what `_transformations` misses: the states of users' transforms, and all within nnx modules."""
+    """Yields the states of users' own transformations, and all states within nnx modules."""
     is_named_tuple = isinstance(node, tuple) and hasattr(node, "_fields")
     # One that holds a `ZeroState` is the user's state of training, whose name does not matter.
     may_be_state = is_named_tuple and len(node) and not _zero_states(tuple(node))

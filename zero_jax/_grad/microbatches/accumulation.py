@@ -71,21 +71,21 @@ class Accumulation:
             except Exception:  # It is written for a micro-batch's size, or it fails there too.
                 return None
 
-        shapes = split.shapes_in_a_part(call, axes, count, _single_keys(call, replicated))
-        part = traced(shapes)
+        shapes = split.microbatch_shapes(call, axes, count, _single_keys(call, replicated))
+        micro = traced(shapes)
         at_full_size = replicated() if weight is None else None
-        with axes.mode(part.program.typed):
-            statistics = find_statistics(part, chosen, shapes)
-            part = with_added_gradients_shared(part, shapes, statistics, count)
+        with axes.mode(micro.program.typed):
+            statistics = find_statistics(micro, chosen, shapes)
+            micro = with_added_gradients_shared(micro, shapes, statistics, count)
             if at_full_size is not None:
                 at_full_size = with_added_gradients_shared(at_full_size, shapes, statistics, count)
-                rule = whole_batch_rule(part, at_full_size, count, shapes, chosen)
+                rule = whole_batch_rule(micro, at_full_size, count, shapes, chosen)
             else:
                 why = "each with its weight" if weight else "since the function fails on all rows"
-                rule = mean_rule(part.program, count, why)
-            folded = keys.keys_to_fold(part, shapes)
+                rule = mean_rule(micro.program, count, why)
+            folded = keys.keys_to_fold(micro, shapes)
         weigh = weight and _of_inputs(weight, call.arguments[0], len(call.weights.leaves))
-        return cls(count, rule, list(shapes), folded, statistics, weigh), part
+        return cls(count, rule, list(shapes), folded, statistics, weigh), micro
 
     def run(
         self, execution: Execution, inputs: list[Any], consts: list[Any], chosen: Sequence[int]
@@ -168,11 +168,12 @@ class Accumulation:
                 i: _next_state(outputs.pop(o), state[i], True) for o, i in replaces.items()
             }, outputs
 
-        _, parts = lax.scan(
+        _, partials = lax.scan(
             step, {i: inputs[i] for i in replaces.values()}, (self._indices, batches)
         )
         return [
-            combine(parts[i], 0).astype(parts[i].dtype) for i, combine in enumerate(each.combiners)
+            combine(partials[i], 0).astype(partials[i].dtype)
+            for i, combine in enumerate(each.combiners)
         ]
 
     def _stack(self, execution: Execution, x: jax.Array) -> jax.Array:

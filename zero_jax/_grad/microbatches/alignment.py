@@ -32,22 +32,22 @@ class Extent(enum.IntEnum):
 
 
 class Alignment:
-    """The counterparts that the equations and variables of `part` have in `whole`.
+    """The counterparts that the equations and variables of `micro` have in `whole`.
 
     They are found backward from the outputs, for as far as the two programs agree.
     """
 
-    def __init__(self, part: ClosedJaxpr, whole: ClosedJaxpr | None, count: int):
+    def __init__(self, micro: ClosedJaxpr, whole: ClosedJaxpr | None, count: int):
         self.eqns: dict[JaxprEqn, JaxprEqn] = {}
         self._atoms: dict[Var, Atom] = {}
-        self._part, self._whole = part, whole
-        self._count, self._values = count, _values(part)
+        self._micro, self._whole = micro, whole
+        self._count, self._values = count, _values(micro)
         self._whole_values = {} if whole is None else _values(whole)
-        if whole is None or len(part.out_avals) != len(whole.out_avals):
+        if whole is None or len(micro.out_avals) != len(whole.out_avals):
             return
         producers = {var: eqn for eqn in whole.jaxpr.eqns for var in eqn.outvars}
-        self._pair(part.jaxpr.outvars, whole.jaxpr.outvars)
-        for eqn in reversed(part.jaxpr.eqns):
+        self._pair(micro.jaxpr.outvars, whole.jaxpr.outvars)
+        for eqn in reversed(micro.jaxpr.eqns):
             known = (self._atoms[var] for var in eqn.outvars if var in self._atoms)
             if (atom := next(known, None)) is None:
                 continue
@@ -65,7 +65,7 @@ class Alignment:
     def know(self, consts: Sequence[Any], whole_consts: Sequence[Any]) -> None:
         """Gives the values of the first inputs of each program."""
         assert self._whole is not None
-        self._values |= zip(self._part.jaxpr.invars, consts, strict=False)
+        self._values |= zip(self._micro.jaxpr.invars, consts, strict=False)
         self._whole_values |= zip(self._whole.jaxpr.invars, whole_consts, strict=False)
 
     def _pair(self, atoms: list[Any], counterparts: list[Any]) -> None:

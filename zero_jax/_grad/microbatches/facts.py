@@ -26,7 +26,7 @@ _ADDITIVE = COPIES | named(
     """add add_any cumsum dynamic_update_slice gather neg pad psum psum_invariant reduce_sum rev
     scatter scatter-add select_n sub"""
 )
-_PRODUCTS = named("mul dot_general")
+_BILINEAR = named("mul dot_general")
 
 Path = tuple[int, ...]
 UNORDERED = 0  # In place of a number of runs.
@@ -122,7 +122,7 @@ def without_rows(eqn: JaxprEqn, facts: Sequence[Fact]) -> Fact:
     op, fact = operation_of(eqn), joined(facts)
 
     def is_linear_in(operands: list[bool]) -> bool:
-        if op in _PRODUCTS or op is lax.div_p:
+        if op in _BILINEAR or op is lax.div_p:
             return sum(operands) == 1 and (op is not lax.div_p or operands[0])
         return op in _ADDITIVE and jnp.issubdtype(aval_of(eqn.outvars[0]).dtype, jnp.inexact)
 

@@ -66,20 +66,20 @@ def _taking_index(program: Program) -> Program:
 
 
 def whole_batch_rule(
-    part: Traced, whole: Traced, count: int, divided: Container[int], chosen: Sequence[int]
+    micro: Traced, whole: Traced, count: int, divided: Container[int], chosen: Sequence[int]
 ) -> Rule:
     """Finds the rule that comes closest to the whole batch's loss, from a trace of each size."""
-    facts = [Fact()] * len(part.consts) + [
+    facts = [Fact()] * len(micro.consts) + [
         Fact(rows=True, runs=1) if i in divided else Fact(varies=i in chosen)
-        for i in range(len(part.call.leaves))
+        for i in range(len(micro.call.leaves))
     ]
-    scope = Scope(part.program.jaxpr, whole.program.jaxpr, count, set())
-    scope.alignment.know(part.consts, whole.consts)
+    scope = Scope(micro.program.jaxpr, whole.program.jaxpr, count, set())
+    scope.alignment.know(micro.consts, whole.consts)
     loss = scope.settle(facts)[0]
     if not loss.has_whole and loss.separate:
-        return mean_rule(part.program, count, f"since rows interact in {describe(loss.separate)}")
+        return mean_rule(micro.program, count, f"since rows interact in {describe(loss.separate)}")
     if not loss.has_whole:
-        return Rule(_in_words(loss, count, 0), _taking_index(part.program))
+        return Rule(_in_words(loss, count, 0), _taking_index(micro.program))
 
     needed = {
         reduction.path for reduction in loss.reductions if loss.nonlinear or not reduction.varies
@@ -87,12 +87,12 @@ def whole_batch_rule(
     found = [
         x for _, action in scope.walk() for x in action.reductions.values() if x[0].path in needed
     ]
-    builder, passes = _Builder(part.program, scope), []
+    builder, passes = _Builder(micro.program, scope), []
     for level in sorted({reduction.level for reduction, *_ in found}):
         combiners = {x.path: combine for x, combine, _ in found if x.level == level}
         passes.append(Totals(builder.totals(list(combiners)), list(combiners.values())))
     if any(notes_in(x.program.jaxpr, LeftOut) for x in passes):
-        return mean_rule(part.program, count, "since its counts come from a side effect")
+        return mean_rule(micro.program, count, "since its counts come from a side effect")
     forward = sum(_reads_weights(x.program, chosen) for x in passes)
     return Rule(_in_words(loss, count, forward), builder.loss(), passes)
 
@@ -156,8 +156,8 @@ class _Builder:
         def run(args: list[Any], index: jax.Array, totals: list[jax.Array]) -> list[Any]:
             known = dict(zip(self._totals, totals, strict=True))
             rewriter = Rewriter(index, wanted, quiet=bool(wanted))
-            (loss, *rest), parts = rewriter.run(self._scope, list(map(Pair, args)), known)
-            return [loss.best, *(x.own for x in rest), *(parts[path] for path in wanted)]
+            (loss, *rest), partials = rewriter.run(self._scope, list(map(Pair, args)), known)
+            return [loss.best, *(x.own for x in rest), *(partials[path] for path in wanted)]
 
         return jax.make_jaxpr(run)(
             self._program.jaxpr.in_avals, np.int32(0), list(self._totals.values())

@@ -28,7 +28,7 @@ def check_whole_batch(call: Call, axes: Axes) -> None:
                 check_batch_divides(leaf, axes)
 
 
-def shapes_in_a_part(call: Call, axes: Axes, count: int, keys: Container[int]) -> dict[int, Shape]:
+def microbatch_shapes(call: Call, axes: Axes, count: int, keys: Container[int]) -> dict[int, Shape]:
     """Checks that the batch divides, and returns the shape of each divided input.
 
     `keys` are the inputs that the function uses as random keys. A single one has no rows.
@@ -72,7 +72,7 @@ def _data(call: Call, keys: Container[int]) -> tuple[dict[int, Leaf], dict[int, 
 
 
 def stack(x: jax.Array, count: int, axes: Axes, *, by_hand: bool) -> jax.Array:
-    """Returns `x.reshape(count, -1, ...)` in Auto mode, with each part's rows over all devices.
+    """Returns `x.reshape(count, -1, ...)` in Auto mode, with each micro-batch on all devices.
 
     Unless the devices divide the count, the compiler would send each row twice, or even gather the
     whole batch. With `by_hand` each row travels once.

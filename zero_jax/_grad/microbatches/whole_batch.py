@@ -78,20 +78,20 @@ class Rewriter:
 
     def run(self, scope: Scope, args: Sequence[Pair], totals: ByPath) -> tuple[list[Pair], ByPath]:
         """Returns a scope's outputs, and this micro-batch's results of the wanted reductions."""
-        parts: ByPath = {}
+        partials: ByPath = {}
 
         def step(eqn: JaxprEqn, operands: list[Pair]) -> list[Pair]:
             with source_of(eqn):
                 if (action := scope.actions.get(eqn)) is None:
                     return list(map(Pair, self._as_written(eqn, [x.own for x in operands])))
                 results, found = self._act(scope, eqn, action, operands, totals)
-                parts.update(found)
+                partials.update(found)
                 return [
                     x.having(fact.has_whole)
                     for x, fact in zip(results, action.results, strict=True)
                 ]
 
-        return interpret(scope.jaxpr, args, step, Pair), parts
+        return interpret(scope.jaxpr, args, step, Pair), partials
 
     def _as_written(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         if not (self.quiet and compat.has_side_effects(eqn)):
@@ -110,19 +110,19 @@ class Rewriter:
         operands = [x.having(reads) for x, reads in zip(operands, action.reads, strict=True)]
         path = scope.path_of(eqn)
         inner = {key: x for key, x in totals.items() if key[: len(path)] == path != key[:-1]}
-        results, parts = self._compute(scope, eqn, action, operands, inner)
+        results, partials = self._compute(scope, eqn, action, operands, inner)
         for i, (reduction, _, start) in action.reductions.items():
             # What a sum starts from must count once.
             base = None if start is None else operands[start].best
-            part = results[i].best if base is None else results[i].best - base
+            partial = results[i].best if base is None else results[i].best - base
             if reduction.path in self.wanted:
-                parts[reduction.path] = part
+                partials[reduction.path] = partial
             if self.unit and reduction.varies:
-                results[i] = Pair(jnp.ones_like(part))
+                results[i] = Pair(jnp.ones_like(partial))
                 continue
-            whole = _over_all_rows(reduction, part, totals.get(reduction.path), scope.count)
+            whole = _over_all_rows(reduction, partial, totals.get(reduction.path), scope.count)
             results[i] = Pair(results[i].own, whole if base is None else base + whole)
-        return results, parts
+        return results, partials
 
     def _compute(
         self, scope: Scope, eqn: JaxprEqn, action: Action, operands: list[Pair], totals: ByPath
@@ -131,15 +131,15 @@ class Rewriter:
             with eqn.ctx.manager:
                 return self._enter(scope.inner[eqn], eqn, action, operands, totals)
         own = self._as_written(eqn, [x.own for x in operands])
-        parts: ByPath = {}
+        partials: ByPath = {}
         if action.how is How.OFFSET:
             rows = own[0].shape[eqn.params["dimension"]]
             whole = [own[0] + (self.index * rows).astype(own[0].dtype)]
         elif action.how is How.RESCALE:
-            whole, parts = self._rescaled(scope.inner[eqn][0], eqn, action, operands, totals)
+            whole, partials = self._rescaled(scope.inner[eqn][0], eqn, action, operands, totals)
         else:
             whole = bind(eqn, [x.best for x in operands]) if any(action.reads) else own
-        return list(map(Pair, own, whole)), parts
+        return list(map(Pair, own, whole)), partials
 
     def _rescaled(
         self, body: Scope, eqn: JaxprEqn, action: Action, operands: list[Pair], totals: ByPath
@@ -147,7 +147,7 @@ class Rewriter:
         """A custom derivative's body is read only for its counts. Nothing else in it is needed."""
         args = [x.best for x in operands]
         rewriter = dataclasses.replace(self, quiet=True, unit=True)
-        units, parts = rewriter.run(body, list(map(Pair, lax.stop_gradient(args))), totals)
+        units, partials = rewriter.run(body, list(map(Pair, lax.stop_gradient(args))), totals)
         pairs = zip(bind(eqn, args), units, strict=True)
         results = [x if unit.whole is None else unit.whole for x, unit in pairs]
         is_valid = {i: jnp.isfinite(units[i].own) & (units[i].own != 0) for i in action.reductions}
@@ -164,7 +164,7 @@ class Rewriter:
 
         # With nothing to count, the call divides by zero, and so would its rule.
         found = lax.cond(jnp.any(jnp.array([x.any() for x in is_valid.values()])), sums, zeros)
-        return [found.get(i, x) for i, x in enumerate(results)], parts
+        return [found.get(i, x) for i, x in enumerate(results)], partials
 
     def _enter(
         self,
@@ -178,8 +178,8 @@ class Rewriter:
         has_whole = [fact.has_whole for fact in action.results]
 
         def run(i: int, args: list[Pair], totals: ByPath) -> tuple[list[Pair], ByPath]:
-            results, parts = self.run(scopes[i], args, totals)
-            return list(map(Pair.having, results, has_whole)), parts
+            results, partials = self.run(scopes[i], args, totals)
+            return list(map(Pair.having, results, has_whole)), partials
 
         if construct is Construct.SHARD_MAP:
             return self._shard_map(scopes[0], eqn, functools.partial(run, 0), operands, totals)
@@ -188,8 +188,8 @@ class Rewriter:
         carries = [i for i, role in first.inputs if role is Role.CARRY]
         for i, needs_whole in zip(carries, has_whole, strict=False):
             operands[i] = operands[i].having(needs_whole)
-        results, parts = retrace(eqn, operands, run, totals)
-        return results, parts or {}
+        results, partials = retrace(eqn, operands, run, totals)
+        return results, partials or {}
 
     def _cond(
         self,
@@ -210,17 +210,17 @@ class Rewriter:
                 types |= jax.eval_shape(functools.partial(rewriter.run, scope), args, totals)[1]
 
         def run(i: int, args: list[Pair], totals: ByPath) -> tuple[list[Pair], ByPath]:
-            results, parts = rewriter.run(scopes[i], args, totals)
+            results, partials = rewriter.run(scopes[i], args, totals)
             results = [
                 x.having(fact.has_whole) for x, fact in zip(results, action.results, strict=True)
             ]
-            return results, jax.tree.map(jnp.zeros_like, types) | parts
+            return results, jax.tree.map(jnp.zeros_like, types) | partials
 
-        results, parts = retrace(eqn, [index.best, *args], run, totals)
+        results, partials = retrace(eqn, [index.best, *args], run, totals)
         if index.whole is None:
-            return results, parts
+            return results, partials
         own = self._as_written(eqn, [x.own for x in operands])
-        return [Pair(x, result.whole) for x, result in zip(own, results, strict=True)], parts
+        return [Pair(x, result.whole) for x, result in zip(own, results, strict=True)], partials
 
     def _shard_map(
         self, scope: Scope, eqn: JaxprEqn, run: Any, operands: list[Pair], totals: ByPath
@@ -233,8 +233,8 @@ class Rewriter:
         }
 
         def local(operands: list[Pair], totals: ByPath) -> tuple[list[Pair], ByPath]:
-            results, parts = run(operands, {path: x[0] for path, x in totals.items()})
-            return results, {path: x[None] for path, x in parts.items()}
+            results, partials = run(operands, {path: x[0] for path, x in totals.items()})
+            return results, {path: x[None] for path, x in partials.items()}
 
         in_specs = list(eqn.params["in_specs"]), {path: specs[path] for path in totals}
         out_specs = list(eqn.params["out_specs"]), {p: specs[p] for p in specs if p in self.wanted}
@@ -248,10 +248,12 @@ class Rewriter:
         return value
 
 
-def _over_all_rows(reduction: Reduction, part: jax.Array, total: Any, count: int) -> jax.Array:
+def _over_all_rows(reduction: Reduction, partial: jax.Array, total: Any, count: int) -> jax.Array:
     if not reduction.varies:
-        return part if total is None else total  # Until its pass, nothing that is needed reads it.
-    return part * count if total is None else _with_derivative_of(total, part * count)
+        return (
+            partial if total is None else total
+        )  # Until its pass, nothing that is needed reads it.
+    return partial * count if total is None else _with_derivative_of(total, partial * count)
 
 
 @jax.custom_jvp

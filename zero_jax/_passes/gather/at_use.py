@@ -11,7 +11,7 @@ from zero_jax._passes.gather import control_flow
 from zero_jax._passes.gather.batch import BatchDims
 from zero_jax._passes.gather.fallbacks import GatheredAtUse
 from zero_jax._passes.gather.interpreter import Interpreter
-from zero_jax._passes.gather.lazy import Storage, stored
+from zero_jax._passes.gather.lazy import Storage, lazy_weight
 from zero_jax._passes.gather.lifetime import barrier_on_activations
 from zero_jax._passes.gather.reader import Reader
 
@@ -50,7 +50,7 @@ def gather_at_use(program: ClosedJaxpr, context: GatherContext) -> ClosedJaxpr:
         lazy = {
             i: reader.weight(inputs[i], storage)
             if context.sinks is None
-            else stored(inputs[i], sinks.get(i), storage)
+            else lazy_weight(inputs[i], sinks.get(i), storage)
             for i, storage in context.weights.items()
         }
         # One barrier for all the weights would fetch them all, so offloaded ones get one each.

@@ -1,4 +1,4 @@
-"""One use of a weight: gather it, run its consumer on each device's rows, sum its gradient."""
+"""One use of a weight: gather it, run its consumer on each device's rows, reduce its gradient."""
 
 import dataclasses
 import functools

@@ -209,7 +209,7 @@ def _by_layer(interpreter: Interpreter, x: Any, aval: Any) -> tuple[Any, Callabl
 
 
 def _held(body: ClosedJaxpr, operands: Sequence[Any], skip: Container[int] = ()) -> dict[int, Any]:
-    """Finds the weights that a region may hold whole for as long as it runs.
+    """Finds the weights that a region may keep gathered for as long as it runs.
 
     Returns:
       For the position of each, the dtype that the region always casts it to, or None. An output

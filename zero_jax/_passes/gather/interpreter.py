@@ -35,7 +35,7 @@ from zero_jax._passes.gather.specs import ConsumerSpec
 from zero_jax._passes.gather.vjp import GatherMode
 
 # Only operations whose derivative is linear in the gradient may be deferred, since each device
-# differentiates them with its own part of it. A `custom_vjp` need not be, and a rounding is not.
+# differentiates them with its unreduced one. A `custom_vjp` need not be, and a rounding is not.
 _DEFERRABLE = (
     (ELEMENTWISE - {lax.reduce_precision_p}) | MOVEMENT | named("dot_general gather pad rev tile")
 )
@@ -145,9 +145,9 @@ class Interpreter:
         if eqn.primitive is lax.dot_general_p:
             widest = max((aval_of(var).dtype for var in eqn.invars), key=lambda d: d.itemsize)
             operands = [_widened(x, widest) for x in operands]
-        # The compiler sums the gradients of these, and holds a whole gradient until it does.
-        unsummed = [x for x in _closed_over(operands) if isinstance(x, jax.core.Tracer)]
-        if unsummed and lazy.matrices(operands):
+        # The compiler reduces the gradients of these, and holds an unreduced one until it does.
+        unreduced = [x for x in _closed_over(operands) if isinstance(x, jax.core.Tracer)]
+        if unreduced and lazy.matrices(operands):
             operands = barrier_cotangents(operands)
         if not any(result.entries) and axes.size(axes.data) > 1:
             undivided = f"{name_of(eqn)}, whose result the devices cannot divide"
@@ -171,7 +171,7 @@ class Interpreter:
         return [self.reader.computed_weight(x, operands) if _can_shard(x) else x for x in arrays]
 
     def _unknown(self, eqn: JaxprEqn, operands: list[Any], mode: GatherMode) -> list[Any]:
-        """Runs an equation as it was traced, and leaves its gradient's sum to the compiler."""
+        """Runs an equation as traced, and leaves its gradient's reduction to the compiler."""
         run, operands = bind, list(map(lazy.without_idle_sinks, operands))
         if construct_of(eqn) is Construct.SHARD_MAP:
             run, operands = bind_widened, [_widened(x, self.reader.reduce_dtype) for x in operands]
@@ -249,7 +249,7 @@ def _closed_over(roots: Sequence[Any]) -> list[Any]:
 
 
 def _widened(x: Any, dtype: np.dtype) -> Any:
-    """Widens a two-byte weight after its gather, so that its gradient is not rounded."""
+    """Widens a half-precision weight after its gather, so that its gradient is not rounded."""
     if is_lazy(x) and x.op.dtype.itemsize == 2 < dtype.itemsize:
         return lazy.cast(x, dtype) or x
     return x

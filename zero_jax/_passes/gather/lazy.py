@@ -1,10 +1,10 @@
 """Weights, and expressions of weights, that have not been gathered yet.
 
-A *stored* weight is two arrays. Its *value* is what the forward pass reads. Its *handle* is what
+A lazy weight is two arrays. Its *value* is what the forward pass reads. Its *gradient sink* is what
 JAX differentiates: its contents are never read, but it has the dtype and layout in which the
-gradient is summed. A *view* is a stored weight, or a rearrangement of one that can be made on the
+gradient is reduced. A *view* is such a weight, or a rearrangement of one that can be made on the
 shards, such as a transpose or one layer of a stack. Any other expression is computed after the
-gather, by each consumer, so that no whole array outlives its use.
+gather, by each consumer, so that no gathered array outlives its use.
 """
 
 import dataclasses
@@ -35,10 +35,10 @@ class Storage:
     """How a view lies on the devices.
 
     Attributes:
-      layout: The layout of its summed gradient, and of its value unless that is whole.
+      layout: The layout of its reduced gradient, and of its value unless that is replicated.
       wire: The dtype in which it is gathered.
       replicated: Whether every device already has the value, as below stage 3.
-      unreduced: Whether the handle is copies, which collect gradients with no communication.
+      unreduced: Whether the sink is per-device, and so collects gradients with no communication.
       comm: How the value and the gradient travel.
       secondary: The structure of the secondary shards, once the slow axes have been crossed.
       names: The weights that it comes from. They are not compared, so equal layers share a trace.
@@ -58,7 +58,7 @@ class Storage:
 
 
 class LazyOp(NamedTuple):
-    """How a lazy value comes from its operands: output `output` of `call`, or stored if None."""
+    """How a lazy value comes from its operands: output `output` of `call`, or a weight if None."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -71,7 +71,7 @@ class LazyOp(NamedTuple):
 class Lazy:
     """A node of an expression.
 
-    Its operands are lazy values or arrays. Those of a stored weight are its value and its handle,
+    Its operands are lazy values or arrays. Those of a weight are its value and its sink,
     and then any secondary shards.
     """
 
@@ -84,7 +84,7 @@ class Lazy:
 
     @property
     def secondary(self) -> Any:
-        """The secondary shards of a stored weight, or None."""
+        """The secondary shards of a weight, or None."""
         structure = self.op.storage and self.op.storage.secondary
         return None if structure is None else jax.tree.unflatten(structure, self.operands[2:])
 
@@ -98,10 +98,10 @@ def is_lazy(x: Any) -> bool:
     return isinstance(x, Lazy)
 
 
-def stored(
+def lazy_weight(
     value: jax.Array, sink: jax.Array | None, storage: Storage, dtype: np.dtype | None = None
 ) -> Lazy:
-    """A weight that the model sees in `dtype`. Without a handle, JAX differentiates the value."""
+    """A weight that the model sees in `dtype`. Without a sink, JAX differentiates the value."""
     op = LazyOp(storage.layout.shape, value.dtype if dtype is None else dtype, storage)
     return Lazy(op, (value, sink))
 
@@ -201,7 +201,7 @@ def with_first_dim_whole(node: Lazy, *, uneven: bool) -> Lazy:
 
 
 def cast(node: Lazy, dtype: np.dtype) -> Lazy | None:
-    """Moves a cast down to the stored weights, or returns None if that would change the result.
+    """Moves a cast down to the weights, or returns None if that would change the result.
 
     A narrowing cast then runs before the gather. A widening one runs after it, but the gradient
     is not rounded on its way back.
@@ -300,7 +300,7 @@ class LazyTreeDef(NamedTuple):
 
     @property
     def sinks(self) -> list[int]:
-        """The positions of the handles among the arrays."""
+        """The positions of the sinks among the arrays."""
         return [operands[1] - 1 for op, operands in self.ops if op.call is None and operands[1]]
 
     def build(self, arrays: Sequence[Any]) -> list[Any]:

@@ -107,7 +107,7 @@ def _fetched_anew(shard: jax.Array) -> jax.Array:
 
 
 def _inputs(saved: dict[int, Any], sinks: dict[int, Any], flags: list[Any]) -> dict[int, Any]:
-    """A handle is kept only if it does not vary now, since an outer derivative may need it."""
+    """A sink is kept only if it does not vary now, since an outer derivative may need it."""
     return saved | {i: sink for i, sink in sinks.items() if not flags[i].shape[1]}
 
 
@@ -160,7 +160,7 @@ def barrier_on_activations(operands: Sequence[Any]) -> list[Any]:
 def barrier_cotangents(operands: Sequence[Any]) -> list[Any]:
     """Makes the backward pass finish the gradients of all `operands` before it goes on.
 
-    Where a whole gradient waits for its sum, a scheduler may otherwise put off every sum until the
+    A scheduler may otherwise put off every reduction of an unreduced gradient until the
     end, or merge them into one.
     """
     treedef, arrays = LazyTreeDef.of(operands)

@@ -1,4 +1,4 @@
-"""Turns lazy weights into arrays, and their gradients back into summed shards."""
+"""Turns lazy weights into arrays, and their gradients back into reduced shards."""
 
 import contextlib
 import dataclasses
@@ -22,8 +22,8 @@ from zero_jax._passes.gather.lazy import (
     LazyTreeDef,
     Storage,
     is_lazy,
+    lazy_weight,
     names_in,
-    stored,
     views,
 )
 from zero_jax._passes.gather.lifetime import SECONDARY
@@ -46,7 +46,7 @@ class Reader:
 
     Attributes:
       axes: The mesh and its roles.
-      reduce_dtype: The dtype in which gradients are summed.
+      reduce_dtype: The dtype in which gradients are reduced.
       typed: Whether the surrounding program has Explicit sharding types.
     """
 
@@ -83,14 +83,14 @@ class Reader:
             return self.place(_blank(storage, self.grad_dtype(storage.wire)), sink_spec(storage))
 
     def weight(self, value: jax.Array, storage: Storage) -> Lazy:
-        """A weight whose gradient, once summed, flows on into `value`."""
+        """A weight whose gradient, once reduced, flows on into `value`."""
         if not jnp.issubdtype(value.dtype, jnp.inexact):
-            return stored(value, None, storage)
+            return lazy_weight(value, None, storage)
         sink = to_device(value).astype(self.grad_dtype(value.dtype))
         if compat.has_new_remat():
             # It runs a read's forward rule even if only an outer derivative needs the value.
-            return stored(value, jnp.copy(sink), storage)
-        return stored(primal_only(value), sink, storage)
+            return lazy_weight(value, jnp.copy(sink), storage)
+        return lazy_weight(primal_only(value), sink, storage)
 
     def evaluate(self, roots: Sequence[Any], mode: GatherMode) -> list[Any]:
         """Computes expressions in Auto mode. Roots that are already arrays are left as they are."""
@@ -109,7 +109,7 @@ class Reader:
         return [compute(x) if is_lazy(x) else x for x in roots]
 
     def shards(self, view: Lazy) -> tuple[jax.Array, jax.Array | None]:
-        """Computes a view's value, in the dtype of the wire, and its handle, in Auto mode."""
+        """Computes a view's value, in the dtype of the wire, and its sink, in Auto mode."""
         op, storage = view.op, view.op.storage
         assert storage
         if op.call is None:
@@ -163,7 +163,7 @@ class Reader:
         return [cross(x) if is_lazy(x) else x for x in roots]
 
     def hoist(self, node: Any) -> Any:
-        """Gathers an expression's weights now, and defers summing their gradients until now."""
+        """Gathers an expression's weights now, and reduces their gradients at the same place."""
         if not is_lazy(node):
             return node
         storage = node.op.storage
@@ -182,7 +182,7 @@ class Reader:
 
         specs = [held.value_layout.spec, sink_spec(held)]
         value, sink = self.in_auto_mode(gather_once, arrays, specs)
-        return stored(value, sink, held, node.op.dtype)
+        return lazy_weight(value, sink, held, node.op.dtype)
 
     def computed_weight(self, x: jax.Array, sources: Sequence[Any]) -> Lazy:
         """Treats an array that was computed from the weights in `sources` as a weight itself."""

@@ -1,4 +1,4 @@
-"""Sums in `reduce_dtype` the gradients of weights that a model's own `shard_map` consumes.
+"""Reduces in `reduce_dtype` the gradients of weights that a model's own `shard_map` consumes.
 
 JAX sums a repeated input's gradient over devices in the input's dtype. So a bfloat16 weight, such
 as an embedding that the first and last stages of a pipeline share, goes in widened, and is narrowed

@@ -1,4 +1,4 @@
-"""The derivative rules of a read: the value is gathered, and the gradient goes to the handle."""
+"""The derivative rules of a read: the value is gathered, and the gradient goes to the sink."""
 
 import dataclasses
 import enum
@@ -28,8 +28,8 @@ from zero_jax._sharding.collectives import (
 class GatherMode(enum.Enum):
     """The form in which a consumer wants a weight."""
 
-    PER_DEVICE = enum.auto()  # One copy a device. Their gradients are summed here.
-    REPLICATED = enum.auto()  # Gathered. The compiler sums the gradient.
+    PER_DEVICE = enum.auto()  # One copy a device. Their gradients are reduced here.
+    REPLICATED = enum.auto()  # Gathered. The compiler reduces the gradient.
     SHARDED = enum.auto()  # As stored. The compiler does whatever the consumer needs.
 
 
@@ -39,7 +39,7 @@ def sink_spec(storage: Storage) -> PartitionSpec:
 
 @jax.custom_jvp
 def primal_only(x: jax.Array) -> jax.Array:
-    """Stops the innermost derivative, which goes through a handle, and lets outer ones pass."""
+    """Stops the innermost derivative, which goes through a sink, and lets outer ones pass."""
     return x
 
 
@@ -57,7 +57,7 @@ def read(
     sink: jax.Array | None,
     secondary: Any,
 ) -> jax.Array:
-    """Returns `value` in `mode` and `dtype`. Its gradient is summed into that of `sink`.
+    """Returns `value` in `mode` and `dtype`. Its gradient is reduced into that of `sink`.
 
     Given the value's `secondary` shards, it gathers those instead.
     """
@@ -109,7 +109,7 @@ def seeds_for(storage: Storage, value: jax.Array, secondary: Any = None) -> jax.
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def unreduced_sink(storage: Storage, sink: jax.Array, seeds: jax.Array | None) -> jax.Array:
-    """Turns a handle into copies, whose gradients are summed when they flow back through it."""
+    """Makes a per-device sink, whose gradient is reduced as it flows back into `sink`."""
     layout = storage.layout
     return layout.axes.constrain(
         jnp.zeros(per_device_shape(layout), sink.dtype), per_device_spec(layout)

@@ -13,7 +13,7 @@ from zero_jax._jaxpr.subjaxprs import containing, equations_in
 from zero_jax._passes.overlap.coalesce import coalesced
 from zero_jax._sharding.transfers import Kind, bind_transfers, is_collective, kind_of
 
-# The largest weight must fit whole in any case. The margin is for its bias.
+# The largest weight must fit in any case. The margin is for its bias.
 _OVER_LARGEST = 1.25
 # Between weights that overflow a bucket, leaves below this share of one could not meet each other.
 _SMALL = 1 / 32

@@ -114,7 +114,7 @@ class Prefetcher:
 
     def _assign(self, gather: JaxprEqn, stream: Stream) -> None:
         last, fingerprint = self.buckets[-1] if self.buckets else None, self._fingerprint(gather)
-        # The last weights of the forward pass are the first of the backward pass, and still whole.
+        # The last weights of the forward pass are the first of the backward pass, and still here.
         if last and fingerprint in last.contents:
             self._repeats[gather] = last.contents[fingerprint]
             return
