@@ -1,6 +1,6 @@
-"""Compiles a training step of the example GPT for 8 TPU v5e chips, and prints its memory.
+"""Compiles a training step of the example GPT with each offload, and prints its memory.
 
-It needs the TPU compiler (the `tpu` extra) and no TPU. Nothing is run.
+It needs the target's compiler (the `compilers` extra) and no accelerator. Nothing is run.
 """
 
 import argparse
@@ -17,9 +17,9 @@ import jax
 import jax.numpy as jnp
 import optax
 from gpt import GPT, Config
-from jax.experimental import topologies
 
 import zero_jax
+from zero_jax._planning import targets
 
 OPTIMIZERS = {"adamw": optax.adamw, "lamb": optax.lamb}
 MIB = 2**20
@@ -42,6 +42,7 @@ def compile_step(zero: zero_jax.Zero, model: GPT, inner: optax.GradientTransform
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--target", default="8xH100", help="such as 1xH100 or v5e-8")
     parser.add_argument("--layers", type=int, default=8)
     parser.add_argument("--width", type=int, default=2048)
     parser.add_argument("--looped", action="store_true", help="unroll the layers; default: scan")
@@ -49,8 +50,7 @@ def main() -> None:
     parser.add_argument("--stage", type=int, choices=range(4), default=3)
     args = parser.parse_args()
 
-    devices = topologies.get_topology_desc(platform="tpu", topology_name="v5e:2x4").devices
-    mesh = jax.sharding.Mesh(devices, ("data",))
+    mesh = targets.named(args.target).mesh()
     model = GPT(Config(8192, args.layers, args.width, heads=16, scan=not args.looped, remat=True))
     print(f"jax {jax.__version__}, MiB on each chip, compiled and not run")
     print(
