@@ -11,7 +11,7 @@ import zero_jax
 from zero_jax._optim import state
 
 # Their fields name the leaves of a checkpoint.
-STATES = [x for x in vars(state).values() if inspect.isclass(x) and reference.fields(x)]
+STATES = [x for name, x in vars(state).items() if name.endswith("State") and inspect.isclass(x)]
 PUBLIC = {name: x for p in reference.PACKAGES for name, x in reference.exports(p).items()}
 
 

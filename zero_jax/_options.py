@@ -114,7 +114,7 @@ def _check_compilation_cache(axes: Axes) -> None:
     """Only the first process writes entries, and on the CPU the others do not find them."""
     config: Any = jax.config
     is_on = config.jax_enable_compilation_cache and config.jax_compilation_cache_dir
-    if is_on and axes.mesh.is_multi_process and axes.backend == BACKENDS["cpu"]:
+    if is_on and axes.backend == BACKENDS["cpu"] and axes.mesh.is_multi_process:
         raise ValueError(
             "JAX's persistent compilation cache is on. With several processes on CPU devices it "
             "saves no time, and a run that finds it warm can hang. Unset "
@@ -169,7 +169,7 @@ def check_comm(comm: CommConfig, axes: Axes) -> None:
     if comm.secondary and (not axes.slow or axes.slow + axes.fast != axes.shard):
         raise ValueError(
             f"secondary_axes={axes.fast} must be the last of shard_axes={axes.shard}, and not all "
-            'of them. List the slowest link first, as in shard_axes=("host", "device"), '
+            'of them. List the slowest axis first, as in shard_axes=("host", "device"), '
             'secondary_axes="device".'
         )
     if comm.kernels != "auto":

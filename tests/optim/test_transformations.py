@@ -57,9 +57,7 @@ def test_clip_limit_can_be_injected():
 
 @pytest.mark.parametrize("limit", [0, -1.0, float("nan"), None, "1"])
 def test_bad_clip_limit(limit):
-    with pytest.raises(
-        ValueError, match=r"max_norm must be a positive number.*leave this link out"
-    ):
+    with pytest.raises(ValueError, match=r"max_norm must be a positive number.*leave it out"):
         clip_by_global_norm(limit)
 
 
@@ -129,3 +127,17 @@ def test_readers_refuse_what_they_cannot_read():
         seed_masters(state, {"w": jnp.ones(3)})
     with pytest.raises(ValueError, match=r"for 'w', but `weights` has shape \(1,\)"):
         seed_masters(state, {"w": jnp.ones(1)})
+
+
+def test_a_wrapper_may_branch_on_the_state_of_a_clip():
+    clip = clip_by_global_norm(1.0)
+
+    def update(grads, state, params=None):
+        count, inner = state
+        grads, inner = jax.lax.cond(count > 0, clip.update, lambda *same: same, grads, inner)
+        return grads, (count + 1, inner)
+
+    tx = skip_nonfinite(optax.GradientTransformation(lambda p: (0, clip.init(p)), update))
+    params, state = optimize(tx, jnp.zeros(2), [jnp.array([3.0, 4.0])] * 2)
+    np.testing.assert_allclose(params, [3.6, 4.8], rtol=1e-6)
+    assert state.inner[1].grad_norm == 5

@@ -191,3 +191,18 @@ def test_only_what_spans_a_product_overlaps():
         ("all-reduce", {"host": 32}, 0),
         ("collective-permute", {"host": 8, "device": 8}, 0),
     ]
+
+
+def test_a_function_with_no_output_still_reports_its_fallback():
+    zero = Zero(3)
+    total = jax.new_ref(jnp.zeros((), device=jax.NamedSharding(zero.mesh, jax.P())))
+
+    def record(w, x):
+        total[...] = jnp.linalg.solve(w, x.T).sum()
+
+    def step(w, x):
+        zero.apply(record)(w, x)
+        return zero.apply(lambda w, x: x @ w)(w, x)
+
+    with pytest.raises(ValueError, match="fell back from gather at use"):
+        report(zero, step, zero.shard(jnp.eye(16)), jnp.ones((8, 16)), strict=True)

@@ -3,6 +3,7 @@
 import functools
 
 import flax.linen as nn
+import flax.serialization
 import hlo
 import jax
 import jax.numpy as jnp
@@ -101,6 +102,25 @@ def test_tensor_parallelism(stage, declared_by):
     # Nothing is resharded, but for a device's own rows on their way into micro-batches.
     moved = [c for c in hlo.collectives(step) if c.kind in ("all-to-all", "collective-permute")]
     assert sum(c.bytes for c in moved) <= stage % 2 * X.nbytes // 4
+
+
+@pytest.mark.filterwarnings("ignore:These weights are sharded over Auto axes")
+def test_a_state_keeps_the_tensor_parallel_specs_that_jit_hides():
+    def specs_after_a_step(tx, params, state):
+        new = jax.jit(tx.update)(params, state, params)[1]
+        return new.inner[0].trace["w"].sharding.spec
+
+    zero = Zero(3, grid := mesh(data=4, model=2))
+    w = jax.device_put(np.ones((16, 6), np.float32), jax.NamedSharding(grid, P(None, "model")))
+    params, tx = zero.shard({"w": w}), zero.optimizer(SGD)
+    state = tx.init(params)
+    serialized = flax.serialization.from_bytes(state, flax.serialization.to_bytes(state))
+    mapped = optax.tree_map_params(tx, jnp.ones_like, state)
+    for same in (state, zero.shard(mapped), zero.shard((params, serialized))[1]):
+        assert specs_after_a_step(zero.optimizer(SGD), params, same) == P("data", "model")
+    other = Zero(3, mesh(data=2, model=4))
+    moved = other.shard(zero.unshard((params, state)))
+    assert specs_after_a_step(other.optimizer(SGD), *moved) == P("data")
 
 
 @pytest.mark.parametrize("explicit", [False, True])

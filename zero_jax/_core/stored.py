@@ -2,7 +2,7 @@
 
 Such a node has the `shape`, `ndim` and `dtype` of the weight that the model sees, and counts as one
 leaf. Its arrays are its pytree leaves, the first of which has the weight's layout. A format
-registers its class with the three functions below, as `Padded` does, and so need not be ours.
+registers its class with the three functions below, as `Padded` does.
 """
 
 import functools

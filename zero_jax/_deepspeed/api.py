@@ -1,4 +1,4 @@
-"""`from_deepspeed`: the `Zero` and the optax transform for a config's settings."""
+"""`from_deepspeed`: the `Zero` and the optax transformation for a config's settings."""
 
 import dataclasses
 import functools
@@ -86,8 +86,8 @@ def from_deepspeed(
       mesh: As for `Zero`. Every axis is data-parallel, slowest interconnect first, unless it is
         named `"model"`, `"tensor"` or `"tp"`. MiCS and hpZ regroup the devices if no axes fit
         their sizes, so read the mesh back from `.zero.mesh`.
-      optimizer: An optax transform to use in place of the config's. To follow the config's learning
-        rate, pass a function from a schedule to a transform, such as `optax.adamw`.
+      optimizer: An optax transformation to use in place of the config's. To follow the config's
+        learning rate, pass a function from a schedule to a transform, such as `optax.adamw`.
       **auto: The values for `"auto"`, each named as its key is: `lr`, `total_num_steps` and so on.
         `bf16` and `fp16` fill their sections' `enabled`, and `hidden_size` the persistence
         threshold. Where Transformers has a default, it applies.

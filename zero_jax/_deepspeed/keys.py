@@ -143,7 +143,7 @@ OPTIMIZER_IGNORED = _each(_KERNELS, "foreach fused capturable differentiable set
 OPTIMIZER_REFUSED = {
     "max_grad_norm": "Use gradient_clipping, as DeepSpeed asks too.",
     **_each(
-        "Remove the optimizer section, and pass an optax transform as optimizer=.",
+        "Remove the optimizer section, and pass an optax transformation as optimizer=.",
         "amsgrad maximize dampening per_head_muon",
     ),
 }

@@ -1,4 +1,4 @@
-"""Reads `optimizer`, and builds the optax transform that does what DeepSpeed's does."""
+"""Reads `optimizer`, and builds the optax transformation that does what DeepSpeed's does."""
 
 import dataclasses
 import functools

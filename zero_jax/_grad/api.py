@@ -14,9 +14,9 @@ from zero_jax._core.stored import is_stored
 from zero_jax._core.trees import PyTree, flatten, is_array, plain_key
 from zero_jax._grad.execution import Execution, trace
 from zero_jax._grad.microbatches import Accumulation, check_whole_batch
+from zero_jax._grad.scheduled import scheduled
 from zero_jax._grad.tracing import Call, Traced
 from zero_jax._grad.wrt import select
-from zero_jax._passes.scheduled import scheduled
 from zero_jax._sharding.layout import Partitioner
 from zero_jax._sharding.zeropp import CommConfig
 

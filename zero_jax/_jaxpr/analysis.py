@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from zero_jax._jaxpr.interpret import interpret
-from zero_jax._jaxpr.subjaxprs import CALLS, CONTROL_FLOW, Body, Role, bodies, construct_of
+from zero_jax._jaxpr.subjaxprs import CALLS, CONTROL_FLOW, Body, PortKind, bodies, construct_of
 
 Fact = TypeVar("Fact")
 
@@ -57,11 +57,11 @@ class Analysis(abc.ABC, Generic[Fact]):
     def through(self, eqn: JaxprEqn, facts: Sequence[Fact]) -> "Passage":
         """Follows facts through an equation's bodies, until those about its carries settle."""
         operands, found = list(facts), bodies(eqn)
-        carries = [port.position for port in found[0].inputs if port.role is Role.CARRY]
+        carries = [port.position for port in found[0].inputs if port.role is PortKind.CARRY]
         while True:
             inputs = [
                 [
-                    self.sliced(eqn, operands[i]) if role is Role.SLICED else operands[i]
+                    self.sliced(eqn, operands[i]) if role is PortKind.SLICED else operands[i]
                     for i, role in body.inputs
                 ]
                 for body in found
@@ -75,8 +75,8 @@ class Analysis(abc.ABC, Generic[Fact]):
         returned = [facts for facts, body in zip(outputs, found, strict=True) if body.outputs]
         results = [functools.reduce(self.join, options) for options in zip(*returned, strict=True)]
         for i, role in found[0].outputs:
-            if role is not Role.CONST:
-                results[i] = carried[i] if role is Role.CARRY else self.stacked(eqn, results[i])
+            if role is not PortKind.CONST:
+                results[i] = carried[i] if role is PortKind.CARRY else self.stacked(eqn, results[i])
         return Passage(inputs[0], results)
 
 

@@ -1,4 +1,4 @@
-"""Every difference between the supported JAX versions."""
+"""How the supported JAX versions differ in their jaxprs."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,14 +1,17 @@
 """Primitives that stand for a jaxpr, and whose other params say what that jaxpr means."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, Primitive
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
-from zero_jax._jaxpr.interpret import evaluate
+from zero_jax._jaxpr import compat
+from zero_jax._jaxpr.interpret import evaluate, interpret, reinterpret
+from zero_jax._jaxpr.rewrite import isolated
+from zero_jax._jaxpr.subjaxprs import Construct, construct_of
 
 
 class Composite(Primitive):
@@ -56,3 +59,36 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: ClosedJaxpr,
         return evaluate(jaxpr, [some.get(i, x) for i, x in enumerate(primals)])
 
     return jax.jvp(partly, ({i: primals[i] for i in varied},), (varied,))
+
+
+# `checkify` sees its param `call_jaxpr`, which must have no `shard_map`: after one, its errors have
+# an entry for each device, and its next check fails on their shape.
+scheduled_p = Composite("zero_scheduled")
+
+
+def call_with_shard_maps_unchecked(program: ClosedJaxpr, operands: Sequence[Any]) -> list[Any]:
+    """Evaluates a program of which `checkify` is to check all but the `shard_map`s."""
+    lifted = compat.consts_as_inputs(program)
+
+    def step(eqn: JaxprEqn, args: list[Any]) -> list[Any]:
+        if construct_of(eqn) is Construct.SHARD_MAP:
+            return scheduled_p.bind(*args, jaxpr=isolated(eqn))
+        return reinterpret(eqn, args, step)
+
+    checked = LazyJaxpr(lambda *args: interpret(lifted, args, step), lifted.in_avals)
+    return scheduled_p.bind(*program.consts, *operands, jaxpr=lifted, call_jaxpr=checked)
+
+
+class LazyJaxpr:
+    """Stands for the jaxpr of a function, which is traced only if something reads it."""
+
+    def __init__(self, fn: Callable[..., Any], types: Sequence[Any]):
+        self._trace = functools.cache(lambda: jax.make_jaxpr(jax.jit(fn))(*types).jaxpr)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("constvars", "invars", "outvars", "eqns", "debug_info"):
+            raise AttributeError(name)
+        return getattr(self._trace(), name)
+
+    def __repr__(self) -> str:
+        return "..."

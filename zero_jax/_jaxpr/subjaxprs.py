@@ -61,7 +61,7 @@ _CONSTRUCTS: dict[Operation, Construct] = {
 _BODY_PARAMS = ("body_jaxpr", "cond_jaxpr", "branches", "jaxpr", "call_jaxpr", "call", "traced")
 
 
-class Role(enum.Enum):
+class PortKind(enum.Enum):
     """How a value crosses the edge of a body."""
 
     CONST = enum.auto()  # As it is.
@@ -73,7 +73,7 @@ class Port(NamedTuple):
     """The operand or result of an equation that a body's input or output stands for."""
 
     position: int
-    role: Role = Role.CONST
+    role: PortKind = PortKind.CONST
 
 
 class Body(NamedTuple):
@@ -105,12 +105,14 @@ def bodies(eqn: JaxprEqn) -> list[Body]:
     if construct is Construct.SCAN:
         n_consts, n_carry = compat.scan_arity(eqn)
         end = n_consts + n_carry
-        inputs = _ports(0, n_consts) + _ports(n_consts, end, Role.CARRY)
-        outputs = _ports(0, n_carry, Role.CARRY) + _ports(n_carry, n_out, Role.SLICED)
-        return [Body(jaxprs[0], inputs + _ports(end, n_in, Role.SLICED), outputs)]
+        inputs = _ports(0, n_consts) + _ports(n_consts, end, PortKind.CARRY)
+        outputs = _ports(0, n_carry, PortKind.CARRY) + _ports(n_carry, n_out, PortKind.SLICED)
+        return [Body(jaxprs[0], inputs + _ports(end, n_in, PortKind.SLICED), outputs)]
     if construct is Construct.WHILE:
-        n_test, carry = params["cond_nconsts"], _ports(n_in - n_out, n_in, Role.CARRY)
-        body = Body(jaxprs[0], _ports(n_test, n_in - n_out) + carry, _ports(0, n_out, Role.CARRY))
+        n_test, carry = params["cond_nconsts"], _ports(n_in - n_out, n_in, PortKind.CARRY)
+        body = Body(
+            jaxprs[0], _ports(n_test, n_in - n_out) + carry, _ports(0, n_out, PortKind.CARRY)
+        )
         return [body, Body(jaxprs[1], _ports(0, n_test) + carry, [])]
     inputs = _ports(construct is Construct.COND, n_in)
     # A hijax rule may have operands of its own, or its function a closure that is no operand.
@@ -118,7 +120,7 @@ def bodies(eqn: JaxprEqn) -> list[Body]:
     return [Body(jaxpr, inputs, _ports(0, n_out)) for jaxpr in fitting]
 
 
-def _ports(start: int, stop: int, role: Role = Role.CONST) -> list[Port]:
+def _ports(start: int, stop: int, role: PortKind = PortKind.CONST) -> list[Port]:
     return [Port(position, role) for position in range(start, stop)]
 
 
@@ -225,22 +227,22 @@ def retrace(
         branches = [functools.partial(run, i) for i in range(len(found))]
         return lax.switch(operands[0], branches, list(operands[1:]), extra)
 
-    def given(role: Role, body: int = 0) -> list[Any]:
+    def given(role: PortKind, body: int = 0) -> list[Any]:
         return [operands[port.position] for port in found[body].inputs if port.role is role]
 
     if construct is Construct.WHILE:
         return lax.while_loop(
-            lambda carry: jax.tree.leaves(run(1, given(Role.CONST, 1) + carry, extra)[0])[0],
-            lambda carry: run(0, given(Role.CONST) + carry, extra)[0],
-            given(Role.CARRY),
+            lambda carry: jax.tree.leaves(run(1, given(PortKind.CONST, 1) + carry, extra)[0])[0],
+            lambda carry: run(0, given(PortKind.CONST) + carry, extra)[0],
+            given(PortKind.CARRY),
         ), None
 
     def step(carry: list[Any], xs: Any) -> Any:
-        results, made = run(0, given(Role.CONST) + carry + xs[0], xs[1])
+        results, made = run(0, given(PortKind.CONST) + carry + xs[0], xs[1])
         return results[: len(carry)], (results[len(carry) :], made)
 
-    xs = given(Role.SLICED), extra
-    carry, (ys, made) = lax.scan(step, given(Role.CARRY), xs, **scan_options(eqn))
+    xs = given(PortKind.SLICED), extra
+    carry, (ys, made) = lax.scan(step, given(PortKind.CARRY), xs, **scan_options(eqn))
     return carry + ys, made
 
 

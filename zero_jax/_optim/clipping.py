@@ -11,7 +11,7 @@ import optax
 
 from zero_jax._core.mesh import on_mesh_of
 from zero_jax._core.trees import PyTree, is_inexact
-from zero_jax._optim.state import ClipByGlobalNormState, MasterWeightsState
+from zero_jax._optim.state import ClipByGlobalNormState
 
 # Sums all elements of one array for each floating-point leaf of the params, in float32.
 GlobalSum = Callable[[Sequence[jax.Array]], jax.Array]
@@ -55,32 +55,27 @@ class Measured(NamedTuple):
     unscale: jax.Array | float
 
 
-class _Informed(NamedTuple):
-    """What a clip is given in place of its state, for one update, when a norm is already known."""
-
-    measured: Measured
-
-
 def with_known_norm(state: PyTree, measured: Measured) -> PyTree:
-    """Passes a norm to the clips of a chain, which use it if they get those very gradients.
+    """Passes a norm to the clips within, which use it if they get those very gradients.
 
     The compiler does not merge the all-reduces of two equal norms, and an extra argument would
     reach every transformation in between, which need not accept it.
     """
-    if isinstance(state, ClipByGlobalNormState):
-        return _Informed(measured)
-    if type(state) is tuple:
-        return tuple(with_known_norm(x, measured) for x in state)
-    if isinstance(state, dict):  # That of `optax.named_chain`.
-        return type(state)((name, with_known_norm(x, measured)) for name, x in state.items())
-    if isinstance(state, MasterWeightsState | optax.InjectStatefulHyperparamsState):
-        field = "inner" if isinstance(state, MasterWeightsState) else "inner_state"
-        return state._replace(**{field: with_known_norm(getattr(state, field), measured)})
-    return state
+
+    def is_clip(x: Any) -> bool:
+        return isinstance(x, ClipByGlobalNormState)
+
+    def inform(x: Any) -> Any:
+        if is_clip(x):
+            x = x._replace()
+            x._measured = measured
+        return x
+
+    return jax.tree.map(inform, state, is_leaf=is_clip)
 
 
-def _measure(grads: PyTree, state: Any) -> Measured:
-    leaves, known = inexact_leaves(grads), isinstance(state, _Informed) and state.measured
+def _measure(grads: PyTree, known: Measured | None) -> Measured:
+    leaves = inexact_leaves(grads)
     if known and len(known.grads) == len(leaves) and all(map(operator.is_, known.grads, leaves)):
         return known
     return Measured(leaves, global_norm(leaves), leaves, 1.0)
@@ -109,7 +104,7 @@ def clip_by_global_norm(max_norm: float | jax.Array) -> optax.GradientTransforma
     if not isinstance(max_norm, jax.core.Tracer) and not _is_positive(max_norm):
         raise ValueError(
             f"max_norm must be a positive number, got {max_norm!r}. To turn clipping off, leave "
-            "this link out."
+            "it out."
         )
 
     def init(params: PyTree) -> ClipByGlobalNormState:
@@ -118,7 +113,7 @@ def clip_by_global_norm(max_norm: float | jax.Array) -> optax.GradientTransforma
     def update(
         grads: PyTree, state: ClipByGlobalNormState, params: PyTree = None
     ) -> tuple[PyTree, ClipByGlobalNormState]:
-        measured = _measure(grads, state)
+        measured = _measure(grads, state._measured)
         limit = jnp.asarray(max_norm, jnp.float32)
         factor = jnp.where(measured.norm <= limit, 1.0, limit / measured.norm) * measured.unscale
         scaled = iter(measured.scaled)

@@ -177,7 +177,7 @@ def _variables(tree: PyTree) -> list[Var]:
 
 
 def _is_transposed(eqn: Any) -> bool:
-    return any(x.name is lax.transpose_p for x in eqn.source_info.name_stack.stack)
+    return any(x.name == "transpose" for x in eqn.source_info.name_stack.stack)
 
 
 def _is_numeric(atom: Var | Literal) -> bool:

@@ -26,16 +26,16 @@ from zero_jax._core.trees import (
     is_inexact,
     strip_variables,
 )
+from zero_jax._jaxpr.composite import call_with_shard_maps_unchecked
 from zero_jax._optim import loss_scaling
 from zero_jax._optim.chain_check import check_comes_last, check_wrappers
 from zero_jax._optim.checks import check_transform, params_to_update, state_mismatch, state_refusal
 from zero_jax._optim.clipping import global_norm, needs_master, plain_sum, widen
 from zero_jax._optim.retracing import ExtraArgs, Retracer
 from zero_jax._optim.scale_check import check_scale_applied
-from zero_jax._optim.state import ZeroState, static_of, with_static, with_static_sizes
+from zero_jax._optim.state import ZeroState, with_model_specs, with_static, with_static_sizes
 from zero_jax._optim.unsharded import Operands, Unsharded, true_types
 from zero_jax._passes.overlap.buckets import Buckets
-from zero_jax._passes.scheduled import call_with_shard_maps_unchecked
 from zero_jax._passes.update import offload
 from zero_jax._passes.update.context import Group, UpdateContext
 from zero_jax._sharding import collectives
@@ -86,8 +86,7 @@ class ShardedOptimizer:
         arrays = [made[i] for i in range(len(layouts))]
         # Bare arrays, or nnx would shard the state by the metadata of the params' Variables.
         state = jax.tree.unflatten(jax.tree.structure(strip_variables(abstract)), arrays)
-        specs = ((w.path, w.state.shape, w.state.model) for w in weights if any(w.state.model))
-        return with_static(state, model_specs=tuple(specs))
+        return with_model_specs(state, ((weight.path, weight.state) for weight in weights))
 
     def update(
         self, grads: PyTree, state: ZeroState, params: PyTree = None, **extra_args: Any
@@ -168,12 +167,12 @@ class ShardedOptimizer:
         state_def = jax.tree.structure(state if same_form else strip_variables(new))
         # A state that another rule has handed over is no longer that rule's.
         rules = (
-            static_of(abstract).rules
-            if static_of(state).rules in (None, static_of(abstract).rules)
+            abstract._static.rules
+            if state._static.rules in (None, abstract._static.rules)
             else None
         )
         new_state = jax.tree.unflatten(state_def, results[n:])
-        new_state = with_static(new_state, rules=rules, model_specs=static_of(state).model_specs)
+        new_state = with_static(new_state, rules=rules, model_specs=state._static.model_specs)
         return params_def.unflatten(results[:n]), new_state
 
     def _step(
@@ -214,17 +213,16 @@ class ShardedOptimizer:
         return [_update_for(*leaf) for leaf in leaves], new
 
     def _weights(self, params: PyTree, state: ZeroState | None = None) -> tuple[_Weight, ...]:
-        free, known = set(self._axes.model), state and static_of(state).model_specs
+        free, known = set(self._axes.model), state and state._static.model_specs
         specs = {
-            (path, shape): jax.P(*model)
+            (path[start:], shape): jax.P(*model)
             for path, shape, model in known or ()
             if free.issuperset(sum(model, ()))
+            for start in range(len(path) + 1)  # A weight's path ends that of its moments.
         }
         noted = dataclasses.replace(self._partitioner, model_specs=lambda *key: specs.get(key))
 
         def weight(leaf: Leaf) -> _Weight:
-            # `init` can see tensor-parallel specs that `update` cannot: `nnx.Optimizer` drops the
-            # metadata, and under `jit` an array hides its Auto axes.
             hidden = specs and not any(self._partitioner.state(leaf).model)
             partitioner = noted if hidden else self._partitioner
             stored = partitioner.stored(leaf)

@@ -1,22 +1,22 @@
-"""The states of the library's optax transformations. All are NamedTuples of plain arrays."""
+"""The states of the library's optax transformations. Their leaves are plain arrays."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-import flax.serialization
 import jax
 import numpy as np
 import optax
 
 from zero_jax._core.padding import trim_to
 from zero_jax._core.trees import Path, PyTree, flatten, strip_variables
+from zero_jax._sharding.layout import Layout
 
 
-class ClipByGlobalNormState(NamedTuple):
+class ClipByGlobalNormState(NamedTuple("ClipByGlobalNormState", [("grad_norm", jax.Array)])):
     """State of `clip_by_global_norm`: the last norm, before clipping."""
 
-    grad_norm: jax.Array
+    _measured: Any = None  # Set on a copy for one update, by `with_known_norm`. It is no leaf.
 
 
 class MasterWeightsState(NamedTuple):
@@ -68,13 +68,13 @@ class SkipNonfiniteState(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Static:
+class _Static:
     """What a `ZeroState` keeps in its pytree structure. None is unknown, and matches anything.
 
     Attributes:
       sizes: The values of its `sizes`, which `jit` hides. 50 rows and 53 may both be padded to 56.
       rules: Which of Adam's look-alikes it is for, such as "scale_by_yogi".
-      model_specs: The path, the shape and the spec of each tensor-parallel weight.
+      model_specs: The path, the shape and the spec of each tensor-parallel weight or moment.
     """
 
     sizes: tuple[int, ...] | None = None
@@ -82,7 +82,7 @@ class Static:
     model_specs: tuple[Any, ...] | None = None
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Static) and all(
+        return isinstance(other, _Static) and all(
             a is None or b is None or a == b
             for a, b in zip(vars(self).values(), vars(other).values(), strict=True)
         )
@@ -115,18 +115,18 @@ class ZeroState(
         A dimension that the device count does not divide is stored with zero padding.
     """
 
-    _static = Static()
+    _static = _Static()
 
     def _replace(self, **fields: Any) -> "ZeroState":
-        return _unflatten(self._static, (self._asdict() | fields).values())
+        return _unflatten(self._static, super()._replace(**fields))
 
 
-def _flatten_with_keys(state: ZeroState) -> tuple[list[Any], Static]:
+def _flatten_with_keys(state: ZeroState) -> tuple[list[Any], _Static]:
     keys = map(jax.tree_util.GetAttrKey, state._fields)
     return list(zip(keys, state, strict=True)), state._static
 
 
-def _unflatten(static: Static, fields: Iterable[Any]) -> ZeroState:
+def _unflatten(static: _Static, fields: Iterable[Any]) -> ZeroState:
     state = ZeroState(*fields)
     state._static = static
     return state
@@ -135,20 +135,6 @@ def _unflatten(static: Static, fields: Iterable[Any]) -> ZeroState:
 jax.tree_util.register_pytree_with_keys(
     ZeroState, _flatten_with_keys, _unflatten, lambda state: (tuple(state), state._static)
 )
-
-
-# Flax would build a new named tuple, which knows nothing of what is static.
-flax.serialization.register_serialization_state(
-    ZeroState,
-    lambda state: flax.serialization.to_state_dict(state._asdict()),
-    lambda state, saved: with_static_sizes(
-        state._replace(**flax.serialization.from_state_dict(state._asdict(), saved))
-    ),
-)
-
-
-def static_of(state: ZeroState) -> Static:
-    return state._static
 
 
 def with_static(state: ZeroState, **changes: Any) -> ZeroState:
@@ -165,6 +151,15 @@ def with_static_sizes(state: ZeroState, sizes: np.ndarray | None = None) -> Zero
     known = _sizes(state) if sizes is None else tuple(sizes.tolist())
     # `optax.tree_map_params` matches a state with one that was made for no arrays at all.
     return with_static(state, sizes=known if known != (0,) else None)
+
+
+def with_model_specs(state: ZeroState, layouts: Iterable[tuple[Path, Layout]]) -> ZeroState:
+    """Records tensor-parallel specs for `update`, which may not see them.
+
+    `nnx.Optimizer` drops the params' metadata, and under `jit` an array hides its Auto axes.
+    """
+    specs = tuple((path, x.shape, x.model) for path, x in layouts if any(x.model))
+    return with_static(state, model_specs=specs or None)
 
 
 def _sizes(state: ZeroState) -> tuple[int, ...] | None:

@@ -1,4 +1,4 @@
-"""Every rewrite of a jaxpr, in the order in which they run.
+"""The passes that turn one device's program into ZeRO's, in the order in which they run.
 
 A pass is a function `(jaxpr, context) -> jaxpr`. The passes of one list share a type of context.
 """

@@ -39,7 +39,12 @@ from zero_jax._grad.tracing import Call, type_of
 from zero_jax._jaxpr.interpret import bind, interpret
 from zero_jax._optim.state import without_padding
 from zero_jax._placement.scales import quantized_paths
-from zero_jax._placement.state import check_states_belong, recording_sizes, state_layouts
+from zero_jax._placement.state import (
+    check_states_belong,
+    recording_model_specs,
+    recording_sizes,
+    state_layouts,
+)
 from zero_jax._sharding.layout import Layout, Partitioner, Specs
 
 # Weights that stay replicated are worth a warning once they add this much to a device's share.
@@ -77,7 +82,8 @@ def shard(partitioner: Partitioner, tree: PyTree, dtype: Any) -> PyTree:
     )
     placed = (_place(leaf, *plan) for leaf, plan in zip(leaves, plans, strict=True))
     values = [leaf.value if leaf.is_setting else next(placed) for leaf in arrays.leaves]
-    return graphs.merge(arrays.rebuild(values))[0]
+    layouts = [(leaf, layout) for leaf, (layout, _) in zip(leaves, plans, strict=True)]
+    return graphs.merge(recording_model_specs(arrays.rebuild(values), layouts))[0]
 
 
 def init(
@@ -201,8 +207,7 @@ def _floating(dtype: Any, what: str) -> np.dtype | None:
 
 def _place(leaf: Leaf, layout: Layout, dtype: np.dtype | None) -> Any:
     x, axes = leaf.value, layout.axes
-    if is_stored(x):
-        x = leaf.array if leaf.array.shape == layout.padded_shape else decode(x)
+    x = x.array if isinstance(x, Padded) and x.array.shape == layout.padded_shape else decode(x)
     if isinstance(x, jax.ShapeDtypeStruct):
         x = jax.ShapeDtypeStruct(
             layout.padded_shape,

@@ -13,7 +13,7 @@ from zero_jax._core.stored import is_stored
 from zero_jax._core.trees import Leaf, Path, PyTree, Role
 from zero_jax._optim.belonging import check_belongs
 from zero_jax._optim.clipping import needs_master
-from zero_jax._optim.state import is_zero_state, with_static_sizes
+from zero_jax._optim.state import is_zero_state, with_model_specs, with_static_sizes
 from zero_jax._optim.unsharded import true_types
 from zero_jax._sharding.layout import Layout, Partitioner, find_owners
 
@@ -24,6 +24,16 @@ def recording_sizes(tree: PyTree) -> PyTree:
         lambda x: with_static_sizes(x) if is_zero_state(x) else x,
         tree,
         is_leaf=lambda x: is_zero_state(x) or isinstance(x, nnx.Pytree | nnx.Variable),
+    )
+
+
+def recording_model_specs(pure: PyTree, layouts: Sequence[tuple[Leaf, Layout]]) -> PyTree:
+    """Tells each state the layouts that it now has, unless `jit` hid those that it came with."""
+    own = [(leaf.path, layout) for leaf, layout in layouts if leaf.role is Role.OPTIMIZER]
+    if any(isinstance(leaf.array, jax.core.Tracer) for leaf, _ in layouts):
+        return pure
+    return jax.tree.map(
+        lambda x: with_model_specs(x, own) if is_zero_state(x) else x, pure, is_leaf=is_zero_state
     )
 
 

@@ -44,7 +44,7 @@ def plan(
       params: The params, linen variables or nnx module, as from `jax.eval_shape`. Of real arrays
         only the shapes and dtypes are read.
       loss_fn: `loss_fn(params, batch, *args)`, as for `zero.value_and_grad`.
-      optimizer: The optax transform that `zero.optimizer` would wrap.
+      optimizer: The optax transformation that `zero.optimizer` would wrap.
       target: A Cloud TPU name such as "v5e-256", a count of chips such as "8xH100" or "256xv5p",
         or None for the devices present.
       batch: The global batch of a step, over all devices. It may be abstract.

@@ -25,7 +25,7 @@ from zero_jax._core.trees import (
     strip_variables,
 )
 from zero_jax._optim.belonging import stored_shapes
-from zero_jax._optim.state import ZeroState, static_of
+from zero_jax._optim.state import ZeroState
 from zero_jax.checkpoint import _store
 from zero_jax.checkpoint._manifest import ArrayType, Manifest, Value
 
@@ -183,7 +183,7 @@ def _classes(node: PyTree, path: Path, is_optax: bool = False) -> Iterator[tuple
 
 def _rules(node: PyTree, path: Path) -> Iterator[tuple[str, tuple[str, ...]]]:
     if isinstance(node, ZeroState):
-        if rules := static_of(node).rules:
+        if rules := node._static.rules:
             yield _name(path), rules
         return
     for key, child in children(node) or ():

@@ -28,7 +28,7 @@ from zero_jax._jaxpr.analysis import Analysis
 from zero_jax._jaxpr.compat import has_side_effects
 from zero_jax._jaxpr.interpret import shape_of
 from zero_jax._jaxpr.primitives import ELEMENTWISE, REDUCTIONS, Operation, named, operation_of
-from zero_jax._jaxpr.subjaxprs import Body, Construct, Role, bodies, can_retrace, construct_of
+from zero_jax._jaxpr.subjaxprs import Body, Construct, PortKind, bodies, can_retrace, construct_of
 
 # How the results of a reduction over each micro-batch's rows give that over all rows.
 _COMBINERS: dict[Operation, Any] = {
@@ -105,7 +105,7 @@ class Scope(Analysis[Fact]):
         self._per_device = per_device
         self._level = 0  # That of the totals which decide whether this scope runs.
 
-    def settle(self, facts: list[Fact]) -> list[Fact]:
+    def analyze(self, facts: list[Fact]) -> list[Fact]:
         """Returns the facts about the outputs, once all of `in_layers` are known."""
         while True:
             known, outputs = len(self.in_layers), self.run(self.jaxpr, list(facts))
@@ -280,7 +280,7 @@ class Scope(Analysis[Fact]):
         in_row_loop = any(fact.in_row_loop for fact in facts)
         if self._loops_over_rows(eqn):
             facts = [
-                self.sliced(eqn, fact) if role is Role.CARRY else fact
+                self.sliced(eqn, fact) if role is PortKind.CARRY else fact
                 for fact, (_, role) in zip(facts, found[0].inputs, strict=True)
             ]
         results = [self._chosen(eqn, fact, index) for fact in self.through(eqn, facts).results]
@@ -308,7 +308,7 @@ class Scope(Analysis[Fact]):
         extent = self.alignment.extent(eqn.outvars[result])
         if extent is not Extent.FIXED:
             return fact.apart(eqn) if extent is Extent.OTHER else fact
-        start = [i for i, role in body.inputs if role is Role.CARRY][result]
+        start = [i for i, role in body.inputs if role is PortKind.CARRY][result]
         if not _is_running_sum(body.jaxpr, start, result):
             return pooled(fact.apart(eqn))
         return self._reduce(eqn, result, fact, action, jnp.sum, start)

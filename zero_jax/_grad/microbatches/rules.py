@@ -75,7 +75,7 @@ def whole_batch_rule(
     ]
     scope = Scope(micro.program.jaxpr, whole.program.jaxpr, count, set())
     scope.alignment.know(micro.consts, whole.consts)
-    loss = scope.settle(facts)[0]
+    loss = scope.analyze(facts)[0]
     if not loss.has_whole and loss.separate:
         return mean_rule(micro.program, count, f"since rows interact in {describe(loss.separate)}")
     if not loss.has_whole:

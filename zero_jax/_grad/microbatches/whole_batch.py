@@ -31,7 +31,7 @@ from zero_jax._jaxpr.interpret import (
 from zero_jax._jaxpr.notes import annotate
 from zero_jax._jaxpr.subjaxprs import (
     Construct,
-    Role,
+    PortKind,
     bodies,
     can_retrace,
     construct_of,
@@ -185,7 +185,7 @@ class Rewriter:
             return self._shard_map(scopes[0], eqn, functools.partial(run, 0), operands, totals)
         if construct is Construct.COND:
             return self._cond(scopes, eqn, action, operands, totals)
-        carries = [i for i, role in first.inputs if role is Role.CARRY]
+        carries = [i for i, role in first.inputs if role is PortKind.CARRY]
         for i, needs_whole in zip(carries, has_whole, strict=False):
             operands[i] = operands[i].having(needs_whole)
         results, partials = retrace(eqn, operands, run, totals)

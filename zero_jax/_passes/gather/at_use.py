@@ -1,4 +1,4 @@
-"""The pass itself, which runs the interpreter on a program whose weights are lazy."""
+"""The pass `gather_at_use`, which interprets a program with its weights left ungathered."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -65,6 +65,7 @@ def gather_at_use(program: ClosedJaxpr, context: GatherContext) -> ClosedJaxpr:
             for i in context.outputs
         ]
         note = GatheredAtUse(tuple(dict.fromkeys(interpreter.fallbacks)))
-        return [annotate(x, note) for x in outputs]
+        # A function that only writes to refs has no output to carry the note.
+        return [annotate(x, note) for x in outputs or [0.0]][: len(outputs)]
 
     return jax.make_jaxpr(run)(*context.types)

@@ -40,7 +40,7 @@ _DEFERRABLE = (
     (ELEMENTWISE - {lax.reduce_precision_p}) | MOVEMENT | named("dot_general gather pad rev tile")
 )
 # Each consumer repeats a deferred expression and gathers all its weights at once.
-_MAX_GATHERS, _MAX_STEPS = 8, 64
+_MAX_GATHERS, _MAX_OPS = 8, 64
 
 
 class Value(NamedTuple):
@@ -257,4 +257,4 @@ def _widened(x: Any, dtype: np.dtype) -> Any:
 
 def _is_cheap(node: lazy.Lazy) -> bool:
     ops = sum(1 for _ in lazy.nodes([node]))
-    return len(lazy.views([node])) <= _MAX_GATHERS and ops <= _MAX_STEPS
+    return len(lazy.views([node])) <= _MAX_GATHERS and ops <= _MAX_OPS

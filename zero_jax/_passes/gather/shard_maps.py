@@ -15,7 +15,7 @@ from zero_jax._jaxpr.interpret import bind, interpret
 from zero_jax._jaxpr.primitives import MOVEMENT, named, operation_of
 from zero_jax._jaxpr.subjaxprs import (
     Construct,
-    Role,
+    PortKind,
     bodies,
     can_retrace,
     construct_of,
@@ -49,7 +49,7 @@ def _step(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
     if construct is Construct.CALL:
         return interpret(found[0].jaxpr, operands, _step)
     for i, role in found[0].inputs:
-        if role is Role.CARRY:
+        if role is PortKind.CARRY:
             operands[i] = _narrow(operands[i], avals[i])
     with eqn.ctx.manager:
         return retrace(eqn, operands, lambda i, args, _: (_run(found[i].jaxpr, args), None))[0]

@@ -1,4 +1,4 @@
-"""What is known about a use before it runs."""
+"""What is known about a consumer of weights before it runs."""
 
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ class OperandSharding(NamedTuple):
 
 
 class ConsumerSpec(NamedTuple):
-    """Everything about a use but its arrays.
+    """Everything about a consumer of weights but its arrays.
 
     Attributes:
       op: The consumer.

@@ -26,7 +26,7 @@ from zero_jax._sharding.collectives import (
 
 
 class GatherMode(enum.Enum):
-    """The form in which a consumer wants a weight."""
+    """How a consumer wants a weight gathered."""
 
     PER_DEVICE = enum.auto()  # One copy a device. Their gradients are reduced here.
     REPLICATED = enum.auto()  # Gathered. The compiler reduces the gradient.

@@ -17,7 +17,7 @@ def bucket_reductions(program: ClosedJaxpr, buckets: Buckets) -> ClosedJaxpr:
 
 
 def bucket_gathers(program: ClosedJaxpr, buckets: Buckets) -> ClosedJaxpr:
-    """The same for the gathers of a program that only returns what it gathers."""
+    """Merges the gathers of a program that only returns what it gathers."""
     return buckets.in_each_region(program, lambda body: _all_of(Kind.GATHER, body, buckets))
 
 

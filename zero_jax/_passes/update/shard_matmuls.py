@@ -3,7 +3,6 @@
 Left alone, the compiler replicates a Gram matrix, and every device repeats its matmuls.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -36,5 +35,4 @@ def _sharded(jaxpr: ClosedJaxpr, layout_of: Callable[[tuple[int, ...]], Layout])
                 results if layout.dim is None else [layout.axes.constrain(results[0], layout.spec)]
             )
 
-    run = functools.partial(interpret, jaxpr, step=step)
-    return jax.make_jaxpr(lambda *args: run(args))(*jaxpr.in_avals)
+    return jax.make_jaxpr(lambda *args: interpret(jaxpr, args, step))(*jaxpr.in_avals)

@@ -1,11 +1,7 @@
-"""A call that runs as the overlap passes left it, but is differentiated and batched as traced.
-
-`checkify` gets a third program, with no `shard_map`: after one, its errors have an entry for each
-device, and its next check fails on their shape.
-"""
+"""A call that runs as the overlap passes left it, but is differentiated and batched as traced."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,14 +11,12 @@ from zero_jax import _passes
 from zero_jax._core.memory import is_offloaded
 from zero_jax._core.mesh import Axes
 from zero_jax._jaxpr import compat
-from zero_jax._jaxpr.composite import Composite
-from zero_jax._jaxpr.interpret import evaluate, interpret, reinterpret, touches_refs
-from zero_jax._jaxpr.rewrite import isolated, rewrite_bodies
-from zero_jax._jaxpr.subjaxprs import Construct, construct_of, containing
+from zero_jax._jaxpr.composite import LazyJaxpr, scheduled_p
+from zero_jax._jaxpr.interpret import evaluate, touches_refs
+from zero_jax._jaxpr.rewrite import rewrite_bodies
+from zero_jax._jaxpr.subjaxprs import containing
 from zero_jax._passes.overlap.buckets import Buckets
 from zero_jax._sharding.transfers import is_collective
-
-scheduled_p = Composite("zero_scheduled")
 
 
 def scheduled(
@@ -51,22 +45,9 @@ def scheduled(
         *leaves,
         jaxpr=traced,
         optimized=None if is_fixed else _overlapped(traced, axes),
-        call_jaxpr=_LazyJaxpr(flat, traced.in_avals),
+        call_jaxpr=LazyJaxpr(flat, traced.in_avals),
     )
     return jax.tree.unflatten(jax.tree.structure(results), outputs)
-
-
-def call_with_shard_maps_unchecked(program: ClosedJaxpr, operands: Sequence[Any]) -> list[Any]:
-    """Evaluates a program of which `checkify` is to check all but the `shard_map`s."""
-    lifted = compat.consts_as_inputs(program)
-
-    def step(eqn: JaxprEqn, args: list[Any]) -> list[Any]:
-        if construct_of(eqn) is Construct.SHARD_MAP:
-            return scheduled_p.bind(*args, jaxpr=isolated(eqn))
-        return reinterpret(eqn, args, step)
-
-    checked = _LazyJaxpr(lambda *args: interpret(lifted, args, step), lifted.in_avals)
-    return scheduled_p.bind(*program.consts, *operands, jaxpr=lifted, call_jaxpr=checked)
 
 
 def _overlapped(call: ClosedJaxpr, axes: Axes) -> ClosedJaxpr | None:
@@ -83,18 +64,3 @@ def _overlapped(call: ClosedJaxpr, axes: Axes) -> ClosedJaxpr | None:
     buckets = Buckets(call.jaxpr, axes)
     passes = functools.partial(_passes.run, _passes.OVERLAP, context=buckets)
     return rewrite_bodies(call, passes, containing(is_collective))
-
-
-class _LazyJaxpr:
-    """Stands for the jaxpr of a function, which is traced only if something reads it."""
-
-    def __init__(self, fn: Callable[..., Any], types: Sequence[Any]):
-        self._trace = functools.cache(lambda: jax.make_jaxpr(jax.jit(fn))(*types).jaxpr)
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("constvars", "invars", "outvars", "eqns", "debug_info"):
-            raise AttributeError(name)
-        return getattr(self._trace(), name)
-
-    def __repr__(self) -> str:
-        return "..."
