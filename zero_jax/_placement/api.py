@@ -83,7 +83,7 @@ def shard(partitioner: Partitioner, tree: PyTree, dtype: Any) -> PyTree:
     placed = (_place(leaf, *plan) for leaf, plan in zip(leaves, plans, strict=True))
     values = [leaf.value if leaf.is_setting else next(placed) for leaf in arrays.leaves]
     layouts = [(leaf, layout) for leaf, (layout, _) in zip(leaves, plans, strict=True)]
-    return graphs.merge(recording_model_specs(arrays.rebuild(values), layouts))[0]
+    return recording_model_specs(graphs.merge(arrays.rebuild(values))[0], layouts)
 
 
 def init(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,28 +13,29 @@ from zero_jax._core.stored import is_stored
 from zero_jax._core.trees import Leaf, Path, PyTree, Role
 from zero_jax._optim.belonging import check_belongs
 from zero_jax._optim.clipping import needs_master
-from zero_jax._optim.state import is_zero_state, with_model_specs, with_static_sizes
+from zero_jax._optim.state import ZeroState, is_zero_state, with_model_specs, with_static_sizes
 from zero_jax._optim.unsharded import true_types
 from zero_jax._sharding.layout import Layout, Partitioner, find_owners
 
 
 def recording_sizes(tree: PyTree) -> PyTree:
     """Makes true shapes known under `jit` again, which Flax's serialization undoes."""
-    return jax.tree.map(
-        lambda x: with_static_sizes(x) if is_zero_state(x) else x,
-        tree,
-        is_leaf=lambda x: is_zero_state(x) or isinstance(x, nnx.Pytree | nnx.Variable),
-    )
+    return _map_states(with_static_sizes, tree)
 
 
-def recording_model_specs(pure: PyTree, layouts: Sequence[tuple[Leaf, Layout]]) -> PyTree:
+def recording_model_specs(tree: PyTree, layouts: Sequence[tuple[Leaf, Layout]]) -> PyTree:
     """Tells each state the layouts that it now has, unless `jit` hid those that it came with."""
     own = [(leaf.path, layout) for leaf, layout in layouts if leaf.role is Role.OPTIMIZER]
-    if any(isinstance(leaf.array, jax.core.Tracer) for leaf, _ in layouts):
-        return pure
-    return jax.tree.map(
-        lambda x: with_model_specs(x, own) if is_zero_state(x) else x, pure, is_leaf=is_zero_state
-    )
+    is_traced = any(isinstance(leaf.array, jax.core.Tracer) for leaf, _ in layouts)
+    return tree if is_traced else _map_states(lambda state: with_model_specs(state, own), tree)
+
+
+def _map_states(fn: Callable[[ZeroState], ZeroState], tree: PyTree) -> PyTree:
+    def is_leaf(x: Any) -> bool:  # Mapping over a module would untie its shared weights.
+        is_module = isinstance(x, nnx.Pytree | nnx.Variable) and not isinstance(x, nnx.Optimizer)
+        return is_module or is_zero_state(x)
+
+    return jax.tree.map(lambda x: fn(x) if is_zero_state(x) else x, tree, is_leaf=is_leaf)
 
 
 def check_states_belong(tree: PyTree, pure: PyTree) -> None:
