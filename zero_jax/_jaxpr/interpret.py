@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -75,42 +75,54 @@ def bind(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
     return list(result) if eqn.primitive.multiple_results else [result]
 
 
+Step = Callable[[JaxprEqn, list[Any]], Sequence[Any]]
+
+
+def bind_with_source(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    with source_of(eqn):
+        return bind(eqn, operands)
+
+
+def run_equations(
+    eqns: Iterable[JaxprEqn],
+    env: dict[Var, Any],
+    results: Iterable[Var | Literal] = (),
+    step: Step = bind_with_source,
+    constant: Callable[[Any], Any] = lambda value: value,
+) -> list[Any]:
+    """Adds what `step` makes of each equation to `env`, and returns the values of `results`."""
+
+    def read(atom: Var | Literal) -> Any:
+        return constant(atom.val) if isinstance(atom, Literal) else env[atom]
+
+    for eqn in eqns:
+        env.update(zip(eqn.outvars, step(eqn, list(map(read, eqn.invars))), strict=True))
+    return list(map(read, results))
+
+
 def interpret(
     closed: ClosedJaxpr,
     args: Sequence[Any],
-    step: Callable[[JaxprEqn, list[Any]], Sequence[Any]],
+    step: Step,
     constant: Callable[[Any], Any] = lambda value: value,
 ) -> list[Any]:
     """Runs a jaxpr, with `step` computing each equation and `constant` wrapping each constant."""
     jaxpr = closed.jaxpr
     env = dict(zip(jaxpr.constvars, map(constant, closed.consts), strict=True))
     env.update(zip(jaxpr.invars, args, strict=True))
-
-    def read(atom: Var | Literal) -> Any:
-        return constant(atom.val) if isinstance(atom, Literal) else env[atom]
-
-    for eqn in jaxpr.eqns:
-        env.update(zip(eqn.outvars, step(eqn, [read(v) for v in eqn.invars]), strict=True))
-    return [read(atom) for atom in jaxpr.outvars]
+    return run_equations(jaxpr.eqns, env, jaxpr.outvars, step, constant)
 
 
-def reinterpret(
-    eqn: JaxprEqn, operands: Sequence[Any], step: Callable[[JaxprEqn, list[Any]], Sequence[Any]]
-) -> list[Any]:
+def reinterpret(eqn: JaxprEqn, operands: Sequence[Any], step: Step) -> list[Any]:
     """Runs an equation, with `step` computing each one of any bodies that it can enter."""
     with source_of(eqn):
         if not can_retrace(eqn):
             return bind(eqn, operands)
         jaxprs = [body.jaxpr for body in bodies(eqn)]
         with eqn.ctx.manager:
-            return retrace(eqn, operands, lambda i, xs, _: (interpret(jaxprs[i], xs, step), None))[
-                0
-            ]
+            found = retrace(eqn, operands, lambda i, xs, _: (interpret(jaxprs[i], xs, step), None))
+        return found[0]
 
 
 def evaluate(closed: ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
-    def step(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
-        with source_of(eqn):
-            return bind(eqn, operands)
-
-    return interpret(closed, args, step)
+    return interpret(closed, args, bind_with_source)

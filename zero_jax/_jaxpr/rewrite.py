@@ -10,7 +10,7 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, no_effects
 
 from zero_jax._jaxpr import compat
-from zero_jax._jaxpr.interpret import bind, source_of
+from zero_jax._jaxpr.interpret import run_equations
 from zero_jax._jaxpr.subjaxprs import (
     CALLS,
     CUSTOM_DERIVATIVES,
@@ -35,13 +35,7 @@ class Region(NamedTuple):
         return cls(body.jaxpr.eqns, body.jaxpr.outvars)
 
     def evaluate(self, env: dict[Var, Any]) -> list[Any]:
-        def read(atom: Atom) -> Any:
-            return atom.val if isinstance(atom, Literal) else env[atom]
-
-        for eqn in self.eqns:
-            with source_of(eqn):
-                env.update(zip(eqn.outvars, bind(eqn, list(map(read, eqn.invars))), strict=True))
-        return list(map(read, self.results))
+        return run_equations(self.eqns, env, self.results)
 
     def as_body_of(self, program: ClosedJaxpr) -> ClosedJaxpr:
         return ClosedJaxpr(

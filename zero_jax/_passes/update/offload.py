@@ -5,6 +5,7 @@ elementwise, as with Adam, it becomes a loop that fetches a slice, updates it an
 place. Any other array, such as a master under LAMB or Muon, is fetched whole.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +17,13 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from zero_jax._core.memory import Tier, move, tier_of, to_device
 from zero_jax._jaxpr.graph import Graph
-from zero_jax._jaxpr.interpret import Op, aval_of, bind, shape_of, source_of
+from zero_jax._jaxpr.interpret import (
+    Op,
+    aval_of,
+    bind_with_source,
+    run_equations,
+    shape_of,
+)
 from zero_jax._jaxpr.primitives import ELEMENTWISE, operation_of
 from zero_jax._passes.update.context import Group, UpdateContext
 from zero_jax._sharding.layout import Layout
@@ -63,25 +70,19 @@ def _run(closed: ClosedJaxpr, args: Sequence[Any], groups: Sequence[Group]) -> l
         program = _Program(closed, sliced)
     owners = program.owners
 
-    def read(atom: Var | Literal) -> Any:
-        return atom.val if isinstance(atom, Literal) else env[atom]
+    def fetching(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        return bind_with_source(eqn, list(map(to_device, operands)))
 
-    def evaluate(eqn: JaxprEqn) -> None:
-        with source_of(eqn):
-            results = bind(eqn, [to_device(read(atom)) for atom in eqn.invars])
-        env.update(zip(eqn.outvars, results, strict=True))
+    def remains(eqn: JaxprEqn) -> bool:
+        return not any(var in env or owners[var] is not None for var in eqn.outvars)
 
-    for eqn in jaxpr.eqns:
-        if not _owners_of(eqn, owners):
-            evaluate(eqn)
+    run_equations((x for x in jaxpr.eqns if not _owners_of(x, owners)), env, step=fetching)
     for index, group in enumerate(sliced):
         if group.arrays and (slicing := _slicing(group.layout, size)):
             env.update(program.stream(index, group, slicing, env))
-    for eqn in jaxpr.eqns:
-        done = any(var in env or owners[var] is not None for var in eqn.outvars)
-        if not done and _owners_of(eqn, owners):
-            evaluate(eqn)
-    return [move(read(x), tiers.get(i, Tier.DEVICE)) for i, x in enumerate(jaxpr.outvars)]
+    rest = (x for x in jaxpr.eqns if _owners_of(x, owners) and remains(x))
+    results = run_equations(rest, env, jaxpr.outvars, fetching)
+    return [move(x, tiers.get(i, Tier.DEVICE)) for i, x in enumerate(results)]
 
 
 def _owners(closed: ClosedJaxpr, groups: Sequence[Group]) -> dict[Var, int | None]:
@@ -186,7 +187,7 @@ class _Program(Graph):
                     values[var] = to_device(
                         lax.dynamic_slice_in_dim(values[var], i * length, length, dim)
                     )
-                _evaluate_slice(equations, values, slice_shape)
+                run_equations(equations, values, step=functools.partial(_on_slice, slice_shape))
                 return (
                     [
                         lax.dynamic_update_slice_in_dim(
@@ -236,13 +237,7 @@ def _can_repeat(eqn: JaxprEqn) -> bool:
     return is_fill or _is_elementwise(eqn)
 
 
-def _evaluate_slice(
-    equations: Sequence[JaxprEqn], values: dict[Var, Any], shape: tuple[int, ...]
-) -> None:
-    for eqn in equations:
-        operands = [x.val if isinstance(x, Literal) else values[x] for x in eqn.invars]
-        if eqn.primitive is lax.broadcast_in_dim_p:
-            operands = Op.of(eqn).updated(shape=shape)(*operands)
-        elif eqn.primitive is not lax.sharding_constraint_p:
-            operands = Op.of(eqn)(*operands)
-        values[eqn.outvars[0]] = operands[0]
+def _on_slice(shape: tuple[int, ...], eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+    if eqn.primitive is lax.broadcast_in_dim_p:
+        return Op.of(eqn).updated(shape=shape)(*operands)
+    return operands if eqn.primitive is lax.sharding_constraint_p else Op.of(eqn)(*operands)
