@@ -114,7 +114,8 @@ def _check_compilation_cache(axes: Axes) -> None:
     """Only the first process writes entries, and on the CPU the others do not find them."""
     config: Any = jax.config
     is_on = config.jax_enable_compilation_cache and config.jax_compilation_cache_dir
-    if is_on and axes.backend == BACKENDS["cpu"] and axes.mesh.is_multi_process:
+    over_gloo = axes.backend == BACKENDS["cpu"] and jax.distributed.is_initialized()
+    if is_on and over_gloo and axes.mesh.is_multi_process:
         raise ValueError(
             "JAX's persistent compilation cache is on. With several processes on CPU devices it "
             "saves no time, and a run that finds it warm can hang. Unset "

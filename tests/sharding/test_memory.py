@@ -240,6 +240,8 @@ def test_gathered_weights_do_not_grow_with_depth(pattern):
 
 @pytest.mark.parametrize("pattern", ["loop", "scan"])
 def test_bfloat16_weights_stay_under_a_quarter_too(pattern):
+    if pattern == "scan" and jax.__version_info__ < (0, 11):
+        pytest.skip("before jax 0.11, the CPU slices bfloat16 from a float32 copy of the shards")
     compiled, size = compile_pattern(*PATTERNS[pattern][:2], 32, dtype=BF16)
     assert hlo.temporaries(compiled) < size / 4
 
