@@ -138,6 +138,7 @@ def test_on_two_devices(name):
         ("bf16_stage2", 8),
     ],
 )
+@pytest.mark.long
 def test_on_more_devices(name, devices):
     check(name, devices)
 

@@ -251,6 +251,7 @@ def test_a_loss_is_that_of_the_whole_batch(name):
     [(Zero(0, mesh(data=1)), ROWS), (Zero(1, mesh(True, data=4)), 2)],
     ids=["one row", "explicit"],
 )
+@pytest.mark.long
 def test_on_other_meshes(name, zero, parts):
     loss = (LINEAR | NONLINEAR)[name]
     check(rule_and_result(zero, loss, parts)[1], jax.jit(jax.value_and_grad(loss))(PARAMS, BATCH))

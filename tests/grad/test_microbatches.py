@@ -52,6 +52,7 @@ def test_unequal_token_counts(stage, count):
 
 @every_stage
 @pytest.mark.parametrize(("count", "offload"), [(1, "optimizer"), (2, None), (4, "optimizer")])
+@pytest.mark.long
 def test_the_first_step_does_not_depend_on_the_split(stage, count, offload):
     zero, batch = Zero(stage, offload=offload), {"x": normal(2, 32, 16), "mask": np.ones(32)}
     params, tx = zero.shard(PARAMS), zero.optimizer(optax.sgd(1.0, momentum=0.9))
@@ -290,6 +291,7 @@ def test_rows_outside_the_batch_draw_a_warning():
 
 
 @pytest.mark.parametrize(("name", "stage"), [("conv", 1), ("conv", 3), ("scanned", 2)])
+@pytest.mark.long
 def test_nnx_state_is_threaded(name, stage):
     zero, task = Zero(stage), models.NNX[name]
     reference, batch = nnx.jit(task.init)(), task.batch(0)

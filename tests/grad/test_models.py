@@ -93,7 +93,9 @@ def check(framework, name, zero, context=contextlib.nullcontext):
             assert_close(ours, reference)
 
 
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize(
+    "stage", [*(pytest.param(x, marks=pytest.mark.long) for x in STAGES[:3]), 3]
+)
 @pytest.mark.parametrize("name", LINEN)
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_training_matches_one_device(framework, name, stage):

@@ -251,6 +251,7 @@ WRAPPERS = {
 
 @pytest.mark.parametrize("name", WRAPPERS)
 @pytest.mark.parametrize("pad", [False, True])
+@pytest.mark.long
 def test_the_state_of_a_wrapper_can_be_placed(name, pad):
     zero, adam = Zero(3, mesh(explicit=pad), offload="optimizer", pad=pad), optax.adam(0.1)
     tx = WRAPPERS[name](zero.optimizer(adam))

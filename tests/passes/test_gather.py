@@ -37,6 +37,7 @@ _WHOLE_BATCH = (
 
 
 @pytest.mark.parametrize("name", [name for name in MODELS if not name.startswith(_WHOLE_BATCH)])
+@pytest.mark.long
 def test_stage_1_with_gradients_left_on_their_devices(name):
     zero = Zero(1)
     grad_fn = zero.value_and_grad(loss_of(MODELS[name]), microbatches=2)

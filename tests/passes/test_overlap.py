@@ -218,6 +218,7 @@ class TestSharing:
         ],
         ids=["bfloat16", "quantized", "replicas", "two hops"],
     )
+    @pytest.mark.long
     def test_sharing_changes_no_value(self, monkeypatch, options):
         zero = Zero(3, pad=True, **options)
         args = zero.shard(many_leaves()), zero.shard_batch(BATCH)

@@ -1,12 +1,13 @@
 """Primitives that stand for a jaxpr, and whose other params say what that jaxpr means."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 from zero_jax._jaxpr import compat
 from zero_jax._jaxpr.interpret import evaluate, interpret, reinterpret
@@ -68,7 +69,9 @@ scheduled_p = Composite("zero_scheduled")
 
 def call_with_shard_maps_unchecked(program: ClosedJaxpr, operands: Sequence[Any]) -> list[Any]:
     """Evaluates a program of which `checkify` is to check all but the `shard_map`s."""
-    lifted = compat.consts_as_inputs(program)
+    # `jit` does not donate an input that nothing reads, and users may still hold such a metric.
+    jaxpr, used = partial_eval.dce_jaxpr(compat.consts_as_inputs(program).jaxpr, True)
+    lifted, read = compat.closed(jaxpr), itertools.compress([*program.consts, *operands], used)
 
     def step(eqn: JaxprEqn, args: list[Any]) -> list[Any]:
         if construct_of(eqn) is Construct.SHARD_MAP:
@@ -76,7 +79,7 @@ def call_with_shard_maps_unchecked(program: ClosedJaxpr, operands: Sequence[Any]
         return reinterpret(eqn, args, step)
 
     checked = LazyJaxpr(lambda *args: interpret(lifted, args, step), lifted.in_avals)
-    return scheduled_p.bind(*program.consts, *operands, jaxpr=lifted, call_jaxpr=checked)
+    return scheduled_p.bind(*read, jaxpr=lifted, call_jaxpr=checked)
 
 
 class LazyJaxpr:
