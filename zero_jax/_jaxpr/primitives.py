@@ -8,16 +8,22 @@ from jax.extend.core import JaxprEqn, Primitive, primitives
 from zero_jax._jaxpr import compat
 from zero_jax._jaxpr.notes import note_p
 
-# A primitive, or the name of one that JAX does not export, or of a hijax operation's class.
+# A primitive, or else the name of an unexported one or of a hijax operation's class.
 Operation = Primitive | str
 
 # Some supported version of JAX does not export these. Tests trace those that rules depend on.
 UNEXPORTED = frozenset(
-    """CheckpointName CustomJVPTraced CustomVJPTraced RematTraced composite compute_on
-    custom_partitioning custom_vmap_call from_edtype log2 one_minus_square psum_invariant pvary
-    ragged_dot ragged_dot_general random_wrap reduce_scatter reshard shard_map to_edtype
-    xla_metadata_call""".split()  # noqa: SIM905
+    """composite compute_on custom_partitioning custom_vmap_call from_edtype log2 one_minus_square
+    psum_invariant pvary ragged_dot ragged_dot_general random_wrap reduce_scatter reshard shard_map
+    to_edtype xla_metadata_call""".split()  # noqa: SIM905
 )
+# The hijax operations that are taking the place of primitives, whose rules they share.
+_SUCCESSORS = {
+    "CheckpointName": primitives.name_p,
+    "CustomJVPTraced": primitives.custom_jvp_call_p,
+    "CustomVJPTraced": primitives.custom_vjp_call_p,
+    "RematTraced": primitives.remat_p,
+}
 _BY_NAME: dict[str, Operation] = {
     x.name: x for x in (*vars(lax).values(), *vars(primitives).values()) if isinstance(x, Primitive)
 } | {name: name for name in UNEXPORTED}
@@ -29,18 +35,18 @@ def named(names: str) -> frozenset[Operation]:
     return frozenset(_BY_NAME[name] for name in names.split())
 
 
-def name_of(eqn: JaxprEqn) -> str:
-    """The name that a printed jaxpr shows. One primitive stands for all hijax operations."""
-    hijax = compat.hijax_operation(eqn)
-    return eqn.primitive.name if hijax is None else type(hijax).__name__
-
-
 def operation(primitive: Primitive) -> Operation:
     return primitive.name if primitive.name in UNEXPORTED else primitive
 
 
 def operation_of(eqn: JaxprEqn) -> Operation:
-    return operation(eqn.primitive) if compat.hijax_operation(eqn) is None else name_of(eqn)
+    if (hijax := compat.hijax_operation(eqn)) is None:
+        return operation(eqn.primitive)
+    return _SUCCESSORS.get(name := type(hijax).__name__, name)
+
+
+def name_of(eqn: JaxprEqn) -> str:
+    return str(operation_of(eqn))
 
 
 ELEMENTWISE = named(
@@ -60,4 +66,4 @@ REDUCTIONS = named(
     "argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum"
 )
 # These return their operand, and at most say how to lay it out or whether to save it.
-HINTS = named("CheckpointName copy name reshard sharding_constraint") | {note_p}
+HINTS = named("copy name reshard sharding_constraint") | {note_p}

@@ -18,7 +18,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive, primal_dtype_to_tangent_dtype, primitives
 from jax.interpreters.ad import zeros_like_aval
 
-from zero_jax._core.memory import is_offloaded, to_device
+from zero_jax._core.memory import is_offloaded, move, tier_of, to_device
 from zero_jax._core.trees import is_inexact
 from zero_jax._jaxpr.primitives import named, operation
 from zero_jax._passes.gather.lazy import LazyTreeDef, is_lazy, matrices
@@ -89,6 +89,7 @@ def _regathering(fn: Consumer, operands: Sequence[Any]) -> list[Any]:
         (grads,) = jax.vjp(outputs, {i: inputs[i] for i in varied if _has_tangent(inputs[i])})[1](
             given
         )
+        grads = {i: move(x, tier_of(saved.get(i))) for i, x in grads.items()}
         return tuple(grads.get(i) for i in range(len(treedef.sharded)))
 
     call = jax.custom_vjp(lambda *arrays: run(dict(enumerate(arrays))))
