@@ -1,5 +1,6 @@
 """A function means under `zero.value_and_grad` what it means under `jax.value_and_grad`."""
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -343,3 +344,13 @@ def test_weights_are_gathered_at_use_in_a_rematted_scan():
     zero = Zero(3, MESH)
     check(loss)
     zero_jax.report(zero, zero.value_and_grad(loss), zero.shard(PARAMS), X, strict=True)
+
+
+def test_max_pooling_along_a_sharded_sequence():
+    def loss(w, x):
+        return jnp.sum(nn.max_pool(x * w, (2,), padding="SAME") * normal(2, *x.shape))
+
+    zero = Zero(3, mesh(data=2, seq=2), shard_axes=("data", "seq"), sequence_axes="seq")
+    w, x = normal(0, 4), normal(1, 2, 4, 4)
+    actual = jax.jit(zero.value_and_grad(loss))(zero.shard(w), zero.shard_batch(x))
+    assert_close(actual, jax.value_and_grad(loss)(w, x))

@@ -1,5 +1,7 @@
 """Each public function of JAX gives one device's values and gradients, wherever it stands."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +14,9 @@ from zero_jax import Zero
 
 # Functions share a program, since compiling takes nearly all of the time.
 GROUP = 12
-NAMES = list(FUNCTIONS)
+# Hundreds of elementwise operations on a weight compile slowly, so each of these has its own.
+LONG = [x for x in FUNCTIONS if re.search(r"beta(?!inc)|binom|truncnorm|multinomial|entropy", x)]
+NAMES = [x for x in FUNCTIONS if x not in LONG]
 GROUPS = {NAMES[i]: NAMES[i : i + GROUP] for i in range(0, len(NAMES), GROUP)}
 
 RNG = np.random.default_rng(0)
@@ -86,3 +90,9 @@ def test_functions_that_are_hijax_operations_or_hold_jaxprs():
 def test_every_public_function(first, pytestconfig):
     in_turn = np.roll(list(PLACES), list(GROUPS).index(first))
     sweep(GROUPS[first], in_turn[: pytestconfig.getoption("places")])
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", LONG)
+def test_long_expressions(name, pytestconfig):
+    sweep([name], list(PLACES)[: pytestconfig.getoption("places")])

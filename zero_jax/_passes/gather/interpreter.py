@@ -1,6 +1,7 @@
 """Decides, for each equation that touches a weight, whether to defer it or to run it, and how."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -39,6 +40,8 @@ from zero_jax._passes.gather.vjp import GatherMode
 _DEFERRABLE = (
     (ELEMENTWISE - {lax.reduce_precision_p}) | MOVEMENT | named("dot_general gather pad rev tile")
 )
+# Along a sharded dimension, XLA can send the gradient of these to the wrong entries.
+_POOLS = named("reduce_window_max reduce_window_min")
 # Each consumer repeats a deferred expression and gathers all its weights at once.
 _MAX_GATHERS, _MAX_OPS = 8, 64
 
@@ -114,7 +117,7 @@ class Interpreter:
         body = callee(eqn)
         with source_of(eqn):
             if not any(map(is_lazy, operands)):
-                results = bind(eqn, operands)
+                results = (self._replicated if _pools_rows(eqn, dims) else bind)(eqn, operands)
             elif operation_of(eqn) in HINTS:  # ZeRO owns a weight's layout and lifetime.
                 return values[:1]
             elif can_retrace(eqn) and (rule := self.rules.get(construct_of(eqn))):
@@ -162,8 +165,7 @@ class Interpreter:
                 return results
         if _is_local(eqn):
             self._fall_back(operands, name_of(eqn), Effect.GATHERED)
-            arrays = self._unknown(eqn, operands, GatherMode.REPLICATED)
-            return [self.reader.place(self.reader.untyped(x), jax.P()) for x in arrays]
+            return self._unknown(eqn, operands, GatherMode.REPLICATED)
         if op in REDUCTIONS:
             return self._unknown(eqn, operands, GatherMode.SHARDED)
         self._fall_back(operands, name_of(eqn), Effect.COMPUTED)
@@ -172,7 +174,9 @@ class Interpreter:
 
     def _unknown(self, eqn: JaxprEqn, operands: list[Any], mode: GatherMode) -> list[Any]:
         """Runs an equation as traced, and leaves its gradient's reduction to the compiler."""
-        run, operands = bind, list(map(lazy.without_idle_sinks, operands))
+        is_local = _is_local(eqn) and _is_weight_only(eqn, operands)
+        run: Callable[..., list[Any]] = self._replicated if is_local else bind
+        operands = list(map(lazy.without_idle_sinks, operands))
         if construct_of(eqn) is Construct.SHARD_MAP:
             run, operands = bind_widened, [_widened(x, self.reader.reduce_dtype) for x in operands]
 
@@ -184,6 +188,13 @@ class Interpreter:
         if mode is GatherMode.REPLICATED:
             operands = self.reader.across_slow_axes(barrier_cotangents(operands))
         return self.lifetime.call(compute, operands)
+
+    def _replicated(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        """Has every device run all of an equation, and of its derivative."""
+        if self.reader.typed:  # Its types already say how it is sharded.
+            return bind(eqn, operands)
+        constrain = functools.partial(self.reader.axes.constrain, spec=jax.P())
+        return list(map(constrain, bind(eqn, list(map(constrain, operands)))))
 
     def _evaluate(
         self, operands: Sequence[Any], avals: Sequence[Any], mode: GatherMode
@@ -211,10 +222,15 @@ class Interpreter:
 
 
 def _is_local(eqn: JaxprEqn) -> bool:
-    """Whether XLA may fail to run it across devices."""
+    """Whether XLA may fail to run it or its derivative across devices, or get it wrong."""
     if operation_of(eqn) in named("reduce_and reduce_or"):
         return aval_of(eqn.invars[0]).dtype != bool
-    return operation_of(eqn) in named("fft reduce reduce_xor")
+    return operation_of(eqn) in _POOLS | named("fft reduce reduce_xor")
+
+
+def _pools_rows(eqn: JaxprEqn, dims: Sequence[BatchDims]) -> bool:
+    windows = eqn.params["window_dimensions"] if eqn.primitive in _POOLS else ()
+    return any(windows[dim] > 1 for dim in dims[0].values()) if windows else False
 
 
 def _can_shard(x: Any) -> bool:
