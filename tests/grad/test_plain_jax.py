@@ -346,9 +346,20 @@ def test_weights_are_gathered_at_use_in_a_rematted_scan():
     zero_jax.report(zero, zero.value_and_grad(loss), zero.shard(PARAMS), X, strict=True)
 
 
-def test_max_pooling_along_a_sharded_sequence():
+AROUND = {
+    "flat": lambda fn, x: fn(x),
+    "jit": lambda fn, x: jax.jit(fn)(x),
+    "remat": lambda fn, x: jax.checkpoint(fn)(x),
+    "scan": lambda fn, x: jax.lax.scan(lambda x, _: (fn(x), None), x, length=2)[0],
+    "cond": lambda fn, x: jax.lax.cond(x.sum() < 1e9, fn, jnp.sin, x),
+}
+
+
+@pytest.mark.parametrize("around", AROUND)
+def test_max_pooling_along_a_sharded_sequence(around):
     def loss(w, x):
-        return jnp.sum(nn.max_pool(x * w, (2,), padding="SAME") * normal(2, *x.shape))
+        pooled = AROUND[around](lambda x: nn.max_pool(x, (2,), padding="SAME"), x * w)
+        return jnp.sum(pooled * normal(2, *x.shape))
 
     zero = Zero(3, mesh(data=2, seq=2), shard_axes=("data", "seq"), sequence_axes="seq")
     w, x = normal(0, 4), normal(1, 2, 4, 4)

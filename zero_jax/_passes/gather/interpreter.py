@@ -24,7 +24,14 @@ from zero_jax._jaxpr.primitives import (
     named,
     operation_of,
 )
-from zero_jax._jaxpr.subjaxprs import Construct, callee, can_retrace, construct_of
+from zero_jax._jaxpr.subjaxprs import (
+    Construct,
+    callee,
+    can_retrace,
+    construct_of,
+    containing,
+    inner_jaxprs,
+)
 from zero_jax._passes.gather import batch, consume, lazy
 from zero_jax._passes.gather.batch import BatchDims
 from zero_jax._passes.gather.fallbacks import Effect, Fallback
@@ -116,7 +123,7 @@ class Interpreter:
         operands, dims = [v.data for v in values], [v.dims for v in values]
         body = callee(eqn)
         with source_of(eqn):
-            if not any(map(is_lazy, operands)):
+            if not any(map(is_lazy, operands)) and not (any(dims) and _encloses_pool(eqn)):
                 results = (self._replicated if _pools_rows(eqn, dims) else bind)(eqn, operands)
             elif operation_of(eqn) in HINTS:  # ZeRO owns a weight's layout and lifetime.
                 return values[:1]
@@ -194,7 +201,12 @@ class Interpreter:
         if self.reader.typed:  # Its types already say how it is sharded.
             return bind(eqn, operands)
         constrain = functools.partial(self.reader.axes.constrain, spec=jax.P())
-        return list(map(constrain, bind(eqn, list(map(constrain, operands)))))
+
+        @jax.checkpoint  # A residual that left a branch or a loop would lose its constraint.
+        def run(operands: list[Any]) -> list[Any]:
+            return list(map(constrain, bind(eqn, list(map(constrain, operands)))))
+
+        return run(operands)
 
     def _evaluate(
         self, operands: Sequence[Any], avals: Sequence[Any], mode: GatherMode
@@ -231,6 +243,12 @@ def _is_local(eqn: JaxprEqn) -> bool:
 def _pools_rows(eqn: JaxprEqn, dims: Sequence[BatchDims]) -> bool:
     windows = eqn.params["window_dimensions"] if eqn.primitive in _POOLS else ()
     return any(windows[dim] > 1 for dim in dims[0].values()) if windows else False
+
+
+def _encloses_pool(eqn: JaxprEqn) -> bool:
+    """Whether a call, a loop or a branch must be entered even though no weight goes in."""
+    has_pool = containing(lambda inner: inner.primitive in _POOLS)
+    return can_retrace(eqn) and any(map(has_pool, inner_jaxprs(eqn)))
 
 
 def _can_shard(x: Any) -> bool:
