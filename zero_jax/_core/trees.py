@@ -127,6 +127,11 @@ def is_variable(x: Any) -> bool:
     return isinstance(x, nnx.Variable)
 
 
+def is_nnx_object(x: Any) -> bool:
+    """An optimizer counts as a pytree, so that its state keeps its NamedTuples."""
+    return isinstance(x, nnx.Pytree | nnx.Variable) and not isinstance(x, nnx.Optimizer)
+
+
 def children(node: PyTree) -> list[tuple[str | int, PyTree]] | None:
     """Returns a node's keys and children, or None for a leaf."""
     pairs = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
@@ -259,12 +264,10 @@ class Graphs:
     """
 
     def __init__(self, tree: PyTree):
-        # An optimizer stays a pytree, so that its state keeps its NamedTuples.
-        def is_object(x: Any) -> bool:
-            return isinstance(x, nnx.Pytree | nnx.Variable) and not isinstance(x, nnx.Optimizer)
-
-        parts, self._treedef = flatten_arrays(tree, is_leaf=lambda x: is_object(x) or is_stored(x))
-        self._positions = [i for i, part in enumerate(parts) if is_object(part)]
+        parts, self._treedef = flatten_arrays(
+            tree, is_leaf=lambda x: is_nnx_object(x) or is_stored(x)
+        )
+        self._positions = [i for i, part in enumerate(parts) if is_nnx_object(part)]
         self.objects = [parts[i] for i in self._positions]
         self._graphdef, state = nnx.split(self.objects, graph=True)
         states = [state.get(i, nnx.State({})) for i in range(len(self.objects))]

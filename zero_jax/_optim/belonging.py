@@ -53,7 +53,7 @@ def stored_shapes(state: ZeroState) -> Shapes:
     sizes = strip_variables(state.sizes)
     stack = sizes.shape[:-1]
     is_deleted = isinstance(sizes, jax.Array) and sizes.is_deleted()
-    if stack or is_deleted or not any(map(any, known_shapes(state).values())):
+    if stack or is_deleted:
         state = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[len(stack) :], x.dtype), state)
     return {path: stack + shape for path, shape in known_shapes(state).items()}
 

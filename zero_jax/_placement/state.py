@@ -6,11 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from flax import nnx
 
 from zero_jax._core.memory import Tier
 from zero_jax._core.stored import is_stored
-from zero_jax._core.trees import Leaf, Path, PyTree, Role
+from zero_jax._core.trees import Leaf, Path, PyTree, Role, is_nnx_object
 from zero_jax._optim.belonging import check_belongs
 from zero_jax._optim.clipping import needs_master
 from zero_jax._optim.state import ZeroState, is_zero_state, with_model_specs, with_static_sizes
@@ -32,8 +31,7 @@ def recording_model_specs(tree: PyTree, layouts: Sequence[tuple[Leaf, Layout]]) 
 
 def _map_states(fn: Callable[[ZeroState], ZeroState], tree: PyTree) -> PyTree:
     def is_leaf(x: Any) -> bool:  # Mapping over a module would untie its shared weights.
-        is_module = isinstance(x, nnx.Pytree | nnx.Variable) and not isinstance(x, nnx.Optimizer)
-        return is_module or is_zero_state(x)
+        return is_nnx_object(x) or is_zero_state(x)
 
     return jax.tree.map(lambda x: fn(x) if is_zero_state(x) else x, tree, is_leaf=is_leaf)
 
