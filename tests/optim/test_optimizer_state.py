@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
 from helpers import assert_close, assert_same_bits, layout, mesh, normal, optimize
@@ -336,6 +337,55 @@ class TestStateOfOtherParams:
         for state in (restored, pickle.loads(pickle.dumps(jax.device_get(other)))):
             with pytest.raises(ValueError, match=rf"\({rows}, 3\) in this state"):
                 jit(self.tx.update)(params, state, params)
+
+
+def through_msgpack(tree, like, _):
+    return flax.serialization.from_bytes(like, flax.serialization.to_bytes(tree))
+
+
+def through_orbax(tree, like, path):
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(path, tree)
+        checkpointer.wait_until_finished()
+        return jax.block_until_ready(checkpointer.restore(path, like))
+
+
+def through_leaves(tree, like, _):
+    return jax.tree.unflatten(jax.tree.structure(like), jax.tree.leaves(tree))
+
+
+@pytest.mark.parametrize("restore", [through_msgpack, through_orbax, through_leaves])
+def test_a_plain_restore_into_the_state_of_other_params_is_refused(restore, tmp_path):
+    zero, adam, start = Zero(1), optax.adam(0.1), np.ones((53, 3), np.float32)
+    tx, params = zero.optimizer(adam), zero.shard(start)
+    own, other = jax.block_until_ready((tx.init(params), tx.init(zero.shard(start[:50]))))
+    update = jax.jit(tx.update)
+    updates, _ = update(params, restore(own, own, tmp_path / "own"), params)
+    assert_close(updates, adam.update(start, adam.init(start))[0])
+    with pytest.raises(ValueError, match=r"\(50, 3\) in this state, \(53, 3\) in a new"):
+        update(params, restore(other, own, tmp_path / "other"), params)
+
+
+def test_sizes_that_a_step_could_not_see_are_left_for_the_next():
+    zero = Zero(1)
+    tx, params = zero.optimizer(optax.adam(0.1)), zero.shard(np.ones((53, 3), np.float32))
+    own, other = tx.init(params), tx.init(params[:50])
+    step = jax.jit(lambda sizes: tx.update(params, own._replace(sizes=sizes), params)[1])
+    state = jax.block_until_ready(step(other.sizes))
+    with pytest.raises(ValueError, match=r"\(50, 3\) in this state"):
+        jax.jit(tx.update)(params, state, params)
+
+
+def test_nnx_refuses_a_state_that_is_restored_in_place():
+    zero = Zero(1)
+    models = [zero.shard(nnx.Embed(rows, 3, rngs=nnx.Rngs(0))) for rows in (50, 53)]
+    tx = zero.optimizer(optax.adam(0.1))
+    other, own = (nnx.Optimizer(model, tx, wrt=nnx.Param) for model in models)
+    step = nnx.jit(lambda model, opt: opt.update(model, nnx.state(model)))
+    step(models[1], own)
+    nnx.update(own, jax.block_until_ready(nnx.state(other)))
+    with pytest.raises(ValueError, match=r"\(50, 3\) in this state"):
+        step(models[1], own)
 
 
 def test_nnx_refuses_the_state_of_another_model():

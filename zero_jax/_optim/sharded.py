@@ -33,7 +33,13 @@ from zero_jax._optim.checks import check_transform, params_to_update, state_mism
 from zero_jax._optim.clipping import global_norm, needs_master, plain_sum, widen
 from zero_jax._optim.retracing import ExtraArgs, Retracer
 from zero_jax._optim.scale_check import check_scale_applied
-from zero_jax._optim.state import ZeroState, with_model_specs, with_static, with_static_sizes
+from zero_jax._optim.state import (
+    ZeroState,
+    keeping_foreign_sizes,
+    with_model_specs,
+    with_static,
+    with_static_sizes,
+)
 from zero_jax._optim.unsharded import Operands, Unsharded, true_types
 from zero_jax._passes.overlap.buckets import Buckets
 from zero_jax._passes.update import offload
@@ -143,7 +149,8 @@ class ShardedOptimizer:
             params, extra_args = params_def.unflatten(arrays[:n]), extras.merge(traced)
             updates, new = self._step(weights, grad_arrays, current, params, extra_args)
             new_layouts.extend(self._state_layouts(weights, true_types(new)))
-            return updates, jax.tree.unflatten(jax.tree.structure(new), _stored(new, new_layouts))
+            new = jax.tree.unflatten(jax.tree.structure(new), _stored(new, new_layouts))
+            return updates, keeping_foreign_sizes(new, current, axes.mesh.size)
 
         new_layouts: list[Layout] = []
         with axes.auto_mode():

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -123,7 +124,32 @@ class ZeroState(
 
 def _flatten_with_keys(state: ZeroState) -> tuple[list[Any], _Static]:
     keys = map(jax.tree_util.GetAttrKey, state._fields)
-    return list(zip(keys, state, strict=True)), state._static
+    return list(zip(keys, state, strict=True)), _current_static(state)
+
+
+def _current_static(state: ZeroState) -> _Static:
+    """Takes in `sizes` that a restore has put into the structure of another state.
+
+    Flattening is the last that the host sees of a state before `jit` hides its values. It does not
+    wait for the device, so `keeping_foreign_sizes` preserves what is not there yet.
+    """
+    static, sizes = state._static, strip_variables(state.sizes)
+    if not _is_at_hand(sizes) or sizes.ndim != 1 or sizes.dtype != np.int32:
+        return static
+    with jax.transfer_guard_device_to_host("allow"):
+        values = tuple(np.asarray(sizes).tolist())
+    if values == static.sizes or not any(values):
+        return static
+    # Mapping over a state may leave any numbers in its `sizes`.
+    stored = record_sizes(state.inner, state.master)
+    fits = len(values) == len(stored) and (values <= stored).all()
+    return dataclasses.replace(static, sizes=values) if fits else static
+
+
+def _is_at_hand(x: Any) -> bool:
+    if isinstance(x, jax.core.Tracer) or not hasattr(x, "is_ready"):
+        return isinstance(x, np.ndarray)
+    return not x.is_deleted() and (x.is_fully_replicated or x.is_fully_addressable) and x.is_ready()
 
 
 def _unflatten(static: _Static, fields: Iterable[Any]) -> ZeroState:
@@ -133,7 +159,7 @@ def _unflatten(static: _Static, fields: Iterable[Any]) -> ZeroState:
 
 
 jax.tree_util.register_pytree_with_keys(
-    ZeroState, _flatten_with_keys, _unflatten, lambda state: (tuple(state), state._static)
+    ZeroState, _flatten_with_keys, _unflatten, lambda state: (tuple(state), _current_static(state))
 )
 
 
@@ -144,6 +170,16 @@ def with_static(state: ZeroState, **changes: Any) -> ZeroState:
 def record_sizes(inner: PyTree, master: PyTree) -> np.ndarray:
     sizes = [size for x in jax.tree.leaves((inner, master)) for size in np.shape(x)]
     return np.array([*sizes, 0], np.int32)  # Never empty, since Orbax cannot store that.
+
+
+def keeping_foreign_sizes(new: ZeroState, old: ZeroState, devices: int) -> ZeroState:
+    """Leaves in `new`, which is padded, any `sizes` of other params, for a later step to refuse."""
+    sizes = strip_variables(old.sizes)
+    if sizes.shape != new.sizes.shape or sizes.dtype != new.sizes.dtype:
+        return new
+    padding = record_sizes(new.inner, new.master) - sizes
+    fits = sizes.any() & ((padding >= 0) & (padding < devices)).all()
+    return new._replace(sizes=jnp.where(fits, sizes, new.sizes))
 
 
 def with_static_sizes(state: ZeroState, sizes: np.ndarray | None = None) -> ZeroState:
