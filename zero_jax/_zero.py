@@ -1,6 +1,8 @@
 """`Zero`: the options, and the calls that users make."""
 
 import dataclasses
+import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +18,7 @@ from zero_jax._core.mesh import Axes, Names
 from zero_jax._core.trees import Path, PyTree
 from zero_jax._grad.api import apply, value_and_grad
 from zero_jax._optim.loss_scaling import DynamicLossScale
+from zero_jax._optim.scale_check import ScaleCheck
 from zero_jax._optim.sharded import ShardedOptimizer
 from zero_jax._placement.api import init, shard, specs, unshard
 from zero_jax._sharding.batch import shard_batch
@@ -155,6 +158,11 @@ class Zero:
             self.shard_dims,
         )
 
+    @functools.cached_property
+    def _scale_checks(self) -> weakref.WeakSet[ScaleCheck]:
+        """Those of the optimizers with a loss scale, which cannot see into another `jit`."""
+        return weakref.WeakSet()
+
     def specs(self, params: PyTree) -> Specs:
         """Returns trees of `PartitionSpec` for the params, their gradients and their state.
 
@@ -219,6 +227,8 @@ class Zero:
             by `metrics(opt_state).loss_scale`.
         """
         sharded = ShardedOptimizer(self._partitioner, tx, loss_scale)
+        if sharded.check_scale.is_needed:
+            self._scale_checks.add(sharded.check_scale)
         return optax.GradientTransformationExtraArgs(sharded.init, sharded.update)
 
     def apply(self, fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -277,6 +287,7 @@ class Zero:
             microbatches=microbatches,
             weight=weight,
             wrt=wrt,
+            witnesses=lambda: [check.witness for check in self._scale_checks],
         )
 
     def ulysses(self, attention: Callable[..., Any]) -> Callable[..., Any]:

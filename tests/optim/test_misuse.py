@@ -9,7 +9,7 @@ import optax
 import pytest
 from flax import nnx
 from flax.training.train_state import TrainState
-from helpers import assert_close, normal, optimize
+from helpers import assert_close, assert_same_bits, normal, optimize
 
 import zero_jax
 from zero_jax import Zero, master_params, metrics
@@ -70,6 +70,120 @@ def test_what_loses_nothing_may_come_after(wrap, dtype):
     sgd = optax.sgd(1e-3)
     params, state = optimize(wrap(zero.optimizer(sgd)), zero.shard(START, dtype), GRADS)
     assert_close(master_params(state, params), optimize(wrap(sgd), START, GRADS)[0], rtol=1e-6)
+
+
+def train(tx, params, grads, apply, jit):
+    def step(params, state, grads):
+        updates, state = tx.update(grads, state, params)
+        return apply(params, updates), state
+
+    state, step = tx.init(params), jit(step)
+    for g in grads:
+        params, state = jax.block_until_ready(step(params, state, g))
+    return params, state
+
+
+def changing(change):
+    return lambda params, updates: optax.apply_updates(params, jax.tree.map(change, updates))
+
+
+def eager(fn):
+    return fn
+
+
+def in_a_scan(step):
+    def run(params, state, grads):
+        return jax.lax.scan(lambda x, _: (step(*x, grads), None), (params, state), length=2)[0]
+
+    return run
+
+
+BY_HAND = {
+    "halved": changing(lambda u: 0.5 * u),
+    "divided": changing(lambda u: u / jnp.float32(3)),
+    "clipped": changing(lambda u: jnp.clip(u, -1e-4, 1e-4)),
+    "clipped by norm": changing(lambda u: optax.clip_by_global_norm(1e-3).update(u, ())[0]),
+    "in a branch": changing(lambda u: jax.lax.cond(u.sum() > 0, lambda: u, lambda: u) * 0.5),
+    "as they are added": lambda p, u: jax.tree.map(lambda p, u: (p + u / 2).astype(p.dtype), p, u),
+    "decayed": lambda p, u: optax.apply_updates(p, jax.tree.map(lambda p, u: u - 1e-4 * p, p, u)),
+    "for another program to add": lambda p, u: optax.tree.scale(0.5, u),
+}
+
+
+@pytest.mark.parametrize(
+    ("wrap", "name", "jit"),
+    [
+        *((zero.optimizer, name, jax.jit) for name in BY_HAND),
+        (zero.optimizer, "halved", in_a_scan),
+        (lambda tx: optax.MultiSteps(zero.optimizer(tx), 2), "halved", jax.jit),
+        (zero_jax.master_weights, "halved", jax.jit),
+    ],
+)
+def test_changing_rounded_updates_by_hand_is_refused(wrap, name, jit):
+    with pytest.raises(ValueError, match=r"The code after .* changes the update of 'b'"):
+        train(wrap(optax.sgd(1e-4)), zero.shard(START, jnp.bfloat16), GRADS, BY_HAND[name], jit)
+
+
+RANDOM = jax.tree.map(lambda p: normal(9, *p.shape).astype(jnp.bfloat16).astype(np.float32), START)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "start", "rate", "factor"),
+    [
+        (zero.optimizer, START, 1e-3, 0.5),
+        (zero.optimizer, RANDOM, 0.1, 0.9),
+        (zero_jax.master_weights, START, 1e-3, 0.1),
+        (zero_jax.master_weights, RANDOM, 1e-3, 0.5),
+        (zero_jax.master_weights, RANDOM, 1e-3, 3.0),
+    ],
+)
+def test_outside_jit_the_next_params_show_it(wrap, start, rate, factor):
+    tx, params = wrap(optax.sgd(rate)), zero.shard(start, jnp.bfloat16)
+    with pytest.raises(ValueError, match=r"The code after .* changes the update of"):
+        train(tx, params, [START] * 6, changing(lambda u: factor * u), eager)
+
+
+def editing(edit):
+    return lambda params, updates: jax.tree.map(edit, optax.apply_updates(params, updates))
+
+
+def kept(x):
+    return np.arange(8) % 3 > 0
+
+
+EDITS = {
+    "a box": editing(lambda p: jnp.clip(p, -0.5, 0.5)),
+    "not negative": editing(lambda p: jnp.maximum(p, 0)),
+    "pruned": editing(lambda p: p * kept(p).astype(p.dtype)),
+    "selected": changing(lambda u: jnp.where(kept(u), u, 0)),
+    "flagged": changing(lambda u: u * kept(u)),
+    "a row set": changing(lambda u: jnp.asarray(u).at[0].set(0)),
+    "times one": changing(lambda u: u * 1.0),
+}
+
+
+@pytest.mark.parametrize("jit", [jax.jit, eager])
+@pytest.mark.parametrize("name", EDITS)
+def test_params_may_be_edited_and_updates_left_out(name, jit):
+    # Steps that bfloat16 holds exactly, so that the params are what float32 gives.
+    start = jax.tree.map(lambda p: np.round(p * 16) / 16, RANDOM)
+    grads, sgd = [jax.tree.map(np.sign, GRADS[0])] * 4, optax.sgd(2**-5)
+    params = optax.tree.cast(start, jnp.bfloat16)
+    params, _ = train(zero_jax.master_weights(sgd), params, grads, EDITS[name], jit)
+    expected, _ = train(sgd, start, grads, EDITS[name], eager)
+    assert_same_bits(optax.tree.cast(params, np.float32), expected)
+
+
+def test_updates_may_be_measured_batched_and_differentiated():
+    tx = zero_jax.master_weights(optax.sgd(0.25))
+
+    def step(grad):
+        param = jnp.ones((), jnp.bfloat16)
+        update, _ = tx.update(grad, tx.init(param), param)
+        return param + update, update / param
+
+    (new, ratio), slope = jax.jit(jax.vmap(jax.value_and_grad(step, has_aux=True)))(np.ones(2))
+    np.testing.assert_array_equal([new, ratio, slope], [[0.75] * 2, [-0.25] * 2, [-0.25] * 2])
 
 
 X = normal(0, 16, 8)
@@ -206,6 +320,59 @@ APPLIED = {
 def test_any_way_to_apply_the_scale_works(name):
     tx, (fn, *args) = zero.optimizer(optax.sgd(1.0), loss_scale=1024.0), APPLIED[name]
     assert_close(update_with(tx, fn, X, *args), optax.tree.scale(-1, jax.grad(loss)(START, X)))
+
+
+def apart(zero, tx, gradient, jit_gradient, jit_update):
+    """One update, on gradients that come from another program."""
+    params = zero.shard(START)
+    state = tx.init(params)
+    grads = jit_gradient(gradient)(params, metrics(state).loss_scale)
+    return jit_update(tx.update)(grads, state, params)[0]
+
+
+def in_a_branch(update):
+    return jax.jit(lambda *args: jax.lax.cond(args[1].skipped == 0, update, update, *args))
+
+
+APART = {"eager": (eager, eager), "two jits": (jax.jit, jax.jit), "cond": (jax.jit, in_a_branch)}
+
+
+@pytest.mark.parametrize("scale", ["dynamic", 128.0])
+@pytest.mark.parametrize("name", APART)
+def test_the_scale_is_checked_in_another_program(name, scale):
+    zero = Zero(3)
+    tx = zero.optimizer(optax.sgd(1.0), loss_scale=scale)
+    with pytest.raises(ValueError, match="not multiplied"):
+        apart(zero, tx, lambda p, _: zero.value_and_grad(loss)(p, X)[1], *APART[name])
+    # The gradient above is now one that is taken for another end.
+    updates = apart(zero, tx, lambda p, s: zero.value_and_grad(scaled)(p, X, s)[1], *APART[name])
+    assert_close(updates, optax.tree.scale(-1, jax.grad(loss)(START, X)))
+
+
+def test_the_gradients_of_other_params_do_not_count():
+    zero = Zero(3)
+    tx = zero.optimizer(optax.sgd(1.0), loss_scale="dynamic")
+    jax.eval_shape(zero.value_and_grad(lambda p: p["w"].sum()), {"w": START["w"]})
+    updates = apart(zero, tx, lambda p, s: jax.grad(scaled)(p, X, s), jax.jit, jax.jit)
+    assert_close(updates, optax.tree.scale(-1, jax.grad(loss)(START, X)))
+
+
+def test_the_scale_is_checked_in_another_program_with_nnx():
+    zero, model = Zero(3), nnx.Linear(8, 8, rngs=nnx.Rngs(0))
+    tx = zero.optimizer(optax.sgd(1.0), loss_scale="dynamic")
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+    _, grads = zero.value_and_grad(lambda m, x: m(x).mean())(model, X)
+    with pytest.raises(ValueError, match="not multiplied"):
+        optimizer.update(model, grads)
+
+
+@pytest.mark.parametrize("wrapper", [optax.MultiSteps, optax.apply_if_finite])
+def test_the_scale_is_checked_within_a_wrapper_that_branches(wrapper):
+    tx = wrapper(Zero(3).optimizer(optax.sgd(1.0), loss_scale="dynamic"), 1)
+    with pytest.raises(ValueError, match="not multiplied"):
+        update_with(tx, FORGOTTEN["jax"], X)
+    updates = update_with(tx, *APPLIED["from metrics"], X)
+    assert_close(updates, optax.tree.scale(-1, jax.grad(loss)(START, X)))
 
 
 @pytest.mark.parametrize(

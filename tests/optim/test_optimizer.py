@@ -272,16 +272,13 @@ def test_a_clip_after_another_link_measures_its_own_gradients():
     assert float(metrics(state).grad_norm) == pytest.approx(norm(tree(1)), rel=1e-5)
 
 
-def test_updates_that_the_loop_changes_are_counted_and_reported():
+def test_updates_that_another_program_changes_are_counted_and_reported():
     zero = Zero(1)
-    inner = zero.optimizer(optax.sgd(0.1))
-
-    def update(*args):
-        updates, state = inner.update(*args)
-        return optax.tree.scale(0.5, updates), state
-
-    tx = optax.GradientTransformation(inner.init, update)
-    _, state = optimize(tx, zero.shard(tree(0)), [tree(seed) for seed in range(1, 6)])
+    tx, params = zero.optimizer(optax.sgd(0.1)), zero.shard(tree(0))
+    state, update = tx.init(params), jax.jit(tx.update)
+    for seed in range(1, 6):
+        updates, state = jax.block_until_ready(update(tree(seed), state, params))
+        params = optax.apply_updates(params, optax.tree.scale(0.5, updates))
     with pytest.warns(UserWarning, match=r"Move it inside: zero\.optimizer"):
         assert metrics(state).resynced > 0.8 * 64 * 32
 

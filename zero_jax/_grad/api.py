@@ -20,6 +20,9 @@ from zero_jax._grad.wrt import select
 from zero_jax._sharding.layout import Partitioner
 from zero_jax._sharding.zeropp import CommConfig
 
+# Is shown the gradients and the params while they are traced.
+Witness = Callable[[PyTree, PyTree], None]
+
 
 def apply(
     partitioner: Partitioner, reduce_dtype: np.dtype, comm: CommConfig, fn: Callable[..., Any]
@@ -35,7 +38,7 @@ def apply(
             return execution.leave(outputs)
 
         execution = Execution.of(partitioner, reduce_dtype, comm, traced)
-        return traced.finish(_execute(run, execution, traced))
+        return traced.finish(_execute(run, execution, traced.operands))
 
     return applied
 
@@ -50,6 +53,7 @@ def value_and_grad(
     microbatches: int,
     weight: Callable[[PyTree], Any] | None,
     wrt: Any,
+    witnesses: Callable[[], list[Witness]],
 ) -> Any:
     if type(microbatches) is bool or not hasattr(microbatches, "__index__") or microbatches < 1:
         raise ValueError(f"microbatches must be an integer of at least 1, got {microbatches!r}.")
@@ -82,17 +86,30 @@ def value_and_grad(
             return execution.leave(outputs), execution.leave_gradients(grads)
 
         execution = Execution.of(partitioner, reduce_dtype, comm, traced)
-        outputs, grads = _execute(run, execution, traced)
+        outputs, grads = _witnessed(run, execution, traced, witnesses())
         return traced.finish(outputs), _gradient_tree(params, call, grads, chosen)
 
     return differentiated
 
 
-def _execute(run: Callable[..., Any], execution: Execution, traced: Traced) -> Any:
+def _witnessed(
+    run: Callable[..., Any], execution: Execution, traced: Traced, witnesses: list[Witness]
+) -> Any:
+    def shown(inputs: list[Any], consts: list[Any]) -> Any:
+        outputs, grads = _execute(run, execution, (inputs, consts))
+        for witness in witnesses:
+            witness(traced.call.weights.rebuild(grads), inputs[: len(grads)])
+        return outputs, grads
+
+    is_eager = not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(traced.operands))
+    return (jax.jit(shown) if witnesses and is_eager else shown)(*traced.operands)
+
+
+def _execute(run: Callable[..., Any], execution: Execution, operands: Sequence[Any]) -> Any:
     return scheduled(
         functools.partial(run, execution),
         execution.reader.axes,
-        *traced.operands,
+        *operands,
         for_checkify=functools.partial(run, dataclasses.replace(execution, at_use=False)),
     )
 

@@ -41,8 +41,8 @@ def check_wrappers(params: PyTree, name: str) -> None:
     for frame in _optax_frames():
         wrapper = frame.f_code.co_qualname.partition(".")[0]
         fix = f"Move it inside: {name}({wrapper}(...))."
-        if wrapper in _REWRITING and (rounded := _rounded(params)):
-            raise ValueError(f"optax's {wrapper} around {name} {_loses_steps(rounded[0])} {fix}")
+        if wrapper in _REWRITING and (rounded := rounded_paths(params)):
+            raise ValueError(f"optax's {wrapper} around {name} {loses_steps(rounded[0])} {fix}")
         if wrapper in _BRANCHING and any(map(is_offloaded, jax.tree.leaves(params))):
             raise ValueError(
                 f'optax\'s {wrapper} cannot go around {name} with offload="all", since it makes '
@@ -54,13 +54,13 @@ def check_comes_last(state: PyTree, params: PyTree, name: str) -> None:
     """Raises if the `update` that is running on `state` has its rounded updates changed later."""
     check_wrappers(params, name)
     for chain, _, later in _chains_around(state):
-        if later and (rounded := _rounded(params)):
+        if later and (rounded := rounded_paths(params)):
             like = params_to_update(chain["updates"], chain["params"])
             sources = enumerate(_follow(later, chain, like, _source).items())
             changed = {path for i, (path, source) in sources if source not in (i, None, _PARAM)}
             for path in filter(changed.__contains__, rounded):
                 raise ValueError(
-                    f"A transform chained after {name} {_loses_steps(path)} Move it inside: "
+                    f"A transform chained after {name} {loses_steps(path)} Move it inside: "
                     f"{name}(optax.chain(..., that_transform))."
                 )
 
@@ -77,11 +77,18 @@ def check_not_clipped_first(state: PyTree, grads: PyTree, name: str) -> None:
             )
 
 
-def _rounded(params: PyTree) -> list[Path]:
+def outer_arguments() -> Iterator[tuple[PyTree, PyTree]]:
+    """The gradients and params that each running transformation of optax's was given."""
+    for caller in (frame.f_locals for frame in _optax_frames()):
+        if "updates" in caller and "params" in caller:
+            yield caller["updates"], caller["params"]
+
+
+def rounded_paths(params: PyTree) -> list[Path]:
     return [leaf.path for leaf in flatten(params)[0] if needs_master(leaf.value)]
 
 
-def _loses_steps(path: Path) -> str:
+def loses_steps(path: Path) -> str:
     return (
         f"changes the update of {path_name(path)!r}, which is already rounded to the param's "
         "dtype, so small steps would be lost."

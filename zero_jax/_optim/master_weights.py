@@ -25,6 +25,7 @@ from zero_jax._optim.checks import (
     params_to_update,
 )
 from zero_jax._optim.clipping import GlobalSum, needs_master, plain_sum, widen
+from zero_jax._optim.rescale_check import RescaleCheck
 from zero_jax._optim.state import MasterWeightsState
 
 _NONE = optax.MaskedNode()
@@ -40,8 +41,8 @@ def master_weights(tx: optax.GradientTransformation) -> optax.GradientTransforma
     Float32 params are their own masters, and integer params are frozen.
 
     A param that no longer equals its rounded master was changed elsewhere, say by loading weights,
-    and replaces the master. `metrics` counts the replacements. A transformation that is chained
-    after this one and changes its updates would lose the masters' precision, and is refused.
+    and replaces the master. `metrics` counts the replacements. To change the updates, by hand or by
+    a transformation chained after this one, would lose the masters' precision, and is refused.
 
     Args:
       tx: The transformation to run in float32.
@@ -57,11 +58,12 @@ def master_weights(tx: optax.GradientTransformation) -> optax.GradientTransforma
       >>> print(params, zero_jax.master_params(state, params))
       1 0.9999
     """
-    tx = with_masters(tx, plain_sum)
+    tx, check_rescale = with_masters(tx, plain_sum), RescaleCheck("master_weights")
 
     def update(grads: PyTree, state: PyTree, params: PyTree = None, **extra_args: Any) -> Any:
         check_comes_last(state, params, "master_weights")
-        return tx.update(grads, state, params, **extra_args)
+        updates, new = tx.update(grads, state, params, **extra_args)
+        return check_rescale(state, params, updates, new), new
 
     return optax.GradientTransformationExtraArgs(tx.init, update)
 

@@ -1,8 +1,9 @@
 """Refuses gradients of a loss that was not multiplied by its scale.
 
-Their values cannot tell, but the program that made them can, if it is being traced with the
-update. Users may pass the scale through the host, or write a fixed one as a number. So a gradient
-is refused only if nothing that could be the scale multiplies it.
+Their values cannot tell, but the program that made them can: the one that is being traced with the
+update, or else those that `zero.value_and_grad` has shown. Users may pass the scale through the
+host, or write a fixed one as a number. So a gradient is refused only if nothing that could be the
+scale multiplies it.
 """
 
 import graphlib
@@ -16,14 +17,15 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Primitive, Var
 
-from zero_jax._core.trees import PyTree
+from zero_jax._core.padding import Shape
+from zero_jax._core.trees import Leaf, Path, PyTree, flatten, is_inexact
 from zero_jax._jaxpr.analysis import Analysis
 from zero_jax._jaxpr.composite import Composite
 from zero_jax._jaxpr.interpret import aval_of, shape_of
 from zero_jax._jaxpr.primitives import HINTS, named, operation_of
 from zero_jax._jaxpr.rewrite import is_barrier, variables
 from zero_jax._jaxpr.subjaxprs import bodies
-from zero_jax._optim.chain_check import check_not_clipped_first
+from zero_jax._optim.chain_check import check_not_clipped_first, outer_arguments
 from zero_jax._optim.loss_scaling import DynamicLossScale, LossScale
 
 _COPIES = HINTS | named("broadcast_in_dim convert_element_type reshape squeeze stage")
@@ -33,36 +35,85 @@ _POWERS = named("exp2 pow shift_left")
 # A fixed scale may have been folded into another constant, such as one over a batch size.
 _LEAST_FOLDED = 4.0
 
+# A param's last key and shape. The keys before it depend on what holds the params.
+_Key = tuple[Path, Shape]
 
-def check_scale_applied(
-    rule: LossScale, state: PyTree, grads: PyTree, params: PyTree, name: str
-) -> None:
-    """Raises if `grads` are not multiples of the loss scale in `state`, which is that of `name`."""
-    first = rule.initial if isinstance(rule, DynamicLossScale) else rule
-    if first is None or first <= 1:
-        return
-    check_not_clipped_first(state, grads, name)
-    least = math.sqrt(first) if isinstance(rule, DynamicLossScale) else min(first, _LEAST_FOLDED)
-    analysis = _Scaling(first, least)
-    facts = dict.fromkeys(_variables(params), _Fact())
-    facts |= dict.fromkeys(_variables(state.loss_scale.scale), _Fact(scaled=True, is_scale=True))
 
-    def read(atom: Var | Literal) -> _Fact:
-        if isinstance(atom, Literal):
-            return _Fact()
-        return facts.get(atom, _Fact(scaled=_is_scalar(atom)))
+class ScaleCheck:
+    """The check of one optimizer, which is called `name` in errors. It only ever raises."""
 
-    for eqn in _equations_behind(jax.tree.leaves(grads)):
-        found = analysis.step(eqn, list(map(read, eqn.invars)))
-        for var, fact in zip(eqn.outvars, found, strict=True):
-            facts.setdefault(var, fact)
-    if any(fact.cotangent and not fact.scaled for fact in map(read, _variables(grads))):
-        raise ValueError(
-            "The optimizer has a loss scale, but these gradients are of a loss that was not "
-            f"multiplied by it, so they would come out {first:g} times too small. Multiply the "
-            "whole loss by `zero_jax.metrics(opt_state).loss_scale` inside the function that you "
-            "differentiate, and leave it to the optimizer to divide."
-        )
+    def __init__(self, rule: LossScale, name: str):
+        self._rule, self._name = rule, name
+        self._first = (rule.initial if isinstance(rule, DynamicLossScale) else rule) or 1
+        # For each program that `witness` saw: its params, and those with unscaled gradients.
+        self._seen: set[tuple[frozenset[_Key], frozenset[_Key]]] = set()
+
+    @property
+    def is_needed(self) -> bool:
+        return self._first > 1
+
+    def witness(self, grads: PyTree, params: PyTree) -> None:
+        """Notes gradients as they are traced, for an update that is in another program."""
+        # Outside `jit`, a dynamic scale of any size may be a constant of this program.
+        if found := self._are_scaled(grads, params, min(self._first, _LEAST_FOLDED)):
+            unscaled = [leaf for leaf in flatten(grads)[0] if found.get(leaf.path) is False]
+            self._seen.add((_keys(flatten(grads)[0]), _keys(unscaled)))
+
+    def __call__(self, state: PyTree, grads: PyTree, params: PyTree) -> None:
+        """Raises if `grads` are not multiples of the loss scale in `state`."""
+        if not self.is_needed:
+            return
+        check_not_clipped_first(state, grads, self._name)
+        if self._are_unscaled(grads, params, state.loss_scale.scale):
+            raise ValueError(
+                "The optimizer has a loss scale, but these gradients are of a loss that was not "
+                f"multiplied by it, so they would come out {self._first:g} times too small. "
+                "Multiply the whole loss by `zero_jax.metrics(opt_state).loss_scale` inside the "
+                "function that you differentiate, and leave it to the optimizer to divide."
+            )
+
+    def _are_unscaled(self, grads: PyTree, params: PyTree, scale: Any) -> bool:
+        is_dynamic, leaves = isinstance(self._rule, DynamicLossScale), flatten(grads)[0]
+        least = math.sqrt(self._first) if is_dynamic else min(self._first, _LEAST_FOLDED)
+        # `MultiSteps` and its kin call the update within a `cond`, which hides what came before.
+        for arguments in ((grads, params), *outer_arguments()):
+            found = self._are_scaled(*arguments, least, scale)
+            if own := [found[leaf.path] for leaf in leaves if leaf.path in found]:
+                return not all(own)
+        # A gradient without the scale may serve another end, so one with it settles the matter.
+        keys = _keys(leaves)
+        verdicts = [keys & unscaled for known, unscaled in self._seen if keys <= known]
+        if not (verdicts and all(verdicts)):
+            return False
+        return not is_dynamic or isinstance(scale, jax.core.Tracer) or scale >= _LEAST_FOLDED
+
+    def _are_scaled(
+        self, grads: PyTree, params: PyTree, least: float, scale: Any = None
+    ) -> dict[Path, bool]:
+        """Whether each gradient may have the scale, for those whose backward pass is in sight."""
+        analysis = _Scaling(self._first, least)
+        facts = dict.fromkeys(_variables(params), _Fact())
+        facts |= dict.fromkeys(_variables(scale), _Fact(scaled=True, is_scale=True))
+
+        def read(atom: Var | Literal) -> _Fact:
+            if isinstance(atom, Literal):
+                return _Fact()
+            return facts.get(atom, _Fact(scaled=_is_scalar(atom)))
+
+        for eqn in _equations_behind(jax.tree.leaves(grads)):
+            found = analysis.step(eqn, list(map(read, eqn.invars)))
+            for var, fact in zip(eqn.outvars, found, strict=True):
+                facts.setdefault(var, fact)
+        return {
+            leaf.path: fact.scaled
+            for leaf in flatten(grads)[0]
+            for fact in map(read, _variables(leaf.value))
+            if fact.cotangent
+        }
+
+
+def _keys(leaves: Iterable[Leaf]) -> frozenset[_Key]:
+    return frozenset((leaf.path[-1:], leaf.shape) for leaf in leaves if is_inexact(leaf.value))
 
 
 class _Fact(NamedTuple):

@@ -31,8 +31,9 @@ from zero_jax._optim import loss_scaling
 from zero_jax._optim.chain_check import check_comes_last, check_wrappers
 from zero_jax._optim.checks import check_transform, params_to_update, state_mismatch, state_refusal
 from zero_jax._optim.clipping import global_norm, needs_master, plain_sum, widen
+from zero_jax._optim.rescale_check import RescaleCheck
 from zero_jax._optim.retracing import ExtraArgs, Retracer
-from zero_jax._optim.scale_check import check_scale_applied
+from zero_jax._optim.scale_check import ScaleCheck
 from zero_jax._optim.state import (
     ZeroState,
     keeping_foreign_sizes,
@@ -66,6 +67,8 @@ class ShardedOptimizer:
         self._partitioner, self._axes = partitioner, partitioner.axes
         self._plain = Unsharded(check_transform(tx), loss_scaling.resolve(loss_scale), self._axes)
         self._retracer = Retracer()
+        self._check_rescale = RescaleCheck("zero.optimizer")
+        self.check_scale = ScaleCheck(self._plain.loss_scale, "zero.optimizer")
 
     def init(self, params: PyTree) -> ZeroState:
         params = jax.tree.map(lambda x: x if is_array(x) else jnp.asarray(x), params)
@@ -104,7 +107,7 @@ class ShardedOptimizer:
                 f"{type(state).__name__}. Call `tx.update(grads, opt_state, params)`."
             )
         check_comes_last(state, params, "zero.optimizer")
-        check_scale_applied(self._plain.loss_scale, state, grads, params, "zero.optimizer")
+        self.check_scale(state, grads, params)
         weights, (extras, traced) = self._weights(params, state), ExtraArgs.split(extra_args)
         operands = Operands(grads, with_static_sizes(state), params, traced)
 
@@ -113,7 +116,8 @@ class ShardedOptimizer:
             return self._plain.trace(extras, operands._replace(state=abstract))[0]
 
         update = functools.partial(self._update, weights, extras)
-        return self._retracer(update, operands, (weights, extras.treedef), trace)
+        updates, new = self._retracer(update, operands, (weights, extras.treedef), trace)
+        return self._check_rescale(state, params, updates, new), new
 
     def _recognize(
         self, weights: tuple[_Weight, ...], extras: ExtraArgs, operands: Operands

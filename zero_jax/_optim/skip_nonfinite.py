@@ -19,7 +19,7 @@ from zero_jax._optim.clipping import (
     multiply,
     with_known_norm,
 )
-from zero_jax._optim.scale_check import check_scale_applied
+from zero_jax._optim.scale_check import ScaleCheck
 from zero_jax._optim.state import SkipNonfiniteState
 
 
@@ -48,10 +48,10 @@ def skip_nonfinite(
       [-0. -0.] 1
     """
     rule = loss_scaling.resolve(loss_scale)
-    tx = guard(tx, rule, global_norm)
+    tx, check_scale = guard(tx, rule, global_norm), ScaleCheck(rule, "skip_nonfinite")
 
     def update(grads: PyTree, state: PyTree, params: PyTree = None, **extra_args: Any) -> Any:
-        check_scale_applied(rule, state, grads, params, "skip_nonfinite")
+        check_scale(state, grads, params)
         return tx.update(grads, state, params, **extra_args)
 
     return optax.GradientTransformationExtraArgs(tx.init, update)
