@@ -2,21 +2,17 @@
 
 import argparse
 import dataclasses
-import decimal
 import os
-import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from zero_jax._core.units import BYTES, COUNTS, quantity
 from zero_jax._deepspeed import Settings, read_settings
 from zero_jax._deepspeed.files import load
 from zero_jax._planning import formula, plans, targets
 from zero_jax._planning.weight_files import weight_sizes
 
 _DTYPES = ("bfloat16", "float16", "float32")
-_NUMBER = r"(\d{1,3}(?:,\d{3})+|\d[\d_]*\.?\d*|\.\d+)(e\+?\d{1,2})?"
-_COUNTS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
-_BYTES = {"mb": 10**6, "gb": 10**9, "tb": 10**12, "mib": 2**20, "gib": 2**30, "tib": 2**40}
 _MOMENTS = {"Lion": 1, "Adagrad": 1, "Muon": 1}
 
 
@@ -88,7 +84,7 @@ def _target(args: argparse.Namespace) -> targets.Target:
         target = targets.named(args.target)
     if args.memory is None:
         return target
-    memory = _quantity(args.memory, _BYTES)
+    memory = quantity(args.memory, BYTES)
     if memory is None or memory < 1:
         raise ValueError(f"--memory must be a size such as 80GB or 16GiB, got {args.memory!r}.")
     return dataclasses.replace(target, memory=int(memory))
@@ -96,7 +92,7 @@ def _target(args: argparse.Namespace) -> targets.Target:
 
 def _weight_sizes(model: str) -> list[int]:
     """The elements of each weight in a file, or else the one count."""
-    count = _quantity(model, _COUNTS)
+    count = quantity(model, COUNTS)
     is_path = os.sep in model or model.endswith((".safetensors", ".json"))
     if os.path.exists(model) or (count is None and is_path):
         return weight_sizes(model)
@@ -106,13 +102,6 @@ def _weight_sizes(model: str) -> list[int]:
             "such as 7.5B, 350M or 7.5e9, or a safetensors file or folder."
         )
     return [int(count)]
-
-
-def _quantity(text: str, units: dict[str, int]) -> decimal.Decimal | None:
-    match = re.fullmatch(rf"{_NUMBER}\s*([a-z]*)", text.strip().lower())
-    if not match or match[3] not in units:
-        return None
-    return decimal.Decimal(re.sub("[,_]", "", match[1]) + (match[2] or "")) * units[match[3]]
 
 
 def _read_config(args: argparse.Namespace, devices: int) -> Settings:

@@ -1,5 +1,7 @@
 """Checks and normalizes the options of `Zero`."""
 
+import decimal
+import math
 import numbers
 from typing import Any
 
@@ -12,6 +14,8 @@ import pallas_kernels
 from zero_jax._core.backend import BACKENDS
 from zero_jax._core.hosts import by_slice, default_mesh
 from zero_jax._core.mesh import Axes, Names, as_names
+from zero_jax._core.units import BYTES, quantity
+from zero_jax._grad.budget import DeviceMemory
 from zero_jax._sharding.layout import Partitioner
 from zero_jax._sharding.zeropp import CommConfig
 
@@ -76,6 +80,24 @@ def min_size(value: Any) -> int:
             f"min_size must be a whole number of elements, got {value!r}. Use 0 to shard them all."
         )
     return int(value)
+
+
+def activation_memory(value: Any) -> Any:
+    if (
+        value is None
+        or isinstance(value, DeviceMemory)
+        or (isinstance(value, str) and value == "auto")
+    ):
+        return value
+    found = quantity(value, BYTES) if isinstance(value, str) else value
+    is_number = isinstance(found, numbers.Real | decimal.Decimal) and not isinstance(found, bool)
+    # So small a number was meant as a share or as gigabytes.
+    if not is_number or not 1024 <= found < math.inf:
+        raise ValueError(
+            f'activation_memory must be "auto", a size such as "20GiB", a number of bytes from 1024 '
+            f"up, or None for the function as written, got {value!r}."
+        )
+    return int(found)
 
 
 def check_axes(axes: Axes) -> None:

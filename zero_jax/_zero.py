@@ -17,6 +17,7 @@ from zero_jax._core.backend import Backend, backend_of
 from zero_jax._core.mesh import Axes, Names
 from zero_jax._core.trees import Path, PyTree
 from zero_jax._grad.api import apply, value_and_grad
+from zero_jax._grad.budget import Budget
 from zero_jax._optim.loss_scaling import DynamicLossScale
 from zero_jax._optim.scale_check import ScaleCheck
 from zero_jax._optim.sharded import ShardedOptimizer
@@ -61,6 +62,10 @@ class Zero:
       kernels: The `implementation` of `pallas_kernels` for those two options.
       offload: `"optimizer"` keeps masters and moments in pinned host memory, and streams them
         through the device in each update. `"all"` does so with stage-3 params too.
+      activation_memory: What a device may spend on the temporaries of `value_and_grad` and
+        `apply`, gradients included. Activations are recomputed, tiled and offloaded until they fit.
+        `"auto"` is what the model state leaves of a device, and no limit on a CPU. Bytes, or a size
+        such as `"20GiB"`, raise an error if they cannot be met. None runs the function as written.
       min_size: Leaves with fewer elements stay replicated, which saves their small gathers.
       pad: Whether stage 3 stores a weight that no dimension lets it divide as a `Padded` shard.
         Otherwise that weight stays replicated, with a warning.
@@ -85,6 +90,7 @@ class Zero:
     quantize_grads: str | None
     kernels: str
     offload: str | None
+    activation_memory: int | str | None
     min_size: int
     pad: bool
 
@@ -104,6 +110,7 @@ class Zero:
         quantize_grads: str | None = None,
         kernels: str = "auto",
         offload: str | None = None,
+        activation_memory: float | str | None = "auto",
         min_size: int = 0,
         pad: bool = False,
     ):
@@ -121,6 +128,7 @@ class Zero:
             "quantize_grads": _options.format(quantize_grads, "quantize_grads"),
             "kernels": kernels,
             "offload": offload,
+            "activation_memory": _options.activation_memory(activation_memory),
             "min_size": _options.min_size(min_size),
             "pad": pad,
         }
@@ -140,6 +148,10 @@ class Zero:
     @property
     def _backend(self) -> Backend:
         return backend_of(self.mesh)
+
+    @property
+    def _budget(self) -> Budget | None:
+        return Budget.of(self.activation_memory, self.mesh)
 
     @property
     def _comm(self) -> CommConfig:
@@ -240,7 +252,7 @@ class Zero:
         Args:
           fn: A function of the params, or of an nnx module, whose updates are kept.
         """
-        return apply(self._partitioner, self.reduce_dtype, self._comm, fn)
+        return apply(self._partitioner, self.reduce_dtype, self._comm, self._budget, fn)
 
     def value_and_grad(
         self,
@@ -282,6 +294,7 @@ class Zero:
             self._partitioner,
             self.reduce_dtype,
             self._comm,
+            self._budget,
             fn,
             has_aux=has_aux,
             microbatches=microbatches,

@@ -24,6 +24,8 @@ class Backend:
         copy, which XLA then keeps of a whole stack of layers and of its state.
       overlaps_matmul_reductions: Whether the partitioner, left to reduce a matmul's gradient,
         passes partial sums around a ring while it multiplies. A reduce-scatter would block.
+      offloads_activations: Whether host memory is apart from the device's, so that moving an
+        activation there frees any.
     """
 
     bucket_bytes: int = 2 * 2**20
@@ -33,6 +35,7 @@ class Backend:
     combines_gathers: bool = False
     gathers_along_first_dim: bool = False
     overlaps_matmul_reductions: bool = False
+    offloads_activations: bool = True
 
 
 BACKENDS = {
@@ -41,6 +44,7 @@ BACKENDS = {
         async_collectives=False,
         widens_narrow_types=True,
         repacks_cheaply=True,
+        offloads_activations=False,
     ),
     "gpu": Backend(combines_gathers=True, gathers_along_first_dim=True),
     "tpu": Backend(overlaps_matmul_reductions=True),

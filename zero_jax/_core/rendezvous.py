@@ -59,6 +59,14 @@ def meet(processes: Collection[int], facts: Facts) -> Conflict | None:
     return conflict
 
 
+def first_to_say(name: str, value: str) -> str:
+    """Returns the value of whichever process came first with this name. It waits for no other."""
+    key, store = f"zero_jax/first/{name}", _store()
+    if store.key_value_increment(f"{key}/count", 1) == 1:
+        store.key_value_set(f"{key}/value", value)
+    return store.blocking_key_value_get(f"{key}/value", 60_000)
+
+
 class _Post(NamedTuple):
     """A call as the other processes see it."""
 

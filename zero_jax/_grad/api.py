@@ -12,6 +12,7 @@ from flax import nnx
 
 from zero_jax._core.stored import is_stored
 from zero_jax._core.trees import PyTree, flatten, is_array, plain_key
+from zero_jax._grad.budget import Budget
 from zero_jax._grad.execution import Execution, trace
 from zero_jax._grad.microbatches import Accumulation, check_whole_batch
 from zero_jax._grad.scheduled import scheduled
@@ -25,20 +26,31 @@ Witness = Callable[[PyTree, PyTree], None]
 
 
 def apply(
-    partitioner: Partitioner, reduce_dtype: np.dtype, comm: CommConfig, fn: Callable[..., Any]
+    partitioner: Partitioner,
+    reduce_dtype: np.dtype,
+    comm: CommConfig,
+    budget: Budget | None,
+    fn: Callable[..., Any],
 ) -> Any:
     @functools.wraps(fn)
     def applied(params: PyTree, *args: Any, **kwargs: Any) -> Any:
         traced = trace(partitioner, fn, Call(params, args, kwargs))
 
-        def run(execution: Execution, inputs: list[Any], consts: list[Any]) -> dict[int, Any]:
+        def run(
+            execution: Execution, inputs: list[Any], consts: list[Any], varied: Sequence[int] = ()
+        ) -> dict[int, Any]:
             inputs, consts = execution.enter(inputs, consts)
             with execution.mode():
-                outputs = execution.forward(inputs, consts)
+                outputs = execution.fitted(varied).forward(inputs, consts)
             return execution.leave(outputs)
 
-        execution = Execution.of(partitioner, reduce_dtype, comm, traced)
-        return traced.finish(_execute(run, execution, traced.operands))
+        execution = Execution.of(partitioner, reduce_dtype, comm, budget, traced)
+        # What fits a forward pass may not fit the derivative that a caller takes of it.
+        for_grad = functools.partial(run, execution, varied=execution.trainable)
+        has_limit = budget is not None and budget.has_limit
+        return traced.finish(
+            _execute(run, execution, traced.operands, for_grad if has_limit else None)
+        )
 
     return applied
 
@@ -47,6 +59,7 @@ def value_and_grad(
     partitioner: Partitioner,
     reduce_dtype: np.dtype,
     comm: CommConfig,
+    budget: Budget | None,
     fn: Callable[..., Any],
     *,
     has_aux: bool,
@@ -72,7 +85,7 @@ def value_and_grad(
         backward: Callable[..., Any]
         if microbatches == 1:
             check_whole_batch(call, partitioner.axes)
-            backward, traced = Execution.backward, trace(partitioner, loss_fn, call)
+            backward, traced = _backward, trace(partitioner, loss_fn, call)
         else:
             accumulation, traced = Accumulation.trace(
                 partitioner, loss_fn, call, chosen, microbatches, weight
@@ -85,7 +98,7 @@ def value_and_grad(
                 outputs, grads = backward(execution, inputs, consts, chosen)
             return execution.leave(outputs), execution.leave_gradients(grads)
 
-        execution = Execution.of(partitioner, reduce_dtype, comm, traced)
+        execution = Execution.of(partitioner, reduce_dtype, comm, budget, traced)
         outputs, grads = _witnessed(run, execution, traced, witnesses())
         return traced.finish(outputs), _gradient_tree(params, call, grads, chosen)
 
@@ -105,12 +118,25 @@ def _witnessed(
     return (jax.jit(shown) if witnesses and is_eager else shown)(*traced.operands)
 
 
-def _execute(run: Callable[..., Any], execution: Execution, operands: Sequence[Any]) -> Any:
+def _backward(
+    execution: Execution, inputs: list[Any], consts: list[Any], chosen: Sequence[int]
+) -> Any:
+    execution, inputs = execution.fitted(chosen).with_weights_kept(inputs)
+    return execution.backward(inputs, consts, chosen)
+
+
+def _execute(
+    run: Callable[..., Any],
+    execution: Execution,
+    operands: Sequence[Any],
+    for_grad: Callable[..., Any] | None = None,
+) -> Any:
     return scheduled(
         functools.partial(run, execution),
         execution.reader.axes,
         *operands,
         for_checkify=functools.partial(run, dataclasses.replace(execution, at_use=False)),
+        for_grad=for_grad,
     )
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +15,12 @@ from zero_jax._core.memory import to_device
 from zero_jax._core.padding import Shape
 from zero_jax._core.stored import decode, encode_like, is_stored
 from zero_jax._core.trees import Leaf, Role
+from zero_jax._grad.budget import Budget, activation_context
 from zero_jax._grad.tracing import Call, Program, Traced, type_of
+from zero_jax._grad.weight import Weight
 from zero_jax._grad.wrt import is_statistic
 from zero_jax._jaxpr.interpret import evaluate, shape_of
+from zero_jax._passes.activations.spare import kept_weights
 from zero_jax._passes.gather.at_use import GatherContext
 from zero_jax._passes.gather.batch import BatchDims, batch_dims_of_outputs, seed_batch_dims
 from zero_jax._passes.gather.consume import shard_by_batch
@@ -25,26 +28,6 @@ from zero_jax._passes.gather.lazy import Storage
 from zero_jax._passes.gather.reader import Reader
 from zero_jax._sharding.layout import Layout, Partitioner
 from zero_jax._sharding.zeropp import CommConfig
-
-
-class Weight(NamedTuple):
-    """What is known about one leaf of the params.
-
-    Attributes:
-      storage: How the program reads it.
-      stored: Its layout between steps.
-      gradient: The layout of its gradient.
-      stored_like: Its abstract value, if it is a stored weight such as a `Padded`.
-      is_buffer: Counters, keys and running statistics are replicated, and cheaper as plain arrays.
-      is_statistic: Whether its "gradient" is its next value, which must not be rounded.
-    """
-
-    storage: Storage
-    stored: Layout
-    gradient: Layout
-    stored_like: Any
-    is_buffer: bool
-    is_statistic: bool
 
 
 def trace(
@@ -73,11 +56,17 @@ class Execution:
     reader: Reader
     weights: list[Weight]
     batch_dims: list[BatchDims]
+    budget: Budget | None
     at_use: bool = True
 
     @classmethod
     def of(
-        cls, partitioner: Partitioner, reduce_dtype: np.dtype, comm: CommConfig, traced: Traced
+        cls,
+        partitioner: Partitioner,
+        reduce_dtype: np.dtype,
+        comm: CommConfig,
+        budget: Budget | None,
+        traced: Traced,
     ) -> "Execution":
         axes, program = partitioner.axes, traced.program
 
@@ -102,12 +91,48 @@ class Execution:
 
         weights = list(map(weight, traced.call.weights.leaves))
         reader = Reader(axes, reduce_dtype, program.typed)
-        return cls(partitioner, program, reader, weights, _batch_dims(traced, len(axes.splits)))
+        return cls(
+            partitioner, program, reader, weights, _batch_dims(traced, len(axes.splits)), budget
+        )
 
     def with_program(self, program: Program) -> "Execution":
         """Runs a program with the same inputs, and perhaps more that have no rows."""
         extra = len(program.jaxpr.in_avals) - len(self.batch_dims)
         return dataclasses.replace(self, program=program, batch_dims=self.batch_dims + [{}] * extra)
+
+    @property
+    def trainable(self) -> list[int]:
+        return [i for i, x in enumerate(self.weights) if x.is_trainable]
+
+    def fitted(
+        self, chosen: Sequence[int] = (), repeats: int = 1, unreduced: bool = False
+    ) -> "Execution":
+        """Fits the program's activations, and the gradients of `chosen`, into the budget."""
+        if self.budget is None or not self.at_use:
+            return self
+        context = activation_context(
+            self.budget,
+            self.partitioner,
+            self.program,
+            self.weights,
+            self.batch_dims,
+            self.reader.reduce_dtype,
+            chosen,
+            repeats,
+            unreduced,
+        )
+        jaxpr = _passes.run(_passes.ACTIVATIONS, self.program.jaxpr, context)
+        return self.with_program(dataclasses.replace(self.program, jaxpr=jaxpr))
+
+    def with_weights_kept(self, inputs: list[Any]) -> tuple["Execution", list[Any]]:
+        """Gathers the weights for which a fitted program has room, and reads them as stage 2 does."""
+        inputs, weights = list(inputs), list(self.weights)
+        for i in kept_weights(self.program.jaxpr):
+            i -= self.program.n_consts
+            storage = weights[i].storage
+            inputs[i] = self.reader.gathered(inputs[i], storage)
+            weights[i] = weights[i]._replace(storage=dataclasses.replace(storage, replicated=True))
+        return dataclasses.replace(self, weights=weights), inputs
 
     def mode(self) -> contextlib.AbstractContextManager[Any]:
         return self.reader.axes.mode(self.program.typed)

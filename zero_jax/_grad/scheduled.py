@@ -20,11 +20,16 @@ from zero_jax._sharding.transfers import is_collective
 
 
 def scheduled(
-    fn: Callable[..., Any], axes: Axes, *args: Any, for_checkify: Callable[..., Any]
+    fn: Callable[..., Any],
+    axes: Axes,
+    *args: Any,
+    for_checkify: Callable[..., Any],
+    for_grad: Callable[..., Any] | None = None,
 ) -> Any:
     """Returns `jax.jit(fn)(*args)`, with gathers prefetched and small transfers merged.
 
-    `for_checkify` is the same function with no `shard_map` in it.
+    `for_checkify` is the same function with no `shard_map` in it. `for_grad` is the same too, and
+    is what a caller's derivative runs, if it is given.
     """
     jitted, (leaves, structure) = jax.jit(fn), jax.tree.flatten(args)
     closed, results = jax.make_jaxpr(jitted, return_shape=True)(*args)
@@ -35,17 +40,16 @@ def scheduled(
     # A barrier cannot mix host and device arrays, and a reordered effect would show.
     is_fixed = any(map(is_offloaded, leaves)) or traced.effects
 
-    def flat(*operands: Any) -> list[Any]:
-        return jax.tree.leaves(
-            for_checkify(*jax.tree.unflatten(structure, operands[len(closed.consts) :]))
-        )
+    def flat(fn: Callable[..., Any], *operands: Any) -> list[Any]:
+        return jax.tree.leaves(fn(*jax.tree.unflatten(structure, operands[len(closed.consts) :])))
 
     outputs = scheduled_p.bind(
         *closed.consts,
         *leaves,
         jaxpr=traced,
         optimized=None if is_fixed else _overlapped(traced, axes),
-        call_jaxpr=LazyJaxpr(flat, traced.in_avals),
+        call_jaxpr=LazyJaxpr(functools.partial(flat, for_checkify), traced.in_avals),
+        for_grad=for_grad and jax.jit(functools.partial(flat, for_grad)),
     )
     return jax.tree.unflatten(jax.tree.structure(results), outputs)
 

@@ -40,6 +40,11 @@ def has_new_remat() -> bool:
     return jax.config.values.get("jax_remat3", True)
 
 
+def is_threefry_partitionable(eqn: JaxprEqn) -> bool:
+    with eqn.ctx.manager:
+        return jax.config.values.get("jax_threefry_partitionable", True)
+
+
 def equations_so_far() -> list[JaxprEqn]:
     """Within `make_jaxpr`, what it has traced until now. JAX has no public name for this."""
     with take_current_trace() as trace:

@@ -53,11 +53,19 @@ def _run(*operands: Any, jaxpr: ClosedJaxpr, optimized: Any = None, **_: Any) ->
     return evaluate(optimized or jaxpr, operands)
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: ClosedJaxpr, **_: Any) -> Any:
+def _jvp(
+    primals: Sequence[Any],
+    tangents: Sequence[Any],
+    *,
+    jaxpr: ClosedJaxpr,
+    for_grad: Any = None,
+    **_: Any,
+) -> Any:
     varied = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
 
     def partly(some: dict[int, Any]) -> list[Any]:
-        return evaluate(jaxpr, [some.get(i, x) for i, x in enumerate(primals)])
+        operands = [some.get(i, x) for i, x in enumerate(primals)]
+        return for_grad(*operands) if for_grad else evaluate(jaxpr, operands)
 
     return jax.jvp(partly, ({i: primals[i] for i in varied},), (varied,))
 

@@ -14,7 +14,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from zero_jax._jaxpr.interpret import shape_of
-from zero_jax._jaxpr.primitives import ELEMENTWISE, REDUCTIONS, Operation, operation_of
+from zero_jax._jaxpr.primitives import ELEMENTWISE, REDUCTIONS, Operation, named, operation_of
 
 DimensionMap = list[int | None]
 
@@ -43,9 +43,25 @@ def dimension_map(eqn: JaxprEqn, operand: int, output: int = 0) -> DimensionMap:
     ]
 
 
+def sharding_map(eqn: JaxprEqn, operand: int, output: int = 0) -> DimensionMap:
+    """As `dimension_map`, but a sequence stays one when labels are shifted along it."""
+    targets = dimension_map(eqn, operand, output)
+    if operation_of(eqn) not in named("concatenate dynamic_slice pad slice") or len(targets) < 2:
+        return targets
+    sizes = zip(shape_of(eqn.invars[operand]), shape_of(eqn.outvars[output]), strict=True)
+    return [
+        dim if dim and _differ_by_one(size, result) else target
+        for dim, (target, (size, result)) in enumerate(zip(targets, sizes, strict=True))
+    ]
+
+
 def divisible_dims(eqn: JaxprEqn) -> list[int]:
     dims = _RULES.get(operation_of(eqn), _DEFAULT).divisible(eqn)
     return [dim for dim in dims if dim is not None]
+
+
+def _differ_by_one(a: int, b: int) -> bool:
+    return 1 not in (a, b) and a - b in (1, -1)
 
 
 def _dims(eqn: JaxprEqn, operand: int) -> range:

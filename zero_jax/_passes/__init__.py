@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 import jax
 from jax.extend.core import ClosedJaxpr, check_jaxpr
 
+from zero_jax._passes.activations.fit import fit_activations
+from zero_jax._passes.activations.ulysses import split_attention_by_heads
 from zero_jax._passes.gather.at_use import gather_at_use
 from zero_jax._passes.overlap.delay_reduce import (
     bucket_gathers,
@@ -24,6 +26,7 @@ from zero_jax._passes.update.shard_matmuls import shard_matmuls
 Context = TypeVar("Context")
 
 # On the user's function, before it is differentiated.
+ACTIVATIONS = (split_attention_by_heads, fit_activations)
 MODEL = (gather_at_use,)
 # On the forward and backward passes together, when the order of all uses of weights is known.
 # They drop custom derivatives, and never change a value.

@@ -7,6 +7,8 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from zero_jax._core import units
+
 
 class Table(NamedTuple):
     """Rows of text under a title. `align` has "<" or ">" for each column."""
@@ -69,7 +71,7 @@ class Result(abc.ABC):
         if ax is None:
             ax = plt.subplots(figsize=(9, 1.6 + 0.4 * len(bars)), layout="constrained")[1]
         largest = max(sum(parts.values()) for parts in bars.values())
-        unit, name = _unit(largest)
+        unit, name = units.unit(largest)
         left = [0.0] * len(bars)
         for part in dict.fromkeys(p for parts in bars.values() for p, n in parts.items() if n):
             widths = [parts.get(part, 0) / unit for parts in bars.values()]
@@ -100,16 +102,7 @@ class Result(abc.ABC):
         return "".join(map(markup, self._sections()))
 
 
-def size(count: float) -> str:
-    """Spells a number of bytes."""
-    unit, name = _unit(count)
-    return f"{count:.0f} B" if unit == 1 else f"{count / unit:.2f} {name}"
-
-
 def by_axis(traffic: Mapping[str, int]) -> str:
-    return ", ".join(f"{size(n)} over {axis}" for axis, n in traffic.items() if n) or "nothing"
-
-
-def _unit(count: float) -> tuple[int, str]:
-    power = min(max(int(count).bit_length() - 1, 0) // 10, 5)
-    return 1024**power, ("B", "KiB", "MiB", "GiB", "TiB", "PiB")[power]
+    return (
+        ", ".join(f"{units.size(n)} over {axis}" for axis, n in traffic.items() if n) or "nothing"
+    )

@@ -14,8 +14,9 @@ from jax.typing import DTypeLike
 import pallas_kernels
 from zero_jax import _options
 from zero_jax._core.mesh import Names, as_names
+from zero_jax._core.units import size
 from zero_jax._planning import routes
-from zero_jax._planning.display import Result, Table, by_axis, size
+from zero_jax._planning.display import Result, Table, by_axis
 from zero_jax._sharding.zeropp import CommConfig
 
 

@@ -11,6 +11,7 @@ import optax
 
 import pallas_kernels
 from zero_jax._core.trees import PyTree
+from zero_jax._grad.budget import DeviceMemory
 from zero_jax._planning import formula, plans, targets
 from zero_jax._planning.jobs import Job
 from zero_jax._planning.plans import Candidate, Options, Plan, Setting
@@ -107,6 +108,8 @@ def _zero(setting: Setting, mesh: jax.sharding.Mesh, target: targets.Target) -> 
     options = dict(setting.options)
     if target.missing_compiler and "kernels" in options:  # The mesh's devices are not the target's.
         pallas_kernels.check_implementation(options.pop("kernels"), target)
+    if options.get("activation_memory", "auto") == "auto" and target.chip and target.memory:
+        options["activation_memory"] = DeviceMemory(target.memory)
     return Zero(mesh=mesh, **options)
 
 
@@ -161,7 +164,8 @@ def _hardware(
             )
         target = target.with_sizes(sizes)
     if memory is not None:
-        target = dataclasses.replace(target, memory=int(formula.amount(memory, "memory", least=1)))
+        memory = int(formula.amount(memory, "memory", least=1))
+        target = dataclasses.replace(target, memory=memory)
     return target
 
 

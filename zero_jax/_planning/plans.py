@@ -8,8 +8,9 @@ import jax.numpy as jnp
 
 from zero_jax._core.hosts import HOST_AXES
 from zero_jax._core.mesh import as_names
+from zero_jax._core.units import size
 from zero_jax._planning import formula
-from zero_jax._planning.display import Result, Table, size
+from zero_jax._planning.display import Result, Table
 from zero_jax._planning.targets import GPUS, Target
 
 Options = Mapping[str, Any]

@@ -8,11 +8,14 @@ from typing import Any
 
 import jax
 
+from zero_jax._core.units import size
 from zero_jax._grad.microbatches.rules import RuleNote
 from zero_jax._jaxpr.subjaxprs import notes_in
+from zero_jax._passes.activations.summary import Activations
 from zero_jax._passes.gather.fallbacks import Fallback, GatheredAtUse
 from zero_jax._planning import leaves, routes, traffic
-from zero_jax._planning.display import Result, Table, by_axis, size
+from zero_jax._planning.activations import activation_sections
+from zero_jax._planning.display import Result, Table, by_axis
 from zero_jax._planning.memory import Memory
 from zero_jax._zero import Zero
 
@@ -31,6 +34,8 @@ class Report(Result):
       traffic: For each mesh axis, the bytes that a device sends in a step.
       memory: The `.peak`, made of `.arguments`, `.outputs`, `.temporaries` and `.code`.
       accumulation: For each use of `microbatches=`, the rule by which their losses make one.
+      activations: For each call that has a budget, what was `.recomputed`, `.tiled` and `.offloaded`
+        to meet its `.budget`, the `.extra_flops`, and the `.largest` tensors that remain.
     """
 
     leaves: list[leaves.LeafReport]
@@ -39,6 +44,7 @@ class Report(Result):
     traffic: dict[str, int]
     memory: Memory
     accumulation: Sequence[str] = ()
+    activations: Sequence[Activations] = ()
 
     @property
     def overlap(self) -> float:
@@ -90,6 +96,7 @@ class Report(Result):
             if fallbacks
             else "Nothing fell back from gather at use.",
             *self.accumulation,
+            *(section for x in self.activations for section in activation_sections(x)),
             Table(
                 "Collectives", ("kind", "dtype", "axes", "count", "sent", "overlap"), "<<<>>>", sent
             )
@@ -174,7 +181,15 @@ def report(
     total = routes.sum_by_axis((c.traffic for c in found), sizes)
     offloaded = sum(leaf.bytes for leaf in arrays if leaf.offloaded)
     rules = [note.text for note in notes_in(jaxpr, RuleNote)]
-    return Report(arrays, fallbacks, found, total, Memory.of(compiled, offloaded), rules)
+    return Report(
+        arrays,
+        fallbacks,
+        found,
+        total,
+        Memory.of(compiled, offloaded),
+        rules,
+        notes_in(jaxpr, Activations),
+    )
 
 
 def _fallbacks(zero: Zero, jaxpr: Any, arrays: Sequence[leaves.LeafReport]) -> list[Fallback]:

@@ -95,8 +95,9 @@ class Accumulation:
         totals: list[Any] = []
         for each in self.rule.passes:
             totals += self._totals(execution, each, inputs, consts, batches, totals)
-        execution = execution.with_program(self.rule.program)
-        replaces, unreduced = execution.program.replaces, execution.partitioner.stage < 2
+        replaces, unreduced = self.rule.program.replaces, execution.partitioner.stage < 2
+        execution = execution.with_program(self.rule.program).fitted(chosen, self.count, unreduced)
+        execution, inputs = execution.with_weights_kept(inputs)
 
         def step(carry: Any, xs: Any) -> tuple[Any, dict[int, Any]]:
             (loss, sums, state), (index, share, is_first, batch) = carry, xs
@@ -158,7 +159,7 @@ class Accumulation:
         batches: dict[int, jax.Array],
         totals: list[Any],
     ) -> list[jax.Array]:
-        execution, replaces = execution.with_program(each.program), each.program.replaces
+        execution, replaces = execution.with_program(each.program).fitted(), each.program.replaces
         consts = [jax.new_ref(x[...]) if is_ref(jax.typeof(x)) else x for x in consts]
 
         def step(state: dict[int, Any], xs: Any) -> tuple[Any, dict[int, Any]]:

@@ -12,7 +12,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from zero_jax._core.trees import is_key
 from zero_jax._jaxpr.analysis import Analysis
-from zero_jax._jaxpr.dimensions import dimension_map
+from zero_jax._jaxpr.dimensions import sharding_map
 from zero_jax._jaxpr.interpret import shape_of
 from zero_jax._jaxpr.subjaxprs import Construct, construct_of
 
@@ -88,5 +88,5 @@ def in_loop_body(eqn: JaxprEqn, dims: Sequence[BatchDims]) -> list[BatchDims]:
 
 
 def _moved(eqn: JaxprEqn, operand: int, output: int, dims: BatchDims) -> BatchDims:
-    targets = dimension_map(eqn, operand, output)
+    targets = sharding_map(eqn, operand, output)
     return {split: target for split, dim in dims.items() if (target := targets[dim]) is not None}

@@ -37,10 +37,7 @@ from zero_jax._passes.gather.lifetime import (
     checkpointed,
 )
 from zero_jax._passes.gather.vjp import sink_spec
-
-# A region that reads no more matrices than this counts as one layer, and may hold them all. An
-# LSTM has 8, and a transformer's decoder block with cross-attention and a gated MLP has 11.
-_MATRICES_IN_A_LAYER = 12
+from zero_jax._passes.policy import MATRICES_IN_A_LAYER, Policy
 
 
 def _remat(
@@ -51,6 +48,7 @@ def _remat(
     # Any other policy might save a gathered weight, so each use then gathers again for itself.
     saves_nothing = policy in (None, jax.checkpoint_policies.nothing_saveable)
     holds = saves_nothing and len(_held(body, operands, repeats)) == sum(map(is_lazy, operands))
+    holds = policy.holds_weights if isinstance(policy, Policy) else holds
     offloaded = any(map(is_offloaded, LazyTreeDef.of(operands)[1]))
     inner = interpreter.within(
         regather=not holds, tied=offloaded or interpreter.lifetime.tied
@@ -225,7 +223,7 @@ def _held(body: ClosedJaxpr, operands: Sequence[Any], skip: Container[int] = ())
         for i in weights
         if i not in uses.taken_apart
     }
-    return held if lazy.matrices([operands[i] for i in held]) <= _MATRICES_IN_A_LAYER else {}
+    return held if lazy.matrices([operands[i] for i in held]) <= MATRICES_IN_A_LAYER else {}
 
 
 def _hoist(interpreter: Interpreter, operands: Sequence[Any], held: dict[int, Any]) -> list[Any]:

@@ -184,6 +184,14 @@ class Reader:
         value, sink = self.in_auto_mode(gather_once, arrays, specs)
         return lazy_weight(value, sink, held, node.op.dtype)
 
+    def gathered(self, value: jax.Array, storage: Storage) -> jax.Array:
+        """All of a weight, on every device."""
+
+        def gather(value: jax.Array) -> list[Any]:
+            return self.evaluate([lazy_weight(value, None, storage)], GatherMode.REPLICATED)
+
+        return self.in_auto_mode(gather, [value], [storage.layout.replicated().spec])[0]
+
     def computed_weight(self, x: jax.Array, sources: Sequence[Any]) -> Lazy:
         """Treats an array that was computed from the weights in `sources` as a weight itself."""
         known = [node.op.storage for node in views(sources) if node.op.storage]

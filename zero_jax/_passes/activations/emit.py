@@ -1,0 +1,140 @@
+"""Writes a program out again, with a choice's checkpoints and loops over tiles."""
+
+import abc
+import collections
+import functools
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import jax
+from jax.ad_checkpoint import checkpoint_name
+from jax.extend.core import Literal, Var
+
+from zero_jax._jaxpr.interpret import bind, settings, source_of
+from zero_jax._jaxpr.rewrite import Atom
+from zero_jax._jaxpr.subjaxprs import (
+    Construct,
+    construct_of,
+    params_of,
+    prevents_cse,
+    retrace,
+    shard_map_like,
+)
+from zero_jax._passes.activations.costs import Choice, Costs
+from zero_jax._passes.activations.outline import Block
+from zero_jax._passes.activations.program import Node, Program, Scope
+from zero_jax._passes.activations.regions import Region, Unit
+from zero_jax._passes.activations.tiles import Tiler
+from zero_jax._passes.policy import OFFLOADED, SAVED, Policy
+
+Env = MutableMapping[Var, Any]
+
+
+class Replay(abc.ABC):
+    """A program as a function. A subclass says what its scopes are made of, and runs its regions."""
+
+    def __init__(self, program: Program):
+        self.program = program
+
+    def __call__(self, *args: Any) -> list[Any]:
+        return self.scope(self.program.root, args, self.program.constants)
+
+    @abc.abstractmethod
+    def parts(self, scope: Scope) -> Sequence[Any]: ...
+
+    @abc.abstractmethod
+    def region(self, region: Region, env: Env) -> list[Any]: ...
+
+    def scope(self, scope: Scope, args: Sequence[Any], outer: Env) -> list[Any]:
+        own = {var: x for var, x in zip(scope.inputs, args, strict=True) if var}
+        self.run(self.parts(scope), env := collections.ChainMap(own, outer))
+        return [_read(x, env) for x in scope.results]
+
+    def run(self, parts: Sequence[Any], env: Env) -> None:
+        for part in parts:
+            env.update(zip(part.writes, self.part(part, env), strict=True))
+
+    def part(self, part: Any, env: Env) -> list[Any]:
+        if isinstance(part, Region):
+            return self.region(part, env)
+        with source_of(part.eqn):
+            if not part.is_open:
+                return bind(part.eqn, [_read(x, env) for x in part.eqn.invars])
+            with settings(part.eqn.ctx):
+                return self.construct(part, env)
+
+    def construct(self, node: Node, env: Env) -> list[Any]:
+        """Runs a loop, a branch, a checkpoint or a `shard_map`."""
+        eqn = node.eqn
+        if construct_of(eqn) is Construct.SHARD_MAP:
+            specs = (list(eqn.params["in_specs"]),), list(eqn.params["out_specs"])
+            body = functools.partial(self.scope, node.scopes[0], outer=self.program.constants)
+            return shard_map_like(eqn, body, *specs)([_read(x, env) for x in eqn.invars])
+        # The bodies read the other operands from `env`, or make them anew.
+        operands = [None if i in node.constant else _read(x, env) for i, x in enumerate(eqn.invars)]
+        return retrace(eqn, operands, lambda i, xs, _: (self.scope(node.scopes[i], xs, env), None))[
+            0
+        ]
+
+
+class Emitter(Replay):
+    """Runs a program as a choice says."""
+
+    def __init__(self, costs: Costs, choice: Choice):
+        super().__init__(costs.program)
+        self._costs, self._choice = costs, choice
+        self._tiler = Tiler(costs.outline.slicer, costs.operations.is_weight)
+
+    def parts(self, scope: Scope) -> Sequence[Unit | Block]:
+        return self._costs.outline.parts(scope, self._choice.span)
+
+    def part(self, part: Unit | Block, env: Env) -> list[Any]:
+        if isinstance(part, Block):
+            policy = Policy(self._costs.holds_weights(part.units))
+            run = functools.partial(self._results, part.units, part.writes)
+            return self._checkpointed(run, part.reads, env, policy, True)
+        if isinstance(part, Region) and part not in self._choice.tilings:
+            return self._results(part.nodes, part.writes, env)
+        pairs = zip(part.writes, super().part(part, env), strict=True)
+        return [checkpoint_name(x, SAVED) if var in self._choice.saved else x for var, x in pairs]
+
+    def region(self, region: Region, env: Env) -> list[Any]:
+        eqns, edges = [node.eqn for node in region.nodes], set(region.reads)
+        uses = ((eqn, i, x) for eqn in eqns for i, x in enumerate(eqn.invars) if isinstance(x, Var))
+        given = {(eqn, i): env[x] for eqn, i, x in uses if x in edges}
+        return self._tiler.run(eqns, given, region.writes, self._choice.tilings[region].loops)
+
+    def construct(self, node: Node, env: Env) -> list[Any]:
+        if construct_of(node.eqn) is not Construct.REMAT:
+            return super().construct(node, env)
+        (scope,), own = node.scopes, params_of(node.eqn)["policy"]
+        own = None if own is jax.checkpoint_policies.nothing_saveable else own
+        policy = Policy(own is None and self._costs.holds_weights(scope.nodes), own)
+        run = functools.partial(self.scope, scope, scope.inputs)
+        return self._checkpointed(run, node.reads, env, policy, prevents_cse(node.eqn))
+
+    def _results(self, units: Sequence[Unit], results: list[Var], env: Env) -> list[Any]:
+        self.run(units, env)
+        return [env[x] for x in results]
+
+    def _checkpointed(
+        self,
+        run: Callable[[Env], list[Any]],
+        reads: list[Var],
+        env: Env,
+        policy: Policy,
+        prevent_cse: bool,
+    ) -> list[Any]:
+        offloaded = self._costs.boundary(reads) if self._choice.offloads else ()
+
+        @functools.partial(jax.checkpoint, policy=policy, prevent_cse=prevent_cse)
+        def checkpointed(values: list[Any]) -> list[Any]:
+            inner = dict(zip(reads, values, strict=True))
+            inner |= {x: checkpoint_name(inner[x], OFFLOADED) for x in offloaded}
+            return run(collections.ChainMap(inner, self.program.constants))
+
+        return checkpointed([env[x] for x in reads])
+
+
+def _read(atom: Atom, env: Mapping[Var, Any]) -> Any:
+    return atom.val if isinstance(atom, Literal) else env[atom]

@@ -1,0 +1,372 @@
+"""A function as a tree of scopes, with its calls inlined and each variable defined once.
+
+A value that is much larger than what it is made of, such as a mask, is made anew by each equation
+that reads it. So is a cast or a slice of a weight. Neither then crosses the edge of a tile, a loop
+or a checkpoint, or ties one layer to another.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import lax
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
+
+from zero_jax._jaxpr.dimensions import sharding_map
+from zero_jax._jaxpr.factors import Cut, factor_of, resized_params
+from zero_jax._jaxpr.interpret import aval_of, shape_of, touches_refs
+from zero_jax._jaxpr.primitives import MOVEMENT, POINTWISE, named, operation_of
+from zero_jax._jaxpr.rewrite import Atom, inlinable_body, types_of, variables
+from zero_jax._jaxpr.subjaxprs import Construct, PortKind, bodies, can_retrace, construct_of
+from zero_jax._passes.activations.facts import Facts, Inference, elements, has_derivative
+from zero_jax._passes.activations.spellings import respelled
+
+_FUSIBLE = POINTWISE | MOVEMENT | named("iota pad rev tile")
+# A value is made anew if it is this many times as large as its sources, by so few equations.
+_EXPANSION, _LONGEST_CHAIN = 4, 200
+
+
+@dataclasses.dataclass(eq=False)
+class Node:
+    """An equation.
+
+    Attributes:
+      eqn: It has the tree's variables.
+      callers: The calls that it was inlined from, innermost first.
+      scopes: Its bodies.
+      is_open: Whether those can be rewritten.
+      constant: The operands that they read from the enclosing scope, and not from an input.
+      is_copy: Whether it was made anew for one reader.
+    """
+
+    eqn: JaxprEqn
+    callers: tuple[JaxprEqn, ...] = ()
+    scopes: Sequence["Scope"] = ()
+    is_open: bool = False
+    constant: Collection[int] = ()
+    is_copy: bool = False
+
+    @functools.cached_property
+    def reads(self) -> list[Var]:
+        passed = variables(x for i, x in enumerate(self.eqn.invars) if i not in self.constant)
+        return list(dict.fromkeys([*passed, *(x for s in self.scopes for x in s.captured)]))
+
+    @property
+    def writes(self) -> list[Var]:
+        return self.eqn.outvars
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether it must run once, and in its place."""
+        return bool(self.eqn.effects) or touches_refs(self.eqn)
+
+    @functools.cached_property
+    def is_fusible(self) -> bool:
+        return _is_fusible(self.eqn)
+
+
+@dataclasses.dataclass(eq=False)
+class Scope:
+    """The body of the function, or of an equation. An input that is None is read from outside."""
+
+    inputs: list[Var | None]
+    nodes: list[Node]
+    results: list[Atom]
+
+    @functools.cached_property
+    def captured(self) -> list[Var]:
+        own = {*self.inputs, *(x for node in self.nodes for x in node.writes)}
+        read = [*(x for node in self.nodes for x in node.reads), *variables(self.results)]
+        return [x for x in dict.fromkeys(read) if x not in own]
+
+    def runs(self, times: int = 1) -> Iterator[tuple["Scope", int]]:
+        """This scope and those within it that can be rewritten, and how often each runs."""
+        yield self, times
+        for node in self.nodes:
+            for scope in node.scopes if node.is_open else ():
+                yield from scope.runs(times * node.eqn.params.get("length", 1))
+
+
+class _Recipe(NamedTuple):
+    """How to make a value anew, from `sources`, in at most `length` equations."""
+
+    node: Node
+    sources: frozenset[Var]
+    length: int
+
+
+class Program:
+    """A function's tree, and what is known about its variables.
+
+    Attributes:
+      root: The function's own scope.
+      constants: The values of the variables that nothing defines.
+      facts: For each variable.
+      producer: The node that defines a variable.
+      depth: How many of the loops around a variable change it.
+      reaches_results: The variables through which a derivative of the results may flow.
+    """
+
+    def __init__(self, jaxpr: ClosedJaxpr, facts: Sequence[Facts]):
+        self.constants: dict[Var, Any] = {}
+        self.facts: dict[Var, Facts] = {}
+        self.producer: dict[Var, Node] = {}
+        self.depth: dict[Var, int] = {}
+        self.reaches_results: set[Var] = set()
+        self._holder: dict[Var, Node] = {}
+        self._recipes: dict[Var, _Recipe] = {}
+        self._inference = Inference()
+        self._nodes: list[Node] = []
+        self._loops = 0
+        inputs = list(map(self._input, jaxpr.in_avals, facts))
+        self.root = self._scope(jaxpr, inputs, inputs, ())
+
+    def facts_of(self, atom: Atom) -> Facts:
+        return self.facts[atom] if isinstance(atom, Var) else Facts()
+
+    def is_active(self, var: Var) -> bool:
+        """Whether the backward pass computes a cotangent for it."""
+        return self.facts[var].varies and var in self.reaches_results
+
+    def is_argument(self, var: Var) -> bool:
+        return var not in self.producer and var not in self._holder
+
+    def origin(self, var: Var) -> Node | None:
+        """The node that defines a variable, or whose body takes it."""
+        return self.producer.get(var) or self._holder.get(var)
+
+    def _input(self, aval: Any, facts: Facts, depth: int = 0) -> Var:
+        var = Var(aval)
+        self.facts[var], self.depth[var] = facts, depth
+        return var
+
+    def _scope(
+        self,
+        jaxpr: ClosedJaxpr,
+        inputs: Sequence[Var | None],
+        args: Sequence[Atom],
+        callers: tuple[JaxprEqn, ...],
+    ) -> Scope:
+        outer, self._nodes = self._nodes, []
+        results = self._made_anew(self._inline(jaxpr, args, callers))
+        needed, kept = set(variables(results)), []
+        self.reaches_results |= needed
+        for node in reversed(self._nodes):
+            if node.is_pinned or not needed.isdisjoint(node.writes):
+                needed.update(node.reads)
+                kept.append(node)
+                self._infer_backward(node)
+        self._nodes = outer
+        return Scope(list(inputs), kept[::-1], results)
+
+    def _infer_backward(self, node: Node) -> None:
+        eqn = node.eqn
+        flows = (
+            x in self.reaches_results and has_derivative(eqn, i) for i, x in enumerate(node.writes)
+        )
+        if node.is_pinned or any(flows):
+            self.reaches_results.update(node.reads)
+        if not node.writes or node.scopes or not (wanted := self.facts[node.writes[0]].sharded):
+            return
+        # The compiler divides a mask like what it is applied to.
+        for i, x in enumerate(eqn.invars):
+            if isinstance(x, Var) and x in self.producer and self.producer[x].is_copy:
+                targets, known = sharding_map(eqn, i), self.facts[x]
+                more = tuple((name, targets.index(d)) for name, d in wanted if d in targets)
+                if not known.weights:
+                    self.facts[x] = self._inference.join(known, Facts(more))
+
+    def _inline(
+        self, closed: ClosedJaxpr, args: Sequence[Atom], callers: tuple[JaxprEqn, ...]
+    ) -> list[Atom]:
+        jaxpr = closed.jaxpr
+        names: dict[Var, Atom] = dict(zip(jaxpr.invars, args, strict=True))
+        for var, value in zip(jaxpr.constvars, closed.consts, strict=True):
+            names[var] = own = self._input(var.aval, Facts())
+            self.constants[own] = value
+
+        def renamed(atoms: Sequence[Atom]) -> list[Atom]:
+            return [names[x] if isinstance(x, Var) else x for x in atoms]
+
+        for eqn in jaxpr.eqns:
+            source = eqn.source_info
+            if callers:
+                source = source.replace(
+                    name_stack=callers[0].source_info.name_stack + source.name_stack
+                )
+            results = self._add(eqn.replace(renamed(eqn.invars), source_info=source), callers)
+            names.update(zip(eqn.outvars, results, strict=True))
+        return renamed(jaxpr.outvars)
+
+    def _add(self, eqn: JaxprEqn, callers: tuple[JaxprEqn, ...]) -> Sequence[Atom]:
+        if construct_of(eqn) is Construct.CALL and (body := inlinable_body(eqn)):
+            return self._inline(body, eqn.invars, (eqn, *callers))
+        if spelling := respelled(eqn, self._equation_of):
+            with eqn.ctx.manager:
+                body = jax.make_jaxpr(spelling)(*types_of(eqn.invars))
+            return self._inline(body, eqn.invars, (eqn, *callers))
+        if eqn.primitive is lax.slice_p and (narrowed := self._sliced_early(eqn, callers)):
+            return [narrowed]
+        return self._define(eqn, callers)
+
+    def _equation_of(self, atom: Atom) -> JaxprEqn | None:
+        return self.producer[atom].eqn if isinstance(atom, Var) and atom in self.producer else None
+
+    def _define(self, eqn: JaxprEqn, callers: tuple[JaxprEqn, ...]) -> list[Var]:
+        facts = self._inference.step(eqn, list(map(self.facts_of, eqn.invars)))
+        depth = max((self.depth[x] for x in variables(eqn.invars)), default=0)
+        results = [self._input(x.aval, f, depth) for x, f in zip(eqn.outvars, facts, strict=True)]
+        node = Node(eqn.replace(outvars=results), callers)
+        self.producer.update(dict.fromkeys(results, node))
+        if recipe := self._recipe(node):
+            self._recipes.update(dict.fromkeys(results, recipe))
+            return results
+        node.is_open = _is_open(eqn)
+        operands = list(eqn.invars)
+        is_closure = node.is_open and construct_of(eqn) is not Construct.SHARD_MAP
+        ports = bodies(eqn)[0].inputs if is_closure else ()
+        node.constant = {port.position for port in ports if port.role is PortKind.CONST}
+        passed = [i for i in range(len(operands)) if i not in node.constant]
+        for i, x in zip(passed, self._made_anew([operands[i] for i in passed]), strict=True):
+            operands[i] = x
+        node.eqn = node.eqn.replace(operands)
+        node.scopes = self._bodies(node)
+        self._nodes.append(node)
+        return results
+
+    def _bodies(self, node: Node) -> list[Scope]:
+        eqn, construct = node.eqn, construct_of(node.eqn)
+        if not (found := bodies(eqn)):
+            return []
+        given = list(map(self.facts_of, eqn.invars))
+        if construct is Construct.SHARD_MAP:
+            facts = [Facts(is_data=True, varies=x.varies) for x in given]
+        else:
+            facts = self._inference.through(eqn, given).inputs
+        is_loop = construct in (Construct.SCAN, Construct.WHILE)
+        self._loops += is_loop
+        scopes = []
+        for body in found[:1] if construct is Construct.WHILE else found:
+            triples = zip(body.inputs, body.jaxpr.in_avals, facts, strict=True)
+            inputs = [
+                None if port.position in node.constant else self._input(aval, known, self._loops)
+                for port, aval, known in triples
+            ]
+            self._holder.update(dict.fromkeys(filter(None, inputs), node))
+            args = [x or eqn.invars[p.position] for x, p in zip(inputs, body.inputs, strict=True)]
+            # The equation keeps its own scope for profiles.
+            caller = eqn.replace(source_info=eqn.source_info.replace(name_stack=_NO_NAMES))
+            scopes.append(self._scope(body.jaxpr, inputs, args, (caller, *node.callers)))
+        self._loops -= is_loop
+        return scopes
+
+    def _recipe(self, node: Node) -> _Recipe | None:
+        eqn, operands = node.eqn, variables(node.eqn.invars)
+        if node.is_pinned or not node.writes:
+            return None
+        inner = [self._recipes[x] for x in operands if x in self._recipes]
+        sources = frozenset(x for x in operands if x not in self._recipes)
+        recipe = _Recipe(
+            node, sources.union(*(x.sources for x in inner)), 1 + sum(x.length for x in inner)
+        )
+        if recipe.length > _LONGEST_CHAIN:
+            return None
+        if self.facts[node.writes[0]].weights:
+            return (
+                recipe
+                if node.is_fusible or operation_of(eqn) in named("dot_general gather")
+                else None
+            )
+        is_lookup = eqn.primitive is lax.gather_p and operands[-1] in self._recipes
+        expands = _EXPANSION * sum(map(elements, recipe.sources)) <= elements(node.writes[0])
+        return recipe if expands and (node.is_fusible or is_lookup) else None
+
+    def _made_anew(self, atoms: Sequence[Atom]) -> list[Atom]:
+        copies: dict[Var, Var] = {}
+
+        def copy(atom: Atom) -> Atom:
+            if isinstance(atom, Literal) or atom not in self._recipes:
+                return atom
+            if atom not in copies:
+                node = self._recipes[atom].node
+                operands = list(map(copy, node.eqn.invars))
+                results = [self._input(x.aval, self.facts[x], self.depth[x]) for x in node.writes]
+                own = Node(node.eqn.replace(operands, results), node.callers, is_copy=True)
+                self._nodes.append(own)
+                self.producer.update(dict.fromkeys(results, own))
+                copies.update(zip(node.writes, results, strict=True))
+            return copies[atom]
+
+        return list(map(copy, atoms))
+
+    def _sliced_early(self, eqn: JaxprEqn, callers: tuple[JaxprEqn, ...]) -> Atom | None:
+        """Turns `(x @ w)[:, :-1]` into `x[:, :-1] @ w`, through which an axis runs unbroken."""
+        (x,), starts, limits = eqn.invars, eqn.params["start_indices"], eqn.params["limit_indices"]
+        dims = [d for d, n in enumerate(shape_of(x)) if limits[d] - starts[d] != n]
+        if len(dims) != 1 or set(eqn.params["strides"] or [1]) != {1} or isinstance(x, Literal):
+            return None
+        length, start, stop = shape_of(x)[dims[0]], starts[dims[0]], limits[dims[0]]
+        if 2 * (stop - start) <= length:
+            return None
+        local = set(self._nodes)
+
+        @functools.cache
+        def factor(var: Var, cut: Cut) -> Any:
+            """The factor of the producer, if slicing its operands leads on to smaller arrays."""
+            node = self.producer.get(var)
+            if node is None or len(node.writes) > 1 or self.facts[var].weights or node.is_pinned:
+                return None
+            if node not in local and var not in self._recipes:
+                return None
+            found = factor_of(node.eqn, len(node.eqn.invars), cut, length)
+            pairs = zip(node.eqn.invars, found.operands, strict=True) if found else ()
+            cuts = [(x, at) for x, at in pairs if at]
+            shrinks = all(2 * elements(x) <= elements(var) or factor(x, at) for x, at in cuts)
+            return found if shrinks and not any(self.facts[x].weights for x, _ in cuts) else None
+
+        @functools.cache
+        def narrowed(var: Any, cut: Cut | None) -> Atom:
+            if cut is None:
+                return var
+            shape = cut.resized(shape_of(var), stop - start)
+            if 2 * elements(var) > elements(x) and (found := factor(var, cut)):
+                node = self.producer[var]
+                operands = list(map(narrowed, node.eqn.invars, found.operands))
+                params = resized_params(node.eqn, shape_of(operands[0]), shape)
+                result = Var(aval_of(var).update(shape=shape))
+                return self._define(
+                    node.eqn.replace(operands, [result], params=params), node.callers
+                )[0]
+
+            def take(a: jax.Array) -> jax.Array:
+                if cut.outer == cut.inner == 1:
+                    return lax.slice_in_dim(a, start, stop, axis=cut.dim)
+                parts = a.reshape(*a.shape[: cut.dim], cut.outer, length, cut.inner, -1)
+                return lax.slice_in_dim(parts, start, stop, axis=cut.dim + 1).reshape(shape)
+
+            with eqn.ctx.manager:
+                body = jax.make_jaxpr(take)(var.aval)
+            atom = var
+            for step in body.eqns:
+                (atom,) = self._define(step.replace([atom]), (eqn, *callers))
+            return atom
+
+        return narrowed(x, Cut(dims[0])) if factor(x, Cut(dims[0])) else None
+
+
+_NO_NAMES = jax.extend.source_info_util.new_name_stack()
+
+
+def _is_open(eqn: JaxprEqn) -> bool:
+    construct = construct_of(eqn)
+    is_rewritable = construct in (Construct.REMAT, Construct.SCAN, Construct.COND)
+    return construct is Construct.SHARD_MAP or (is_rewritable and can_retrace(eqn))
+
+
+def _is_fusible(eqn: JaxprEqn) -> bool:
+    """Whether the compiler computes it within its reader, and never stores it."""
+    if construct_of(eqn) in (Construct.CALL, Construct.CUSTOM_JVP) and bodies(eqn):
+        return all(map(_is_fusible, bodies(eqn)[0].jaxpr.eqns))
+    return operation_of(eqn) in _FUSIBLE

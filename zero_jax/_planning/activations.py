@@ -1,0 +1,31 @@
+"""Shows what was done to activations."""
+
+from zero_jax._core.units import size
+from zero_jax._passes.activations.summary import Activations
+from zero_jax._planning.display import Table
+
+
+def activation_sections(found: Activations) -> list[Table | str]:
+    changes = {"Recomputed": found.recomputed, "Tiled": found.tiled, "Offloaded": found.offloaded}
+    text = f"As written, temporaries take about {size(found.as_written)}, and the budget is {size(found.budget)}."
+    if found.as_written > found.budget:
+        text += (
+            f" They are brought to {size(found.estimate)}, for {found.extra_flops:.0%} more FLOPs."
+        )
+        text += " Only operations cheaper than matmuls are recomputed." * (
+            found.fits and not any(changes.values())
+        )
+    if found.kept:
+        text += f" Weights of {size(found.kept)} are gathered once for the whole step."
+    if not found.fits:
+        changes["The budget is not met. The largest tensors that remain"] = found.largest
+    return [text] + [
+        Table(
+            title,
+            ("from", "type", "a device", ""),
+            "<<><",
+            [(x.source, x.type, size(x.bytes), x.note) for x in tensors],
+        )
+        for title, tensors in changes.items()
+        if tensors
+    ]
