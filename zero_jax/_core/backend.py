@@ -24,6 +24,8 @@ class Backend:
         copy, which XLA then keeps of a whole stack of layers and of its state.
       overlaps_matmul_reductions: Whether the partitioner, left to reduce a matmul's gradient,
         passes partial sums around a ring while it multiplies. A reduce-scatter would block.
+      fuses_again: Whether XLA computes an elementwise result anew in each reader, as in the
+        backward pass, rather than store it.
       offloads_activations: Whether host memory is apart from the device's, so that moving an
         activation there frees any.
     """
@@ -35,6 +37,7 @@ class Backend:
     combines_gathers: bool = False
     gathers_along_first_dim: bool = False
     overlaps_matmul_reductions: bool = False
+    fuses_again: bool = True
     offloads_activations: bool = True
 
 
@@ -44,6 +47,7 @@ BACKENDS = {
         async_collectives=False,
         widens_narrow_types=True,
         repacks_cheaply=True,
+        fuses_again=False,
         offloads_activations=False,
     ),
     "gpu": Backend(combines_gathers=True, gathers_along_first_dim=True),

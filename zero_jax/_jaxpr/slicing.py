@@ -39,6 +39,7 @@ class Slicer:
 
     def __init__(self) -> None:
         self.rule = functools.cache(_trace_rule)
+        self.forward_rule = functools.cache(functools.partial(_trace_rule, forward=True))
 
     def follow(
         self,
@@ -230,8 +231,11 @@ def _varied(eqn: JaxprEqn) -> list[int]:
     return [i for i in _inexact(eqn.invars) if is_custom and i >= compat.closure_size(eqn)]
 
 
-def _trace_rule(eqn: JaxprEqn) -> ClosedJaxpr | None:
-    """From the operands and tangents to the results and theirs, or from cotangents to gradients."""
+def _trace_rule(eqn: JaxprEqn, forward: bool = False) -> ClosedJaxpr | None:
+    """From the operands and tangents to the results and theirs, or from cotangents to gradients.
+
+    With `forward`, it goes from the operands to the results and what the backward pass reads.
+    """
     types, varied, inexact = types_of(eqn.invars), _varied(eqn), _inexact(eqn.outvars)
 
     def call(operands: list[Any], some: list[Any]) -> tuple[list[Any], list[Any]]:
@@ -244,14 +248,17 @@ def _trace_rule(eqn: JaxprEqn) -> ClosedJaxpr | None:
         _, dots, results = jax.jvp(fn, (primals,), (tangents,), has_aux=True)
         return results, dots
 
-    def vjp(operands: list[Any], cotangents: list[Any]) -> Any:
+    def vjp(operands: list[Any], cotangents: list[Any] | None = None) -> Any:
         fn, primals = functools.partial(call, operands), [operands[i] for i in varied]
-        return jax.vjp(fn, primals, has_aux=True)[1](cotangents)
+        _, pull_back, results = jax.vjp(fn, primals, has_aux=True)
+        return (results, pull_back) if cotangents is None else pull_back(cotangents)
 
     is_jvp = construct_of(eqn) is Construct.CUSTOM_JVP
     dots = [types[i] for i in varied] if is_jvp else [eqn.outvars[i].aval for i in inexact]
     try:
         with eqn.ctx.manager:
+            if forward:
+                return jax.make_jaxpr(vjp)(types)
             return jax.make_jaxpr(jvp if is_jvp else vjp)(types, dots)
     except Exception:  # The rule may never be needed. If it is, the call as written raises this.
         return None

@@ -119,6 +119,7 @@ class Costs:
             "reads": operations.cotangents(node.reads),
             "writes": operations.values(node.writes),
         }
+        differentiated = any(map(operations.has_cotangent, node.writes))
         if construct is Construct.REMAT and node.is_open:
             (scope,) = node.scopes
             results = variables(scope.results)
@@ -126,14 +127,14 @@ class Costs:
                 node, self.outline.units(scope), results, self.outline.by_policy, choice
             )._replace(**edges)
         if construct is Construct.SCAN:
-            return self._scan(node, choice)._replace(**edges)
+            return self._scan(node, choice)._replace(**edges, reruns=differentiated)
         branches = [self._body(node, x, choice, is_stacked, operations) for x in node.scopes]
         fullest = max((peak for _, peak in branches), key=lambda x: x.bytes).buffers
         total = combined([step for steps, _ in branches for step in steps], 1 / len(branches))
         if node.is_open:
             saved = all_saved(step for steps, _ in branches for step in steps)
             scratch = {key: n for key, n in fullest.items() if key not in saved}
-            return total._replace(saved=saved, scratch=scratch, **edges)
+            return total._replace(saved=saved, scratch=scratch, **edges, reruns=differentiated)
         own = operations.cost(node, is_stacked)
         share = min((operations.scale.get(x, 1) for x in node.writes), default=1)
         scratch = added(own.scratch, {key: int(n * share) for key, n in fullest.items()})
@@ -224,7 +225,9 @@ class Costs:
             weights = [x for step in again if not step.is_fusible for x in step.reads]
             held = operations.gathers(weights).items()
             scratch = {key: n for key, n in held if key[1] is Role.GATHERED} | scratch
-        total = combined(steps, saved=saved, reads=reads, scratch=scratch)
+        total = combined(
+            steps, saved=saved, reads=reads, scratch=scratch, needs=owner.reads, reruns=bool(kept)
+        )
         host = 0
         for var in self.boundary(owner.reads) if offloads else ():
             host += (size := saved.pop((var, Role.SAVED), 0))
@@ -302,6 +305,7 @@ class Costs:
             reads=operations.cotangents(reads),
             writes=operations.values(results),
             saved=operations.kept(reads) if differentiated else {},
+            needs=reads if differentiated else (),
             scratch=added(scratch, copies, operations.gathers(reads)),
             recomputed=total.recomputed + count * again,
         )

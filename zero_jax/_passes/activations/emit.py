@@ -83,7 +83,7 @@ class Emitter(Replay):
     def __init__(self, costs: Costs, choice: Choice):
         super().__init__(costs.program)
         self._costs, self._choice = costs, choice
-        self._tiler = Tiler(costs.outline.slicer, costs.operations.is_weight)
+        self._tiler = Tiler(costs.program.slicer, costs.operations.is_weight)
 
     def parts(self, scope: Scope) -> Sequence[Unit | Block]:
         return self._costs.outline.parts(scope, self._choice.span)

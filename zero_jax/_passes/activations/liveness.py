@@ -42,6 +42,8 @@ class Cost(NamedTuple):
       host: The bytes that it saves in host memory.
       weights: Those that it reads.
       is_fusible: Whether it runs within its reader.
+      needs: The operands and results that its backward pass reads.
+      reruns: Whether that reads anything else of it, so that a checkpoint runs it again.
     """
 
     reads: dict[Var, int]
@@ -54,6 +56,8 @@ class Cost(NamedTuple):
     host: int = 0
     weights: frozenset[int] = frozenset()
     is_fusible: bool = False
+    needs: Sequence[Var] = ()
+    reruns: bool = False
 
 
 class Peak(NamedTuple):
@@ -115,13 +119,9 @@ def recomputation(steps: Sequence[Cost], kept: Collection[Var]) -> tuple[list[Va
     needed: dict[Var, None] = {}
     again = []
     for step in reversed(steps):
-        is_private = any(
-            role is not Role.SAVED or not (var in step.reads or var in step.writes)
-            for var, role in step.saved
-        )
-        needed |= {var: None for var, role in step.saved if var in step.reads or var in step.writes}
+        needed |= dict.fromkeys(step.needs)
         remade = [var for var in step.writes if var in needed and var not in kept]
-        if remade or is_private:
+        if remade or step.reruns:
             again.append(step)
             needed |= dict.fromkeys(step.reads)
         for var in remade:

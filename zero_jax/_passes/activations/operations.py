@@ -4,15 +4,14 @@ import functools
 import math
 from collections.abc import Mapping
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
-from zero_jax._jaxpr.interpret import aval_of, bind, shape_of
+from zero_jax._jaxpr.interpret import aval_of, shape_of
 from zero_jax._jaxpr.primitives import HINTS, MOVEMENT, REDUCTIONS, named, operation_of
-from zero_jax._jaxpr.rewrite import types_of, variables
-from zero_jax._jaxpr.subjaxprs import Construct, construct_of
+from zero_jax._jaxpr.rewrite import variables
+from zero_jax._jaxpr.subjaxprs import CUSTOM_DERIVATIVES, construct_of
 from zero_jax._passes.activations.context import ActivationContext
 from zero_jax._passes.activations.facts import elements
 from zero_jax._passes.activations.liveness import Buffers, Cost, Role
@@ -26,6 +25,7 @@ _LINEAR = (MOVEMENT | HINTS) | named(
 )
 _FROM_RESULT = named("exp exp2 expm1 logistic tan tanh")
 _ALIASES = HINTS | named("reshape squeeze stop_gradient")
+_FUSED = 8  # The most operands of one fusion.
 
 
 class Operations:
@@ -38,7 +38,7 @@ class Operations:
         self.count = functools.cache(self._count)
         self.size = functools.cache(self._size)
         self.cost = functools.cache(self._cost)
-        self._held: dict[Var, int] = {}
+        self._stored = functools.cache(self._sources)
 
     def is_weight(self, var: Var) -> bool:
         return bool(self.program.facts[var].weights)
@@ -92,72 +92,91 @@ class Operations:
 
     def _cost(self, node: Node, is_stacked: bool) -> Cost:
         """With `is_stacked`, a loop stores just what JAX saves, and the compiler has no say."""
-        eqn, op = node.eqn, operation_of(node.eqn)
         writes, scratch = self.values(node.writes), {}
         if node.is_fusible:
-            sources = sum(
-                self._held.get(x, self.size(x)) for x in node.reads if not self.is_weight(x)
-            )
-            writes = {x: min(n, sources) for x, n in writes.items()}
-            self._held |= writes
-        elif op not in REDUCTIONS:
-            for x in node.reads:
-                if x in self._held and not self.is_weight(x):
-                    scratch[x, Role.LIVE] = self.size(x) - self._held[x]
+            writes = {x: sum(self.kept(self._stored(x)).values()) for x in writes}
+        elif operation_of(node.eqn) not in REDUCTIONS:
+            for x in (x for x in node.reads if not self.is_weight(x) and self._stored(x) != [x]):
+                scratch[x, Role.COPY] = self.size(x) - sum(self.kept(self._stored(x)).values())
         if not node.is_copy:
             scratch |= self.gathers(node.reads, copies=2)  # The next one is on its way.
-        flops = self._flops(eqn)
+        flops = self._flops(node.eqn)
         differentiated = any(map(self.has_cotangent, node.writes))
         varied = sum(map(self.has_cotangent, node.reads)) * differentiated
-        saved = self._saved(node, is_stacked) if differentiated else {}
-        weights, is_fusible = self.weights_in(node.reads), node.is_fusible
-        return Cost(
-            self.cotangents(node.reads),
-            writes,
-            saved,
-            scratch,
-            flops,
-            flops * varied,
-            0,
-            0,
-            weights,
-            is_fusible,
+        needs, own = self._residuals(node, is_stacked) if differentiated else ([], 0)
+        is_fused = node.is_fusible and not is_stacked and self.context.axes.backend.fuses_again
+        saved = self.kept(
+            [y for x in needs for y in (self._stored(x) if is_fused else self._aliased(x))]
+        )
+        if own:
+            saved[node.writes[0], Role.DERIVATIVE] = own
+        cost = Cost(self.cotangents(node.reads), writes, saved, scratch, flops, flops * varied)
+        return cost._replace(
+            weights=self.weights_in(node.reads),
+            is_fusible=node.is_fusible,
+            needs=needs,
+            reruns=own > 0,
         )
 
-    def _saved(self, node: Node, is_stacked: bool) -> Buffers:
+    def _sources(self, var: Var) -> list[Var]:
+        """What the compiler stores in place of a value that it can compute within each reader."""
+        node = self.program.producer.get(var)
+        if node is None or not node.is_fusible or self.is_weight(var):
+            return [var]
+        sources = list(
+            {y: None for x in node.reads for y in self._stored(x) if not self.is_weight(y)}
+        )
+        is_smaller = len(sources) <= _FUSED and sum(map(self.size, sources)) <= 1.1 * self.size(var)
+        return sources if is_smaller else [var]
+
+    def _aliased(self, var: Var) -> list[Var]:
+        while (
+            (node := self.program.producer.get(var))
+            and operation_of(node.eqn) in _ALIASES
+            and node.reads
+        ):
+            var = node.reads[0]
+        return [var]
+
+    def _residuals(self, node: Node, is_stacked: bool) -> tuple[list[Var], int]:
+        """The operands and results that JAX saves for an equation, and the bytes of all else."""
         eqn, op, result = node.eqn, operation_of(node.eqn), node.writes[0]
-        derivative = {(result, Role.DERIVATIVE): self.size(result)} if is_stacked else {}
+        derivative = self.size(result) * is_stacked
         if self.is_weight(result):
-            return {}
+            return [], 0
         if op in _LINEAR:
-            return self.kept([x for x in node.reads if not _is_inexact(x)])
+            return [x for x in node.reads if not _is_inexact(x)], 0
         if op in MATMULS | {lax.mul_p}:
             pairs = zip(eqn.invars[:2], eqn.invars[1::-1], strict=True)
             read = [x for x, other in pairs if isinstance(other, Var) and self.has_cotangent(other)]
-            return self.kept(variables([*read, *eqn.invars[2:]]))
+            return variables([*read, *eqn.invars[2:]]), 0
         if op is lax.div_p:
             is_varied = isinstance(eqn.invars[1], Var) and self.has_cotangent(eqn.invars[1])
-            return self.kept(variables(eqn.invars[not is_varied :]))
+            return variables(eqn.invars[not is_varied :]), 0
         if op in _FROM_RESULT:
-            return self.kept([result]) | ({} if op is lax.exp_p else derivative)
-        if construct_of(eqn) is Construct.CUSTOM_VJP:
-            return self.kept(node.reads) | {(result, Role.DERIVATIVE): self._residuals(node)}
+            return [result], 0 if op is lax.exp_p else derivative
         if node.is_fusible:
-            return derivative or self.kept(node.reads)
-        return self.kept([*node.reads, *node.writes])
+            return [] if derivative else node.reads, derivative
+        if construct_of(eqn) in CUSTOM_DERIVATIVES:
+            return self._saved_by_rule(node)
+        return [*node.reads, *node.writes], 0
 
-    def _residuals(self, node: Node) -> int:
-        """The bytes that a `custom_vjp` saves, beyond its operands."""
-        try:
-            with node.eqn.ctx.manager:
-                traced = jax.make_jaxpr(
-                    lambda *xs: jax.vjp(lambda *xs: bind(node.eqn, xs), *xs)[1]
-                )(*types_of(node.eqn.invars))
-        except Exception:  # If it is really differentiated, JAX raises this again.
-            return 0
-        new = set(variables(traced.jaxpr.outvars)) - set(traced.jaxpr.invars)
+    def _saved_by_rule(self, node: Node) -> tuple[list[Var], int]:
+        eqn = node.eqn
+        if (traced := self.program.slicer.forward_rule(eqn)) is None:
+            return [*node.reads, *node.writes], 0
+        n_results, jaxpr = len(eqn.outvars), traced.jaxpr
+        edges = dict(
+            zip(
+                map(id, (*jaxpr.invars, *jaxpr.outvars[:n_results])),
+                (*eqn.invars, *eqn.outvars),
+                strict=True,
+            )
+        )
+        saved = set(variables(jaxpr.outvars[n_results:]))
+        own = sum(elements(x) * aval_of(x).dtype.itemsize for x in saved if id(x) not in edges)
         share = self.count(node.writes[0]) / max(elements(node.writes[0]), 1)
-        return int(share * sum(elements(x) * aval_of(x).dtype.itemsize for x in new))
+        return variables(edges[id(x)] for x in saved if id(x) in edges), int(share * own)
 
     def _flops(self, eqn: JaxprEqn) -> float:
         op = operation_of(eqn)

@@ -12,7 +12,6 @@ from jax.extend.core import Var
 
 from zero_jax._jaxpr.primitives import operation_of
 from zero_jax._jaxpr.rewrite import types_of, variables
-from zero_jax._jaxpr.slicing import Slicer
 from zero_jax._jaxpr.subjaxprs import Construct, construct_of, params_of
 from zero_jax._passes.activations.operations import MATMULS, Operations
 from zero_jax._passes.activations.program import Node, Scope
@@ -42,7 +41,7 @@ class Outline:
     """
 
     def __init__(self, operations: Operations):
-        self.operations, self.program, self.slicer = operations, operations.program, Slicer()
+        self.operations, self.program = operations, operations.program
         self.regions: list[Region] = []
         self.by_policy: set[Var] = set()
         self.longest = 0
@@ -80,9 +79,7 @@ class Outline:
             self.by_policy.update(x for n in scope.nodes if _saves(policy, n) for x in n.writes)
         regions = [
             region
-            for region in Finder(
-                self.program, scope, self.operations.context.axes, self.slicer
-            ).to_tile()
+            for region in Finder(self.program, scope, self.operations.context.axes).to_tile()
             if all(
                 x in region.writes or x not in self.by_policy
                 for n in region.nodes

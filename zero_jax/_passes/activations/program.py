@@ -19,6 +19,7 @@ from zero_jax._jaxpr.factors import Cut, factor_of, resized_params
 from zero_jax._jaxpr.interpret import aval_of, shape_of, touches_refs
 from zero_jax._jaxpr.primitives import MOVEMENT, POINTWISE, named, operation_of
 from zero_jax._jaxpr.rewrite import Atom, inlinable_body, types_of, variables
+from zero_jax._jaxpr.slicing import Slicer
 from zero_jax._jaxpr.subjaxprs import Construct, PortKind, bodies, can_retrace, construct_of
 from zero_jax._passes.activations.facts import Facts, Inference, elements, has_derivative
 from zero_jax._passes.activations.spellings import respelled
@@ -105,6 +106,7 @@ class Program:
       constants: The values of the variables that nothing defines.
       facts: For each variable.
       producer: The node that defines a variable.
+      slicer: Knows its equations' derivative rules.
       depth: How many of the loops around a variable change it.
       reaches_results: The variables through which a derivative of the results may flow.
     """
@@ -115,6 +117,7 @@ class Program:
         self.producer: dict[Var, Node] = {}
         self.depth: dict[Var, int] = {}
         self.reaches_results: set[Var] = set()
+        self.slicer = Slicer()
         self._holder: dict[Var, Node] = {}
         self._recipes: dict[Var, _Recipe] = {}
         self._inference = Inference()

@@ -16,7 +16,7 @@ from zero_jax._core.mesh import Axes
 from zero_jax._jaxpr.factors import Cut
 from zero_jax._jaxpr.interpret import shape_of
 from zero_jax._jaxpr.rewrite import variables
-from zero_jax._jaxpr.slicing import Axis, Slicer, cuts_in
+from zero_jax._jaxpr.slicing import Axis, cuts_in
 from zero_jax._passes.activations.facts import elements
 from zero_jax._passes.activations.program import Node, Program, Scope
 from zero_jax._passes.activations.tiles import Stages
@@ -50,8 +50,8 @@ Unit = Node | Region
 class Finder:
     """Finds the regions of one scope."""
 
-    def __init__(self, program: Program, scope: Scope, axes: Axes, slicer: Slicer):
-        self._program, self._scope, self._axes, self._slicer = program, scope, axes, slicer
+    def __init__(self, program: Program, scope: Scope, axes: Axes):
+        self._program, self._scope, self._axes = program, scope, axes
         self._position = {node: i for i, node in enumerate(scope.nodes)}
         self._results = set(variables(scope.results))
         self._readers: dict[Var, list[Node]] = collections.defaultdict(list)
@@ -134,7 +134,7 @@ class Finder:
                 cut = Cut(dim, 1 if size % devices else devices)
                 if size // cut.outer < 2 or (var, cut) in seen:
                     continue
-                axis = self._slicer.follow(
+                axis = self._program.slicer.follow(
                     eqns, [(var, cut)], size // cut.outer, edges.__contains__
                 )
                 seen.update(x for pair in axis.factors.items() for x in cuts_in(*pair))

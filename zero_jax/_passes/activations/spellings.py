@@ -3,6 +3,7 @@
 import concurrent.futures
 import functools
 import math
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +14,9 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal, primitives
 
 from zero_jax._jaxpr import compat
-from zero_jax._jaxpr.interpret import aval_of, shape_of
+from zero_jax._jaxpr.interpret import aval_of, bind, interpret, shape_of
 from zero_jax._jaxpr.rewrite import Atom
+from zero_jax._jaxpr.subjaxprs import Construct, bodies, construct_of
 
 Producer = Callable[[Atom], JaxprEqn | None]
 
@@ -27,7 +29,21 @@ def respelled(eqn: JaxprEqn, producer: Producer) -> Callable[..., Any] | None:
         return functools.partial(_random_bits, eqn.params["bit_width"], eqn.params["shape"])
     if eqn.primitive is lax.gather_p and (counted := _counted_indices(eqn, producer)):
         return functools.partial(_batched_gather, eqn, counted)
+    if construct_of(eqn) is Construct.CUSTOM_JVP and _is_softmax(eqn):
+        return lambda *operands: interpret(bodies(eqn)[0].jaxpr, operands, _with_fixed_maximum)
     return None
+
+
+def _is_softmax(eqn: JaxprEqn) -> bool:
+    """Whether it is JAX's own, whose rule is no other than the derivative of its body."""
+    source = next((body.jaxpr.jaxpr.debug_info.func_src_info for body in bodies(eqn)), "")
+    return source.startswith(f"_softmax at {os.path.dirname(jax.__file__)}")
+
+
+def _with_fixed_maximum(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+    """A softmax does not depend on its shift. As separate equations, it can be tiled by keys."""
+    results = bind(eqn, operands)
+    return lax.stop_gradient(results) if eqn.primitive is lax.reduce_max_p else results
 
 
 def _iota(*, dtype: Any, shape: tuple[int, ...], dimension: int, sharding: Any) -> jax.Array:

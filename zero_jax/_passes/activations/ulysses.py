@@ -14,7 +14,7 @@ from jax.extend.core import ClosedJaxpr, Var
 
 from zero_jax._jaxpr.factors import Cut
 from zero_jax._jaxpr.interpret import shape_of
-from zero_jax._jaxpr.slicing import Axis, Slicer, cuts_in
+from zero_jax._jaxpr.slicing import Axis, cuts_in
 from zero_jax._passes.activations.context import ActivationContext
 from zero_jax._passes.activations.emit import Env, Replay
 from zero_jax._passes.activations.program import Program, Scope
@@ -35,7 +35,7 @@ class _ByHeads(Replay):
         self._axes, self._units = context.axes, {}
         self.heads: dict[Region, dict[Var, Cut]] = {}
         for scope, _ in program.root.runs():
-            finder = Finder(program, scope, context.axes, Slicer())
+            finder = Finder(program, scope, context.axes)
             pairwise = [
                 x for x in scope.nodes if any(map(self._is_pairwise, (*x.reads, *x.writes)))
             ]
