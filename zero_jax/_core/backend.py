@@ -24,6 +24,7 @@ class Backend:
         copy, which XLA then keeps of a whole stack of layers and of its state.
       overlaps_matmul_reductions: Whether the partitioner, left to reduce a matmul's gradient,
         passes partial sums around a ring while it multiplies. A reduce-scatter would block.
+      replicates_kernels: Whether a kernel outside `shard_map` runs, on whole arrays on each device.
     """
 
     bucket_bytes: int = 2 * 2**20
@@ -33,6 +34,7 @@ class Backend:
     combines_gathers: bool = False
     gathers_along_first_dim: bool = False
     overlaps_matmul_reductions: bool = False
+    replicates_kernels: bool = False
 
 
 BACKENDS = {
@@ -42,7 +44,7 @@ BACKENDS = {
         widens_narrow_types=True,
         repacks_cheaply=True,
     ),
-    "gpu": Backend(combines_gathers=True, gathers_along_first_dim=True),
+    "gpu": Backend(combines_gathers=True, gathers_along_first_dim=True, replicates_kernels=True),
     "tpu": Backend(overlaps_matmul_reductions=True),
 }
 

@@ -10,6 +10,7 @@ import jax
 from jax.extend.core import ClosedJaxpr, check_jaxpr
 
 from zero_jax._passes.gather.at_use import gather_at_use
+from zero_jax._passes.kernels.on_rows import kernels_on_rows
 from zero_jax._passes.overlap.delay_reduce import (
     bucket_gathers,
     bucket_reductions,
@@ -24,7 +25,7 @@ from zero_jax._passes.update.shard_matmuls import shard_matmuls
 Context = TypeVar("Context")
 
 # On the user's function, before it is differentiated.
-MODEL = (gather_at_use,)
+MODEL = (kernels_on_rows, gather_at_use)
 # On the forward and backward passes together, when the order of all uses of weights is known.
 # They drop custom derivatives, and never change a value.
 OVERLAP = (

@@ -43,7 +43,7 @@ def seed_batch_dims(arguments: Sequence[Sequence[Any]], splits: int) -> list[lis
     return [[dims(x, position) for x in arrays] for position, arrays in enumerate(arguments)]
 
 
-class _Batch(Analysis[BatchDims]):
+class BatchAnalysis(Analysis[BatchDims]):
     def constant(self) -> BatchDims:
         return {}
 
@@ -74,17 +74,17 @@ class _Batch(Analysis[BatchDims]):
 
 
 def batch_dims_of_outputs(jaxpr: ClosedJaxpr, dims: Sequence[BatchDims]) -> list[BatchDims]:
-    return _Batch().run(jaxpr, dims)
+    return BatchAnalysis().run(jaxpr, dims)
 
 
 def through(eqn: JaxprEqn, dims: list[BatchDims]) -> list[BatchDims]:
     """Returns the batch dimensions of an equation's outputs, given those of its operands."""
-    return _Batch().step(eqn, dims)
+    return BatchAnalysis().step(eqn, dims)
 
 
 def in_loop_body(eqn: JaxprEqn, dims: Sequence[BatchDims]) -> list[BatchDims]:
     """Returns those of a body's inputs. A carry that starts as zeros gets them from the body."""
-    return _Batch().through(eqn, dims).inputs
+    return BatchAnalysis().through(eqn, dims).inputs
 
 
 def _moved(eqn: JaxprEqn, operand: int, output: int, dims: BatchDims) -> BatchDims:

@@ -1,0 +1,1 @@
+"""Runs the fused kernels of a model on each device's rows."""
