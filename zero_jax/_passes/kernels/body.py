@@ -39,9 +39,11 @@ class KernelBody:
         resets = [self._flow.readers[ref][0] for ref in sums]
         rest = Region([eqn for eqn in self._jaxpr.eqns if eqn not in resets], []).pruned()
         others = set(self._jaxpr.invars) - set(sums)
-        return any(not others.isdisjoint(variables(eqn.invars)) for eqn in resets) or any(
-            self._axis_of(eqn) == axis for eqn in equations_in(self._jaxpr.replace(eqns=rest.eqns))
-        )
+        if any(not others.isdisjoint(variables(eqn.invars)) for eqn in resets):
+            return True
+        index_maps = (block.index_map_jaxpr.jaxpr for block in self._mapping.block_mappings)
+        jaxprs = self._jaxpr.replace(eqns=rest.eqns), *index_maps
+        return any(self._axis_of(eqn) == axis for x in jaxprs for eqn in equations_in(x))
 
     def carries_state(self, axis: int) -> bool:
         """Whether a step may read what one at another position along `axis` left behind."""

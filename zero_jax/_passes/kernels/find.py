@@ -1,20 +1,24 @@
 """Finds the kernels that the compiler would have to partition, without importing Pallas."""
 
 import functools
+import os
 import sys
 from collections.abc import Iterator
 
+import jax
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from zero_jax._jaxpr.primitives import operation_of
 from zero_jax._jaxpr.subjaxprs import (
     CUSTOM_DERIVATIVES,
+    Construct,
     bodies,
     construct_of,
     inner_jaxprs,
 )
 from zero_jax._passes.kernels.derivatives import Rules
 
+JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _KERNELS = ("pallas_call", "core_map", "mpmd_map")
 # What is within these already runs on one device's arrays.
 _PARTITIONED = ("shard_map", "custom_partitioning")
@@ -45,13 +49,19 @@ class Finder:
         """Whether an equation or its derivative runs a kernel."""
         if eqn.primitive.name in _KERNELS or any(map(self.in_jaxpr, _within(eqn))):
             return True
-        if construct_of(eqn) not in CUSTOM_DERIVATIVES or not bodies(eqn):
+        if construct_of(eqn) not in CUSTOM_DERIVATIVES or not bodies(eqn) or _is_jaxs_own(eqn):
             return False
         try:
             traced = self.rules(eqn).jaxprs()
         except Exception:  # The rule may never be needed. If it is, it raises this again.
             return False
         return any(self._kernels(rule.jaxpr) for rule in traced)
+
+
+def _is_jaxs_own(eqn: JaxprEqn) -> bool:
+    """Whether it is a `custom_jvp` such as `relu`. Models have many, and their rules are plain."""
+    file = bodies(eqn)[0].jaxpr.jaxpr.debug_info.func_filename or ""
+    return construct_of(eqn) is Construct.CUSTOM_JVP and file.startswith(JAX_FOLDER)
 
 
 def _within(eqn: JaxprEqn) -> Iterator[Jaxpr]:

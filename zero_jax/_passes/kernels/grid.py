@@ -1,6 +1,6 @@
 """Proves that devices can share out an axis of a `pallas_call`'s grid, and builds their call.
 
-Each device runs a run of consecutive steps, numbered from 0, on slices of the arrays. That gives the
+Each device takes consecutive steps, numbered from 0, and slices of the arrays. That gives the
 original's results if every step finds the same blocks, and cannot tell that it was renumbered.
 """
 
@@ -62,7 +62,7 @@ def divide(call: JaxprEqn, axis: int, parts: int) -> Division:
         if not _is_sum(block, body.summed_axes(ref), axis, mapping.grid):
             raise UnprovenError("all rows write to one result, other than by adding to zeros")
     if body.reads_position(axis, list(sums)):
-        raise UnprovenError("its body reads the `program_id` of the rows")
+        raise UnprovenError("it reads the `program_id` of the rows")
     shared = [*kernel.invars[mapping.slice_index_ops], *(x for x, i in whole if i < n_inputs)]
     if body.carries_state(axis) or any(map(body.writes, shared)):
         raise UnprovenError("it may carry state from one block of rows to the next")

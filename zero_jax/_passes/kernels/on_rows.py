@@ -95,7 +95,8 @@ class _Rewriter:
         self, sites: Sequence[Site], closed: ClosedJaxpr, rows: Sequence[Rows]
     ) -> tuple[ClosedJaxpr, list[Rows]]:
         """Returns the new jaxpr, and the rows of its outputs."""
-        key, results = (closed.jaxpr, *map(id, closed.consts), repr(list(rows))), []
+        key = closed.jaxpr, *map(id, closed.consts), repr(list(rows))
+        results: list[Rows] = []
 
         def run(*args: Any) -> list[Any]:
             step = functools.partial(self._step, sites)
@@ -144,11 +145,11 @@ class _Rewriter:
         """Runs a kernel, or an opaque equation that holds some."""
         eqn, rows, _ = sites[-1]
         cuts, reason = _cuts(eqn, rows, self._axes)
-        # Such a kernel becomes plain operations, which the compiler can partition.
-        is_plain = all(x.params.get("interpret") is True for x in self._finder.kernels(eqn))
-        if cuts or not (reason or is_plain):
+        # An interpreted kernel becomes plain operations, which the compiler can partition.
+        is_interpreted = all(x.params.get("interpret") for x in self._finder.kernels(eqn))
+        if cuts or not (reason or is_interpreted):
             return placement.run(eqn, cuts, self._axes, operands)
-        if reason and not is_plain:
+        if reason and not is_interpreted:
             for i, has_rows in enumerate(placement.has_rows(eqn, rows, self._axes)):
                 if has_rows and not is_ref(eqn.invars[i].aval):
                     operands[i] = refuse(operands[i], reason, sites, self._axes)

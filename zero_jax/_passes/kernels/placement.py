@@ -112,4 +112,6 @@ def run(call: JaxprEqn, cuts: Sequence[Cut], axes: Axes, operands: Sequence[Any]
     specs = tuple(map(axes.spec, entries[:n_in])), list(map(axes.spec, out_entries))
     with axes.auto_mode():
         results = axes.per_device(local, *specs)(*operands)
-        return [x.sum(0, x.dtype) if names else x for x, names in zip(results, sums, strict=True)]
+        return [
+            x.sum(0).astype(x.dtype) if names else x for x, names in zip(results, sums, strict=True)
+        ]

@@ -6,20 +6,19 @@ It does so when the kernel is lowered. Only then is the platform known, and that
 import os
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from zero_jax._core.backend import BACKENDS
 from zero_jax._core.mesh import Axes
 from zero_jax._jaxpr.subjaxprs import CUSTOM_DERIVATIVES, bodies, construct_of
+from zero_jax._passes.kernels.find import JAX_FOLDER
 from zero_jax._passes.kernels.placement import Rows
 
-_LIBRARIES = tuple(
-    path + os.sep for path in (os.path.dirname(jax.__file__), __file__.rsplit(os.sep, 3)[0])
-)
+_LIBRARIES = JAX_FOLDER, f"{Path(__file__).parents[2]}{os.sep}"
 
 
 class Site(NamedTuple):
@@ -44,16 +43,16 @@ def refuse(x: Any, reason: str, sites: Sequence[Site], axes: Axes) -> Any:
     message = (
         f"A kernel called at {_line_of(site.eqn) or 'an unknown line'} cannot be shown to treat "
         f"rows separately: {reason}. If it does, have it built for each device's rows, by wrapping "
-        f"the function that takes its {len(site.operands)} arrays:\n"
+        "the function that takes its arrays:\n"
         f"    {name} = jax.shard_map({name}, mesh=zero.mesh, in_specs={inputs}, "
         f"out_specs={outputs}, check_vma=False)\n"
-        "If it mixes rows, write jax.P() for every spec, and each device runs it on the whole batch."
+        "If it mixes rows, write jax.P() for every spec, and each device runs the whole batch."
     )
     return _refusal_p.bind(x, message=message)
 
 
 def _line_of(eqn: JaxprEqn) -> str | None:
-    frames = eqn.source_info.traceback.frames if eqn.source_info.traceback else ()
+    frames: Sequence[Any] = eqn.source_info.traceback.frames if eqn.source_info.traceback else ()
     own = (x for x in frames if not x.file_name.startswith(_LIBRARIES))
     return next((f"{x.file_name}:{x.line_num}" for x in own), None)
 
