@@ -2,6 +2,7 @@
 
 import functools
 
+import fused
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -61,6 +62,17 @@ def at_use(*more_types, **options):
     types = [*map(jax.typeof, (W, X)), *more_types]
     weights = {0: Storage(LAYOUT, F32, replicated=False, names=("w",))}
     return GatherContext(Reader(AXES, F32, False), types, weights, [{}, {0: 0}], [0], **options)
+
+
+def test_kernels_on_rows():
+    def fn(w, x):
+        return fused.elementwise(jnp.sin, x @ w, block=1)
+
+    before, after = rewritten(_passes.kernels_on_rows, fn, W, X, context=at_use())
+    assert [does(x.eqns[-1], "shard_map") for x in (before, after)] == [False, True]
+
+    plain = jax.make_jaxpr(lambda w, x: jax.nn.relu(x @ w))(W, X)
+    assert _passes.kernels_on_rows(plain, at_use()) is plain
 
 
 def test_gather_at_use():
