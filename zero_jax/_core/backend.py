@@ -28,6 +28,7 @@ class Backend:
         backward pass, rather than store it.
       offloads_activations: Whether host memory is apart from the device's, so that moving an
         activation there frees any.
+      replicates_kernels: Whether a kernel outside `shard_map` runs, on whole arrays on each device.
     """
 
     bucket_bytes: int = 2 * 2**20
@@ -39,6 +40,7 @@ class Backend:
     overlaps_matmul_reductions: bool = False
     fuses_again: bool = True
     offloads_activations: bool = True
+    replicates_kernels: bool = False
 
 
 BACKENDS = {
@@ -50,7 +52,7 @@ BACKENDS = {
         fuses_again=False,
         offloads_activations=False,
     ),
-    "gpu": Backend(combines_gathers=True, gathers_along_first_dim=True),
+    "gpu": Backend(combines_gathers=True, gathers_along_first_dim=True, replicates_kernels=True),
     "tpu": Backend(overlaps_matmul_reductions=True),
 }
 
