@@ -26,6 +26,8 @@ class Backend:
         passes partial sums around a ring while it multiplies. A reduce-scatter would block.
       fuses_again: Whether XLA computes an elementwise result anew in each reader, as in the
         backward pass, rather than store it.
+      transposes_stacks: Whether XLA may lay out what a loop saves in one way for the forward pass
+        and in another for the backward pass, with a copy of all layers' in between.
       offloads_activations: Whether host memory is apart from the device's, so that moving an
         activation there frees any.
       replicates_kernels: Whether a kernel outside `shard_map` runs, on whole arrays on each device.
@@ -39,6 +41,7 @@ class Backend:
     gathers_along_first_dim: bool = False
     overlaps_matmul_reductions: bool = False
     fuses_again: bool = True
+    transposes_stacks: bool = False
     offloads_activations: bool = True
     replicates_kernels: bool = False
 
@@ -52,7 +55,12 @@ BACKENDS = {
         fuses_again=False,
         offloads_activations=False,
     ),
-    "gpu": Backend(combines_gathers=True, gathers_along_first_dim=True, replicates_kernels=True),
+    "gpu": Backend(
+        combines_gathers=True,
+        gathers_along_first_dim=True,
+        transposes_stacks=True,
+        replicates_kernels=True,
+    ),
     "tpu": Backend(overlaps_matmul_reductions=True),
 }
 

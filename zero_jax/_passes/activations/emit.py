@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 from jax.ad_checkpoint import checkpoint_name
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.extend.core import Literal, Var
 
 from zero_jax._jaxpr.interpret import bind, settings, source_of
@@ -96,7 +97,12 @@ class Emitter(Replay):
         if isinstance(part, Region) and part not in self._choice.tilings:
             return self._results(part.nodes, part.writes, env)
         pairs = zip(part.writes, super().part(part, env), strict=True)
-        return [checkpoint_name(x, SAVED) if var in self._choice.saved else x for var, x in pairs]
+        return [
+            self._row_major(checkpoint_name(self._row_major(x), SAVED))
+            if var in self._choice.saved
+            else x
+            for var, x in pairs
+        ]
 
     def region(self, region: Region, env: Env) -> list[Any]:
         eqns, edges = [node.eqn for node in region.nodes], set(region.reads)
@@ -125,15 +131,23 @@ class Emitter(Replay):
         policy: Policy,
         prevent_cse: bool,
     ) -> list[Any]:
-        offloaded = self._costs.boundary(reads) if self._choice.offloads else ()
+        boundary = self._costs.boundary(reads)
+        offloaded = boundary if self._choice.offloads else ()
 
         @functools.partial(jax.checkpoint, policy=policy, prevent_cse=prevent_cse)
         def checkpointed(values: list[Any]) -> list[Any]:
             inner = dict(zip(reads, values, strict=True))
             inner |= {x: checkpoint_name(inner[x], OFFLOADED) for x in offloaded}
+            inner |= {x: self._row_major(inner[x]) for x in boundary}
             return run(collections.ChainMap(inner, self.program.constants))
 
-        return checkpointed([env[x] for x in reads])
+        return checkpointed([self._row_major(env[x]) if x in boundary else env[x] for x in reads])
+
+    def _row_major(self, x: jax.Array) -> jax.Array:
+        """Fixes the layout of a saved value, on its way into a loop's stack and out again."""
+        if not self._costs.operations.context.axes.backend.transposes_stacks or x.ndim < 2:
+            return x
+        return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
 
 
 def _read(atom: Atom, env: Mapping[Var, Any]) -> Any:

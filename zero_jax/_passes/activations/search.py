@@ -12,6 +12,7 @@ from zero_jax._jaxpr.factors import Factor
 from zero_jax._jaxpr.primitives import operation_of
 from zero_jax._jaxpr.slicing import Axis, Slice
 from zero_jax._passes.activations.costs import Choice, Costs, Tiling
+from zero_jax._passes.activations.facts import elements
 from zero_jax._passes.activations.liveness import peak_of
 from zero_jax._passes.activations.operations import MATMULS
 from zero_jax._passes.activations.outline import Block
@@ -46,7 +47,7 @@ class Search:
             if (
                 fitting and offloads
             ):  # What is spare then is worth less than the traffic to the host.
-                return min(fitting, key=lambda x: self._costs.of(x).total[6:8][::-1])
+                return min(fitting, key=lambda x: (self._costs.of(x).total.host, self._price(x)))
             if fitting:
                 return min((self._filled(x, budget) for x in fitting), key=self._price)
             tried += choices
@@ -110,12 +111,12 @@ class Search:
         return [list(values) for _, values in itertools.groupby(ranked, worth.__getitem__)]
 
     def _peak_within(self, region: Region, tiling: Tiling | None = None) -> int:
-        """The memory that tiles can shrink."""
+        """The memory of the values that are larger than the region's edges."""
         steps = self._costs.inside([region], Choice({region: tiling} if tiling else {}))
         is_weight = self._costs.operations.is_weight
-        return sum(
-            n for (x, _), n in peak_of(steps, region.writes).buffers.items() if not is_weight(x)
-        )
+        edge = max(elements(x) for x in (*region.reads, *region.writes) if not is_weight(x))
+        buffers = peak_of(steps, region.writes).buffers
+        return sum(n for (x, _), n in buffers.items() if elements(x) > edge and not is_weight(x))
 
     def _best_tiling(self, region: Region, room: int) -> Tiling | None:
         # Equal layers have equal regions.
@@ -125,6 +126,9 @@ class Search:
             tuple(x.length for x in region.axes),
         )
         if kind not in self._picks:
+            reads = [x for node in region.nodes if not node.is_copy for x in node.reads]
+            # Weights stay whole, so tiles much smaller than they are would save little.
+            room = max(room, sum(self._costs.operations.gathers(reads).values()) // 4)
             options = list(self._options(region, room))
             ranks = {
                 pick: self._rank(region, self._tiling_of(region, pick), room) for pick in options
@@ -134,16 +138,12 @@ class Search:
 
     def _options(self, region: Region, room: int) -> Iterator[tuple[tuple[int, int], ...]]:
         """Each axis, and each pair of them, with the largest tiles that have room."""
-        operations = self._costs.operations
-        weights = sum(
-            operations.gathers([x for n in region.nodes if not n.is_copy for x in n.reads]).values()
-        )
-        share = min(max(room, weights / 4) / self._inside[region], 1)  # Weights stay whole.
+        share = room / self._inside[region]
         for i, axis in enumerate(region.axes if share < 1 else ()):
             yield ((i, _tile_size(axis.length, share)),)
-            for j, inner in enumerate(region.axes if share * axis.length < 1 else ()):
+            for j, inner in enumerate(region.axes if share * axis.length < 2 else ()):
                 if _are_apart(axis, inner):
-                    yield (i, 1), (j, _tile_size(inner.length, share * axis.length))
+                    yield (i, 1), (j, _tile_size(inner.length, min(share * axis.length, 1) / 2))
 
     def _tiling_of(self, region: Region, pick: Sequence[tuple[int, int]]) -> Tiling:
         outer, *inner = (Slice(region.axes[i], size) for i, size in pick)
@@ -160,11 +160,6 @@ class Search:
     def _rank(self, region: Region, tiling: Tiling, room: int) -> tuple[float, ...]:
         """Tilings that have room come first, and of those the fastest."""
         steps, operations = self._costs.tiled(region, tiling), self._costs.operations
-        edges = sum(
-            operations.size(x)
-            for x in (*region.reads, *region.writes)
-            if not operations.is_weight(x)
-        )
         time = sum(step.flops + step.recomputed for step in steps)
         iterations, sizes = 1, {x: float(operations.size(x)) for n in region.nodes for x in n.reads}
         for (length, factors), size in tiling.loops:
@@ -187,7 +182,7 @@ class Search:
                 if at and isinstance(x, Var)
             }
             sizes |= {x: sizes[x] * size / length for x in cut}
-        return max(self._peak_within(region, tiling) - 2 * room - 5 * edges, 0), time
+        return max(self._peak_within(region, tiling), 1.1 * room), time
 
 
 def _tile_size(length: int, share: float) -> int:

@@ -23,6 +23,7 @@ from zero_jax._jaxpr.subjaxprs import (
     Construct,
     bodies,
     construct_of,
+    containing,
     params_of,
     prevents_cse,
     scan_options,
@@ -100,8 +101,11 @@ def _scan(
         return [*carry, *ys]
 
     if held and interpreter.lifetime.regather and not eqn.effects:
-        # What the new `remat` saves, no outer `vmap` or `jvp` can transform.
-        policy = None if compat.has_new_remat() else jax.checkpoint_policies.everything_saveable
+        # A policy would override the loop's own checkpoints. And what the new `remat` saves, no
+        # outer `vmap` or `jvp` can transform.
+        has_remat = containing(lambda inner: construct_of(inner) is Construct.REMAT)(body.jaxpr)
+        saves = not (has_remat or compat.has_new_remat())
+        policy = jax.checkpoint_policies.everything_saveable if saves else None
         results = checkpointed(
             compute, barrier_cotangents(operands), policy, False, interpreter.is_enclosed
         )
