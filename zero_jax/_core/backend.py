@@ -26,6 +26,7 @@ class Backend:
         passes partial sums around a ring while it multiplies. A reduce-scatter would block.
       fuses_again: Whether XLA computes an elementwise result anew in each reader, as in the
         backward pass, rather than store it.
+      hashes_in_a_loop: Whether random bits come from a loop over whole arrays, and not a fusion.
       transposes_stacks: Whether XLA may lay out what a loop saves in one way for the forward pass
         and in another for the backward pass, with a copy of all layers' in between.
       offloads_activations: Whether host memory is apart from the device's, so that moving an
@@ -41,6 +42,7 @@ class Backend:
     gathers_along_first_dim: bool = False
     overlaps_matmul_reductions: bool = False
     fuses_again: bool = True
+    hashes_in_a_loop: bool = False
     transposes_stacks: bool = False
     offloads_activations: bool = True
     replicates_kernels: bool = False
@@ -53,6 +55,7 @@ BACKENDS = {
         widens_narrow_types=True,
         repacks_cheaply=True,
         fuses_again=False,
+        hashes_in_a_loop=True,
         offloads_activations=False,
     ),
     "gpu": Backend(

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn, Var, primitives
 
 from zero_jax._jaxpr.interpret import aval_of, shape_of
 from zero_jax._jaxpr.primitives import HINTS, MOVEMENT, REDUCTIONS, named, operation_of
@@ -25,6 +25,7 @@ _LINEAR = (MOVEMENT | HINTS) | named(
 )
 _FROM_RESULT = named("exp exp2 expm1 logistic tan tanh")
 _ALIASES = HINTS | named("reshape squeeze stop_gradient")
+_HASH_COPIES = 9  # Of its state, that a loop over Threefry's rounds holds.
 _FUSED = 8  # The most operands of one fusion.
 
 
@@ -98,6 +99,12 @@ class Operations:
         elif operation_of(node.eqn) not in REDUCTIONS:
             for x in (x for x in node.reads if not self.is_weight(x) and self._stored(x) != [x]):
                 scratch[x, Role.COPY] = self.size(x) - sum(self.kept(self._stored(x)).values())
+        is_hash = node.eqn.primitive is primitives.threefry2x32_p
+        is_fusible = node.is_fusible and not (
+            is_hash and self.context.axes.backend.hashes_in_a_loop
+        )
+        if is_hash and not is_fusible:
+            scratch[node.writes[0], Role.LIVE] = _HASH_COPIES * self.size(node.writes[0])
         if not node.is_copy:
             scratch |= self.gathers(node.reads, copies=2)  # The next one is on its way.
         flops = self._flops(node.eqn)
@@ -113,7 +120,7 @@ class Operations:
         cost = Cost(self.cotangents(node.reads), writes, saved, scratch, flops, flops * varied)
         return cost._replace(
             weights=self.weights_in(node.reads),
-            is_fusible=node.is_fusible,
+            is_fusible=is_fusible,
             needs=needs,
             reruns=own > 0,
         )

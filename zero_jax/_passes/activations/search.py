@@ -17,6 +17,7 @@ from zero_jax._passes.activations.liveness import peak_of
 from zero_jax._passes.activations.operations import MATMULS
 from zero_jax._passes.activations.outline import Block
 from zero_jax._passes.activations.regions import Region
+from zero_jax._passes.activations.tiles import Stages
 
 # The shares of the budget that a tile may take. The last are for when nothing else fits.
 _USUAL, _SMALL = (1 / 8, 1 / 32), (1 / 256,)
@@ -158,9 +159,11 @@ class Search:
         return Tiling(outer, *inner)
 
     def _rank(self, region: Region, tiling: Tiling, room: int) -> tuple[float, ...]:
-        """Tilings that have room come first, and of those the fastest."""
+        """Tilings that have room come first, then those that need one loop, then the fastest."""
         steps, operations = self._costs.tiled(region, tiling), self._costs.operations
         time = sum(step.flops + step.recomputed for step in steps)
+        eqns = [node.eqn for node in region.nodes]
+        stages = sum(len(Stages(eqns, x.axis).loops(region.writes)) - 1 for x in tiling.loops)
         iterations, sizes = 1, {x: float(operations.size(x)) for n in region.nodes for x in n.reads}
         for (length, factors), size in tiling.loops:
             iterations *= -(-length // size)
@@ -182,7 +185,7 @@ class Search:
                 if at and isinstance(x, Var)
             }
             sizes |= {x: sizes[x] * size / length for x in cut}
-        return max(self._peak_within(region, tiling), 1.1 * room), time
+        return max(self._peak_within(region, tiling), 1.1 * room), stages, time
 
 
 def _tile_size(length: int, share: float) -> int:
