@@ -77,6 +77,37 @@ def with_own_gradient(reduce):
     return lambda p, b: fused(errors(p, b), b["mask"])
 
 
+def with_the_size_in_the_rule(e, m):
+    scale = jax.custom_vjp(lambda e: e)
+    scale.defvjp(lambda e: (e, None), lambda _, g: (g / len(g),))
+    return scale(e).sum()
+
+
+def with_a_count_in_the_rule(e, m):
+    scale = jax.custom_vjp(lambda e, m: e)
+    scale.defvjp(lambda e, m: (e, m), lambda m, g: (g * m / m.sum(), None))
+    return scale(e, m).sum()
+
+
+def with_a_rule_that_calls_its_function(e, m):
+    weigh = jax.custom_vjp(lambda e, m: e * (m / m.sum(0)))
+    weigh.defvjp(lambda e, m: (weigh(e, m), m), lambda m, g: (2 * weigh(g, m), None))
+    return weigh(e, m).sum()
+
+
+def with_a_fused_head(p, b):
+    def head(w, x, b):
+        weights = b["mask"] / b["mask"].mean()
+        return jnp.mean(errors({"w": w}, b | {"x": x}) * weights) + penalty({"w": w})
+
+    fused = jax.custom_vjp(head)
+    fused.defvjp(
+        jax.value_and_grad(head, (0, 1)),
+        lambda grads, g: (2 * g * grads[0], 3 * g * grads[1], None),
+    )
+    return fused(p["w"], jnp.tanh(b["x"] * p["s"]), b)
+
+
 def with_count_as_operand(p, b):
     mean = jax.custom_vjp(lambda values, count: values.sum() / count)
     mean.defvjp(lambda *xs: (mean(*xs), xs), lambda xs, g: (jnp.full_like(xs[0], g / xs[1]), None))
@@ -142,6 +173,23 @@ def by_class(p, b):
     return jnp.mean(sums(errors(p, b) * b["mask"]) / jnp.maximum(sums(b["mask"]), 1))
 
 
+def mapped(size):
+    def loss(p, b):
+        def token(args):
+            e = jax.jit(errors)(p, args)
+            return e * args["mask"] / b["mask"].sum(), e / len(b["x"])
+
+        tokens = b | {"x": jnp.tanh(b["x"] * p["s"])}
+        tokens = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), tokens)
+        return sum(map(jnp.sum, lax.map(token, tokens, batch_size=size)))
+
+    return loss
+
+
+def pairs(rows, dtype=float):
+    return jax.nn.one_hot(jnp.arange(rows) // 2, rows // 2, dtype=dtype)
+
+
 def penalty(p):
     return 0.1 * jnp.sum(p["w"] ** 2)
 
@@ -183,6 +231,19 @@ LINEAR = {
     "cond": of(lambda e, m: lax.cond(m.sum() > 0, masked, lambda *_: 7.0, e, m)),
     "vmap": lambda p, b: jax.vmap(errors, (None, 0))(p, b).sum(),
     "map": lambda p, b: masked(lax.map(lambda row: errors(p, row), b), b["mask"]),
+    "map with a remainder": mapped(7),
+    "map with a remainder in micro-batches only": mapped(16),
+    "map in chunks larger than a micro-batch": mapped(50),
+    "pairs by one-hot": of(lambda e, m: masked(jnp.sin(pairs(len(e)).T @ e), pairs(len(e)).T @ m)),
+    "pairs by where": of(
+        lambda e, m: jnp.sin(jnp.where(pairs(len(e), bool), e[:, :1], 0).sum(0)).sum()
+    ),
+    "pairs by numpy": of(
+        lambda e, m: jnp.sin(np.kron(np.eye(len(e) // 2), [1, -1]) / len(e) @ e).sum()
+    ),
+    "pairs by segment": of(
+        lambda e, m: jnp.sin(jax.ops.segment_sum(e, jnp.arange(len(e)) // 2, len(e) // 2)).sum()
+    ),
     "scan over tokens": lambda p, b: scan_of_sums(p, b, by_token),
     "scan over chunks": lambda p, b: scan_of_sums(p, b, in_chunks),
     "scan of means": scan_of_means,
@@ -194,6 +255,11 @@ LINEAR = {
         lambda e, m: ((e * m).sum() + (e * e * m).sum()) / m.sum()
     ),
     "custom with its count": with_count_as_operand,
+    "custom weights first": with_own_gradient(lambda e, m: jnp.sum(e * (m / m.sum()))),
+    "custom weights by column": of(with_a_rule_that_calls_its_function),
+    "custom head": with_a_fused_head,
+    "size in a rule": of(with_the_size_in_the_rule),
+    "count in a rule": of(with_a_count_in_the_rule),
     "decay in a rule": with_decay_in_the_rule,
     "loss attached by a rule": with_a_loss_attached,
     "padded chunks": in_padded_chunks,
@@ -215,6 +281,7 @@ LINEAR = {
 # These need the model's own results first.
 NONLINEAR = {
     "root": of(lambda e, m: jnp.sqrt(masked(e, m))),
+    "custom root": with_own_gradient(lambda e, m: jnp.sqrt(masked(e, m))),
     "norm": of(lambda e, m: jnp.linalg.norm(e) ** 2 / e.size),
     "nanmean": of(lambda e, m: jnp.nanmean(jnp.where(m > 0, e, jnp.nan))),
     "hard examples": of(lambda e, m: masked(e, e > 1.5)),
@@ -292,12 +359,6 @@ def reconstruction(p, b):
     return jnp.mean((x @ p["w"] @ p["w"].T - x) ** 2)
 
 
-def with_the_size_in_the_rule(e, m):
-    scale = jax.custom_vjp(lambda e: e)
-    scale.defvjp(lambda e: (e, None), lambda _, g: (g / len(g),))
-    return scale(e).sum()
-
-
 INTERACTING = {
     "labels by position in two halves": real_and_fake,
     "time major constants": of(
@@ -307,8 +368,11 @@ INTERACTING = {
     "softmax before a matrix": of(
         lambda e, m: jnp.sum(e * jax.nn.softmax(e, 0) @ normal(4, TOKENS, 3))
     ),
-    "size in a rule": of(with_the_size_in_the_rule),
     "halves by reshape": of(lambda e, m: jnp.mean(jnp.tanh(jnp.subtract(*e.reshape(2, -1))))),
+    "halves by one-hot": of(lambda e, m: jnp.sin(jnp.tile(jnp.eye(len(e) // 2), (1, 2)) @ e).sum()),
+    "groups that the data names": lambda p, b: jnp.mean(
+        jnp.sin(jax.ops.segment_sum(errors(p, b), b["y"][:, 0], len(b["y"]) // 2))
+    ),
     "next row": of(lambda e, m: jnp.mean(e * e[(jnp.arange(len(e)) + 1) % len(e)])),
     "hardest quarter": of(lambda e, m: lax.top_k(e.ravel(), e.size // 4)[0].mean()),
     "batch norm": lambda p, b: jnp.mean(jnp.tanh(normalized(b["x"] @ p["w"]) + 1)),

@@ -7,16 +7,19 @@ differ is the batch's size, as in the divisor of a mean.
 import enum
 import math
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
-from zero_jax._core.trees import is_typed_key
+from zero_jax._grad.microbatches.chunks import ChunkedMap, chunked_map
+from zero_jax._grad.microbatches.recipes import Recipe, is_readable, recipe_for, recipe_of_constant
 from zero_jax._jaxpr.interpret import shape_of
 from zero_jax._jaxpr.primitives import Operation, named, operation_of
 from zero_jax._jaxpr.rewrite import Atom
+from zero_jax._jaxpr.subjaxprs import callee
 
 # Tracing leaves these out, or spells them differently, when a micro-batch has one row.
 _RESHAPES = named("broadcast_in_dim reshape squeeze")
@@ -35,32 +38,87 @@ class Alignment:
     """The counterparts that the equations and variables of `micro` have in `whole`.
 
     They are found backward from the outputs, for as far as the two programs agree.
+
+    Attributes:
+      eqns: The counterparts of the equations.
+      seams: The equations that cut a `lax.map`'s rows into chunks and a remainder, or rejoin them.
     """
 
-    def __init__(self, micro: ClosedJaxpr, whole: ClosedJaxpr | None, count: int):
+    def __init__(
+        self,
+        micro: ClosedJaxpr,
+        whole: ClosedJaxpr | None,
+        count: int,
+        caller: "tuple[Alignment, JaxprEqn] | None" = None,
+    ):
         self.eqns: dict[JaxprEqn, JaxprEqn] = {}
+        self.seams: set[JaxprEqn] = set()
         self._atoms: dict[Var, Atom] = {}
-        self._micro, self._whole = micro, whole
+        self._micro, self._whole, self._caller = micro, whole, caller
         self._count, self._values = count, _values(micro)
         self._whole_values = {} if whole is None else _values(whole)
+        self._producers = _producers(micro.eqns)
+        self._whole_producers = _producers([] if whole is None else whole.eqns)
+        # A remainder's counterpart is a full chunk, which is larger by a ratio of its own.
+        self._ratios: dict[Var, Fraction] = {}
+        self._ratio: Fraction | None = caller[0]._ratio_at(caller[1]) if caller else None
+        self._chunked: set[Atom] = set()
+        self._inlined: dict[JaxprEqn, dict[Var, Atom]] = {}
         if whole is None or len(micro.out_avals) != len(whole.out_avals):
             return
-        producers = {var: eqn for eqn in whole.jaxpr.eqns for var in eqn.outvars}
         self._pair(micro.jaxpr.outvars, whole.jaxpr.outvars)
         for eqn in reversed(micro.jaxpr.eqns):
-            known = (self._atoms[var] for var in eqn.outvars if var in self._atoms)
-            if (atom := next(known, None)) is None:
-                continue
-            other = producers.get(atom) if isinstance(atom, Var) else None
-            while other and not _alike(eqn, other) and operation_of(other) in _RESHAPES:
-                atom = other.invars[0]
-                other = producers.get(atom) if isinstance(atom, Var) else None
-            if other and _alike(eqn, other):
-                self.eqns[eqn] = other
-                self._pair([*eqn.outvars, *eqn.invars], [*other.outvars, *other.invars])
-            elif operation_of(eqn) in _RESHAPES:
-                self.eqns[eqn] = eqn.replace(invars=[atom])
-                self._pair(eqn.invars, [atom])
+            known = (var for var in eqn.outvars if var in self._atoms)
+            if eqn not in self.seams and (var := next(known, None)) is not None:
+                self._match(eqn, var, self._atoms[var])
+
+    def _match(self, eqn: JaxprEqn, var: Var, atom: Atom) -> None:
+        if (theirs := chunked_map(atom, self._whole_producers)) and var not in self._chunked:
+            ours, rows = chunked_map(var, self._producers), shape_of(var)[:1]
+            if ours and ours.join and ours.size == theirs.size and rows != shape_of(atom)[:1]:
+                return self._match_chunks(ours, theirs, atom)
+            if not ours and rows and rows[0] < theirs.size:
+                atom = self._one_chunk(theirs, rows[0])
+        other = self._whole_producers.get(atom) if isinstance(atom, Var) else None
+        while other and not _alike(eqn, other) and operation_of(other) in _RESHAPES:
+            atom = other.invars[0]
+            other = self._whole_producers.get(atom) if isinstance(atom, Var) else None
+        if other and _alike(eqn, other):
+            self.eqns[eqn] = other
+            self._pair([*eqn.outvars, *eqn.invars], [*other.outvars, *other.invars])
+        elif operation_of(eqn) in _RESHAPES:
+            self.eqns[eqn] = eqn.replace(invars=[atom])
+            self._pair(eqn.invars, [atom])
+
+    def _match_chunks(self, ours: ChunkedMap, theirs: ChunkedMap, result: Atom) -> None:
+        """Matches the two loops, and this remainder with the body of the whole batch's loop."""
+        assert ours.join
+        if len(ours.sources) != len(theirs.sources):
+            return
+        remainder = self._one_chunk(theirs, shape_of(ours.join.invars[1])[0])
+        self._pair([*ours.join.invars, *ours.sources], [theirs.chunks, remainder, *theirs.sources])
+        self.eqns[ours.join] = ours.join.replace(invars=[result, result])
+        cuts = list(filter(ours.cuts, self._micro.eqns))
+        for cut in cuts:
+            self.eqns[cut] = cut.replace(invars=[self._atoms[cut.invars[0]]])  # type: ignore[index]
+            self._pair(cut.outvars, self.eqns[cut].invars)
+        self.seams.update([ours.join, *cuts])
+        self._chunked.update(
+            [ours.chunks, *ours.scan.outvars, *ours.scan.invars[-len(ours.sources) :]],
+            (cut.outvars[0] for cut in cuts),
+        )
+
+    def _one_chunk(self, theirs: ChunkedMap, rows: int) -> Atom:
+        """The counterpart of the result for a remainder of so many rows."""
+        if theirs.scan not in self._inlined:
+            eqns, self._inlined[theirs.scan] = theirs.inline()
+            self._whole_producers |= (made := _producers(eqns))
+            self._ratios |= dict.fromkeys(made, Fraction(theirs.size, rows))
+        return self._inlined[theirs.scan][self._whole_producers[theirs.chunks].invars[0]]  # type: ignore[index]
+
+    def _ratio_at(self, eqn: JaxprEqn) -> Fraction | None:
+        ratios = (self._ratios.get(var) for var in self.eqns[eqn].outvars)
+        return next(ratios, None) or self._ratio
 
     def know(self, consts: Sequence[Any], whole_consts: Sequence[Any]) -> None:
         """Gives the values of the first inputs of each program."""
@@ -77,7 +135,26 @@ class Alignment:
         """None for a variable with no counterpart."""
         if var not in self._atoms:
             return None
+        if var in self._chunked or self.is_remainder(var):
+            return Extent.ROWS
         return self._extent(shape_of(var), shape_of(self._atoms[var]))
+
+    def is_remainder(self, atom: Atom) -> bool:
+        """Whether a value has only the rows that a `lax.map` had left over."""
+        if not isinstance(atom, Var) or not isinstance(other := self._atoms.get(atom), Var):
+            return False
+        if atom in self._chunked:
+            return self._producers[atom] in self.seams
+        own, whole = math.prod(shape_of(atom)), math.prod(shape_of(other))
+        ratio = self._ratios.get(other, self._ratio)
+        return bool(ratio and own * ratio == whole != own * self._count)
+
+    def is_square(self, atom: Atom) -> bool:
+        """Whether a value grows as the square of the rows."""
+        if not isinstance(atom, Var) or atom not in self._atoms:
+            return False
+        sizes = zip(shape_of(atom), shape_of(self._atoms[atom]), strict=False)
+        return [whole / size for size, whole in sizes if size != whole] == [self._count] * 2
 
     def _extent(self, shape: tuple[int, ...], whole: tuple[int, ...]) -> Extent:
         if math.prod(whole) == math.prod(shape):
@@ -105,6 +182,26 @@ class Alignment:
             return None
         return other, self._extent(np.shape(own), np.shape(other))
 
+    def recipe(self, eqn: JaxprEqn, operand: int, *, whole: bool) -> Recipe | None:
+        """How to compute an operand or its counterpart, if it is made of constants alone."""
+        jaxpr, values = (self._whole, self._whole_values) if whole else (self._micro, self._values)
+        assert jaxpr is not None
+
+        def given(var: Var) -> Recipe | None:
+            if var in values:
+                return recipe_of_constant(values[var])
+            if self._caller is None or callee(self._caller[1]) is None:
+                return None
+            outer, call = self._caller
+            return outer.recipe(call, jaxpr.jaxpr.invars.index(var), whole=whole)
+
+        atom = (self.eqns[eqn] if whole else eqn).invars[operand]
+        return recipe_for(atom, self._whole_producers if whole else self._producers, given)
+
+
+def _producers(eqns: Sequence[JaxprEqn]) -> dict[Var, JaxprEqn]:
+    return {var: eqn for eqn in eqns for var in eqn.outvars}
+
 
 def _alike(a: JaxprEqn, b: JaxprEqn) -> bool:
     def form(eqn: JaxprEqn) -> tuple[Operation, int, int]:
@@ -125,10 +222,6 @@ def _is_same(a: Any, b: Any) -> bool:
     if a is b or np.shape(a) != np.shape(b):
         return a is b
     # These were closed over, and not made from the batch's size.
-    if any(isinstance(x, jax.Array) and not _is_readable(x) for x in (a, b)):
+    if any(isinstance(x, jax.Array) and not is_readable(x) for x in (a, b)):
         return True
     return np.asarray(a).tobytes() == np.asarray(b).tobytes()
-
-
-def _is_readable(x: jax.Array) -> bool:
-    return not isinstance(x, jax.core.Tracer) and x.is_fully_addressable and not is_typed_key(x)

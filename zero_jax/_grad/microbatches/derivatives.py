@@ -1,7 +1,7 @@
 """Reads the rules of custom derivatives, which may do what their function does not show."""
 
 import collections
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container
 from typing import Any
 
 import jax
@@ -11,52 +11,25 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from zero_jax._core.trees import is_inexact
 from zero_jax._grad.tracing import Traced
-from zero_jax._jaxpr import compat
 from zero_jax._jaxpr.analysis import Analysis, Sources
+from zero_jax._jaxpr.backward import backward_pass, vjp_of
 from zero_jax._jaxpr.interpret import bind, interpret, reinterpret, shape_of
 from zero_jax._jaxpr.primitives import named, operation_of
-from zero_jax._jaxpr.rewrite import types_of
 from zero_jax._jaxpr.subjaxprs import Construct, bodies, constants_in, construct_of, containing
 
 _ROWS, _STATISTIC = "rows", "statistic"
 
 
-def backward_pass(eqn: JaxprEqn) -> ClosedJaxpr | None:
-    """Traces a custom derivative, or returns None if its rule fails.
+def rules_differ(rule: ClosedJaxpr | None, other: ClosedJaxpr | None) -> bool:
+    """Whether the backward passes of two traces of one call have different factors in them."""
 
-    The jaxpr takes the operands and then the cotangents, and returns a cotangent for each operand.
-    """
-
-    def run(operands: list[Any], cotangents: list[Any]) -> list[Any]:
-        (grads,) = _vjp(eqn, operands)[1](cotangents)
-        return [grads.get(i, 0.0) for i in range(len(operands))]
-
-    cotangents = [aval.to_tangent_aval() for aval in types_of(eqn.outvars)]
-    try:
-        with eqn.ctx.manager:
-            return jax.make_jaxpr(run)(types_of(eqn.invars), cotangents)
-    except Exception:  # The rule may never be needed. If it is, it raises this again.
-        return None
-
-
-def _vjp(eqn: JaxprEqn, operands: Sequence[Any]) -> tuple[list[Any], Callable[..., Any]]:
-    def call(varied: dict[int, Any]) -> list[Any]:
-        return bind(eqn, [varied.get(i, x) for i, x in enumerate(operands)])
-
-    first = compat.closure_size(eqn)
-    return jax.vjp(call, {i: x for i, x in enumerate(operands) if i >= first and is_inexact(x)})
-
-
-def rules_differ(eqn: JaxprEqn, other: JaxprEqn) -> bool:
-    """Whether the rules of two traces of one call have different factors in them."""
-
-    def factors(eqn: JaxprEqn) -> set[float]:
-        values = map(np.asarray, _concrete(backward_pass(eqn)))
+    def factors(rule: ClosedJaxpr | None) -> set[float]:
+        values = map(np.asarray, _concrete(rule))
         return {
             float(x) for x in values if x.ndim == 0 and is_inexact(x) and x.imag == 0 and x == x
         }
 
-    return factors(eqn) != factors(other)
+    return factors(rule) != factors(other)
 
 
 def _concrete(jaxpr: ClosedJaxpr | None) -> list[Any]:
@@ -107,7 +80,7 @@ def _with_share(eqn: JaxprEqn, operands: set[int], share: float) -> Callable[...
         return ([grads.get(i) for i in range(len(eqn.invars))],)
 
     call = jax.custom_vjp(lambda args: bind(eqn, args))
-    call.defvjp(lambda args: _vjp(eqn, args), backward)
+    call.defvjp(lambda args: vjp_of(eqn, args), backward)
     return call
 
 

@@ -6,6 +6,7 @@ takes. For a sum that is differentiated it is an *estimate*: the micro-batch's s
 number. If the loss is linear in its estimates, its mean over micro-batches is exact.
 """
 
+import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -32,6 +33,14 @@ Path = tuple[int, ...]
 UNORDERED = 0  # In place of a number of runs.
 
 
+class Pairs(enum.IntEnum):
+    """What is known about a value that has rows along two dimensions (see `pairs`)."""
+
+    NONE = 0
+    SPREAD = 1  # It repeats its entries along one of them.
+    BLOCKS = 2  # In the whole batch, it is zero for rows of different micro-batches.
+
+
 class Reduction(NamedTuple):
     """One reduction over the rows.
 
@@ -55,6 +64,7 @@ class Fact(NamedTuple):
       rows: Whether it belongs to particular rows.
       runs: How many times it runs through the rows (see `row_order`), or None if any order fits.
       in_row_loop: Whether it does so by differing between the iterations of a loop over rows.
+      pairs: Whether it does so along two dimensions, and still is a piece of the whole batch's.
       pooled: Whether it has no rows, but is made from some.
       varies: Whether it is differentiated.
       extensive: Whether it is made with a sum over rows that no count has divided.
@@ -71,6 +81,7 @@ class Fact(NamedTuple):
     rows: bool = False
     runs: int | None = None
     in_row_loop: bool = False
+    pairs: Pairs = Pairs.NONE
     pooled: bool = False
     varies: bool = False
     extensive: bool = False
@@ -102,7 +113,7 @@ class Fact(NamedTuple):
 
     def apart(self, cause: JaxprEqn) -> "Fact":
         cause = self.separate or cause
-        return self.own()._replace(separate=cause, mixed=self.mixed or cause)
+        return self.own()._replace(separate=cause, mixed=self.mixed or cause, pairs=Pairs.NONE)
 
 
 def joined(facts: Sequence[Fact]) -> Fact:

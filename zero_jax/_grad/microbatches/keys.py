@@ -10,10 +10,10 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, primitives
 
 from zero_jax._core.trees import is_array, is_typed_key
-from zero_jax._grad.microbatches.derivatives import backward_pass
 from zero_jax._grad.microbatches.facts import COPIES
 from zero_jax._grad.tracing import Traced
 from zero_jax._jaxpr.analysis import Sources
+from zero_jax._jaxpr.backward import backward_pass
 from zero_jax._jaxpr.interpret import aval_of, bind, interpret, reinterpret
 from zero_jax._jaxpr.primitives import Operation, named, operation_of
 from zero_jax._jaxpr.subjaxprs import CUSTOM_DERIVATIVES, bodies, constants_in, construct_of

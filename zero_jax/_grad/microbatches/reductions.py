@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
+from zero_jax._grad.microbatches import pairs
 from zero_jax._grad.microbatches.alignment import Alignment, Extent
 from zero_jax._grad.microbatches.derivatives import rules_differ
 from zero_jax._grad.microbatches.facts import (
@@ -25,10 +26,20 @@ from zero_jax._grad.microbatches.facts import (
 )
 from zero_jax._grad.microbatches.row_order import order_after
 from zero_jax._jaxpr.analysis import Analysis
+from zero_jax._jaxpr.backward import backward_pass, differentiable
 from zero_jax._jaxpr.compat import has_side_effects
 from zero_jax._jaxpr.interpret import shape_of
 from zero_jax._jaxpr.primitives import ELEMENTWISE, REDUCTIONS, Operation, named, operation_of
-from zero_jax._jaxpr.subjaxprs import Body, Construct, PortKind, bodies, can_retrace, construct_of
+from zero_jax._jaxpr.subjaxprs import (
+    CALLS,
+    CUSTOM_DERIVATIVES,
+    Body,
+    Construct,
+    PortKind,
+    bodies,
+    can_retrace,
+    construct_of,
+)
 
 # How the results of a reduction over each micro-batch's rows give that over all rows.
 _COMBINERS: dict[Operation, Any] = {
@@ -54,6 +65,7 @@ class How(enum.Enum):
     OFFSET = enum.auto()  # Row numbers count from the micro-batch's first row.
     ENTER = enum.auto()  # Within its bodies.
     RESCALE = enum.auto()  # By the factor that its body gives, since its own rule must run.
+    DERIVE = enum.auto()  # Within its body, and its derivative within its rule.
 
 
 @dataclasses.dataclass
@@ -67,6 +79,7 @@ class Action:
       constants: The whole batch's values of operands that are constants.
       reductions: The results that are reduced over micro-batches, each with its function, and the
         operand that holds what it starts from.
+      rows: For `DERIVE`, which of its operands and then of its results have rows.
     """
 
     how: How
@@ -76,6 +89,7 @@ class Action:
     reductions: dict[int, tuple[Reduction, Any, int | None]] = dataclasses.field(
         default_factory=dict
     )
+    rows: list[bool] = dataclasses.field(default_factory=list)
 
 
 class Scope(Analysis[Fact]):
@@ -84,6 +98,7 @@ class Scope(Analysis[Fact]):
     Attributes:
       actions: For each equation with a result that has a whole version, how to compute it.
       inner: The scopes of each equation's bodies.
+      rules: The scopes of the backward passes of custom derivatives, or None if they fail.
       in_layers: The reductions, in any scope, that give a layer statistics as BatchNorm's do. All
         their uses get the micro-batch's own.
     """
@@ -95,14 +110,20 @@ class Scope(Analysis[Fact]):
         count: int,
         in_layers: set[Path],
         path: Path = (),
-        per_device: bool = False,
+        caller: "tuple[Scope, JaxprEqn] | None" = None,
     ):
         self.jaxpr, self.count, self.in_layers, self.path = jaxpr, count, in_layers, path
-        self.alignment = Alignment(jaxpr, whole, count)
+        outer = (caller[0].alignment, caller[1]) if caller else None
+        self.alignment: Alignment = Alignment(jaxpr, whole, count, outer)
         self.actions: dict[JaxprEqn, Action] = {}
         self.inner: dict[JaxprEqn, list[Scope]] = {}
         self._position = {eqn: i for i, eqn in enumerate(jaxpr.jaxpr.eqns)}
-        self._per_device = per_device
+        self.rules: dict[JaxprEqn, Scope | None] = {}
+        self._backward: dict[JaxprEqn, list[ClosedJaxpr | None]] = {}
+        self._per_device: bool = caller is not None and (
+            caller[0]._per_device or construct_of(caller[1]) is Construct.SHARD_MAP
+        )
+        self._in_rule: bool = caller is not None and caller[0]._in_rule
         self._level = 0  # That of the totals which decide whether this scope runs.
 
     def analyze(self, facts: list[Fact]) -> list[Fact]:
@@ -120,6 +141,8 @@ class Scope(Analysis[Fact]):
             yield eqn, action
             for scope in self.inner.get(eqn, ()):
                 yield from scope.walk()
+            if action.how is How.DERIVE and (rule := self.rules.get(eqn)):
+                yield from rule.walk()
 
     def constant(self) -> Fact:
         return Fact()
@@ -150,8 +173,9 @@ class Scope(Analysis[Fact]):
             results = [located(fact, eqn) for fact in self._nested(eqn, facts, action)]
         else:
             results = self._leaf(eqn, facts, action)
+        # In a rule, nothing that is made of a cotangent is known early enough to be a count.
         action.results = [
-            fact._replace(varies=fact.varies and _can_vary(eqn, var))
+            fact._replace(varies=fact.varies and (self._in_rule or _can_vary(eqn, var)))
             for fact, var in zip(results, eqn.outvars, strict=True)
         ]
         self.actions.pop(eqn, None)
@@ -163,7 +187,8 @@ class Scope(Analysis[Fact]):
         return [joined(facts)] * len(eqn.outvars)
 
     def _leaf(self, eqn: JaxprEqn, facts: list[Fact], action: Action) -> list[Fact]:
-        op, given = operation_of(eqn), joined(facts)
+        facts, has_pairs = pairs.follow(eqn, facts, self.alignment, action.constants)
+        op, given, action.reads = operation_of(eqn), joined(facts), [x.has_whole for x in facts]
         extents = [self.alignment.extent(var) for var in eqn.outvars]
         if eqn not in self.alignment.eqns:
             fact = given.apart(eqn) if given.has_whole or given.rows else given
@@ -171,7 +196,9 @@ class Scope(Analysis[Fact]):
                 pooled(fact) if x is Extent.FIXED else fact._replace(rows=fact.rows or bool(x))
                 for x in extents
             ]
-        if Extent.OTHER in extents:
+        if has_pairs:
+            fact = self._per_row(eqn, facts, action)._replace(pairs=has_pairs)
+        elif Extent.OTHER in extents:
             fact = given.apart(eqn)._replace(rows=True, pooled=False)
         elif op is lax.iota_p and extents[0]:
             action.how, fact = How.OFFSET, self._row_numbers(eqn)
@@ -180,7 +207,8 @@ class Scope(Analysis[Fact]):
         elif given.rows:
             combine = _COMBINERS.get(op)
             is_valid = combine is jnp.sum or (combine is not None and not given.varies)
-            if not is_valid or any(fact.pooled for fact in facts):
+            is_chunk = any(map(self.alignment.is_remainder, eqn.invars))
+            if not is_valid or is_chunk or any(fact.pooled for fact in facts):
                 return [pooled(given.apart(eqn))] * len(extents)
             fact = self._reduce(
                 eqn, 0, given, action, combine, 0 if op is lax.scatter_add_p else None
@@ -220,9 +248,13 @@ class Scope(Analysis[Fact]):
         """The fact about a result with rows. It reads a count's total, but no estimate."""
         op, given = operation_of(eqn), joined(facts)
         order = order_after(eqn, given.runs, self.alignment)
-        is_layer = op in _LAYERS and any(
-            not (fact.rows or fact.pooled) and len(shape_of(atom)) > 1
-            for fact, atom in zip(facts, eqn.invars, strict=True)
+        is_layer = (
+            op in _LAYERS
+            and not self._in_rule
+            and any(
+                not (fact.rows or fact.pooled) and len(shape_of(atom)) > 1
+                for fact, atom in zip(facts, eqn.invars, strict=True)
+            )
         )
 
         def read(i: int, fact: Fact) -> Fact:
@@ -240,6 +272,7 @@ class Scope(Analysis[Fact]):
                 return fact.apart(eqn)
             return fact
 
+        is_grouped = not given.in_row_loop and pairs.groups_by_data(eqn, self.alignment)
         facts = [read(i, fact) for i, fact in enumerate(facts)]
         action.reads, fact = [x.has_whole for x in facts], joined(facts)
         wraps_around = op is lax.rem_p and fact.positional and facts[1].has_whole
@@ -249,7 +282,7 @@ class Scope(Analysis[Fact]):
             pooled=False,
             positional=fact.positional and all(x.positional or x.runs is None for x in facts),
             wraps_around=fact.wraps_around or wraps_around,
-            mixed=fact.mixed or (eqn if order.relates_rows else None),
+            mixed=fact.mixed or (eqn if order.relates_rows or is_grouped else None),
         )
         if not fact.separate:
             return fact
@@ -260,7 +293,6 @@ class Scope(Analysis[Fact]):
         construct, found = construct_of(eqn), bodies(eqn)
         if eqn not in self.inner:
             wholes = [body.jaxpr for body in bodies(self.alignment.eqns[eqn])]
-            per_device = self._per_device or construct is Construct.SHARD_MAP
             self.inner[eqn] = [
                 Scope(
                     body.jaxpr,
@@ -268,12 +300,14 @@ class Scope(Analysis[Fact]):
                     self.count,
                     self.in_layers,
                     (*self.path_of(eqn), i),
-                    per_device,
+                    (self, eqn),
                 )
                 for i, (body, whole) in enumerate(
                     zip(found, wholes + [None] * len(found), strict=False)
                 )
             ]
+        keeps_pairs = construct in CALLS
+        facts = [x.apart(eqn) if x.pairs and not keeps_pairs else x for x in facts]
         index = facts[0] if construct is Construct.COND else Fact()
         for scope in self.inner[eqn]:
             scope._level = max(self._level, index.level)
@@ -284,6 +318,7 @@ class Scope(Analysis[Fact]):
                 for fact, (_, role) in zip(facts, found[0].inputs, strict=True)
             ]
         results = [self._chosen(eqn, fact, index) for fact in self.through(eqn, facts).results]
+        results = [x.apart(eqn) if x.pairs and not keeps_pairs else x for x in results]
         if self._loops_over_rows(eqn) and not in_row_loop:
             results = [self._after_row_loop(eqn, i, fact, action) for i, fact in enumerate(results)]
         if can_retrace(eqn) or construct is Construct.SHARD_MAP:
@@ -332,13 +367,12 @@ class Scope(Analysis[Fact]):
             return [fact.apart(eqn) if fact.has_whole else fact for fact in results]
         if is_plain:
             is_custom = construct_of(eqn) is Construct.CUSTOM_VJP and given.varies
-            if (
-                is_custom
-                and not any(x.separate for x in results)
-                and rules_differ(eqn, self.alignment.eqns[eqn])
-            ):
-                return [fact.apart(eqn)._replace(extensive=True) for fact in results]
-            return results
+            if not is_custom or self._in_rule or any(x.separate for x in results):
+                return results
+            differ = rules_differ(*self._backward_passes(eqn))
+            if not given.is_estimate and (found := self._derived(eqn, facts, action, differ)):
+                return found
+            return [x.apart(eqn)._replace(extensive=True) for x in results] if differ else results
 
         def rescaled(i: int, inner: Fact) -> Fact:
             fact = inner._replace(
@@ -365,7 +399,66 @@ class Scope(Analysis[Fact]):
         # It runs on the whole versions of its operands, so its body adds only its own factors.
         action.how, self.inner[eqn][0]._level = How.RESCALE, max(self._level, given.level)
         inner = self.through(eqn, [x.own() for x in facts]).results
-        return [rescaled(i, fact) for i, fact in enumerate(inner)]
+        results = [rescaled(i, fact) for i, fact in enumerate(inner)]
+        if any(x.separate for x in results) and not any(x.separate for x in inner):
+            return self._derived(eqn, facts, action, True) or results
+        return results
+
+    def _derived(
+        self, eqn: JaxprEqn, facts: list[Fact], action: Action, is_needed: bool
+    ) -> list[Fact] | None:
+        """Follows a custom derivative's rule as well as its body, if the rows stay apart in it.
+
+        Unless that `is_needed`, it does so only for a rule that scales rows by a count.
+        """
+        given = joined([x if r else x.own() for x, r in zip(facts, action.reads, strict=True)])
+        if construct_of(eqn) not in CUSTOM_DERIVATIVES or given.in_row_loop:
+            return None
+        level, own = max(self._level, given.level), [x.own() for x in facts]
+        # Within a rule only values are needed.
+        grads = [] if self._in_rule else self._gradients(eqn, own, level)
+        if grads is None or not (is_needed or any(x.rows and x.counts for x in grads)):
+            return None
+        counts = given.reductions.union(*(x.counts for x in grads))
+        self.inner[eqn][0]._level = level
+        results = self.through(eqn, own).results
+        action.how, action.reductions = How.DERIVE, {}
+        action.rows = [x.rows for x in (*facts, *results)]
+        return [
+            joined([x, Fact(has_whole=True, reductions=counts, mixed=joined(grads).mixed)])
+            if x.varies or x.has_whole or given.has_whole
+            else x
+            for x in results
+        ]
+
+    def _gradients(self, eqn: JaxprEqn, facts: list[Fact], level: int) -> list[Fact] | None:
+        """The facts about the cotangents that a rule gives, if their mean is the whole batch's."""
+        if (rule := self._rule(eqn)) is None:
+            return None
+        rule._level = level
+        cotangents = [Fact(rows=bool(self.alignment.extent(x)), varies=True) for x in eqn.outvars]
+        # Where estimates will not do, the sums of operands are taken first, as counts are.
+        for operands in (facts, [x._replace(varies=False) for x in facts]):
+            results = rule.run(rule.jaxpr, operands + cotangents)
+            grads = [results[i] for i in differentiable(eqn) if facts[i].varies]
+            if not any(x.separate or x.nonlinear for x in grads):
+                return grads
+        return None
+
+    def _rule(self, eqn: JaxprEqn) -> "Scope | None":
+        if eqn not in self.rules:
+            own, whole = self._backward_passes(eqn)
+            self.rules[eqn] = None
+            if own and whole and not has_side_effects(own):
+                path = *self.path_of(eqn), len(self.inner[eqn])
+                rule = Scope(own, whole, self.count, self.in_layers, path, (self, eqn))
+                rule._in_rule, self.rules[eqn] = True, rule
+        return self.rules[eqn]
+
+    def _backward_passes(self, eqn: JaxprEqn) -> list[ClosedJaxpr | None]:
+        if eqn not in self._backward:
+            self._backward[eqn] = [backward_pass(x) for x in (eqn, self.alignment.eqns[eqn])]
+        return self._backward[eqn]
 
 
 def _is_integer(atom: Any) -> bool:

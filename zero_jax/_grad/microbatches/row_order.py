@@ -33,7 +33,7 @@ class Order(NamedTuple):
 def order_after(eqn: JaxprEqn, runs: int | None, alignment: Alignment) -> Order:
     """The order of an equation's result, given that of its operands."""
     op, params = operation_of(eqn), eqn.params
-    if runs is None or not (dims := alignment.row_dims(eqn, 0)):
+    if runs is None or eqn in alignment.seams or not (dims := alignment.row_dims(eqn, 0)):
         return Order(runs)
     before, after, dim = shape_of(eqn.invars[0]), shape_of(eqn.outvars[0]), dims[0]
     if op in _ALONG:

@@ -16,9 +16,11 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 from jax.interpreters.ad import zeros_like_aval
 
+from zero_jax._core.trees import is_inexact
 from zero_jax._grad.microbatches.facts import Path, Reduction
 from zero_jax._grad.microbatches.reductions import Action, How, Scope
 from zero_jax._jaxpr import compat
+from zero_jax._jaxpr.backward import differentiable
 from zero_jax._jaxpr.interpret import (
     aval_of,
     bind,
@@ -137,6 +139,8 @@ class Rewriter:
             whole = [own[0] + (self.index * rows).astype(own[0].dtype)]
         elif action.how is How.RESCALE:
             whole, partials = self._rescaled(scope.inner[eqn][0], eqn, action, operands, totals)
+        elif action.how is How.DERIVE:
+            whole, partials = self._derived(scope, eqn, action, [x.best for x in operands], totals)
         else:
             whole = bind(eqn, [x.best for x in operands]) if any(action.reads) else own
         return list(map(Pair, own, whole)), partials
@@ -165,6 +169,38 @@ class Rewriter:
         # With nothing to count, the call divides by zero, and so would its rule.
         found = lax.cond(jnp.any(jnp.array([x.any() for x in is_valid.values()])), sums, zeros)
         return [found.get(i, x) for i, x in enumerate(results)], partials
+
+    def _derived(
+        self, scope: Scope, eqn: JaxprEqn, action: Action, args: list[Any], totals: ByPath
+    ) -> tuple[list[Any], ByPath]:
+        """Runs a custom derivative's body, and later its rule, with the whole batch's counts."""
+        rewriter = dataclasses.replace(self, quiet=True)
+        results, partials = rewriter.run(
+            scope.inner[eqn][0], list(map(Pair, lax.stop_gradient(args))), totals
+        )
+        values = [x.best for x in results]
+        if (rule := scope.rules.get(eqn)) is None:
+            return values, partials
+        if self.wanted:
+            zeros = list(map(zeros_like_aval, rule.jaxpr.in_avals[len(args) :]))
+            partials |= rewriter.run(rule, list(map(Pair, args + zeros)), totals)[1]
+
+        def backward(saved: Any, cotangents: list[Any]) -> tuple[Any, ...]:
+            # The cotangents of rows are the whole batch's times the number of micro-batches.
+            args, index, totals = saved
+            pairs = zip(cotangents, action.rows[len(args) :], strict=True)
+            given = [x / scope.count if rows and is_inexact(x) else x for x, rows in pairs]
+            with eqn.ctx.manager:
+                grads, _ = Rewriter(index).run(rule, list(map(Pair, args + given)), totals)
+            found = {
+                i: grads[i].best * (scope.count if action.rows[i] else 1)
+                for i in differentiable(eqn)
+            }
+            return None, ([found.get(i) for i in range(len(args))], None, None)
+
+        call = jax.custom_vjp(lambda values, _: values)
+        call.defvjp(lambda values, saved: (call(values, saved), saved), backward)
+        return call(values, (args, self.index, totals)), partials
 
     def _enter(
         self,

@@ -1,0 +1,50 @@
+"""Traces the rule of a custom derivative, which its equation holds only as a function."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+
+from zero_jax._jaxpr import compat
+from zero_jax._jaxpr.interpret import bind
+from zero_jax._jaxpr.rewrite import types_of
+
+
+def backward_pass(eqn: JaxprEqn) -> ClosedJaxpr | None:
+    """Traces an equation's derivative, or returns None if its rule fails.
+
+    The jaxpr takes the operands and then the cotangents, and returns a cotangent for each operand.
+    """
+
+    def run(operands: list[Any], cotangents: list[Any]) -> list[Any]:
+        (grads,) = vjp_of(eqn, operands)[1](cotangents)
+        return [grads.get(i, 0.0) for i in range(len(operands))]
+
+    cotangents = [aval.to_tangent_aval() for aval in types_of(eqn.outvars)]
+    try:
+        with eqn.ctx.manager:
+            return jax.make_jaxpr(run)(types_of(eqn.invars), cotangents)
+    except Exception:  # The rule may never be needed. If it is, it raises this again.
+        return None
+
+
+def vjp_of(eqn: JaxprEqn, operands: Sequence[Any]) -> tuple[list[Any], Callable[..., Any]]:
+    """`jax.vjp` of a custom derivative, with respect to a dict of its operands by position."""
+
+    def call(varied: dict[int, Any]) -> list[Any]:
+        return bind(eqn, [varied.get(i, x) for i, x in enumerate(operands)])
+
+    return jax.vjp(call, {i: operands[i] for i in differentiable(eqn)})
+
+
+def differentiable(eqn: JaxprEqn) -> list[int]:
+    """The operands for which a custom derivative gives a cotangent."""
+    return [
+        i
+        for i, aval in enumerate(types_of(eqn.invars))
+        if i >= compat.closure_size(eqn)
+        and isinstance(aval, jax.core.ShapedArray)
+        and jnp.issubdtype(aval.dtype, jnp.inexact)
+    ]
