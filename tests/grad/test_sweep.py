@@ -14,7 +14,7 @@ from zero_jax import Zero
 
 # Functions share a program, since compiling takes nearly all of the time.
 GROUP = 12
-# Hundreds of elementwise operations on a weight compile slowly, so each of these has its own.
+# Even in plain JAX these take many seconds to compile, so each has its own.
 LONG = [x for x in FUNCTIONS if re.search(r"beta(?!inc)|binom|truncnorm|multinomial|entropy", x)]
 NAMES = [x for x in FUNCTIONS if x not in LONG]
 GROUPS = {NAMES[i]: NAMES[i : i + GROUP] for i in range(0, len(NAMES), GROUP)}

@@ -9,7 +9,17 @@ import pytest
 from flax import nnx
 from helpers import assert_close, assert_same_bits, mesh, normal
 from jax import lax
-from weight_uses import MODELS, PARAMS, D, X, learned_state, loss_of, on_one_device, scan_layers
+from weight_uses import (
+    MODELS,
+    PARAMS,
+    D,
+    X,
+    learned_state,
+    loss_of,
+    on_one_device,
+    scan_layers,
+    series,
+)
 
 from zero_jax import Zero
 
@@ -44,6 +54,23 @@ def test_stage_1_with_gradients_left_on_their_devices(name):
     assert_close(
         jax.jit(grad_fn)(zero.shard(PARAMS), zero.shard_batch(X))[1], on_one_device(name)[1]
     )
+
+
+@pytest.mark.parametrize("explicit", [False, True])
+def test_a_long_expression_is_computed_once_on_the_shards(explicit):
+    def loss(w, x):
+        return jnp.mean(jnp.sin(x @ series(w, 12)))
+
+    zero, w = Zero(3, mesh(explicit, data=2)), PARAMS["w"]
+    args = zero.shard(w), zero.shard_batch(X)
+    lowered = jax.jit(zero.value_and_grad(loss)).lower(*args)
+    plain = jax.jit(jax.value_and_grad(loss))
+    sines = [x.as_text().count("stablehlo.sine") for x in (lowered, plain.lower(w, X))]
+    assert sines[0] == sines[1]
+    compiled = lowered.compile()
+    assert_close(compiled(*args), plain(w, X))
+    gathered = [n for (kind, _), n in hlo.traffic(compiled).items() if kind == "all-gather"]
+    assert 0 < sum(gathered) <= 2 * w.nbytes
 
 
 def small(params, x):

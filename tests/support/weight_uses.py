@@ -20,6 +20,12 @@ PARAMS = {
 X = normal(5, 16, D)
 
 
+def series(w, terms):
+    """A polynomial in an expression that is nearly too long to repeat at each use."""
+    x = functools.reduce(lambda x, _: jnp.sin(x) + w / 8, range(20), w)
+    return functools.reduce(lambda y, n: jnp.where(w > 0, y * x / (n + 2), y) + x, range(terms), x)
+
+
 @jax.custom_vjp
 def clip_gradient(x):
     return x
@@ -91,6 +97,7 @@ MODELS = {
         jnp.linalg.solve(p["w"] + 4 * jnp.eye(D), x.T) + jnp.sort(p["b"])
     ),
     "long expression": lambda p, x: x @ sum(jnp.tanh(w) * w.T for w in p["stack"]),
+    "series": lambda p, x: x @ series(p["w"], 3).T * series(p["gain"], 2),
     "no batch at all": lambda p, x: jax.random.normal(jax.random.key(0), (24, D)) @ p["w"] + p["b"],
     "a batch of three": lambda p, x: x[:3] @ p["w"] + p["b"],
     "layers by index": lambda p, x: functools.reduce(

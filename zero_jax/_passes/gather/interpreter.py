@@ -33,6 +33,7 @@ from zero_jax._jaxpr.subjaxprs import (
     inner_jaxprs,
 )
 from zero_jax._passes.gather import batch, consume, lazy
+from zero_jax._passes.gather.ahead import Ahead, Computed, can_shard
 from zero_jax._passes.gather.batch import BatchDims
 from zero_jax._passes.gather.fallbacks import Effect, Fallback
 from zero_jax._passes.gather.lazy import LazyTreeDef, is_lazy
@@ -94,7 +95,12 @@ class Interpreter:
     ) -> list[Value]:
         """Evaluates a jaxpr. Outputs that depend on weights alone may still be lazy."""
         values = [Value(*pair) for pair in zip(args, dims, strict=True)]
-        return interpret(jaxpr, values, self._equation, lambda constant: Value(constant, {}))
+        ahead = Ahead(self.reader)
+        return [Value(ahead.as_operand(x), dims) for x, dims in self._inline(jaxpr, values, ahead)]
+
+    def _inline(self, jaxpr: ClosedJaxpr, values: list[Value], ahead: Ahead) -> list[Value]:
+        step = functools.partial(self._equation, ahead)
+        return interpret(jaxpr, values, step, lambda constant: Value(constant, {}))
 
     def materialize(
         self, x: Any, aval: Any, place: str | None, dims: BatchDims | None = None
@@ -119,27 +125,31 @@ class Interpreter:
         if effect is not Effect.COMPUTED or lazy.matrices(operands):
             self.fallbacks.append(Fallback(lazy.names_in(operands), operation, effect.value))
 
-    def _equation(self, eqn: JaxprEqn, values: list[Value]) -> list[Value]:
+    def _equation(self, ahead: Ahead, eqn: JaxprEqn, values: list[Value]) -> list[Value]:
         operands, dims = [v.data for v in values], [v.dims for v in values]
-        body = callee(eqn)
+        is_call = construct_of(eqn) is Construct.CALL
         with source_of(eqn):
-            if not any(map(is_lazy, operands)) and not (any(dims) and _encloses_pool(eqn)):
+            if _continues(eqn, values):
+                return [Value(x, {}) for x in ahead.compute(eqn, operands)]
+            if not is_call:
+                operands = list(map(ahead.as_operand, operands))
+            if not any(map(_is_weight, operands)) and not (any(dims) and _encloses_pool(eqn)):
                 results = (self._replicated if _pools_rows(eqn, dims) else bind)(eqn, operands)
             elif operation_of(eqn) in HINTS:  # ZeRO owns a weight's layout and lifetime.
                 return values[:1]
             elif can_retrace(eqn) and (rule := self.rules.get(construct_of(eqn))):
                 results = rule(self, eqn, list(map(lazy.without_idle_sinks, operands)), dims)
-            elif body is not None:
-                return self._keep_out_shardings(eqn, self.run(body, operands, dims))
+            elif (body := callee(eqn)) is not None:
+                return self._keep_out_shardings(eqn, self._inline(body, values, ahead))
             elif not any(dims) and _is_weight_only(eqn, operands):
-                results = self._weight_only(eqn, operands)
+                results = self._weight_only(eqn, operands, ahead)
             elif divisible_dims(eqn):
                 return [self._consume(eqn, operands, dims)]
             else:
                 self._fall_back(operands, name_of(eqn), Effect.GATHERED)
                 results = self._unknown(eqn, operands, GatherMode.REPLICATED)
         return [
-            Value(x, {} if is_lazy(x) else known)
+            Value(x, {} if _is_weight(x) else known)
             for x, known in zip(results, batch.through(eqn, dims), strict=True)
         ]
 
@@ -164,11 +174,14 @@ class Interpreter:
             self._fall_back(operands, undivided, Effect.GATHERED)
         return Value(consume.run(self.reader, plan, operands), chosen | known)
 
-    def _weight_only(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+    def _weight_only(self, eqn: JaxprEqn, operands: list[Any], ahead: Ahead) -> list[Any]:
         op = operation_of(eqn)
         if op in _DEFERRABLE:
             results = lazy.derive(eqn, operands, uneven=not self.reader.typed)
-            if all(map(_is_cheap, results)):
+            if sum(1 for _ in lazy.nodes(results[:1])) > _MAX_OPS:
+                self._fall_back(operands, name_of(eqn), Effect.COMPUTED)
+                return ahead.compute(eqn, operands)
+            if all(len(lazy.views([x])) <= _MAX_GATHERS for x in results):
                 return results
         if _is_local(eqn):
             self._fall_back(operands, name_of(eqn), Effect.GATHERED)
@@ -177,7 +190,7 @@ class Interpreter:
             return self._unknown(eqn, operands, GatherMode.SHARDED)
         self._fall_back(operands, name_of(eqn), Effect.COMPUTED)
         arrays = self._unknown(eqn, operands, GatherMode.SHARDED)
-        return [self.reader.computed_weight(x, operands) if _can_shard(x) else x for x in arrays]
+        return [self.reader.computed_weight(x, operands) if can_shard(x) else x for x in arrays]
 
     def _unknown(self, eqn: JaxprEqn, operands: list[Any], mode: GatherMode) -> list[Any]:
         """Runs an equation as traced, and leaves its gradient's reduction to the compiler."""
@@ -227,7 +240,7 @@ class Interpreter:
         shardings = eqn.params.get("out_shardings", [None] * len(values))
         return [
             Value(place(x, sharding), dims)
-            if isinstance(sharding, NamedSharding) and not is_lazy(x)
+            if isinstance(sharding, NamedSharding) and not _is_weight(x)
             else Value(x, dims)
             for (x, dims), sharding in zip(values, shardings, strict=True)
         ]
@@ -251,10 +264,12 @@ def _encloses_pool(eqn: JaxprEqn) -> bool:
     return can_retrace(eqn) and any(map(has_pool, inner_jaxprs(eqn)))
 
 
-def _can_shard(x: Any) -> bool:
-    aval = jax.typeof(x)
-    is_array = isinstance(aval, jax.core.ShapedArray)
-    return is_array and aval.ndim > 0 and not jnp.issubdtype(aval.dtype, jax.dtypes.extended)
+def _continues(eqn: JaxprEqn, values: Sequence[Value]) -> bool:
+    """Whether an equation is one more elementwise step of an expression that is computed ahead."""
+    computed = [x.array.size for x, _ in values if isinstance(x, Computed)]
+    if not computed or operation_of(eqn) not in ELEMENTWISE or any(dims for _, dims in values):
+        return False
+    return max(computed) == math.prod(shape_of(eqn.outvars[0]))
 
 
 def _is_weight_only(eqn: JaxprEqn, operands: Sequence[Any]) -> bool:
@@ -289,6 +304,5 @@ def _widened(x: Any, dtype: np.dtype) -> Any:
     return x
 
 
-def _is_cheap(node: lazy.Lazy) -> bool:
-    ops = sum(1 for _ in lazy.nodes([node]))
-    return len(lazy.views([node])) <= _MAX_GATHERS and ops <= _MAX_OPS
+def _is_weight(x: Any) -> bool:
+    return is_lazy(x) or isinstance(x, Computed)
