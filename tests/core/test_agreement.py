@@ -100,6 +100,19 @@ def with_a_late_thread(zero):
     return in_a_thread(load)
 
 
+def with_a_stopped_thread(zero):
+    """The odd one's thread stops a batch before the others' do. Then all start a new one."""
+
+    def load(widths):
+        return [zero.shard_batch(rows(4, width)).shape for width in widths]
+
+    placed, start = zero.shard_batch(rows()), time.monotonic()
+    in_a_thread(load, [3] if jax.process_index() == ODD else [3, 3])
+    waited = time.monotonic() - start
+    jax.block_until_ready(jnp.sum(placed))
+    return waited, in_a_thread(outcome, load, [3, 4])
+
+
 def two_numbers(zero):
     batches = {
         "beside two rows": {"x": rows(2, 3), "y": labels()},
@@ -167,6 +180,7 @@ def work(directory):
     with mock.patch.object(rendezvous, "_PATIENCE", 2):
         odd = ODD_BATCHES["fewer rows"][0]
         found["in a thread"] = in_a_thread(with_an_odd_one, zero, odd)
+    found["stopped"] = with_a_stopped_thread(zero)
     if jax.process_index():
         pair = Zero(1, jax.sharding.Mesh(np.array(jax.devices()[2:]), "data"))
         found["two of three"] = with_an_odd_one(pair, odd)
@@ -178,6 +192,9 @@ def work(directory):
         rendezvous._leave()
     else:
         found["save"], found["end"] = (outcome(zero.shard_batch, rows()) for _ in range(2))
+        start = time.monotonic()
+        in_a_thread(zero.shard_batch, rows())
+        found["after the end"] = time.monotonic() - start
     return found
 
 
@@ -214,6 +231,17 @@ def test_threads_may_place_batches_in_any_order(results):
 
 def test_a_late_thread_is_no_conflict(results):
     assert [result["late"] for result in results] == [[(12, n) for n in range(1, 6)]] * 3
+
+
+def test_a_thread_does_not_wait_for_one_that_has_stopped(results):
+    for result in results:
+        assert result["stopped"][0] < 20  # Otherwise it gives up after a minute.
+        assert result["stopped"][1] == [(12, 3), (12, 4)]
+
+
+def test_a_thread_does_not_wait_for_a_process_that_has_ended(results):
+    for result in results[::2]:
+        assert result["after the end"] < 20
 
 
 def test_a_thread_hears_of_a_conflict(results):
