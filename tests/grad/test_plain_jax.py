@@ -1,6 +1,7 @@
 """A function means under `zero.value_and_grad` what it means under `jax.value_and_grad`."""
 
 import flax.linen as nn
+import hlo
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -346,12 +347,29 @@ def test_weights_are_gathered_at_use_in_a_rematted_scan():
     zero_jax.report(zero, zero.value_and_grad(loss), zero.shard(PARAMS), X, strict=True)
 
 
+def with_vjp(fn, rule):
+    custom = jax.custom_vjp(fn)
+    custom.defvjp(lambda x: (custom(x), x), lambda x, g: jax.vjp(rule, x)[1](2 * g))
+    return custom
+
+
+def with_jvp(fn, rule):
+    custom = jax.custom_jvp(fn)
+    custom.defjvp(lambda xs, ts: (custom(*xs), 2 * jax.jvp(rule, xs, ts)[1]))
+    return custom
+
+
 AROUND = {
     "flat": lambda fn, x: fn(x),
     "jit": lambda fn, x: jax.jit(fn)(x),
     "remat": lambda fn, x: jax.checkpoint(fn)(x),
     "scan": lambda fn, x: jax.lax.scan(lambda x, _: (fn(x), None), x, length=2)[0],
     "cond": lambda fn, x: jax.lax.cond(x.sum() < 1e9, fn, jnp.sin, x),
+    "custom_vjp": lambda fn, x: with_vjp(fn, fn)(x),
+    "custom_jvp": lambda fn, x: with_jvp(fn, fn)(x),
+    "a backward rule": lambda fn, x: jax.jit(with_vjp(jnp.sin, fn))(x),
+    "a forward rule": lambda fn, x: AROUND["scan"](with_jvp(jnp.sin, fn), x),
+    "a longer sequence": lambda fn, x: fn(jnp.concatenate([x, -x], 1))[:, ::2],
 }
 
 
@@ -365,3 +383,17 @@ def test_max_pooling_along_a_sharded_sequence(around):
     w, x = normal(0, 4), normal(1, 2, 4, 4)
     actual = jax.jit(zero.value_and_grad(loss))(zero.shard(w), zero.shard_batch(x))
     assert_close(actual, jax.value_and_grad(loss)(w, x))
+
+
+def test_max_pooling_within_rows_moves_none():
+    def loss(w, x):
+        def pool(x):
+            return nn.max_pool(x, (2,), (2,))
+
+        return jnp.sum(jnp.sin(with_vjp(pool, pool)(pool(x @ w))))
+
+    zero, w, x = Zero(3, MESH), PARAMS["w"], normal(4, 16, 8, 8)
+    args = zero.shard(w), zero.shard_batch(x)
+    compiled = jax.jit(zero.value_and_grad(loss)).lower(*args).compile()
+    assert_close(compiled(*args), jax.value_and_grad(loss)(w, x))
+    assert max(c.elements for c in hlo.collectives(compiled)) <= w.size

@@ -13,6 +13,7 @@ from zero_jax._passes.gather.fallbacks import GatheredAtUse
 from zero_jax._passes.gather.interpreter import Interpreter
 from zero_jax._passes.gather.lazy import Storage, lazy_weight
 from zero_jax._passes.gather.lifetime import barrier_on_activations
+from zero_jax._passes.gather.pools import with_pools_guarded
 from zero_jax._passes.gather.reader import Reader
 
 
@@ -43,6 +44,8 @@ class GatherContext(NamedTuple):
 def gather_at_use(program: ClosedJaxpr, context: GatherContext) -> ClosedJaxpr:
     """Has each consumer of a weight gather it, and reduce its gradient in the backward pass."""
     reader, n_inputs = context.reader, len(program.in_avals)
+    if not reader.typed:  # Types already say how a pool is sharded.
+        program = with_pools_guarded(program, reader.axes)
 
     def run(*args: Any) -> list[Any]:
         inputs = dict(enumerate(args[:n_inputs]))

@@ -29,8 +29,6 @@ from zero_jax._jaxpr.subjaxprs import (
     callee,
     can_retrace,
     construct_of,
-    containing,
-    inner_jaxprs,
 )
 from zero_jax._passes.gather import batch, consume, lazy
 from zero_jax._passes.gather.ahead import Ahead, Computed, can_shard
@@ -38,6 +36,7 @@ from zero_jax._passes.gather.batch import BatchDims
 from zero_jax._passes.gather.fallbacks import Effect, Fallback
 from zero_jax._passes.gather.lazy import LazyTreeDef, is_lazy
 from zero_jax._passes.gather.lifetime import Lifetime, barrier_cotangents
+from zero_jax._passes.gather.pools import POOLS
 from zero_jax._passes.gather.reader import Reader
 from zero_jax._passes.gather.shard_maps import bind_widened
 from zero_jax._passes.gather.specs import ConsumerSpec
@@ -48,8 +47,6 @@ from zero_jax._passes.gather.vjp import GatherMode
 _DEFERRABLE = (
     (ELEMENTWISE - {lax.reduce_precision_p}) | MOVEMENT | named("dot_general gather pad rev tile")
 )
-# Along a sharded dimension, XLA can send the gradient of these to the wrong entries.
-_POOLS = named("reduce_window_max reduce_window_min")
 # Each consumer repeats a deferred expression and gathers all its weights at once.
 _MAX_GATHERS, _MAX_OPS = 8, 64
 
@@ -133,8 +130,8 @@ class Interpreter:
                 return [Value(x, {}) for x in ahead.compute(eqn, operands)]
             if not is_call:
                 operands = list(map(ahead.as_operand, operands))
-            if not any(map(_is_weight, operands)) and not (any(dims) and _encloses_pool(eqn)):
-                results = (self._replicated if _pools_rows(eqn, dims) else bind)(eqn, operands)
+            if not any(map(_is_weight, operands)):
+                results = bind(eqn, operands)
             elif operation_of(eqn) in HINTS:  # ZeRO owns a weight's layout and lifetime.
                 return values[:1]
             elif can_retrace(eqn) and (rule := self.rules.get(construct_of(eqn))):
@@ -250,18 +247,7 @@ def _is_local(eqn: JaxprEqn) -> bool:
     """Whether XLA may fail to run it or its derivative across devices, or get it wrong."""
     if operation_of(eqn) in named("reduce_and reduce_or"):
         return aval_of(eqn.invars[0]).dtype != bool
-    return operation_of(eqn) in _POOLS | named("fft reduce reduce_xor")
-
-
-def _pools_rows(eqn: JaxprEqn, dims: Sequence[BatchDims]) -> bool:
-    windows = eqn.params["window_dimensions"] if eqn.primitive in _POOLS else ()
-    return any(windows[dim] > 1 for dim in dims[0].values()) if windows else False
-
-
-def _encloses_pool(eqn: JaxprEqn) -> bool:
-    """Whether a call, a loop or a branch must be entered even though no weight goes in."""
-    has_pool = containing(lambda inner: inner.primitive in _POOLS)
-    return can_retrace(eqn) and any(map(has_pool, inner_jaxprs(eqn)))
+    return operation_of(eqn) in POOLS | named("fft reduce reduce_xor")
 
 
 def _continues(eqn: JaxprEqn, values: Sequence[Value]) -> bool:
