@@ -59,7 +59,7 @@ def test_stage_1_with_gradients_left_on_their_devices(name):
 @pytest.mark.parametrize("explicit", [False, True])
 def test_a_long_expression_is_computed_once_on_the_shards(explicit):
     def loss(w, x):
-        return jnp.mean(jnp.sin(x @ series(w, 12)))
+        return jnp.mean(jnp.sin(x @ series(w, 12).T))
 
     zero, w = Zero(3, mesh(explicit, data=2)), PARAMS["w"]
     args = zero.shard(w), zero.shard_batch(X)

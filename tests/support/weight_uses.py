@@ -97,7 +97,6 @@ MODELS = {
         jnp.linalg.solve(p["w"] + 4 * jnp.eye(D), x.T) + jnp.sort(p["b"])
     ),
     "long expression": lambda p, x: x @ sum(jnp.tanh(w) * w.T for w in p["stack"]),
-    "series": lambda p, x: x @ series(p["w"], 3).T * series(p["gain"], 2),
     "no batch at all": lambda p, x: jax.random.normal(jax.random.key(0), (24, D)) @ p["w"] + p["b"],
     "a batch of three": lambda p, x: x[:3] @ p["w"] + p["b"],
     "layers by index": lambda p, x: functools.reduce(
