@@ -20,6 +20,12 @@ PARAMS = {
 X = normal(5, 16, D)
 
 
+def series(w, terms):
+    """A polynomial in an expression that is nearly too long to repeat at each use."""
+    x = functools.reduce(lambda x, _: jnp.sin(x) + w / 8, range(20), w)
+    return functools.reduce(lambda y, n: jnp.where(w > 0, y * x / (n + 2), y) + x, range(terms), x)
+
+
 @jax.custom_vjp
 def clip_gradient(x):
     return x
