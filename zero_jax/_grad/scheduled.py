@@ -14,7 +14,8 @@ from zero_jax._jaxpr import compat
 from zero_jax._jaxpr.composite import LazyJaxpr, scheduled_p
 from zero_jax._jaxpr.interpret import evaluate, touches_refs
 from zero_jax._jaxpr.rewrite import rewrite_bodies
-from zero_jax._jaxpr.subjaxprs import containing
+from zero_jax._jaxpr.subjaxprs import containing, notes_in
+from zero_jax._passes.activations.summary import Activations
 from zero_jax._passes.overlap.buckets import Buckets
 from zero_jax._sharding.transfers import is_collective
 
@@ -37,8 +38,11 @@ def scheduled(
     has_refs = traced.effects and containing(touches_refs)(traced.jaxpr)
     if has_refs or any(map(compat.names_axes, traced.effects)):
         return jitted(*args)  # JAX must see its writes, and its collectives over a `vmap`'s axis.
-    # A barrier cannot mix host and device arrays, and a reordered effect would show.
-    is_fixed = any(map(is_offloaded, leaves)) or traced.effects
+    optimized = None
+    if not traced.effects:  # A reordered effect would show.
+        optimized = _with_activations_prefetched(traced)
+        if not any(map(is_offloaded, leaves)):  # A barrier cannot mix host and device arrays.
+            optimized = _overlapped(optimized or traced, axes) or optimized
 
     def flat(fn: Callable[..., Any], *operands: Any) -> list[Any]:
         return jax.tree.leaves(fn(*jax.tree.unflatten(structure, operands[len(closed.consts) :])))
@@ -47,17 +51,30 @@ def scheduled(
         *closed.consts,
         *leaves,
         jaxpr=traced,
-        optimized=None if is_fixed else _overlapped(traced, axes),
+        optimized=optimized,
         call_jaxpr=LazyJaxpr(functools.partial(flat, for_checkify), traced.in_avals),
         for_grad=for_grad and jax.jit(functools.partial(flat, for_grad)),
     )
     return jax.tree.unflatten(jax.tree.structure(results), outputs)
 
 
+def _with_activations_prefetched(call: ClosedJaxpr) -> ClosedJaxpr | None:
+    if not any(x.offloaded for x in notes_in(call, Activations)):
+        return None
+    passes = functools.partial(_passes.run, _passes.OFFLOAD, context=None)
+    return rewrite_bodies(_expanded(call), passes, lambda _: True)
+
+
+def _expanded(call: ClosedJaxpr) -> ClosedJaxpr:
+    """The passes must see the transfers within hijax operations."""
+    if not call.jaxpr.is_high:
+        return call
+    return jax.jit(lambda *args: evaluate(call, args)).trace(*call.in_avals).lojax.jaxpr
+
+
 def _overlapped(call: ClosedJaxpr, axes: Axes) -> ClosedJaxpr | None:
     """Rewrites the body of a `jit`. The call itself stays, so that lowering need not retrace it."""
-    if call.jaxpr.is_high:  # The passes must see the collectives within hijax operations.
-        call = jax.jit(lambda *args: evaluate(call, args)).trace(*call.in_avals).lojax.jaxpr
+    call = _expanded(call)
 
     def is_foreign(eqn: JaxprEqn) -> bool:
         """Whether it is a transfer of another `Zero`, such as that of a teacher within the loss."""

@@ -19,6 +19,7 @@ from zero_jax._passes.overlap.delay_reduce import (
     order_implicit_reductions,
 )
 from zero_jax._passes.overlap.inline import drop_repeated_constraints, inline_calls
+from zero_jax._passes.overlap.prefetch_activations import prefetch_activations
 from zero_jax._passes.overlap.scan_prefetch import prefetch_gathers
 from zero_jax._passes.update.in_place import read_new_state
 from zero_jax._passes.update.offload import stream_offloaded_state
@@ -31,6 +32,7 @@ ACTIVATIONS = (split_attention_by_heads, fit_activations)
 MODEL = (kernels_on_rows, gather_at_use)
 # On the forward and backward passes together, when the order of all uses of weights is known.
 # They drop custom derivatives, and never change a value.
+OFFLOAD = (prefetch_activations,)
 OVERLAP = (
     inline_calls,
     drop_repeated_constraints,

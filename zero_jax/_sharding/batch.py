@@ -61,7 +61,7 @@ def shard_batch(axes: Axes, batch: PyTree) -> PyTree:
         _check_processes_agree(axes, _facts(axes, arrays.leaves, rows))
 
     def place(x: Any, has_rows: bool) -> jax.Array:
-        spec = axes.spec(batch_entries(x.ndim, axes)) if has_rows else jax.P()
+        spec = axes.spec(batch_entries(x.shape, axes)) if has_rows else jax.P()
         if isinstance(x, jax.core.Tracer):
             return axes.leave(axes.enter(x), spec)
         if isinstance(x, jax.ShapeDtypeStruct):
@@ -75,14 +75,24 @@ def shard_batch(axes: Axes, batch: PyTree) -> PyTree:
     return arrays.rebuild([place(x.value, r) for x, r in zip(arrays.leaves, rows, strict=True)])
 
 
-def batch_entries(ndim: int, axes: Axes) -> list[Names]:
-    return list(axes.splits[:ndim])
+def batch_entries(shape: Sequence[int], axes: Axes) -> list[Names]:
+    entries = list(axes.splits[: len(shape)])
+    return (
+        entries[:1]
+        if entries[1:] and _has_extra_label(shape[1], axes.size(entries[1]))
+        else entries
+    )
+
+
+def _has_extra_label(length: int, devices: int) -> bool:
+    """Such a row stays whole, and is split once the loss has shifted its labels off its inputs."""
+    return length > devices and length % devices == 1
 
 
 def check_batch_divides(
     leaf: Leaf, axes: Axes, *, microbatches: int = 1, share: Fraction = Fraction(1)
 ) -> None:
-    for dim, names in enumerate(batch_entries(len(leaf.shape), axes)):
+    for dim, names in enumerate(batch_entries(leaf.shape, axes)):
         size, devices = leaf.shape[dim], int(axes.size(names) * (share if dim == 0 else 1))
         parts = devices * (microbatches if dim == 0 else 1)
         if size % parts == 0 and (size or dim):

@@ -77,7 +77,7 @@ def stack(x: jax.Array, count: int, axes: Axes, *, by_hand: bool) -> jax.Array:
     Unless the devices divide the count, the compiler would send each row twice, or even gather the
     whole batch. With `by_hand` each row travels once.
     """
-    entries = batch_entries(x.ndim, axes)
+    entries = batch_entries(x.shape, axes)
     devices, spec = axes.size(entries[0]), axes.spec([(), *entries])
     if by_hand and count % devices and not is_typed_key(x):
         exchange = functools.partial(_exchange, count=count, over=entries[0], axes=axes)

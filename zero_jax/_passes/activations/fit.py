@@ -17,6 +17,9 @@ from zero_jax._passes.activations.search import Search
 from zero_jax._passes.activations.spare import weights_to_keep
 from zero_jax._passes.activations.summary import Activations, summarize
 
+# The compiler cannot pack buffers without gaps.
+_PACKED = 0.93
+
 
 def fit_activations(jaxpr: ClosedJaxpr, context: ActivationContext) -> ClosedJaxpr:
     """Leaves a program that fits as it is. Either way, its outputs carry an `Activations`."""
@@ -29,7 +32,7 @@ def fit_activations(jaxpr: ClosedJaxpr, context: ActivationContext) -> ClosedJax
             "micro-batches."
         )
 
-    kept = weights_to_keep(costs.operations, context.budget - summary.estimate)
+    kept = weights_to_keep(costs.operations, int(_PACKED * context.budget) - summary.estimate)
     size = sum(context.weights[i].whole for i in kept.positions)
     summary = dataclasses.replace(summary, kept=size, estimate=summary.estimate + size)
 
@@ -47,5 +50,5 @@ def choose(jaxpr: ClosedJaxpr, context: ActivationContext) -> tuple[Costs, Choic
     costs = Costs(Outline(Operations(Program(jaxpr, context.facts), context)))
     choice, budget = Choice(), context.budget - context.reserved
     if costs.of(choice).peak.bytes > budget:
-        choice = Search(costs).within(max(budget, 0))
+        choice = Search(costs).within(max(int(_PACKED * context.budget) - context.reserved, 0))
     return costs, choice, summarize(costs, choice, context.budget)

@@ -5,7 +5,6 @@ equation within it mixes. So with the edges divided by heads in place of positio
 attends over whole sequences with no further traffic (Jacobs et al., arXiv:2309.14509).
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,8 +22,11 @@ from zero_jax._passes.activations.regions import Finder, Region, in_units
 
 def split_attention_by_heads(jaxpr: ClosedJaxpr, context: ActivationContext) -> ClosedJaxpr:
     """Without heads that the devices can share out, the compiler gathers the keys and values."""
-    if context.axes.size(context.axes.sequence) == 1:
-        return jaxpr
+    if (
+        context.axes.size(context.axes.sequence) == 1
+        or jax.sharding.get_abstract_mesh().explicit_axes
+    ):
+        return jaxpr  # Explicit types say how attention is divided.
     replay = _ByHeads(Program(jaxpr, context.facts), context)
     return jax.make_jaxpr(replay)(*jaxpr.in_avals) if replay.heads else jaxpr
 
@@ -52,18 +54,17 @@ class _ByHeads(Replay):
 
     def region(self, region: Region, env: Env) -> list[Any]:
         cuts, inner = self.heads[region], {x: env[x] for x in region.reads}
-        by_heads = functools.partial(self._by_heads, cuts)
-        for var in filter(cuts.__contains__, region.reads):
-            inner[var] = by_heads(var, self._as_found(var, env[var]))
+        for var in filter(self._is_divided, region.reads):
+            inner[var] = self._by_heads(var, self._by_positions(var, env[var]), cuts.get(var))
         for node in region.nodes:
             self.run([node], inner)
-            # Keys that are repeated for their groups get their heads here.
             for var in filter(cuts.__contains__, node.writes):
-                is_entry = not any(x in cuts for x in node.reads) and self.program.facts[var].varies
-                inner[var] = by_heads(
-                    var, self._as_found(var, inner[var]) if is_entry else inner[var]
-                )
-        return [self._as_found(x, inner[x]) if x in cuts else inner[x] for x in region.writes]
+                inner[var] = self._by_heads(var, inner[var], cuts[var])
+        return [self._by_positions(x, inner[x]) if x in cuts else inner[x] for x in region.writes]
+
+    def _is_divided(self, var: Var) -> bool:
+        facts = self.program.facts[var]
+        return dict(facts.sharded).get(self._axes.sequence[0]) in facts.positions
 
     def _is_pairwise(self, var: Var) -> bool:
         return len(self.program.facts[var].positions) > 1
@@ -75,12 +76,7 @@ class _ByHeads(Replay):
     def _find_heads(self, region: Region, found: Sequence[Axis]) -> dict[Var, Cut]:
         """The cuts along the axis that has the most of the region's values, if one will do."""
         devices, options = self._axes.size(self._axes.sequence), []
-        is_divided = any(
-            self._axes.sequence[0] in dict(self.program.facts[x].sharded)
-            and self.program.facts[x].positions & {d for _, d in self.program.facts[x].sharded}
-            for x in region.reads
-        )
-        for axis in found if is_divided else ():
+        for axis in found if any(map(self._is_divided, region.reads)) else ():
             cuts = dict(x for pair in axis.factors.items() for x in cuts_in(*pair))
             is_free = all(
                 cut.outer == 1
@@ -96,14 +92,15 @@ class _ByHeads(Replay):
                 options.append(cuts)
         return max(options, key=len, default={})
 
-    def _by_heads(self, cuts: dict[Var, Cut], var: Var, x: Any) -> Any:
-        sharded = dict(self.program.facts[var].sharded) | dict.fromkeys(
-            self._axes.sequence, cuts[var].dim
+    def _by_heads(self, var: Var, x: Any, cut: Cut | None) -> Any:
+        """What all heads share is whole on each device."""
+        sharded = {k: v for k, v in self.program.facts[var].sharded if k not in self._axes.sequence}
+        return self._constrained(
+            var, x, sharded | dict.fromkeys(self._axes.sequence if cut else (), cut and cut.dim)
         )
-        return self._constrained(var, x, sharded)
 
-    def _as_found(self, var: Var, x: Any) -> Any:
-        """Divided by positions. Stated on both sides, the change is one all-to-all each way."""
+    def _by_positions(self, var: Var, x: Any) -> Any:
+        """Stated on both sides, the change is one all-to-all each way."""
         facts = self.program.facts[var]
         positions = (
             dict.fromkeys(self._axes.sequence, min(facts.positions)) if facts.positions else {}
