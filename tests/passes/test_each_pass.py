@@ -10,17 +10,21 @@ import pytest
 from backends import on
 from helpers import assert_close, normal
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import check_jaxpr, jaxpr_as_fun
 from jaxprs import does, waits
 
 from zero_jax import Zero, _passes
 from zero_jax._core.memory import Tier, tier_of
 from zero_jax._jaxpr.subjaxprs import equations_in, notes_in
+from zero_jax._passes.activations.context import ActivationContext, WeightBytes
+from zero_jax._passes.activations.facts import Facts
 from zero_jax._passes.gather.at_use import GatherContext
 from zero_jax._passes.gather.fallbacks import GatheredAtUse
 from zero_jax._passes.gather.lazy import Storage
 from zero_jax._passes.gather.reader import Reader
 from zero_jax._passes.overlap.buckets import Buckets
+from zero_jax._passes.policy import OFFLOADED, Policy
 from zero_jax._passes.update.context import Group, UpdateContext
 from zero_jax._sharding import collectives
 from zero_jax._sharding.transfers import Kind, kind_of
@@ -54,7 +58,7 @@ def count(jaxpr, primitive):
 
 
 def test_every_pass_has_a_test_here():
-    passes = {*_passes.MODEL, *_passes.OVERLAP, *_passes.UPDATE, *_passes.UPDATE_OVERLAP}
+    passes = {x for name in dir(_passes) if name.isupper() for x in getattr(_passes, name)}
     assert {f"test_{x.__name__}" for x in passes} <= set(globals())
 
 
@@ -108,6 +112,60 @@ def test_a_fallback_stays_on_record_without_any_name_stack(transform):
     outer = jax.make_jaxpr(transform(jax.jit(lambda w, x: fn(w, x)[0])))(W, X)
     (note,) = notes_in(outer, GatheredAtUse)
     assert {x.weights for x in note.fallbacks} == {("w",)}
+
+
+def within(budget, *facts, axes=AXES):
+    weights = {i: WeightBytes(True, 128) for i, x in enumerate(facts) if x.weights}
+    return ActivationContext(axes, facts, weights, F32, budget)
+
+
+def test_fit_activations():
+    def loss(w, x):
+        return jnp.tanh(x @ w).sum()
+
+    facts = Facts(weights=frozenset([0]), varies=True), Facts(is_data=True)
+    args = normal(0, 4, 64), normal(1, 256, 4)
+    for budget, loops in [(2**20, 0), (2**16, 1)]:
+        _, after = rewritten(_passes.fit_activations, loss, *args, context=within(budget, *facts))
+        assert count(after, lax.scan_p) == loops
+
+
+def test_split_attention_by_heads():
+    def attend(x):
+        return jax.nn.dot_product_attention(x, x, x)
+
+    axes = Zero(3, sequence_axes="data")._axes
+    context = within(None, Facts((("data", 1),), frozenset([1]), is_data=True), axes=axes)
+    _, after = rewritten(
+        _passes.split_attention_by_heads, attend, normal(0, 1, 16, 8, 2), context=context
+    )
+    specs = [
+        x.params["sharding"].spec for x in after.eqns if x.primitive is lax.sharding_constraint_p
+    ]
+    assert specs[:2] == [jax.P(None, "data"), jax.P(None, None, "data")]
+
+
+@pytest.mark.parametrize("scan", [False, True])
+def test_prefetch_activations(scan):
+    @functools.partial(jax.checkpoint, policy=Policy(True))
+    def block(x, w):
+        return jnp.tanh(checkpoint_name(x, OFFLOADED) @ w), None
+
+    def loss(weights, x):
+        if scan:
+            return lax.scan(block, x, jnp.stack(weights))[0].sum()
+        return functools.reduce(lambda x, w: block(x, w)[0], weights, x).sum()
+
+    before = jax.make_jaxpr(jax.grad(loss, (0, 1)))(WEIGHTS, X)
+    after = _passes.prefetch_activations(before, None)
+    check_jaxpr(after.jaxpr)
+    assert_close(run(after, WEIGHTS, X), run(before, WEIGHTS, X))
+    if scan:  # What an iteration fetches, none of its own matmuls read.
+        body = [x for x in after.eqns if x.primitive is lax.scan_p][-1].params["jaxpr"].jaxpr
+        assert set(waits(body, "dot_general", "dynamic_slice")) == {0}
+        assert count(body, lax.dynamic_slice_p) == 1
+    else:  # Of the backward pass's matmuls, two for each layer, a fetch does not wait for the last.
+        assert waits(after.jaxpr, "device_put", "dot_general")[4:] == [3, 3, 5, 7]
 
 
 def layer(x, w):

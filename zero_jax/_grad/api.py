@@ -76,7 +76,7 @@ def value_and_grad(
             f"got {weight!r}."
         )
 
-    loss_fn = _checked(fn, has_aux)
+    loss_fn = checked_loss(fn, has_aux)
 
     @functools.wraps(fn)
     def differentiated(params: PyTree, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
@@ -140,7 +140,7 @@ def _execute(
     )
 
 
-def _checked(fn: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
+def checked_loss(fn: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
     """Makes sure that the first output is a loss."""
 
     def checked(*args: Any, **kwargs: Any) -> Any:

@@ -30,6 +30,7 @@ class Budget(NamedTuple):
 
     explicit: int | None = None
     device: int | None = None
+    is_strict: bool = False
 
     @classmethod
     def of(cls, option: Any, mesh: Mesh) -> "Budget | None":
@@ -37,7 +38,7 @@ class Budget(NamedTuple):
             return cls(device=option.bytes)
         if option == "auto":
             return cls(device=memory_of(mesh))
-        return None if option is None else cls(explicit=option)
+        return None if option is None else cls(explicit=option, is_strict=True)
 
     @property
     def has_limit(self) -> bool:
@@ -101,9 +102,8 @@ def activation_context(
         # A state that cannot be there is not: the model is only served, or its optimizer is small.
         limit = max(int(_SHARE * (left - state * (state < left))), 0)
     sums = sum(x.gradient for x in sizes.values()) * (repeats > 1)
-    is_strict = budget.explicit is not None
     return ActivationContext(
-        axes, facts, sizes, reduce_dtype, limit, is_strict, bool(chosen), sums, repeats
+        axes, facts, sizes, reduce_dtype, limit, budget.is_strict, bool(chosen), sums, repeats
     )
 
 

@@ -7,14 +7,8 @@ from zero_jax._planning.display import Table
 
 def activation_sections(found: Activations) -> list[Table | str]:
     changes = {"Recomputed": found.recomputed, "Tiled": found.tiled, "Offloaded": found.offloaded}
-    text = f"As written, temporaries take about {size(found.as_written)}, and the budget is {size(found.budget)}."
-    if found.as_written > found.budget:
-        text += (
-            f" They are brought to {size(found.estimate)}, for {found.extra_flops:.0%} more FLOPs."
-        )
-        text += " Only operations cheaper than matmuls are recomputed." * (
-            found.fits and not any(changes.values())
-        )
+    text = f"The budget for temporaries is {size(found.budget)}. "
+    text += found.changes() or f"As written, they take about {size(found.as_written)}."
     if found.kept:
         text += f" Weights of {size(found.kept)} are gathered once for the whole step."
     if not found.fits:

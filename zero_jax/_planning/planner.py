@@ -10,10 +10,12 @@ import jax
 import optax
 
 import pallas_kernels
+from zero_jax._core.backend import BACKENDS, Backend
 from zero_jax._core.trees import PyTree
 from zero_jax._grad.budget import DeviceMemory
 from zero_jax._planning import formula, plans, targets
 from zero_jax._planning.jobs import Job
+from zero_jax._planning.lengths import longest_sequence
 from zero_jax._planning.plans import Candidate, Options, Plan, Setting
 from zero_jax._planning.reports import report
 from zero_jax._zero import Zero
@@ -39,7 +41,8 @@ def plan(
     """Finds the peak memory and the traffic of a training step with each setting.
 
     It allocates no array, and compiles once for each setting, which takes a minute or two for a
-    large model. Without the target's compiler it gives the formula, and says so.
+    large model. Without the target's compiler it gives the formula, and says so. For a batch of
+    tokens, it also estimates the longest sequence that fits.
 
     Args:
       params: The params, linen variables or nnx module, as from `jax.eval_shape`. Of real arrays
@@ -83,7 +86,9 @@ def plan(
         tried = [Setting.of(asked, hardware.sizes) for asked in _settings(settings, hardware)]
         extra = hardware.missing_compiler
         mesh = hardware.stand_in() if extra else hardware.mesh()
-        zeros = [_zero(setting, mesh, hardware) for setting in tried]
+        # A CPU sets no limit, unless it stands for a device with so much memory.
+        is_limited = hardware.platform != "cpu" or memory is not None
+        zeros = [_zero(setting, mesh, hardware, is_limited) for setting in tried]
         models, passes = list(map(job.model, zeros)), grad_options.get("microbatches", 1)
         candidates = [
             plans.by_formula(model, hardware, setting, passes)
@@ -101,24 +106,37 @@ def plan(
                 for zero, candidate in zip(zeros, candidates, strict=True)
             ]
             note = f"Compiled for {hardware.name} with jax {jax.__version__}, and not run."
+        backend = BACKENDS.get(hardware.platform, Backend())
+        candidates = [
+            dataclasses.replace(x, longest=longest_sequence(job, zero, backend))
+            if _state_fits(x, hardware.memory)
+            else x
+            for zero, x in zip(zeros, candidates, strict=True)
+        ]
     return plans.of(hardware, models[0].weights, candidates, note)
 
 
-def _zero(setting: Setting, mesh: jax.sharding.Mesh, target: targets.Target) -> Zero:
+def _zero(
+    setting: Setting, mesh: jax.sharding.Mesh, target: targets.Target, is_limited: bool
+) -> Zero:
     options = dict(setting.options)
     if target.missing_compiler and "kernels" in options:  # The mesh's devices are not the target's.
         pallas_kernels.check_implementation(options.pop("kernels"), target)
-    if options.get("activation_memory", "auto") == "auto" and target.chip and target.memory:
+    if options.get("activation_memory", "auto") == "auto" and is_limited and target.memory:
         options["activation_memory"] = DeviceMemory(target.memory)
     return Zero(mesh=mesh, **options)
+
+
+def _state_fits(candidate: Candidate, memory: int | None) -> bool:
+    held = candidate.parts["params"] + candidate.parts["optimizer"]
+    return memory is None or held <= memory
 
 
 def _compiled(
     job: Job, zero: Zero, estimate: Candidate, memory: int | None, options: dict[str, Any] | None
 ) -> Candidate:
     """Replaces a candidate's figures by the compiler's, unless its arguments alone do not fit."""
-    held = estimate.parts["params"] + estimate.parts["optimizer"]
-    if memory is not None and held > memory:
+    if not _state_fits(estimate, memory):
         return estimate
     step, args = job.step(zero)
     try:
@@ -128,14 +146,18 @@ def _compiled(
             raise
         return _refused(estimate, str(error))
     weights = sorted({name for fallback in found.fallbacks for name in fallback.weights})
+    notes = [f"{', '.join(weights)} fell back from gather at use."] * bool(weights)
+    fits = None if memory is None else found.memory.peak <= memory
+    notes += [x.shortfall() if not (fits or x.fits) else x.changes() for x in found.activations]
+    offloaded = sum(tensor.bytes for x in found.activations for tensor in x.offloaded)
     return dataclasses.replace(
         estimate,
         parts=found._parts,
-        host=sum(leaf.bytes for leaf in found.leaves if leaf.offloaded),
+        host=sum(leaf.bytes for leaf in found.leaves if leaf.offloaded) + offloaded,
         traffic=found.traffic,
-        fits=None if memory is None else found.memory.peak <= memory,
+        fits=fits,
         source="compiler",
-        note=f"{', '.join(weights)} fell back from gather at use." if weights else "",
+        note=" ".join(filter(None, notes)),
     )
 
 

@@ -30,6 +30,7 @@ class Candidate:
       fits: Whether the peak fits a device's memory, or None if that is unknown.
       source: "compiler", or "formula", which leaves out activations.
       note: Anything else to know about these figures.
+      longest: An estimate of the most tokens in a row that fit, to within a fifth, if it is known.
     """
 
     name: str
@@ -41,6 +42,7 @@ class Candidate:
     fits: bool | None
     source: str
     note: str = ""
+    longest: int | None = None
 
     @property
     def peak(self) -> int:
@@ -58,7 +60,7 @@ class Plan(Result):
       memory: The bytes on each device, if known.
       n_params: The number of weights.
       candidates: For each setting: `.options`, `.code`, `.peak` and its `.parts`, `.host`,
-        `.traffic`, `.fits`, `.source` and `.note`.
+        `.traffic`, `.fits`, `.source`, `.note`, and the `.longest` sequence that fits.
       note: What the figures come from.
     """
 
@@ -98,6 +100,7 @@ class Plan(Result):
 
     def _sections(self) -> list[Table | str]:
         best, verdicts = self.recommended, {True: "yes", False: "no", None: "?"}
+        has_lengths = any(c.longest is not None for c in self.candidates)
         rows = [
             (
                 "* " * (c is best) + c.name,
@@ -106,6 +109,7 @@ class Plan(Result):
                 *(size(c.traffic[axis]) for axis in self.mesh),
                 verdicts[c.fits],
                 c.source,
+                *["" if c.longest is None else f"{c.longest:,}"] * has_lengths,
             )
             for c in self.candidates
         ]
@@ -116,17 +120,20 @@ class Plan(Result):
             *(f"sent: {a}" for a in self.mesh),
             "fits",
             "from",
+            *["longest row"] * has_lengths,
         )
         each = f", {size(self.memory)} each" if self.memory else ""
         title = f"{self.n_params:,} weights on {self.target}{each}. Sizes are for one device."
-        sections: list[Table | str] = [Table(title, header, f"<>>{'>' * len(self.mesh)}<<", rows)]
+        sections: list[Table | str] = [
+            Table(title, header, f"<>>{'>' * len(self.mesh)}<<{'>' * has_lengths}", rows)
+        ]
         sections += [self.note, *(f"{c.name}: {c.note}" for c in self.candidates if c.note)]
         if best:
             return [*sections, "The least traffic that fits (*):", f"  zero = {best.code}"]
         if self.memory is None:
             return [*sections, "Name a target or a device's memory to learn what fits."]
         advice = (
-            "Try more devices, fewer rows or more micro-batches, remat, or a smaller optimizer."
+            "Try more devices, fewer or shorter rows, more micro-batches, or a smaller optimizer."
         )
         return [*sections, f"Nothing fits. {advice}"]
 

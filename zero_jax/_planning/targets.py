@@ -47,6 +47,10 @@ class Target:
         return math.prod(self.sizes.values())
 
     @property
+    def platform(self) -> str:
+        return "gpu" if self.chip in GPUS else "tpu" if self.chip else jax.default_backend()
+
+    @property
     def missing_compiler(self) -> str | None:
         """The extra to install, if this machine cannot compile for the target."""
         if self.chip in TPUS:

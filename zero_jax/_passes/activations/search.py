@@ -13,7 +13,7 @@ from zero_jax._jaxpr.primitives import operation_of
 from zero_jax._jaxpr.slicing import Axis, Slice
 from zero_jax._passes.activations.costs import Choice, Costs, Tiling
 from zero_jax._passes.activations.facts import elements
-from zero_jax._passes.activations.liveness import peak_of
+from zero_jax._passes.activations.liveness import Role, peak_of
 from zero_jax._passes.activations.operations import MATMULS
 from zero_jax._passes.activations.outline import Block
 from zero_jax._passes.activations.regions import Region
@@ -117,7 +117,11 @@ class Search:
         is_weight = self._costs.operations.is_weight
         edge = max(elements(x) for x in (*region.reads, *region.writes) if not is_weight(x))
         buffers = peak_of(steps, region.writes).buffers
-        return sum(n for (x, _), n in buffers.items() if elements(x) > edge and not is_weight(x))
+        return sum(
+            n
+            for (x, role), n in buffers.items()
+            if role is Role.STACKED or (elements(x) > edge and not is_weight(x))
+        )
 
     def _best_tiling(self, region: Region, room: int) -> Tiling | None:
         # Equal layers have equal regions.
@@ -127,15 +131,20 @@ class Search:
             tuple(x.length for x in region.axes),
         )
         if kind not in self._picks:
-            reads = [x for node in region.nodes if not node.is_copy for x in node.reads]
-            # Weights stay whole, so tiles much smaller than they are would save little.
-            room = max(room, sum(self._costs.operations.gathers(reads).values()) // 4)
+            room = max(room, self._whole_bytes(region) // 4)  # Smaller tiles would save little.
             options = list(self._options(region, room))
             ranks = {
                 pick: self._rank(region, self._tiling_of(region, pick), room) for pick in options
             }
             self._picks[kind] = min(options, key=ranks.__getitem__, default=())
         return self._tiling_of(region, self._picks[kind]) if self._picks[kind] else None
+
+    def _whole_bytes(self, region: Region) -> int:
+        """Of what no tiles shrink: the region's edges and its weights."""
+        operations = self._costs.operations
+        reads = [x for node in region.nodes if not node.is_copy for x in node.reads]
+        edges = operations.values([*region.reads, *region.writes])
+        return sum(operations.gathers(reads).values()) + sum(edges.values())
 
     def _options(self, region: Region, room: int) -> Iterator[tuple[tuple[int, int], ...]]:
         """Each axis, and each pair of them, with the largest tiles that have room."""

@@ -73,6 +73,21 @@ class Activations:
     def fits(self) -> bool:
         return self.estimate <= self.budget
 
+    def changes(self) -> str:
+        """What was done, in a sentence. Empty if nothing was."""
+        found = {
+            "recomputed": self.estimate - self.kept < self.as_written,
+            "tiled": self.tiled,
+            "offloaded": self.offloaded,
+        }
+        if not (done := [name for name, x in found.items() if x]):
+            return ""
+        listed = " and ".join(filter(None, [", ".join(done[:-1]), done[-1]]))
+        return (
+            f"Activations are {listed}, which brings temporaries from about {size(self.as_written)} "
+            f"to {size(self.estimate - self.kept)} for {self.extra_flops:.0%} more FLOPs."
+        )
+
     def shortfall(self) -> str:
         lines = (f"{x.type} from {x.source}, {x.note}: {size(x.bytes)}" for x in self.largest)
         return (

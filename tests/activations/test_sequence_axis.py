@@ -1,0 +1,85 @@
+"""Given a sequence axis, attention as it is written gets Ulysses' all-to-alls."""
+
+import hlo
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from budgets import LEAST, summary_of, trace
+from helpers import assert_close, mesh, normal, whole_bytes
+from long_models import ATTENTIONS
+
+from zero_jax import Zero
+
+SHAPES = {"embed": (24, 16), "q": (16, 4, 4), "k": (16, 4, 4), "v": (16, 4, 4), "head": (16, 24)}
+PARAMS = {name: normal(i, *shape, scale=0.4) for i, (name, shape) in enumerate(SHAPES.items())}
+TOKENS = np.random.default_rng(0).integers(24, size=(2, 129), dtype=np.int32)
+
+
+def sequence_parallel(budget="auto", explicit=False):
+    axes = {"shard_axes": ("data", "seq"), "sequence_axes": "seq"}
+    return Zero(3, mesh(explicit, data=2, seq=4), activation_memory=budget, **axes)
+
+
+def loss_with(attention):
+    def loss(params, tokens):
+        x = params["embed"][tokens[:, :-1]]
+        qkv = (jnp.einsum("btd,dhk->bthk", x, params[name]) for name in "qkv")
+        x += attention(*qkv, jax.random.key(0)).reshape(x.shape)
+        return optax.softmax_cross_entropy_with_integer_labels(
+            x @ params["head"], tokens[:, 1:]
+        ).mean()
+
+    return loss
+
+
+@pytest.mark.parametrize(
+    ("name", "budget", "explicit"),
+    [
+        ("by_einsum", LEAST, False),
+        ("capped_with_dropout", "auto", True),
+        ("of_flax", "auto", False),
+    ],
+)
+def test_each_device_attends_for_its_heads(name, budget, explicit):
+    loss = loss_with(ATTENTIONS[name])
+    traced, args = trace(sequence_parallel(budget, explicit), loss, PARAMS, TOKENS)
+    step = traced.lower().compile()
+    assert_close(step(*args), jax.jit(jax.value_and_grad(loss))(PARAMS, TOKENS))
+    traffic, own = hlo.traffic(step), 128 * 16 * 4 // 4
+    # Queries, keys, values and the result, forward and backward.
+    assert traffic["all-to-all", "f32"] == 8 * own
+    assert traffic["all-gather", "f32"] <= 2 * whole_bytes(PARAMS)
+    assert budget == "auto" or summary_of(traced).tiled
+
+
+def test_fewer_key_heads_than_devices():
+    def attention(q, k, v, _):
+        return jax.nn.dot_product_attention(q, k[:, :, :1], v[:, :, :1], is_causal=True)
+
+    traced, args = trace(sequence_parallel(), loss_with(attention), PARAMS, TOKENS)
+    step = traced.lower().compile()
+    assert_close(step(*args), jax.jit(jax.value_and_grad(loss_with(attention)))(PARAMS, TOKENS))
+    assert hlo.traffic(step)["all-to-all", "f32"] >= 4 * 128 * 16
+
+
+def test_attention_within_ulysses_is_tiled():
+    zero = sequence_parallel(LEAST)
+    attention = zero.ulysses(jax.nn.dot_product_attention)
+    traced, args = trace(zero, loss_with(lambda q, k, v, _: attention(q, k, v)), PARAMS, TOKENS)
+    plain = loss_with(lambda q, k, v, _: jax.nn.dot_product_attention(q, k, v))
+    assert any(x.type.count("128") == 2 for x in summary_of(traced).tiled)
+    assert_close(traced.lower().compile()(*args), jax.value_and_grad(plain)(PARAMS, TOKENS))
+
+
+@pytest.mark.parametrize("length", [16, 17])
+def test_no_label_is_lost_between_shards(length):
+    def loss(w, tokens):
+        return jnp.sum(w[tokens[:, :-1]] * tokens[:, 1:])
+
+    tokens = np.tile(np.arange(10, 10 + length, dtype=np.int32), (2, 1))
+    traced, args = trace(sequence_parallel(), loss, np.ones(32, np.float32), tokens)
+    _, grads = traced.lower().compile()(*args)
+    np.testing.assert_array_equal(np.flatnonzero(grads), tokens[0, :-1])
+    np.testing.assert_array_equal(np.asarray(grads)[tokens[0, :-1]], 2 * tokens[0, 1:])
