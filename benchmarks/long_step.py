@@ -68,9 +68,7 @@ def measure(args: argparse.Namespace, edits: Any, budget: Any, runs: bool = True
     )
     found = zero_jax.report(zero, step, params, batch := zero.shard_batch(tokens))
     extra = sum(x.extra_flops for x in found.activations)
-    outcome = Outcome(
-        found.memory.temporaries + found.memory.outputs, extra, time.perf_counter() - start
-    )
+    outcome = Outcome(found.memory.temporaries, extra, time.perf_counter() - start)
     if not runs:
         return outcome
     is_cpu, times = jax.default_backend() == "cpu", []
@@ -123,8 +121,8 @@ def main() -> None:
     for budget in args.budgets:
         in_a_process(f"as written, {budget}", args, (), budget)
     print(
-        f"As written it needs {plain.temporaries / ours.temporaries:.1f} times the temporaries. A step "
-        f"takes {ours.seconds / by_hand.seconds:.2f} times as long as by hand."
+        f"As written: {plain.temporaries / ours.temporaries:.1f} times the temporaries.\n"
+        f"A step takes {ours.seconds / by_hand.seconds:.2f} times as long as by hand."
     )
 
 

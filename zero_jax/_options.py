@@ -89,13 +89,13 @@ def activation_memory(value: Any) -> Any:
         or (isinstance(value, str) and value == "auto")
     ):
         return value
-    found = quantity(value, BYTES) if isinstance(value, str) else value
+    found: Any = quantity(value, BYTES) if isinstance(value, str) else value
     is_number = isinstance(found, numbers.Real | decimal.Decimal) and not isinstance(found, bool)
     # So small a number was meant as a share or as gigabytes.
     if not is_number or not 1024 <= found < math.inf:
         raise ValueError(
-            f'activation_memory must be "auto", a size such as "20GiB", a number of bytes from 1024 '
-            f"up, or None for the function as written, got {value!r}."
+            'activation_memory must be "auto", a size such as "20GiB", a number of bytes from '
+            f"1024 up, or None for the function as written, got {value!r}."
         )
     return int(found)
 

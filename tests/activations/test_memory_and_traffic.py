@@ -138,6 +138,7 @@ def test_report_says_what_was_done_and_what_it_costs():
     assert found.to_dict()["activations"][0]["tiled"][0]["bytes"] == summary.tiled[0].bytes
 
 
+@pytest.mark.long
 def test_plan_says_how_long_a_sequence_fits():
     model, memory = Model("of_flax", layers=1), 2**24
     loss, params, batch = problem(model, length=16)

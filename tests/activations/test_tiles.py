@@ -22,15 +22,20 @@ OPERATIONS = {
     "convolution": lambda a: lax.conv(a, normal(1, 2, 6, 2), (1,), "SAME"),
     "cumsum": lambda a: lax.cumsum(a, 1, reverse=True),
     "dot": lambda a: jnp.einsum("bij,bkj->bik", a, a),
-    "dynamic": lambda a: lax.dynamic_update_slice(a, lax.dynamic_slice(a, (1, 2, 3), (4, 2, 4)), (1, 1, 1)),
+    "dynamic": lambda a: lax.dynamic_update_slice(
+        a, lax.dynamic_slice(a, (1, 2, 3), (4, 2, 4)), (1, 1, 1)
+    ),
     "gather": lambda a: (a[:, INDICES], jnp.take_along_axis(a, INDICES[..., None], 1, mode="clip")),
     "pad": lambda a: lax.pad(a, 1.0, [(0, 0, 0), (1, -1, 0), (0, 0, 1)]),
     "reduce": lambda a: (a.max(1), a.sum((0, 2)), lax.argmin(a, 0, np.int32)),
     "reshape": lambda a: (a.reshape(24, 4), a.reshape(2, 2, 24), a.reshape(6, 16), a.T),
     "reverse": lambda a: (a[::-1], a[:, 1:5:2], lax.sort(a, 1), lax.top_k(a, 2)),
-    "scatter": lambda a: (a.at[:, INDICES[0]].set(a[:, :3]), jax.vmap(lambda x, i: x.at[i].add(x[:3]))(a, INDICES)),
+    "scatter": lambda a: (
+        a.at[:, INDICES[0]].set(a[:, :3]),
+        jax.vmap(lambda x, i: x.at[i].add(x[:3]))(a, INDICES),
+    ),
     "split": lambda a: (jnp.split(a, 2, 1), jnp.stack(jnp.unstack(a), 2)),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
@@ -119,22 +124,15 @@ def test_only_what_treats_rows_separately_is_tiled(name):
     assert_close(result, jax.jit(jax.value_and_grad(loss))(params, x))
 
 
-def test_a_few_queries_are_tiled_by_keys():
+def test_learned_queries_attend_a_tile_of_keys_at_a_time():
     def loss(params, x):
-        keys, queries = x * params, x[:, :6] * 2
-        scores = jnp.einsum("bqd,bkd->bqk", queries, keys)
-        scores = scores[..., None] * jnp.linspace(0.5, 1, 8)  # Makes it wide, as heads would.
-        return jnp.sin(
-            jnp.einsum(
-                "bqkh,bkd->bd",
-                jax.nn.softmax(scores.mean(1, keepdims=True) + scores, (1, 2, 3)),
-                keys,
-            )
-        ).sum()
+        keys = jnp.tanh(x * params["scale"])
+        shares = jax.nn.softmax(jnp.einsum("qd,bkd->bqk", params["queries"], keys))
+        return jnp.sin(shares @ keys).sum()
 
-    params, x = normal(0, 1), normal(1, 1, 1009, 1)
-    result, summary = fitted(Zero(0, mesh(data=1), activation_memory=LEAST), loss, params, x)
-    assert "of 1009" in summary.tiled[0].note
+    params, x = {"scale": normal(0, 2), "queries": normal(1, 32, 2)}, normal(2, 2, 1009, 2)
+    result, summary = fitted(Zero(3, mesh(data=2), activation_memory=LEAST), loss, params, x)
+    assert "of 1009" in summary.tiled[0].note and summary.estimate < summary.as_written / 3
     assert_close(result, jax.jit(jax.value_and_grad(loss))(params, x))
 
 

@@ -11,7 +11,7 @@ from zero_jax._core.chips import memory_of
 from zero_jax._grad.tracing import Program
 from zero_jax._grad.weight import Weight
 from zero_jax._passes.activations.context import ActivationContext, WeightBytes
-from zero_jax._passes.activations.facts import Facts, sharded_as
+from zero_jax._passes.activations.facts import Facts, itemsize, sharded_as
 from zero_jax._passes.gather.batch import BatchDims
 from zero_jax._sharding.layout import Layout, Partitioner
 
@@ -123,6 +123,4 @@ def _count(layout: Layout) -> int:
 
 
 def _bytes(aval: Any) -> int:
-    return math.prod(getattr(aval, "shape", ())) * getattr(
-        getattr(aval, "dtype", None), "itemsize", 0
-    )
+    return math.prod(getattr(aval, "shape", ())) * itemsize(aval)

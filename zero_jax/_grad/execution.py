@@ -20,6 +20,7 @@ from zero_jax._grad.tracing import Call, Program, Traced, type_of
 from zero_jax._grad.weight import Weight
 from zero_jax._grad.wrt import is_statistic
 from zero_jax._jaxpr.interpret import evaluate, shape_of
+from zero_jax._passes.activations.facts import has_symbolic_shapes
 from zero_jax._passes.activations.spare import kept_weights
 from zero_jax._passes.gather.at_use import GatherContext
 from zero_jax._passes.gather.batch import BatchDims, batch_dims_of_outputs, seed_batch_dims
@@ -108,7 +109,7 @@ class Execution:
         self, chosen: Sequence[int] = (), repeats: int = 1, unreduced: bool = False
     ) -> "Execution":
         """Fits the program's activations, and the gradients of `chosen`, into the budget."""
-        if self.budget is None or not self.at_use:
+        if self.budget is None or not self.at_use or has_symbolic_shapes(self.program.jaxpr):
             return self
         context = activation_context(
             self.budget,
@@ -125,7 +126,7 @@ class Execution:
         return self.with_program(dataclasses.replace(self.program, jaxpr=jaxpr))
 
     def with_weights_kept(self, inputs: list[Any]) -> tuple["Execution", list[Any]]:
-        """Gathers the weights for which a fitted program has room, and reads them as stage 2 does."""
+        """Gathers the weights for which a fitted program has room, to read them as at stage 2."""
         inputs, weights = list(inputs), list(self.weights)
         for i in kept_weights(self.program.jaxpr):
             i -= self.program.n_consts

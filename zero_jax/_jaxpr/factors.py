@@ -35,6 +35,10 @@ class Factor(NamedTuple):
     results: tuple[Cut | None, ...]
 
     @property
+    def cuts(self) -> tuple[Cut | None, ...]:
+        return self.operands + self.results
+
+    @property
     def reduces(self) -> bool:
         return any(self.operands) and not any(self.results)
 
@@ -119,7 +123,7 @@ def _unpadded(eqn: JaxprEqn) -> list[int]:
 def _of_gather(eqn: JaxprEqn) -> list[int]:
     numbers = eqn.params["dimension_numbers"]
     kept = (d for i, d in enumerate(dimension_map(eqn, 0)) if i not in numbers.start_index_map)
-    return [*divisible_dims(eqn), *(dim for dim in kept if dim in numbers.offset_dims)]
+    return [*divisible_dims(eqn), *(d for d in kept if d is not None and d in numbers.offset_dims)]
 
 
 def _of_scatter(eqn: JaxprEqn) -> Iterable[DimensionMap]:

@@ -109,8 +109,7 @@ class Slicer:
         def primal(operands: list[Any]) -> list[Any]:
             inner = []
             for (length, factors), size in slices:
-                cuts = [*factors[eqn].operands, *factors[eqn].results]
-                seeds = _seeds(body, cuts)
+                seeds = _seeds(body, factors[eqn].cuts)
                 inner.append(Slice(self.follow(body.eqns, seeds, length, proves_rules=False), size))
             return self._evaluate(body, operands, inner)
 
@@ -123,7 +122,7 @@ class Slicer:
                         "in tiles. Pass activation_memory=None to run the function as written."
                     )
                 inner.append(Slice(axis, size))
-            return self._evaluate(self.rule(eqn), [*operands, *dots], inner)
+            return self._evaluate(self.rule(eqn), [*operands, *dots], inner)  # type: ignore[arg-type]
 
         construct, varied, n_results = construct_of(eqn), _varied(eqn), len(eqn.outvars)
         if construct is Construct.CUSTOM_JVP:
@@ -170,7 +169,7 @@ class Slicer:
 
 
 def cuts_in(eqn: JaxprEqn, factor: Factor) -> list[tuple[Var, Cut]]:
-    pairs = zip((*eqn.invars, *eqn.outvars), (*factor.operands, *factor.results), strict=True)
+    pairs = zip((*eqn.invars, *eqn.outvars), factor.cuts, strict=True)
     return [(atom, cut) for atom, cut in pairs if cut and isinstance(atom, Var)]
 
 
@@ -179,7 +178,7 @@ def sliced_shape(eqn: JaxprEqn, position: int, slices: Sequence[Slice]) -> Shape
     shape = shape_of([*eqn.invars, *eqn.outvars][position])
     for axis, size in slices:
         factor = axis.factors.get(eqn)
-        if factor and (cut := (*factor.operands, *factor.results)[position]):
+        if factor and (cut := factor.cuts[position]):
             shape = cut.resized(shape, size)
     return shape
 

@@ -24,7 +24,7 @@ LENGTHS = [(4 + quarter) * 2**power for power in range(5, 22) for quarter in ran
 
 
 def longest_sequence(job: Job, zero: Zero, backend: Backend) -> int | None:
-    """The last of `LENGTHS` that fits, or 0. None if the batch has no tokens, or nothing a limit."""
+    """The last of `LENGTHS` that fits, or 0. None if there are no tokens, or is no limit."""
     arrays = [x for x in jax.tree.leaves(job.batch) if is_array(x) and x.ndim > 1]
     tokens = [x for x in arrays if x.ndim == 2 and jnp.issubdtype(x.dtype, jnp.integer)]
     if not tokens or zero._budget is None or not zero._budget.has_limit:

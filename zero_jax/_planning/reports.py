@@ -34,8 +34,8 @@ class Report(Result):
       traffic: For each mesh axis, the bytes that a device sends in a step.
       memory: The `.peak`, made of `.arguments`, `.outputs`, `.temporaries` and `.code`.
       accumulation: For each use of `microbatches=`, the rule by which their losses make one.
-      activations: For each call that has a budget, what was `.recomputed`, `.tiled` and `.offloaded`
-        to meet its `.budget`, the `.extra_flops`, and the `.largest` tensors that remain.
+      activations: For each call that has a budget, what was `.recomputed`, `.tiled` and
+        `.offloaded` to meet its `.budget`, the `.extra_flops`, and the `.largest` tensors left.
     """
 
     leaves: list[leaves.LeafReport]

@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn, Var
 from zero_jax._jaxpr.interpret import shape_of
 from zero_jax._jaxpr.primitives import operation_of
 from zero_jax._jaxpr.rewrite import variables
-from zero_jax._jaxpr.slicing import Slice, cuts_in
+from zero_jax._jaxpr.slicing import Slice
 from zero_jax._jaxpr.subjaxprs import Construct, PortKind, bodies, construct_of
 from zero_jax._passes.activations.liveness import (
     Buffers,
@@ -26,7 +26,7 @@ from zero_jax._passes.activations.operations import MATMULS, Operations
 from zero_jax._passes.activations.outline import Block, Outline, nodes_of
 from zero_jax._passes.activations.program import Node, Scope
 from zero_jax._passes.activations.regions import Region, Unit
-from zero_jax._passes.activations.tiles import Stages
+from zero_jax._passes.activations.tile_costs import tiled_steps
 from zero_jax._passes.policy import MATRICES_IN_A_LAYER
 
 
@@ -67,10 +67,10 @@ class Costs:
         self._insides: dict[object, tuple[list[Cost], Buffers]] = {}
         self._checkpoints: dict[object, Cost] = {}
 
-    def of(self, choice: Choice) -> Estimate:
+    def of(self, choice: Choice, with_gradients: bool = True) -> Estimate:
         root, weights = self.program.root, self.operations.context.weights
-        steps = self._steps(self.outline.parts(root, choice.span), choice, False)
-        gradients = {i: weight.gradient for i, weight in weights.items()}
+        steps = self.steps(self.outline.parts(root, choice.span), choice)
+        gradients = {i: weight.gradient * with_gradients for i, weight in weights.items()}
         # An update needs all gradients at once, and an empty first step is where they all are.
         everything = Cost({}, {}, {}, {}, weights=frozenset(weights))
         return Estimate(
@@ -93,10 +93,9 @@ class Costs:
         matmuls = sum(operation_of(node.eqn) in MATMULS for node in readers)
         return matmuls <= MATRICES_IN_A_LAYER and not any(node.is_open for node in readers)
 
-    def inside(self, units: Sequence[Unit], choice: Choice) -> list[Cost]:
-        return self._steps(units, choice, False)
-
-    def _steps(self, parts: Sequence[Unit | Block], choice: Choice, is_stacked: bool) -> list[Cost]:
+    def steps(
+        self, parts: Sequence[Unit | Block], choice: Choice, is_stacked: bool = False
+    ) -> list[Cost]:
         steps = []
         for part in parts:
             if isinstance(part, Block):
@@ -109,56 +108,53 @@ class Costs:
                 steps += [self._node(node, choice, is_stacked) for node in part.nodes]
         return steps
 
-    def _node(
-        self, node: Node, choice: Choice, is_stacked: bool, operations: Operations | None = None
-    ) -> Cost:
-        operations, construct = operations or self.operations, construct_of(node.eqn)
-        if not node.scopes or node.is_fusible:
-            return operations.cost(node, is_stacked)
-        edges = {
-            "reads": operations.cotangents(node.reads),
-            "writes": operations.values(node.writes),
-        }
-        differentiated = any(map(operations.has_cotangent, node.writes))
-        if construct is Construct.REMAT and node.is_open:
-            (scope,) = node.scopes
-            results = variables(scope.results)
-            return self._checkpoint(
-                node, self.outline.units(scope), results, self.outline.by_policy, choice
-            )._replace(**edges)
+    def _node(self, node: Node, choice: Choice, is_stacked: bool) -> Cost:
+        construct, operations = construct_of(node.eqn), self.operations
         if construct is Construct.SCAN:
-            return self._scan(node, choice)._replace(**edges, reruns=differentiated)
-        branches = [self._body(node, x, choice, is_stacked, operations) for x in node.scopes]
-        fullest = max((peak for _, peak in branches), key=lambda x: x.bytes).buffers
-        total = combined([step for steps, _ in branches for step in steps], 1 / len(branches))
-        if node.is_open:
-            saved = all_saved(step for steps, _ in branches for step in steps)
-            scratch = {key: n for key, n in fullest.items() if key not in saved}
-            return total._replace(saved=saved, scratch=scratch, **edges, reruns=differentiated)
+            cost = self._scan(node, choice)
+        elif not node.is_open:
+            return self._closed(node, is_stacked, operations)
+        elif construct is Construct.REMAT:
+            units, results = self.outline.units(node.scopes[0]), variables(node.scopes[0].results)
+            cost = self._checkpoint(node, units, results, self.outline.by_policy, choice)
+        else:
+            cost = self._branches(node, choice, is_stacked)
+        reruns = construct is not Construct.REMAT and any(
+            map(operations.has_cotangent, node.writes)
+        )
+        reads, writes = operations.cotangents(node.reads), operations.values(node.writes)
+        return cost._replace(reads=reads, writes=writes, reruns=reruns or cost.reruns)
+
+    def _closed(self, node: Node, is_stacked: bool, operations: Operations) -> Cost:
+        """An equation that runs as it is, with whatever its body takes."""
         own = operations.cost(node, is_stacked)
+        if not node.scopes or node.is_fusible:
+            return own
+        inner = self._branches(node, Choice(), is_stacked)
         share = min((operations.scale.get(x, 1) for x in node.writes), default=1)
-        scratch = added(own.scratch, {key: int(n * share) for key, n in fullest.items()})
+        # JAX does not differentiate these bodies.
+        is_opaque = construct_of(node.eqn) in (Construct.CUSTOM_VJP, Construct.WHILE)
+        held = inner.scratch if is_opaque else inner.scratch | inner.saved
+        scratch = added(own.scratch, {key: int(n * share) for key, n in held.items()})
         return own._replace(
-            scratch=scratch, flops=share * total.flops, backward=share * total.backward
+            scratch=scratch, flops=share * inner.flops, backward=share * inner.backward
         )
 
-    def _body(
-        self,
-        node: Node,
-        scope: Scope,
-        choice: Choice,
-        is_stacked: bool,
-        operations: Operations | None = None,
-    ) -> tuple[list[Cost], Peak]:
-        parts = self.outline.parts(scope, choice.span) if node.is_open else scope.nodes
-        steps = self._steps(parts, choice, is_stacked)
-        if construct_of(node.eqn) in (Construct.CUSTOM_VJP, Construct.WHILE):
-            steps = [step._replace(saved={}) for step in steps]  # JAX does not differentiate it.
+    def _branches(self, node: Node, choice: Choice, is_stacked: bool) -> Cost:
+        """JAX saves for all branches of a `cond`, and runs one."""
+        found = [self._body(scope, choice, is_stacked) for scope in node.scopes]
+        steps = [step for own, _ in found for step in own]
+        saved, fullest = all_saved(steps), max((peak for _, peak in found), key=lambda x: x.bytes)
+        scratch = {key: n for key, n in fullest.buffers.items() if key not in saved}
+        return combined(steps, 1 / len(found))._replace(saved=saved, scratch=scratch)
+
+    def _body(self, scope: Scope, choice: Choice, is_stacked: bool) -> tuple[list[Cost], Peak]:
+        steps = self.steps(self.outline.parts(scope, choice.span), choice, is_stacked)
         return steps, peak_of(steps, variables(scope.results))
 
     def _scan(self, node: Node, choice: Choice) -> Cost:
         (scope,), length, size = node.scopes, node.eqn.params["length"], self.operations.size
-        steps, peak = self._body(node, scope, choice, True)
+        steps, peak = self._body(scope, choice, True)
         ports = list(zip(scope.inputs, bodies(node.eqn)[0].inputs, strict=True))
         stacks = {x: node.eqn.invars[at.position] for x, at in ports if at.role is PortKind.SLICED}
         depth = max((self.program.depth[x] for x in scope.inputs if x), default=0)
@@ -175,8 +171,8 @@ class Costs:
         carry = {(x, Role.COPY): size(x) for x, at in ports if x and at.role is PortKind.CARRY}
         held = self.operations.gathers(scope.captured)
         weights = self.operations.weights_in(node.reads)
-        return combined(
-            steps, length, saved=saved, scratch=added(scratch, sums, carry, held), weights=weights
+        return combined(steps, length)._replace(
+            saved=saved, scratch=added(scratch, sums, carry, held), weights=weights
         )
 
     def _checkpoint(
@@ -192,7 +188,7 @@ class Costs:
         # What a loop costs depends on more of the choice.
         key = object() if has_loops else (owner, tilings)
         if key not in self._insides:
-            steps = self.inside(units, choice)
+            steps = self.steps(units, choice)
             self._insides[key] = steps, peak_of(steps, results).buffers
         steps, peak = self._insides[key]
         kept = frozenset(x for step in steps for x in step.writes if x in kept)
@@ -225,8 +221,8 @@ class Costs:
             weights = [x for step in again if not step.is_fusible for x in step.reads]
             held = operations.gathers(weights).items()
             scratch = {key: n for key, n in held if key[1] is Role.GATHERED} | scratch
-        total = combined(
-            steps, saved=saved, reads=reads, scratch=scratch, needs=owner.reads, reruns=bool(kept)
+        total = combined(steps)._replace(
+            saved=saved, reads=reads, scratch=scratch, needs=owner.reads, reruns=bool(kept)
         )
         host = 0
         for var in self.boundary(owner.reads) if offloads else ():
@@ -237,75 +233,9 @@ class Costs:
         )
 
     def _tiled(self, region: Region, tiling: Tiling) -> list[Cost]:
-        eqns = [node.eqn for node in region.nodes]
-        return self._loops(eqns, region.writes, tiling.loops, self.operations)
+        nodes = {node.eqn: node for node in region.nodes}
 
-    def _loops(
-        self,
-        eqns: list[JaxprEqn],
-        wanted: list[Var],
-        loops: Sequence[Slice],
-        operations: Operations,
-    ) -> list[Cost]:
-        def plain(eqn: JaxprEqn) -> Cost:
-            return self._node(self.program.producer[eqn.outvars[0]], Choice(), False, operations)
+        def cost_of(eqn: JaxprEqn, operations: Operations) -> Cost:
+            return self._closed(nodes[eqn], False, operations)
 
-        if not loops:
-            return list(map(plain, eqns))
-        stages, steps = Stages(eqns, loops[0].axis), []
-        found = stages.loops(wanted)
-        for stage in range(max(stages.of.values()) + 1):
-            steps += [
-                plain(x) for x in eqns if stages.of[x] == stage and x not in loops[0].axis.factors
-            ]
-            if stage in found:
-                steps.append(self._loop(stages, *found[stage], loops, operations))
-        return steps
-
-    def _loop(
-        self,
-        stages: Stages,
-        body: list[JaxprEqn],
-        results: list[Var],
-        loops: Sequence[Slice],
-        operations: Operations,
-    ) -> Cost:
-        (length, factors), size = loops[0]
-        count, scale = -(-length // size), dict(operations.scale)
-        for var in {var for eqn in body for var, _ in cuts_in(eqn, factors[eqn])}:
-            scale[var] = scale.get(var, 1) * size / length
-        steps = self._loops(
-            body, results, loops[1:], Operations(self.program, operations.context, scale)
-        )
-        uses = {
-            (x, factors[eqn].operands[i]): None
-            for eqn in body
-            for i, x in enumerate(eqn.invars)
-            if isinstance(x, Var) and not stages.stays((eqn, i))
-        }
-        reads = list(dict.fromkeys(x for x, _ in uses))
-        scratch = {
-            k: n
-            for k, n in peak_of(steps, results).buffers.items()
-            if not operations.is_weight(k[0])
-        }
-        copies: Buffers = {}
-        for var, cut in [*uses, *((x, stages.cut_of(x)) for x in results)]:
-            if operations.is_weight(var):
-                continue
-            if cut:  # Tiles are stacked along a new first dimension, and so are their cotangents.
-                copies[var, Role.COPY] = operations.size(var)
-            elif var in results:
-                copies[var, Role.STACKED] = count * operations.size(var)
-            elif operations.has_cotangent(var):
-                copies[var, Role.GRADIENT] = max(4 * operations.count(var), operations.size(var))
-        total, differentiated = combined(steps, count), any(map(operations.has_cotangent, results))
-        again = sum(step.flops for step in recomputation(steps, ())[1])
-        return total._replace(
-            reads=operations.cotangents(reads),
-            writes=operations.values(results),
-            saved=operations.kept(reads) if differentiated else {},
-            needs=reads if differentiated else (),
-            scratch=added(scratch, copies, operations.gathers(reads)),
-            recomputed=total.recomputed + count * again,
-        )
+        return tiled_steps(list(nodes), region.writes, tiling.loops, self.operations, cost_of)

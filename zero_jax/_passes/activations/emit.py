@@ -32,7 +32,7 @@ Env = MutableMapping[Var, Any]
 
 
 class Replay(abc.ABC):
-    """A program as a function. A subclass says what its scopes are made of, and runs its regions."""
+    """A program as a function. A subclass divides its scopes into parts, and runs its regions."""
 
     def __init__(self, program: Program):
         self.program = program

@@ -2,13 +2,13 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from zero_jax._core.mesh import Names, as_names
 from zero_jax._jaxpr.analysis import Analysis
@@ -44,13 +44,24 @@ class Facts(NamedTuple):
         )
 
 
-def sharded_as(spec: Sequence[Any]) -> tuple[tuple[str, int], ...]:
+def sharded_as(spec: Iterable[Any]) -> tuple[tuple[str, int], ...]:
     named = ((dim, x) for dim, x in enumerate(spec) if x is not jax.P.UNCONSTRAINED)
     return tuple((name, dim) for dim, entry in named for name in as_names(entry))
 
 
 def elements(atom: Any) -> int:
     return math.prod(shape_of(atom))
+
+
+def itemsize(aval: Any) -> int:
+    """An extended dtype, such as that of Flax's fp8 statistics, may not say."""
+    return getattr(aval.dtype, "itemsize", 4) if hasattr(aval, "dtype") else 0
+
+
+def has_symbolic_shapes(jaxpr: ClosedJaxpr) -> bool:
+    """As when it is exported for any batch size. Nothing is then known about its memory."""
+    sizes = (n for var in jaxpr.jaxpr.invars for n in shape_of(var))
+    return any(map(jax.export.is_symbolic_dim, sizes))
 
 
 def has_derivative(eqn: JaxprEqn, output: int = 0) -> bool:

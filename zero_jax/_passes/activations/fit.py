@@ -23,7 +23,7 @@ _PACKED = 0.93
 
 def fit_activations(jaxpr: ClosedJaxpr, context: ActivationContext) -> ClosedJaxpr:
     """Leaves a program that fits as it is. Either way, its outputs carry an `Activations`."""
-    if context.budget is None:
+    if context.budget is None or not jaxpr.out_avals:
         return jaxpr
     costs, choice, summary = choose(jaxpr, context)
     if context.is_strict and not summary.fits:
@@ -42,7 +42,7 @@ def fit_activations(jaxpr: ClosedJaxpr, context: ActivationContext) -> ClosedJax
         )
         return [annotate(annotate(first, summary), kept), *rest]
 
-    return jax.make_jaxpr(run)(*jaxpr.in_avals) if jaxpr.out_avals else jaxpr
+    return jax.make_jaxpr(run)(*jaxpr.in_avals)
 
 
 def choose(jaxpr: ClosedJaxpr, context: ActivationContext) -> tuple[Costs, Choice, Activations]:

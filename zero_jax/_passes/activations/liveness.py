@@ -1,7 +1,7 @@
 """Adds up the memory and the FLOPs of steps that run in order, and then backward.
 
-A cotangent lives just where its value does, so one sweep serves both passes: at each step the device
-holds what the steps so far have saved, the values or cotangents that span it, and its own scratch.
+A cotangent lives just where its value does, so one sweep serves both passes. At each step the
+device holds what the steps so far have saved, the values or cotangents that span it, and scratch.
 """
 
 import enum
@@ -129,7 +129,7 @@ def recomputation(steps: Sequence[Cost], kept: Collection[Var]) -> tuple[list[Va
     return list(needed), again
 
 
-def combined(steps: Sequence[Cost], times: float = 1, **fields: object) -> Cost:
+def combined(steps: Sequence[Cost], times: float = 1) -> Cost:
     """The totals of steps that run `times`, as one step."""
     return Cost(
         {},
@@ -141,4 +141,4 @@ def combined(steps: Sequence[Cost], times: float = 1, **fields: object) -> Cost:
         times * sum(x.recomputed for x in steps),
         int(times * sum(x.host for x in steps)),
         frozenset().union(*(x.weights for x in steps)),
-    )._replace(**fields)  # type: ignore[arg-type]
+    )

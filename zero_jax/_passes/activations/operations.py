@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable
+from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
@@ -13,7 +14,7 @@ from zero_jax._jaxpr.primitives import HINTS, MOVEMENT, REDUCTIONS, named, opera
 from zero_jax._jaxpr.rewrite import variables
 from zero_jax._jaxpr.subjaxprs import CUSTOM_DERIVATIVES, construct_of
 from zero_jax._passes.activations.context import ActivationContext
-from zero_jax._passes.activations.facts import elements
+from zero_jax._passes.activations.facts import elements, itemsize
 from zero_jax._passes.activations.liveness import Buffers, Cost, Role
 from zero_jax._passes.activations.program import Node, Program
 
@@ -30,16 +31,28 @@ _FUSED = 8  # The most operands of one fusion.
 
 
 class Operations:
-    """The costs of single equations, with each variable in `scale` cut to that share."""
+    """The costs of single equations.
+
+    Attributes:
+      scale: For each variable that is cut into tiles, the share that one has.
+    """
 
     def __init__(
-        self, program: Program, context: ActivationContext, scale: Mapping[Var, float] | None = None
+        self, program: Program, context: ActivationContext, whole: "Operations | None" = None
     ):
-        self.program, self.context, self.scale = program, context, scale or {}
+        self.program, self.context = program, context
+        self.scale: dict[Var, float] = {}
         self.count = functools.cache(self._count)
         self.size = functools.cache(self._size)
         self.cost = functools.cache(self._cost)
-        self._stored = functools.cache(self._sources)
+        self._stored: Any = whole._stored if whole else functools.cache(self._sources)
+        for var in () if whole else program.producer:  # In order, so that it never recurses far.
+            self._stored(var)
+
+    def scaled(self, cut: Iterable[Var], share: float) -> "Operations":
+        tile = Operations(self.program, self.context, self)
+        tile.scale = self.scale | {x: self.scale.get(x, 1) * share for x in cut}
+        return tile
 
     def is_weight(self, var: Var) -> bool:
         return bool(self.program.facts[var].weights)
@@ -83,13 +96,8 @@ class Operations:
         return math.ceil(elements(var) * self.scale.get(var, 1) / self.context.axes.size(names))
 
     def _size(self, var: Var) -> int:
-        dtype = getattr(aval_of(var), "dtype", None)
-        if dtype is None:
-            return 0
-        widens = self.context.axes.backend.widens_narrow_types and jnp.issubdtype(
-            dtype, jnp.floating
-        )
-        return self.count(var) * max(dtype.itemsize, 4 * widens)
+        widens = self.context.axes.backend.widens_narrow_types and _is_inexact(var)
+        return self.count(var) * max(itemsize(var.aval), 4 * widens)
 
     def _cost(self, node: Node, is_stacked: bool) -> Cost:
         """With `is_stacked`, a loop stores just what JAX saves, and the compiler has no say."""
@@ -181,7 +189,7 @@ class Operations:
             )
         )
         saved = set(variables(jaxpr.outvars[n_results:]))
-        own = sum(elements(x) * aval_of(x).dtype.itemsize for x in saved if id(x) not in edges)
+        own = sum(elements(x) * itemsize(x.aval) for x in saved if id(x) not in edges)
         share = self.count(node.writes[0]) / max(elements(node.writes[0]), 1)
         return variables(edges[id(x)] for x in saved if id(x) in edges), int(share * own)
 

@@ -53,11 +53,11 @@ class Outline:
     def _parts(self, scope: Scope, span: int) -> Sequence[Unit | Block]:
         """A scope's units, with every `span` layers as a block if that is not 0."""
         if not span or scope not in self._runs:
-            return self._units[scope]
+            return self.units(scope)
         groups: list[Any] = []
         for run in self._runs[scope]:
             if isinstance(run, list):
-                groups += (sum(run[i : i + span], []) for i in range(0, len(run), span))
+                groups += ([*itertools.chain(*run[i : i + span])] for i in range(0, len(run), span))
             else:
                 groups.append(run)
         parts: list[Unit | Block] = []
@@ -74,7 +74,7 @@ class Outline:
         return parts[::-1]
 
     def _add(self, scope: Scope, may_checkpoint: bool, is_free: bool, policy: Any) -> None:
-        """`is_free` says that no block is around the scope, so that its loops may have their own."""
+        """`is_free` says that no block is around the scope, so its loops may have their own."""
         if policy is not None:
             self.by_policy.update(x for n in scope.nodes if _saves(policy, n) for x in n.writes)
         regions = [
@@ -107,7 +107,7 @@ class Outline:
         return self._units.get(scope, scope.nodes)
 
     def _stands_alone(self, node: Node, scope: Scope) -> bool:
-        """Whether a checkpoint around it would be wrong, or would recompute a whole stack at once."""
+        """Whether a checkpoint around it would be wrong, or recompute a whole stack at once."""
         construct = construct_of(node.eqn)
         if node.is_pinned or construct is Construct.REMAT:
             return True

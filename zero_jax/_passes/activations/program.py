@@ -15,12 +15,12 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from zero_jax._jaxpr.dimensions import sharding_map
-from zero_jax._jaxpr.factors import Cut, factor_of, resized_params
-from zero_jax._jaxpr.interpret import aval_of, shape_of, touches_refs
+from zero_jax._jaxpr.interpret import touches_refs
 from zero_jax._jaxpr.primitives import MOVEMENT, POINTWISE, named, operation_of
 from zero_jax._jaxpr.rewrite import Atom, inlinable_body, types_of, variables
 from zero_jax._jaxpr.slicing import Slicer
 from zero_jax._jaxpr.subjaxprs import Construct, PortKind, bodies, can_retrace, construct_of
+from zero_jax._passes.activations.early_slices import sliced_early
 from zero_jax._passes.activations.facts import Facts, Inference, elements, has_derivative
 from zero_jax._passes.activations.spellings import respelled
 
@@ -118,6 +118,7 @@ class Program:
         self.depth: dict[Var, int] = {}
         self.reaches_results: set[Var] = set()
         self.slicer = Slicer()
+        self._scope_of: dict[Var, list[Node]] = {}
         self._holder: dict[Var, Node] = {}
         self._recipes: dict[Var, _Recipe] = {}
         self._inference = Inference()
@@ -210,12 +211,25 @@ class Program:
             with eqn.ctx.manager:
                 body = jax.make_jaxpr(spelling)(*types_of(eqn.invars))
             return self._inline(body, eqn.invars, (eqn, *callers))
-        if eqn.primitive is lax.slice_p and (narrowed := self._sliced_early(eqn, callers)):
-            return [narrowed]
+        if eqn.primitive is lax.slice_p:
+
+            def define(new: JaxprEqn, old: JaxprEqn) -> Var:
+                inlined = (eqn, *callers) if old is eqn else self.producer[old.outvars[0]].callers
+                return self._define(new, inlined)[0]
+
+            if narrowed := sliced_early(eqn, self._may_copy, define):
+                return [narrowed]
         return self._define(eqn, callers)
 
     def _equation_of(self, atom: Atom) -> JaxprEqn | None:
         return self.producer[atom].eqn if isinstance(atom, Var) and atom in self.producer else None
+
+    def _may_copy(self, atom: Atom) -> JaxprEqn | None:
+        """The equation of an activation, unless a copy would run in more iterations than it."""
+        eqn = self._equation_of(atom)
+        if eqn is None or eqn.effects or self.facts_of(atom).weights:
+            return None
+        return eqn if self._scope_of[eqn.outvars[0]] is self._nodes else None
 
     def _define(self, eqn: JaxprEqn, callers: tuple[JaxprEqn, ...]) -> list[Var]:
         facts = self._inference.step(eqn, list(map(self.facts_of, eqn.invars)))
@@ -223,6 +237,7 @@ class Program:
         results = [self._input(x.aval, f, depth) for x, f in zip(eqn.outvars, facts, strict=True)]
         node = Node(eqn.replace(outvars=results), callers)
         self.producer.update(dict.fromkeys(results, node))
+        self._scope_of.update(dict.fromkeys(results, self._nodes))
         if recipe := self._recipe(node):
             self._recipes.update(dict.fromkeys(results, recipe))
             return results
@@ -299,64 +314,11 @@ class Program:
                 own = Node(node.eqn.replace(operands, results), node.callers, is_copy=True)
                 self._nodes.append(own)
                 self.producer.update(dict.fromkeys(results, own))
+                self._scope_of.update(dict.fromkeys(results, self._nodes))
                 copies.update(zip(node.writes, results, strict=True))
             return copies[atom]
 
         return list(map(copy, atoms))
-
-    def _sliced_early(self, eqn: JaxprEqn, callers: tuple[JaxprEqn, ...]) -> Atom | None:
-        """Turns `(x @ w)[:, :-1]` into `x[:, :-1] @ w`, through which an axis runs unbroken."""
-        (x,), starts, limits = eqn.invars, eqn.params["start_indices"], eqn.params["limit_indices"]
-        dims = [d for d, n in enumerate(shape_of(x)) if limits[d] - starts[d] != n]
-        if len(dims) != 1 or set(eqn.params["strides"] or [1]) != {1} or isinstance(x, Literal):
-            return None
-        length, start, stop = shape_of(x)[dims[0]], starts[dims[0]], limits[dims[0]]
-        if 2 * (stop - start) <= length:
-            return None
-        local = set(self._nodes)
-
-        @functools.cache
-        def factor(var: Var, cut: Cut) -> Any:
-            """The factor of the producer, if slicing its operands leads on to smaller arrays."""
-            node = self.producer.get(var)
-            if node is None or len(node.writes) > 1 or self.facts[var].weights or node.is_pinned:
-                return None
-            if node not in local and var not in self._recipes:
-                return None
-            found = factor_of(node.eqn, len(node.eqn.invars), cut, length)
-            pairs = zip(node.eqn.invars, found.operands, strict=True) if found else ()
-            cuts = [(x, at) for x, at in pairs if at]
-            shrinks = all(2 * elements(x) <= elements(var) or factor(x, at) for x, at in cuts)
-            return found if shrinks and not any(self.facts[x].weights for x, _ in cuts) else None
-
-        @functools.cache
-        def narrowed(var: Any, cut: Cut | None) -> Atom:
-            if cut is None:
-                return var
-            shape = cut.resized(shape_of(var), stop - start)
-            if 2 * elements(var) > elements(x) and (found := factor(var, cut)):
-                node = self.producer[var]
-                operands = list(map(narrowed, node.eqn.invars, found.operands))
-                params = resized_params(node.eqn, shape_of(operands[0]), shape)
-                result = Var(aval_of(var).update(shape=shape))
-                return self._define(
-                    node.eqn.replace(operands, [result], params=params), node.callers
-                )[0]
-
-            def take(a: jax.Array) -> jax.Array:
-                if cut.outer == cut.inner == 1:
-                    return lax.slice_in_dim(a, start, stop, axis=cut.dim)
-                parts = a.reshape(*a.shape[: cut.dim], cut.outer, length, cut.inner, -1)
-                return lax.slice_in_dim(parts, start, stop, axis=cut.dim + 1).reshape(shape)
-
-            with eqn.ctx.manager:
-                body = jax.make_jaxpr(take)(var.aval)
-            atom = var
-            for step in body.eqns:
-                (atom,) = self._define(step.replace([atom]), (eqn, *callers))
-            return atom
-
-        return narrowed(x, Cut(dims[0])) if factor(x, Cut(dims[0])) else None
 
 
 _NO_NAMES = jax.extend.source_info_util.new_name_stack()

@@ -107,8 +107,8 @@ class Finder:
                 after.add(node)
         waiting = list(members)
         while waiting:
-            for node in map(self._producer, waiting.pop().reads):
-                if node and node not in members and (node.is_copy or node in after):
+            for node in filter(None, map(self._producer, waiting.pop().reads)):
+                if node not in members and (node.is_copy or node in after):
                     members.add(node)
                     waiting.append(node)
         if any(node.is_pinned for node in span) or any(node.is_open for node in members):
@@ -126,7 +126,8 @@ class Finder:
         """The axes along which no large value is needed whole, and no weight is cut."""
         eqns, edges = [node.eqn for node in region.nodes], set(region.reads)
         large = [x for node in region.nodes for x in node.writes if is_large(x)]
-        found, seen = [], set()
+        found: list[Axis] = []
+        seen: set[tuple[Var, Cut]] = set()
         for var in large or region.writes:
             for dim, size in enumerate(shape_of(var)):
                 # A tile has some of each device's entries.

@@ -2,10 +2,15 @@
 
 import collections
 import dataclasses
+import functools
+import os
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
 
 import jax
+from jax.extend import source_info_util
 from jax.extend.core import Var
 
 from zero_jax._core.units import size
@@ -17,12 +22,13 @@ from zero_jax._passes.activations.facts import elements
 from zero_jax._passes.activations.liveness import recomputation
 from zero_jax._passes.activations.operations import MATMULS
 from zero_jax._passes.activations.outline import Block
-from zero_jax._passes.activations.program import Node
+from zero_jax._passes.activations.program import Node, Program
 
 _LARGEST = 5
 _LIBRARIES = (
-    *{sysconfig.get_path(x) for x in ("purelib", "platlib", "stdlib")},
-    *(x.rpartition(n)[0] + n for n, x in [("zero_jax", __file__), ("jax", jax.__file__)]),
+    *(sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib")),
+    *(str(path) + os.sep for path in (Path(__file__).parents[2], Path(jax.__file__).parent)),
+    "<frozen",
 )
 
 
@@ -51,6 +57,7 @@ class Activations:
       budget: What they may take.
       as_written: What they would have taken.
       estimate: What they take.
+      fits: Whether the budget is met.
       extra_flops: The FLOPs that were added, as a share of the function's own.
       recomputed: The results of matmuls that the backward pass computes again.
       tiled: The largest array of each region that runs in tiles.
@@ -62,6 +69,7 @@ class Activations:
     budget: int
     as_written: int
     estimate: int
+    fits: bool
     extra_flops: float = 0
     recomputed: tuple[Tensor, ...] = ()
     tiled: tuple[Tensor, ...] = ()
@@ -69,85 +77,101 @@ class Activations:
     largest: tuple[Tensor, ...] = ()
     kept: int = 0
 
-    @property
-    def fits(self) -> bool:
-        return self.estimate <= self.budget
-
     def changes(self) -> str:
         """What was done, in a sentence. Empty if nothing was."""
-        found = {
-            "recomputed": self.estimate - self.kept < self.as_written,
-            "tiled": self.tiled,
-            "offloaded": self.offloaded,
-        }
-        if not (done := [name for name, x in found.items() if x]):
+        left = self.estimate - self.kept
+        if left >= self.as_written:
             return ""
+        done = ["recomputed", *["tiled"] * bool(self.tiled), *["offloaded"] * bool(self.offloaded)]
         listed = " and ".join(filter(None, [", ".join(done[:-1]), done[-1]]))
         return (
-            f"Activations are {listed}, which brings temporaries from about {size(self.as_written)} "
-            f"to {size(self.estimate - self.kept)} for {self.extra_flops:.0%} more FLOPs."
+            f"Activations are {listed}, which brings temporaries from about "
+            f"{size(self.as_written)} to {size(left)} for {self.extra_flops:.0%} more FLOPs."
         )
 
     def shortfall(self) -> str:
         lines = (f"{x.type} from {x.source}, {x.note}: {size(x.bytes)}" for x in self.largest)
         return (
-            f"The temporaries cannot be brought under {size(self.estimate)} on each device, and the "
-            f"budget is {size(self.budget)}. The largest are {'; '.join(lines) or 'the gradients'}."
+            f"The temporaries cannot be brought under {size(self.estimate)} on each device, and "
+            f"the budget is {size(self.budget)}. The largest: {'; '.join(lines) or 'gradients'}."
         )
 
 
 def summarize(costs: Costs, choice: Choice, budget: int) -> Activations:
-    program, operations, context = costs.program, costs.operations, costs.operations.context
-    (peak, total), plain = costs.of(choice), costs.of(Choice())
-
-    def tensors(found: Iterable[tuple[Var, int, str]]) -> tuple[Tensor, ...]:
-        sizes: dict[tuple[str, str, str], int] = collections.Counter()
-        for var, n, note in found:
-            aval = aval_of(var)
-            kind = f"{aval.dtype}[{', '.join(map(str, aval.shape))}]"
-            sizes[_source(program.origin(var)), kind, note] += n
-        ranked = sorted(sizes.items(), key=lambda item: -item[1])
-        return tuple(Tensor(source, kind, n, note) for (source, kind, note), n in ranked if n)
-
-    recomputed, offloaded, tiled = [], [], []
-    for scope, times in program.root.runs():
-        for part in costs.outline.parts(scope, choice.span):
-            if isinstance(part, Block):
-                again = recomputation(costs.inside(part.units, choice), choice.saved)[1]
-                results = [x for step in again for x in step.writes]
-                recomputed += [
-                    (x, times * operations.size(x), "")
-                    for x in results
-                    if operation_of(program.producer[x].eqn) in MATMULS
-                ]
-            is_remat = isinstance(part, Node) and construct_of(part.eqn) is Construct.REMAT
-            if choice.offloads and (is_remat or isinstance(part, Block)):
-                offloaded += [
-                    (x, times * operations.size(x), "") for x in costs.boundary(part.reads)
-                ]
-    for region, tiling in choice.tilings.items():
-        largest = max(
-            (x for node in region.nodes for x in node.writes if not operations.is_weight(x)),
-            key=lambda x: (elements(x), operation_of(program.producer[x].eqn) in MATMULS),
-        )
-        note = " by ".join(f"{size} of {axis.length}" for axis, size in tiling.loops)
-        tiled.append((largest, operations.size(largest), f"tiles of {note}"))
-    own = plain.total.flops + plain.total.backward + plain.total.recomputed
+    context, (peak, total), plain = costs.operations.context, costs.of(choice), costs.of(Choice())
+    estimate = peak.bytes + context.reserved
+    # A caller who asked for a size may have counted the gradients as model state.
+    needed = costs.of(choice, with_gradients=False).peak.bytes if context.is_strict else estimate
+    before, after = (x.flops + x.backward + x.recomputed for x in (plain.total, total))
+    tensors = functools.partial(_tensors, costs.program)
     return Activations(
         budget,
-        plain.peak.bytes + context.reserved,
-        peak.bytes + context.reserved,
-        max((total.flops + total.backward + total.recomputed) / max(own, 1) - 1, 0),
-        *map(tensors, (recomputed, tiled, offloaded)),
-        tensors((x, n, role.value) for (x, role), n in peak.buffers.items() if n)[:_LARGEST],
+        as_written=plain.peak.bytes + context.reserved,
+        estimate=estimate,
+        fits=needed <= budget,
+        extra_flops=max(after / max(before, 1) - 1, 0),
+        recomputed=tensors(_recomputed(costs, choice)),
+        tiled=tensors(_tiled(costs, choice)),
+        offloaded=tensors(_offloaded(costs, choice)),
+        largest=tensors((x, n, role.value) for (x, role), n in peak.buffers.items())[:_LARGEST],
     )
+
+
+# A variable, its bytes on each device, and a note.
+_Entry = tuple[Var, int, str]
+
+
+def _parts(costs: Costs, choice: Choice) -> Iterator[tuple[Any, int]]:
+    for scope, times in costs.program.root.runs():
+        yield from ((part, times) for part in costs.outline.parts(scope, choice.span))
+
+
+def _is_matmul(program: Program, var: Var) -> bool:
+    return operation_of(program.producer[var].eqn) in MATMULS
+
+
+def _recomputed(costs: Costs, choice: Choice) -> Iterator[_Entry]:
+    for part, times in _parts(costs, choice):
+        steps = costs.steps(part.units, choice) if isinstance(part, Block) else []
+        for step in recomputation(steps, choice.saved)[1]:
+            yield from (
+                (x, times * n, "") for x, n in step.writes.items() if _is_matmul(costs.program, x)
+            )
+
+
+def _tiled(costs: Costs, choice: Choice) -> Iterator[_Entry]:
+    for region, tiling in choice.tilings.items():
+        values = (
+            x for node in region.nodes for x in node.writes if not costs.operations.is_weight(x)
+        )
+        largest = max(values, key=lambda x: (elements(x), _is_matmul(costs.program, x)))
+        sizes = " by ".join(f"{size} of {axis.length}" for axis, size in tiling.loops)
+        yield largest, costs.operations.size(largest), f"tiles of {sizes}"
+
+
+def _offloaded(costs: Costs, choice: Choice) -> Iterator[_Entry]:
+    for part, times in _parts(costs, choice) if choice.offloads else ():
+        is_remat = isinstance(part, Node) and construct_of(part.eqn) is Construct.REMAT
+        for var in costs.boundary(part.reads) if is_remat or isinstance(part, Block) else ():
+            yield var, times * costs.operations.size(var), ""
+
+
+def _tensors(program: Program, entries: Iterable[_Entry]) -> tuple[Tensor, ...]:
+    """Adds up the entries of each line, largest first."""
+    sizes: collections.Counter[tuple[str, str, str]] = collections.Counter()
+    source = functools.cache(_source)
+    for var, n, note in (entry for entry in entries if entry[1]):
+        kind = f"{aval_of(var).dtype}[{', '.join(map(str, aval_of(var).shape))}]"
+        sizes[source(program.origin(var)), kind, note] += n
+    return tuple(Tensor(line, kind, n, note) for (line, kind, note), n in sizes.most_common())
 
 
 def _source(node: Node | None) -> str:
     """The innermost frame that is in no installed library, or else in none of JAX's."""
-    eqns = (node.eqn, *node.callers) if node else ()
-    tracebacks = [eqn.source_info.traceback for eqn in eqns if eqn.source_info.traceback]
-    for frame in (frame for traceback in tracebacks for frame in traceback.frames):
-        if not frame.file_name.startswith((*_LIBRARIES, "<frozen")):
-            return f"{frame.file_name.rpartition('/')[2]}:{frame.line_num} ({frame.function_name})"
-    return jax.extend.source_info_util.summarize(eqns[0].source_info) if eqns else "an argument"
+    if node is None:
+        return "an argument"
+    for eqn in (node.eqn, *node.callers):
+        for frame in getattr(eqn.source_info.traceback, "frames", ()):
+            if not frame.file_name.startswith(_LIBRARIES):
+                return f"{Path(frame.file_name).name}:{frame.line_num} ({frame.function_name})"
+    return source_info_util.summarize(node.eqn.source_info)

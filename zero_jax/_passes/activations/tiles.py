@@ -60,6 +60,16 @@ class Stages:
             made and not made.reduces and self.cut_of(var) == self._factors[eqn].operands[i]
         )
 
+    def outside(self) -> list[list[JaxprEqn]]:
+        """For each stage, the equations that run before its loop."""
+        plain = [eqn for eqn in self._eqns if eqn not in self._factors]
+        return [[x for x in plain if self.of[x] == i] for i in range(max(self.of.values()) + 1)]
+
+    def entering(self, body: Sequence[JaxprEqn]) -> list[Use]:
+        """The operands that a loop must be given."""
+        uses = ((eqn, i) for eqn in body for i, x in enumerate(eqn.invars) if isinstance(x, Var))
+        return [use for use in uses if not self.stays(use)]
+
     def leaving(self, wanted: Iterable[Var]) -> list[Var]:
         """The values that a loop must return."""
         read = (
@@ -123,20 +133,15 @@ class Tiler(NamedTuple):
 
         stages = Stages(eqns, loops[0].axis if loops else Axis(1, {}), given)
         bodies = stages.loops(wanted)
-        for stage in range(max(stages.of.values()) + 1):
-            for eqn in eqns:
-                if stages.of[eqn] == stage and not (loops and eqn in loops[0].axis.factors):
-                    operands = [read((eqn, i)) for i in range(len(eqn.invars))]
-                    env.update(zip(eqn.outvars, self._bind(eqn, operands), strict=True))
+        for stage, outside in enumerate(stages.outside()):
+            for eqn in outside:
+                operands = [read((eqn, i)) for i in range(len(eqn.invars))]
+                env.update(zip(eqn.outvars, self._bind(eqn, operands), strict=True))
             if stage in bodies:
                 body, results = bodies[stage]
-                uses = (
-                    (eqn, i) for eqn in body for i, x in enumerate(eqn.invars) if isinstance(x, Var)
-                )
-                inputs = {use: read(use) for use in uses if not stages.stays(use)}
-                env.update(
-                    zip(results, self._loop(stages, body, inputs, results, loops), strict=True)
-                )
+                inputs = {use: read(use) for use in stages.entering(body)}
+                found = self._loop(stages, body, inputs, results, loops)
+                env.update(zip(results, found, strict=True))
         return [env[var] for var in wanted]
 
     def _loop(

@@ -95,9 +95,8 @@ class _ByHeads(Replay):
     def _by_heads(self, var: Var, x: Any, cut: Cut | None) -> Any:
         """What all heads share is whole on each device."""
         sharded = {k: v for k, v in self.program.facts[var].sharded if k not in self._axes.sequence}
-        return self._constrained(
-            var, x, sharded | dict.fromkeys(self._axes.sequence if cut else (), cut and cut.dim)
-        )
+        heads = dict.fromkeys(self._axes.sequence, cut.dim) if cut else {}
+        return self._constrained(var, x, sharded | heads)
 
     def _by_positions(self, var: Var, x: Any) -> Any:
         """Stated on both sides, the change is one all-to-all each way."""

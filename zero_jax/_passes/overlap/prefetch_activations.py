@@ -1,6 +1,7 @@
 """Fetches offloaded activations a layer ahead of the backward pass."""
 
 import functools
+import itertools
 from typing import Any
 
 import jax
@@ -23,7 +24,7 @@ from zero_jax._jaxpr.subjaxprs import (
 )
 
 
-def prefetch_activations(program: ClosedJaxpr, _: None = None) -> ClosedJaxpr:
+def prefetch_activations(program: ClosedJaxpr, context: None = None) -> ClosedJaxpr:
     """A checkpoint would fetch its input when its cotangent is there, and then wait for it."""
     region, writer = flattened(program.jaxpr, _moves), Writer()
     graph = Graph(region.eqns)
@@ -38,7 +39,7 @@ def prefetch_activations(program: ClosedJaxpr, _: None = None) -> ClosedJaxpr:
     barriers = sorted(waits, key=graph.position.__getitem__)
     earlier = {
         at: [x for x in waits[own] if graph.defined_at(x[1]) < graph.position[at]]  # type: ignore[arg-type]
-        for at, own in zip(barriers, barriers[1:], strict=False)
+        for at, own in itertools.pairwise(barriers)
     }
     moved = {fetch for fetches in earlier.values() for fetch, _ in fetches}
     for eqn in region.eqns:

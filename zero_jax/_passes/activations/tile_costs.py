@@ -1,0 +1,79 @@
+"""What a region costs in tiles. It takes the steps that `Tiler` does."""
+
+from collections.abc import Callable, Sequence
+
+from jax.extend.core import JaxprEqn, Var
+
+from zero_jax._jaxpr.slicing import Slice, cuts_in
+from zero_jax._passes.activations.liveness import (
+    Buffers,
+    Cost,
+    Role,
+    added,
+    combined,
+    peak_of,
+    recomputation,
+)
+from zero_jax._passes.activations.operations import Operations
+from zero_jax._passes.activations.tiles import Stages
+
+EquationCost = Callable[[JaxprEqn, Operations], Cost]
+
+
+def tiled_steps(
+    eqns: list[JaxprEqn],
+    wanted: list[Var],
+    loops: Sequence[Slice],
+    operations: Operations,
+    cost_of: EquationCost,
+) -> list[Cost]:
+    """A step for each loop, and for each equation that is in none."""
+    if not loops:
+        return [cost_of(eqn, operations) for eqn in eqns]
+    stages, steps = Stages(eqns, loops[0].axis), []
+    bodies = stages.loops(wanted)
+    for stage, outside in enumerate(stages.outside()):
+        steps += [cost_of(eqn, operations) for eqn in outside]
+        if stage in bodies:
+            steps.append(_loop(stages, *bodies[stage], loops, operations, cost_of))
+    return steps
+
+
+def _loop(
+    stages: Stages,
+    body: list[JaxprEqn],
+    results: list[Var],
+    loops: Sequence[Slice],
+    operations: Operations,
+    cost_of: EquationCost,
+) -> Cost:
+    (length, factors), size = loops[0]
+    count, cut = -(-length // size), {var for eqn in body for var, _ in cuts_in(eqn, factors[eqn])}
+    steps = tiled_steps(body, results, loops[1:], operations.scaled(cut, size / length), cost_of)
+    edges = [(eqn.invars[i], factors[eqn].operands[i]) for eqn, i in stages.entering(body)]
+    reads: list[Var] = list(dict.fromkeys(x for x, _ in edges))  # type: ignore[misc]
+    copies: Buffers = {}
+    for var, at in [*edges, *((x, stages.cut_of(x)) for x in results)]:
+        assert isinstance(var, Var)
+        if operations.is_weight(var):
+            continue
+        if at:  # Tiles are stacked along a new first dimension, and so are their cotangents.
+            copies[var, Role.COPY] = operations.size(var)
+        elif var in results:
+            copies[var, Role.STACKED] = count * operations.size(var)
+        elif operations.has_cotangent(var):
+            copies[var, Role.GRADIENT] = max(4 * operations.count(var), operations.size(var))
+    tile = {
+        key: n
+        for key, n in peak_of(steps, results).buffers.items()
+        if not operations.is_weight(key[0])
+    }
+    total, needs = combined(steps, count), reads * any(map(operations.has_cotangent, results))
+    return total._replace(
+        reads=operations.cotangents(reads),
+        writes=operations.values(results),
+        saved=operations.kept(needs),
+        needs=needs,
+        scratch=added(tile, copies, operations.gathers(reads)),
+        recomputed=total.recomputed + count * sum(x.flops for x in recomputation(steps, ())[1]),
+    )
