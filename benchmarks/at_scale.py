@@ -52,7 +52,10 @@ def annotations(mesh: jax.sharding.Mesh) -> contextlib.AbstractContextManager[No
 def measure(size: str, target: str, variant: str, flags: dict[str, Any]) -> zero_jax.Report:
     """All variants have the same sharded params and optimizer, and sum gradients in bfloat16."""
     mesh, model = targets.named(target).mesh(), llama(size)
-    zero = zero_jax.Zero(3, mesh, shard_axes=mesh.axis_names, reduce_dtype=jnp.bfloat16)
+    # With memory to spare, a budget would keep the gathered weights.
+    zero = zero_jax.Zero(
+        3, mesh, shard_axes=mesh.axis_names, reduce_dtype=jnp.bfloat16, activation_memory=None
+    )
     tokens = jax.ShapeDtypeStruct((mesh.size, TOKENS + 1), jnp.int32)
     params = zero.shard(jax.eval_shape(model.init, jax.random.key(0), tokens), jnp.bfloat16)
     transform: Any = zero.value_and_grad if variant == "zero_jax" else jax.value_and_grad

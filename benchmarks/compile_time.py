@@ -32,7 +32,7 @@ def measure(variant: str, layers: int, target: str | None) -> tuple[float, float
     """Returns the CPU seconds of tracing and lowering, and of compiling."""
     jax.config.update("jax_num_cpu_devices", 2)
     problem, mesh = Problem(layers), targets.named(target).mesh() if target else None
-    zero = zero_jax.Zero(3, mesh, reduce_dtype=jnp.bfloat16)
+    zero = zero_jax.Zero(3, mesh, reduce_dtype=jnp.bfloat16, activation_memory=None)
     init, step = VARIANTS[variant](zero, with_jax.loss_of(problem, "bfloat16"))
     shapes = {name: jax.ShapeDtypeStruct(x, jnp.bfloat16) for name, x in problem.shapes().items()}
     params = zero.shard(traverse_util.unflatten_dict(shapes, sep="/"))

@@ -58,7 +58,7 @@ def main() -> None:
     )
     resident = 0
     for offload in (None, "optimizer", "all")[: 3 if args.stage == 3 else 2]:
-        zero = zero_jax.Zero(args.stage, mesh, offload=offload)
+        zero = zero_jax.Zero(args.stage, mesh, offload=offload, activation_memory=None)
         memory = compile_step(zero, model, OPTIMIZERS[args.optimizer](1e-3)).memory_analysis()
         temporary, host = memory.temp_size_in_bytes, memory.host_argument_size_in_bytes
         fresh_outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes

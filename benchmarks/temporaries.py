@@ -29,7 +29,7 @@ def share_of_weights(zero: zero_jax.Zero, model: GPT, value_and_grad: Any) -> fl
 
 def main() -> None:
     jax.config.update("jax_platforms", "cpu")
-    zero = zero_jax.Zero(3, targets.named("8xH100").mesh())
+    zero = zero_jax.Zero(3, targets.named("8xH100").mesh(), activation_memory=None)
     print(f"jax {jax.__version__}, temporaries / all weights, compiled and not run")
     for scan, dtype in [(False, jnp.float32), (True, jnp.float32), (True, jnp.bfloat16)]:
         model = GPT(Config(256, layers=32, width=512, dtype=dtype, scan=scan))

@@ -18,10 +18,12 @@ from check_hardware.results import Report, Result, Status
 from check_hardware.runner import Check, Failure, Worker
 
 SECONDS = 440  # With Python's start and end, that is under eight minutes.
+# With memory to spare, a budget would keep the gathered weights, and stage 3 would go unchecked.
+_AS_WRITTEN = {"activation_memory": None}
 SETTINGS: dict[str, workload.Setting] = {
-    **{f"stage {stage}": {"stage": stage} for stage in range(4)},
-    "offload optimizer": {"stage": 3, "offload": "optimizer"},
-    "offload all": {"stage": 3, "offload": "all"},
+    **{f"stage {stage}": {"stage": stage, **_AS_WRITTEN} for stage in range(4)},
+    "offload optimizer": {"stage": 3, "offload": "optimizer", **_AS_WRITTEN},
+    "offload all": {"stage": 3, "offload": "all", **_AS_WRITTEN},
 }
 
 
@@ -51,6 +53,7 @@ def checks_for(machine: Machine) -> list[Check]:
     checks = [
         *(check(f"numbers: {name}", agreement.training, x) for name, x in SETTINGS.items()),
         check("numbers: bfloat16, 2 micro-batches", agreement.training, stage_3, "bfloat16", 2),
+        check("numbers: activations under a budget", agreement.budget),
         *(check(f"numbers: {f}, {name}", agreement.codec, f, name) for f, name in codecs),
         *memory("stage 3", "offload optimizer", "offload all"),
         *speed("stage 3"),

@@ -1,5 +1,6 @@
 """Holds training and the kernels on the devices to plain JAX and optax on one CPU device."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,9 @@ import zero_jax
 from check_hardware import workload
 from check_hardware.machine import Machine
 from check_hardware.results import Result
+from zero_jax._grad.budget import DeviceMemory
+from zero_jax._jaxpr.subjaxprs import notes_in
+from zero_jax._passes.activations.summary import Activations
 
 PROBLEM = Problem(layers=2, width=256, hidden=512, vocabulary=512, rows=2, length=32)
 STEPS, MAX_NORM = 3, 0.5
@@ -103,6 +107,32 @@ def training(
     name, worst = list(errors.items())[np.argmax(list(errors.values()))]
     summary = f"error {worst:.1e} in the {name}, limit {limit:.0e}"
     return Result.judged(worst <= limit, summary, errors | {"limit": limit})
+
+
+def budget(machine: Machine) -> Result:
+    """Holds a gradient whose activations are tiled and offloaded to the one as written."""
+    problem = dataclasses.replace(
+        PROBLEM, layers=8, width=128, hidden=512, rows=1, length=255 if machine.is_cpu else 1023
+    )
+    loss_fn, tokens = (
+        workload.model(problem, "float32").loss,
+        workload.tokens(problem, machine.count),
+    )
+    zero = zero_jax.Zero(3, activation_memory=DeviceMemory(1))  # type: ignore[arg-type]
+    args = zero.shard(workload.weights(problem)), zero.shard_batch(tokens)
+    with jax.default_matmul_precision("highest"):
+        traced = jax.jit(zero.value_and_grad(loss_fn)).trace(*args)
+        actual = zero.unshard(traced.lower().compile()(*args))
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = jax.device_get(
+            jax.jit(jax.value_and_grad(loss_fn))(workload.weights(problem), tokens)
+        )
+    (summary,), error = (
+        notes_in(traced.jaxpr, Activations),
+        _errors({"": actual}, {"": expected})[""],
+    )
+    text = f"error {error:.1e}, limit {EXACT:.0e}. {summary.changes()}"
+    return Result.judged(error <= EXACT and bool(summary.tiled), text, {"error": error})
 
 
 def codec(machine: Machine, format: str, implementation: str) -> Result:

@@ -113,7 +113,7 @@ def _timed(machine: Machine, setting: workload.Setting, build: Any) -> tuple[flo
 
 def step_time(machine: Machine, setting: workload.Setting) -> Result:
     ours, loss = _timed(machine, setting, with_jax.with_zero)
-    plain, plain_loss = _timed(machine, {"stage": setting["stage"]}, with_jax.plain_jit)
+    plain, plain_loss = _timed(machine, setting | {"offload": None}, with_jax.plain_jit)
     figures = {"seconds": ours, "plain_seconds": plain, "loss": loss, "plain_loss": plain_loss}
     if not abs(loss - plain_loss) <= 0.01 * plain_loss:
         return Result("failed", f"loss {loss:.3f}, and {plain_loss:.3f} with plain jit", figures)

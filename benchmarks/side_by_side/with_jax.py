@@ -128,7 +128,9 @@ class Trainer:
         if entry.stage < 3:  # There are no gathers in the forward pass to quantize.
             options = {name: x for name, x in options.items() if name != "quantize_weights"}
         mesh = jax.sharding.Mesh(devices, ("data",))
-        zero = zero_jax.Zero(entry.stage, mesh, reduce_dtype=entry.dtype, **options)
+        zero = zero_jax.Zero(
+            entry.stage, mesh, reduce_dtype=entry.dtype, activation_memory=None, **options
+        )
         build = {
             OURS: with_zero,
             QUANTIZED: with_zero,

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from backends import on
-from budgets import LEAST, fitted, summary_of, with_share
+from budgets import LEAST, fitted, summary_of, trace, with_share
 from flax import nnx
 from helpers import assert_close, mesh, normal
 from long_models import ATTENTIONS, LOSSES, Model, problem
@@ -89,6 +89,13 @@ def test_offloaded_activations(scan, offload):
     result, summary = fitted(zero, loss, params, X)
     assert [x.type for x in summary.offloaded] == ["float32[8, 50, 8]"]
     assert_close(result, jax.value_and_grad(loss)(params, X))
+
+
+def test_tiles_and_offload_are_lowered_for_tpus():
+    zero = on("tpu", Zero(3, mesh(data=2), activation_memory=LEAST))
+    traced, _ = trace(zero, mlp, DEEP, X)
+    text = traced.lower(lowering_platforms=("tpu",)).as_text()
+    assert summary_of(traced).tiled and "pinned_host" in text
 
 
 @pytest.mark.parametrize("stage", [1, 3])

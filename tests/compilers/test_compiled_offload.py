@@ -34,7 +34,7 @@ def test_the_compiler_puts_the_bytes_on_the_host(devices):
     mesh, share = targets.need(f"{devices}xH100").mesh(), WEIGHTS / devices
 
     def memory(offload):
-        zero = Zero(3, mesh, offload=offload)
+        zero = Zero(3, mesh, offload=offload, activation_memory=None)
         tx, params = zero.optimizer(ADAM), zero.shard(PARAMS)
         _, state = zero.shard((params, jax.eval_shape(tx.init, params)))
         step = jax.jit(train_step(zero.value_and_grad(loss), tx), donate_argnums=(0, 1))

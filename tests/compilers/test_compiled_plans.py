@@ -29,7 +29,7 @@ def rows(count):
 )
 def test_plan_agrees_with_the_formula(name):
     devices = targets.need(name).count
-    settings = [{"stage": 3, "reduce_dtype": jnp.bfloat16}]
+    settings = [{"stage": 3, "reduce_dtype": jnp.bfloat16, "activation_memory": None}]
     found = plan(STACKS, loss, optax.sgd(1.0), name, batch=rows(128 * devices), settings=settings)
     (candidate,), expected = found.candidates, estimate(WEIGHTS, devices, 3, moments=0)
     assert (candidate.source, candidate.fits) == ("compiler", True)
@@ -42,7 +42,14 @@ def test_plan_agrees_with_the_formula(name):
 
 def test_activations_that_do_not_fit():
     targets.need("v5e-8")
-    found = plan(STACKS, loss, optax.sgd(1.0), "v5e-8", batch=rows(2**23), settings=[{"stage": 3}])
+    found = plan(
+        STACKS,
+        loss,
+        optax.sgd(1.0),
+        "v5e-8",
+        batch=rows(2**23),
+        settings=[{"stage": 3, "activation_memory": None}],
+    )
     (candidate,) = found.candidates
     assert (candidate.source, candidate.fits, found.recommended) == ("compiler", False, None)
     assert candidate.peak > found.memory
@@ -71,7 +78,7 @@ def test_flags_for_overlap(chip):
             x = jnp.tanh(x @ w)
         return x, None
 
-    zero = Zero(3, targets.mesh(chip), reduce_dtype=jnp.bfloat16)
+    zero = Zero(3, targets.mesh(chip), reduce_dtype=jnp.bfloat16, activation_memory=None)
     step = zero.value_and_grad(lambda p, x: jax.lax.scan(layer, x, p)[0].astype(float).mean())
     params = zero.shard([jax.ShapeDtypeStruct((4, 2048, 2048), jnp.bfloat16)] * 4)
     args = params, zero.shard_batch(jax.ShapeDtypeStruct((8192, 2048), jnp.bfloat16))
@@ -89,7 +96,9 @@ def test_a_gpu_keeps_no_transposed_copy_of_a_stack():
     shapes = [jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in [(32, 512, 2048), (32, 2048, 512)]]
 
     def temporaries(**options):
-        zero = Zero(3, targets.mesh("h100"), reduce_dtype=jnp.bfloat16, **options)
+        zero = Zero(
+            3, targets.mesh("h100"), reduce_dtype=jnp.bfloat16, activation_memory=None, **options
+        )
         x = zero.shard_batch(jax.ShapeDtypeStruct((8, 512), jnp.bfloat16))
         return report(zero, zero.value_and_grad(loss), zero.shard(shapes), x).memory.temporaries
 

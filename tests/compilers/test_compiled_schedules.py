@@ -41,7 +41,7 @@ def test_so_do_four_fifths_of_a_stack_of_matrices(chip, width, options):
     def loss(stacks, x):
         return jax.lax.scan(layer, x, stacks)[0].astype(float).mean()
 
-    zero = Zero(3, targets.mesh(chip), reduce_dtype=jnp.bfloat16, **options)
+    zero = Zero(3, targets.mesh(chip), reduce_dtype=jnp.bfloat16, activation_memory=None, **options)
     params = zero.shard([jax.ShapeDtypeStruct((16, width, width), jnp.bfloat16)] * 6)
     x = zero.shard_batch(jax.ShapeDtypeStruct((8192, width), jnp.bfloat16))
     ours = report(zero, zero.value_and_grad(loss), params, x).overlap

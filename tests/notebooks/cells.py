@@ -4,9 +4,9 @@ import json
 import pathlib
 
 ROOT = pathlib.Path(__file__).parents[2]
-NOTEBOOKS = STAGES, FINETUNE, PLUS_PLUS = [
+NOTEBOOKS = STAGES, FINETUNE, PLUS_PLUS, LONG = [
     ROOT / "notebooks" / f"{name}.ipynb"
-    for name in ("1_zero_in_ten_minutes", "2_finetune", "3_zero_plus_plus")
+    for name in ("1_zero_in_ten_minutes", "2_finetune", "3_zero_plus_plus", "4_long_sequences")
 ]
 
 

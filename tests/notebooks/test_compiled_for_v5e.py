@@ -70,7 +70,7 @@ def test_finetune_fits(chips, default, size):
         exec(cells["plan"], names)
     plain, ours = names["plan"].candidates
     assert plain.fits == (size != "1.7B")
-    assert ours.fits and ours.source == "compiler" and not ours.note
+    assert ours.fits and ours.source == "compiler" and "fell back" not in ours.note
 
     # The step is not the only program that has to fit.
     zero = zero_jax.Zero(mesh=jax.sharding.Mesh(names["devices"], ("data",)), **names["setting"])

@@ -12,7 +12,7 @@ import nbformat
 import numpy as np
 import pytest
 import tokenizers
-from cells import FINETUNE, NOTEBOOKS, PLUS_PLUS, ROOT, STAGES, sources
+from cells import FINETUNE, LONG, NOTEBOOKS, PLUS_PLUS, ROOT, STAGES, sources
 from kernel import plots, printed, run
 from pretrained import Pretrained, tensor_of
 from texts import NOT_PROSE
@@ -209,4 +209,14 @@ def test_zero_plus_plus(tmp_path, chips, many, one):
     assert "only plain JAX was timed" in text
     assert (f"timed on {many}:" in text) == (chips == 8)
     assert len(plots(notebook)) == 3
+    assert "Warning" not in printed(notebook, "stderr")
+
+
+def test_long_sequences(tmp_path):
+    notebook = run(LONG, tmp_path)
+    text = printed(notebook)
+    assert numbers(r"temporaries are (\d+) times smaller", text)[0] > 20
+    assert "512: As written." in text and "8192: Activations are recomputed and tiled" in text
+    assert re.search(r"Rows of up to [\d,]{7,} tokens fit", text)
+    assert len(plots(notebook)) == 1
     assert "Warning" not in printed(notebook, "stderr")

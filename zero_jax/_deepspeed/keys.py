@@ -58,7 +58,7 @@ IGNORED = {
     ),
     "zero_allow_untested_optimizer": "Every optimizer works at every stage.",
     "zero_force_ds_cpu_optimizer": "The update always runs on the device.",
-    "activation_checkpointing": "As in DeepSpeed, the model must ask for it: use jax.checkpoint.",
+    "activation_checkpointing": "Zero's activation_memory decides what is recomputed.",
     "pipeline": "As in DeepSpeed, the model must be written as a pipeline: use jax.shard_map.",
     "dataloader_drop_last": "Loading data is up to your loop.",
     "deterministic_mode": "XLA's flags decide that, such as --xla_gpu_deterministic_ops.",
