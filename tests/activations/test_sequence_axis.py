@@ -64,6 +64,24 @@ def test_fewer_key_heads_than_devices():
     assert hlo.traffic(step)["all-to-all", "f32"] >= 4 * 128 * 16
 
 
+@pytest.mark.parametrize("shared", [4, 2])
+def test_keys_travel_before_they_are_repeated_if_the_devices_divide_them(shared):
+    def attention(q, k, v, key):
+        k, v = (jnp.repeat(x[:, :, :shared], 16 // shared, 2) for x in (k, v))
+        return (
+            ATTENTIONS["by_einsum"](jnp.tile(q, (1, 1, 4, 1)) * q[:, :, :1], k, v, key)
+            .sum(2)
+            .repeat(4, 2)
+        )
+
+    traced, args = trace(sequence_parallel(), loss_with(attention), PARAMS, TOKENS)
+    step, head = traced.lower().compile(), 128 * 4 * 4 // 4
+    assert_close(step(*args), jax.jit(jax.value_and_grad(loss_with(attention)))(PARAMS, TOKENS))
+    traffic = hlo.traffic(step)
+    assert traffic["all-to-all", "f32"] == 4 * head * (16 + (4 if shared == 4 else 16))
+    assert traffic["all-gather", "f32"] <= 2 * whole_bytes(PARAMS)
+
+
 def test_attention_within_ulysses_is_tiled():
     zero = sequence_parallel(LEAST)
     attention = zero.ulysses(jax.nn.dot_product_attention)

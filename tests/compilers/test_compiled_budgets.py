@@ -51,7 +51,7 @@ def test_activations_wait_on_the_host_and_come_back_beside_a_layer():
     assert compiled.memory_analysis().host_temp_size_in_bytes == boundaries
     assert compiled.memory_analysis().temp_size_in_bytes <= 1.1 * zero.activation_memory
     between = re.findall(
-        r"dynamic-slice-start\((.*?)dynamic-slice-done\(", compiled.as_text(), re.S
+        r"%dynamic-slice-start\S* = (.*?)%dynamic-slice-done", compiled.as_text(), re.S
     )
     assert any(" while(" in x or "gemm" in x for x in between)
 

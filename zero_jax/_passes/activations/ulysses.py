@@ -35,7 +35,7 @@ class _ByHeads(Replay):
     def __init__(self, program: Program, context: ActivationContext):
         super().__init__(program)
         self._axes, self._units = context.axes, {}
-        self.heads: dict[Region, dict[Var, Cut]] = {}
+        self.heads: dict[Region, Axis] = {}
         for scope, _ in program.root.runs():
             finder = Finder(program, scope, context.axes)
             pairwise = [
@@ -44,8 +44,8 @@ class _ByHeads(Replay):
             cores = finder.components([x for x in pairwise if not x.is_copy], self._is_pairwise)
             regions = []
             for region in filter(None, map(finder.closed, cores)):
-                if cuts := self._find_heads(region, finder.axes_of(region, self._is_scores)):
-                    self.heads[region] = cuts
+                if heads := self._find_heads(region, finder.axes_of(region, self._is_scores)):
+                    self.heads[region] = heads
                     regions.append(region)
             self._units[scope] = in_units(scope.nodes, regions)
 
@@ -53,14 +53,21 @@ class _ByHeads(Replay):
         return self._units[scope]
 
     def region(self, region: Region, env: Env) -> list[Any]:
-        cuts, inner = self.heads[region], {x: env[x] for x in region.reads}
-        for var in filter(self._is_divided, region.reads):
-            inner[var] = self._by_heads(var, self._by_positions(var, env[var]), cuts.get(var))
+        factors, inner = self.heads[region].factors, {x: env[x] for x in region.reads}
+        by_heads: dict[Var, Any] = {}
         for node in region.nodes:
-            self.run([node], inner)
-            for var in filter(cuts.__contains__, node.writes):
-                inner[var] = self._by_heads(var, inner[var], cuts[var])
-        return [self._by_positions(x, inner[x]) if x in cuts else inner[x] for x in region.writes]
+            if (factor := factors.get(node.eqn)) is None:
+                self.run([node], inner)
+                continue
+            for var, cut in zip(node.eqn.invars, factor.operands, strict=True):
+                if isinstance(var, Var) and var not in by_heads and self._is_divided(var):
+                    by_heads[var] = self._by_heads(var, self._by_positions(var, inner[var]), cut)
+            results = self.part(node, inner | by_heads)
+            for var, x, cut in zip(node.writes, results, factor.results, strict=True):
+                by_heads[var] = inner[var] = self._by_heads(var, x, cut)
+        return [
+            self._by_positions(x, inner[x]) if x in by_heads else inner[x] for x in region.writes
+        ]
 
     def _is_divided(self, var: Var) -> bool:
         facts = self.program.facts[var]
@@ -73,24 +80,30 @@ class _ByHeads(Replay):
         producer = self.program.producer.get(var)
         return self._is_pairwise(var) and not (producer and producer.is_copy)
 
-    def _find_heads(self, region: Region, found: Sequence[Axis]) -> dict[Var, Cut]:
-        """The cuts along the axis that has the most of the region's values, if one will do."""
-        devices, options = self._axes.size(self._axes.sequence), []
+    def _find_heads(self, region: Region, found: Sequence[Axis]) -> Axis | None:
+        """The axis with an entry for each device that runs through the most equations, if any."""
+        devices, eqns, options = (
+            self._axes.size(self._axes.sequence),
+            [x.eqn for x in region.nodes],
+            [],
+        )
         for axis in found if any(map(self._is_divided, region.reads)) else ():
-            cuts = dict(x for pair in axis.factors.items() for x in cuts_in(*pair))
-            is_free = all(
-                cut.outer == 1
-                and cut.dim not in self.program.facts[x].positions
-                and not self.program.facts[x].axes_of(cut.dim)
-                for x, cut in cuts.items()
-            )
-            if (
-                is_free
-                and axis.length % devices == 0
-                and not any(x.reduces for x in axis.factors.values())
-            ):
-                options.append(cuts)
-        return max(options, key=len, default={})
+            cuts = [x for pair in axis.factors.items() for x in cuts_in(*pair)]
+            if axis.length % devices or any(x.reduces for x in axis.factors.values()):
+                continue
+            if all(self._is_free(var, cut) for var, cut in cuts):
+                # So coarse an axis runs on through the groups of heads that share their keys.
+                seeds = [
+                    (x, cut._replace(inner=cut.inner * axis.length // devices)) for x, cut in cuts
+                ]
+                options.append(
+                    self.program.slicer.follow(eqns, seeds, devices, set(region.reads).__contains__)
+                )
+        return max(options, key=lambda x: len(x.factors), default=None)
+
+    def _is_free(self, var: Var, cut: Cut) -> bool:
+        facts = self.program.facts[var]
+        return cut.outer == 1 and cut.dim not in facts.positions and not facts.axes_of(cut.dim)
 
     def _by_heads(self, var: Var, x: Any, cut: Cut | None) -> Any:
         """What all heads share is whole on each device."""
