@@ -8,10 +8,11 @@ import numpy as np
 from jax.sharding import Mesh
 
 from zero_jax._core.chips import memory_of
+from zero_jax._core.mesh import Axes
 from zero_jax._grad.tracing import Program
 from zero_jax._grad.weight import Weight
 from zero_jax._passes.activations.context import ActivationContext, WeightBytes
-from zero_jax._passes.activations.facts import Facts, itemsize, sharded_as
+from zero_jax._passes.activations.facts import Facts, elements, itemsize, sharded_as
 from zero_jax._passes.gather.batch import BatchDims
 from zero_jax._sharding.layout import Layout, Partitioner
 
@@ -57,70 +58,64 @@ def activation_context(
     unreduced: bool,
 ) -> ActivationContext:
     """Describes a call that differentiates the weights `chosen`, in `repeats` micro-batches."""
-    axes, first, types = partitioner.axes, program.n_consts, program.jaxpr.in_avals
-    facts = [
-        Facts(
-            tuple((name, dim) for split, dim in dims.items() for name in axes.splits[split]),
-            frozenset([dims[1]] if 1 in dims else []),
-            is_data=True,
-        )
-        for dims in batch_dims
-    ]
-    sizes, trained, changed = {}, set(chosen), set(program.replaces.values())
-    for i, weight in enumerate(weights):
-        storage, whole = weight.storage, weight.gradient.replicated()
-        if weight.is_buffer:
-            continue
-        facts[first + i] = Facts(
-            sharded_as(whole.spec), weights=frozenset([first + i]), varies=i in trained
-        )
-        is_sharded = storage.value_layout.dim is not None
-        # Gathered whole, a quantized stack would be rounded in other blocks.
-        may_keep = is_sharded and not (
-            weight.stored.is_offloaded or storage.comm.weights or i in changed
-        )
-        sizes[first + i] = WeightBytes(
-            is_sharded or weight.stored.is_offloaded,
-            _count(whole if unreduced else weight.gradient)
-            * reduce_dtype.itemsize
-            * (i in trained),
-            _count(whole) * storage.wire.itemsize * may_keep,
-        )
-    limit = budget.explicit
+    axes, first = partitioner.axes, program.n_consts
+    facts = [_data_facts(axes, dims) for dims in batch_dims]
+    limit, is_sure = budget.explicit, True
     if budget.device is not None:
-        others = [*range(first), *range(first + len(weights), len(types))]
-        left = budget.device - sum(
-            _bytes(types[i])
-            // axes.size(tuple(dict(facts[i].sharded)))
-            * (repeats if facts[i].sharded else 1)
-            for i in others
-        )
-        left -= sum(
-            _count(x.stored) * x.storage.wire.itemsize for x in weights if not x.stored.is_offloaded
-        )
+        left = budget.device - _argument_bytes(axes, program, weights, facts, repeats)
         state = _optimizer_bytes(partitioner, [weights[i] for i in chosen] or weights)
         # A state that cannot be there is not: the model is only served, or its optimizer is small.
-        limit = max(int(_SHARE * (left - state * (state < left))), 0)
+        is_sure = state < left
+        limit = max(int(_SHARE * (left - state * is_sure)), 0)
+    sizes, changed = {}, set(program.replaces.values())
+    for i, weight in enumerate(weights):
+        if weight.is_buffer:
+            continue
+        storage, whole, varies = weight.storage, weight.gradient.replicated(), i in chosen
+        facts[first + i] = Facts(
+            sharded_as(whole.spec), weights=frozenset([first + i]), varies=varies
+        )
+        is_sharded, is_offloaded = storage.value_layout.dim is not None, weight.stored.is_offloaded
+        # Gathered whole, a quantized stack would be rounded in other blocks.
+        may_keep = (
+            is_sure and is_sharded and not (is_offloaded or storage.comm.weights or i in changed)
+        )
+        gradient = _count(whole if unreduced else weight.gradient) * reduce_dtype.itemsize
+        kept = _count(whole) * storage.wire.itemsize
+        sizes[first + i] = WeightBytes(
+            is_sharded or is_offloaded, gradient * varies, kept * may_keep
+        )
     sums = sum(x.gradient for x in sizes.values()) * (repeats > 1)
     return ActivationContext(
         axes, facts, sizes, reduce_dtype, limit, budget.is_strict, bool(chosen), sums, repeats
     )
 
 
+def _data_facts(axes: Axes, dims: BatchDims) -> Facts:
+    sharded = tuple((name, dim) for split, dim in dims.items() for name in axes.splits[split])
+    return Facts(sharded, frozenset([dims[1]] if 1 in dims else []), is_data=True)
+
+
+def _argument_bytes(
+    axes: Axes, program: Program, weights: Sequence[Weight], facts: Sequence[Facts], repeats: int
+) -> int:
+    """What the params, the whole batch and the call's other arrays take of a device."""
+    total = sum(
+        _count(x.stored) * x.storage.wire.itemsize for x in weights if not x.stored.is_offloaded
+    )
+    for i, (var, known) in enumerate(zip(program.jaxpr.jaxpr.invars, facts, strict=True)):
+        if not 0 <= i - program.n_consts < len(weights):
+            share = repeats / axes.size(tuple(dict(known.sharded))) if known.sharded else 1
+            total += int(share * elements(var) * itemsize(var.aval))
+    return total
+
+
 def _optimizer_bytes(partitioner: Partitioner, weights: Sequence[Weight]) -> int:
     """Adam's two float32 moments, and a master for each narrower weight."""
-    each = (
-        _count(x.gradient) * (8 + 4 * (x.storage.wire.itemsize < 4))
-        for x in weights
-        if x.is_trainable
-    )
-    return 0 if partitioner.offload else sum(each)
+    trained = [x for x in weights if x.is_trainable and not partitioner.offload]
+    return sum(_count(x.gradient) * (8 + 4 * (x.storage.wire.itemsize < 4)) for x in trained)
 
 
 def _count(layout: Layout) -> int:
     """The elements on one device."""
     return math.prod(layout.padded_shape) // layout.axes.size(sum(layout.entries, ()))
-
-
-def _bytes(aval: Any) -> int:
-    return math.prod(getattr(aval, "shape", ())) * itemsize(aval)

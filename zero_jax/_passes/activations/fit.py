@@ -15,7 +15,7 @@ from zero_jax._passes.activations.outline import Outline
 from zero_jax._passes.activations.program import Program
 from zero_jax._passes.activations.search import Search
 from zero_jax._passes.activations.spare import weights_to_keep
-from zero_jax._passes.activations.summary import Activations, summarize
+from zero_jax._passes.activations.summary import summarize
 
 # The compiler cannot pack buffers without gaps.
 _PACKED = 0.93
@@ -25,14 +25,18 @@ def fit_activations(jaxpr: ClosedJaxpr, context: ActivationContext) -> ClosedJax
     """Leaves a program that fits as it is. Either way, its outputs carry an `Activations`."""
     if context.budget is None or not jaxpr.out_avals:
         return jaxpr
-    costs, choice, summary = choose(jaxpr, context)
+    costs = Costs(Outline(Operations(Program(jaxpr, context.facts), context)))
+    choice, target = Choice(), int(_PACKED * context.budget)
+    if costs.of(choice).peak.bytes + context.reserved > context.budget:
+        choice = Search(costs).within(max(target - context.reserved, 0))
+    summary = summarize(costs, choice, context.budget)
     if context.is_strict and not summary.fits:
         raise ValueError(
             f"{summary.shortfall()} Raise activation_memory, or use fewer rows or more "
             "micro-batches."
         )
 
-    kept = weights_to_keep(costs.operations, int(_PACKED * context.budget) - summary.estimate)
+    kept = weights_to_keep(costs.operations, target - summary.estimate)
     size = sum(context.weights[i].whole for i in kept.positions)
     summary = dataclasses.replace(summary, kept=size, estimate=summary.estimate + size)
 
@@ -43,12 +47,3 @@ def fit_activations(jaxpr: ClosedJaxpr, context: ActivationContext) -> ClosedJax
         return [annotate(annotate(first, summary), kept), *rest]
 
     return jax.make_jaxpr(run)(*jaxpr.in_avals)
-
-
-def choose(jaxpr: ClosedJaxpr, context: ActivationContext) -> tuple[Costs, Choice, Activations]:
-    assert context.budget is not None
-    costs = Costs(Outline(Operations(Program(jaxpr, context.facts), context)))
-    choice, budget = Choice(), context.budget - context.reserved
-    if costs.of(choice).peak.bytes > budget:
-        choice = Search(costs).within(max(int(_PACKED * context.budget) - context.reserved, 0))
-    return costs, choice, summarize(costs, choice, context.budget)
