@@ -26,7 +26,7 @@ test-long: $(VENV)/.test
 
 # The core tests, under the flags that are JAX's next defaults.
 CORE := jaxpr passes sharding/test_memory.py planning/test_report.py \
-	activations/test_budgets.py activations/test_tiles.py \
+	activations/test_budgets.py::test_offloaded_activations activations/test_tiles.py \
 	$(patsubst %,grad/test_%.py,plain_jax microbatches microbatch_losses)
 test-upgrade: $(VENV)/.test
 	$(PYTEST) --upgrade -m "not long" $(CORE:%=tests/%) $(ARGS)

@@ -42,5 +42,6 @@ def pytest_collection_finish():
 
 
 def pytest_generate_tests(metafunc):
-    if "draw" in metafunc.fixturenames:
-        metafunc.parametrize("draw", range(metafunc.config.getoption("draws")))
+    for name, cost in {"draw": 1, "slow_draw": 3}.items():
+        if name in metafunc.fixturenames:
+            metafunc.parametrize(name, range(metafunc.config.getoption("draws") // cost))

@@ -44,8 +44,8 @@ def test_each_spelling_is_tiled_with_the_same_dropout(model):
 
 
 @long
-def test_random_budgets_and_options_match_one_device(draw):
-    rng = random.Random(draw)
+def test_random_budgets_and_options_match_one_device(slow_draw):
+    rng = random.Random(slow_draw)
     model = Model(
         rng.choice(list(ATTENTIONS)),
         rng.choice(list(LOSSES)),
@@ -54,11 +54,13 @@ def test_random_budgets_and_options_match_one_device(draw):
         remat=rng.choice([False, False, True]),
     )
     stage, devices = rng.choice([0, 1, 2, 3, 3]), rng.randint(1, 4)
-    loss, params, batch = problem(model, devices * rng.randint(1, 2), rng.randint(40, 100), draw)
+    loss, params, batch = problem(
+        model, devices * rng.randint(1, 2), rng.randint(40, 100), slow_draw
+    )
     offload = rng.choice([None, None, "all"]) if stage == 3 else None
     zero = Zero(stage, mesh(rng.random() < 0.3, data=devices), offload=offload)
     zero = with_share(
-        on(("cpu", "gpu", "tpu")[draw % 3], zero), rng.uniform(0, 1) ** 2, loss, params, batch
+        on(("cpu", "gpu", "tpu")[slow_draw % 3], zero), rng.uniform(0, 1) ** 2, loss, params, batch
     )
     with jax.enable_checks():
         result, summary = fitted(zero, loss, params, batch)
@@ -77,8 +79,15 @@ DEEP = [(up / 2, down / 2) for up, down in 3 * PARAMS]
 X = normal(0, 8, 50, 8)
 
 
-@pytest.mark.parametrize("offload", [None, "all"])
-@pytest.mark.parametrize("scan", [False, True])
+@pytest.mark.parametrize(
+    ("scan", "offload"),
+    [
+        (True, None),
+        (True, "all"),
+        pytest.param(False, None, marks=long),
+        pytest.param(False, "all", marks=long),
+    ],
+)
 def test_offloaded_activations(scan, offload):
     def scanned(stacks, x):
         x, _ = jax.lax.scan(lambda x, w: (x + jnp.tanh(x @ w[0]) @ w[1], None), x, stacks)
@@ -98,7 +107,7 @@ def test_tiles_and_offload_are_lowered_for_tpus():
     assert summary_of(traced).tiled and "pinned_host" in text
 
 
-@pytest.mark.parametrize("stage", [1, 3])
+@pytest.mark.parametrize("stage", [pytest.param(1, marks=long), 3])
 def test_micro_batches_are_fitted(stage):
     zero = Zero(stage, mesh(data=2), activation_memory=LEAST)
     result, summary = fitted(zero, mlp, PARAMS, X, microbatches=2)
@@ -183,6 +192,7 @@ def test_gradients_add_up_over_tiles_in_float32():
     np.testing.assert_array_equal(grads, 1024 * 1024)
 
 
+@long
 def test_flaxs_attention_layers():
     class Linen(nn.Module):
         @nn.compact

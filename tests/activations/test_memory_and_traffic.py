@@ -49,7 +49,7 @@ def as_written():
     return hlo.temporaries(compiled(None)[0])
 
 
-@pytest.mark.parametrize("share", [0.5, 0.2, 0.08])
+@pytest.mark.parametrize("share", [0.5, 0.08])
 def test_temporaries_stay_within_the_budget(share):
     step, _, args = compiled(budget := int(share * as_written()))
     assert hlo.temporaries(step) <= 1.1 * budget

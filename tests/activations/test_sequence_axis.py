@@ -38,7 +38,7 @@ def loss_with(attention):
     ("name", "budget", "explicit"),
     [
         ("by_einsum", LEAST, False),
-        ("capped_with_dropout", "auto", True),
+        pytest.param("capped_with_dropout", "auto", True, marks=pytest.mark.long),
         ("of_flax", "auto", False),
     ],
 )
@@ -54,6 +54,7 @@ def test_each_device_attends_for_its_heads(name, budget, explicit):
     assert budget == "auto" or summary_of(traced).tiled
 
 
+@pytest.mark.long
 def test_fewer_key_heads_than_devices():
     def attention(q, k, v, _):
         return jax.nn.dot_product_attention(q, k[:, :, :1], v[:, :, :1], is_causal=True)
@@ -64,6 +65,7 @@ def test_fewer_key_heads_than_devices():
     assert hlo.traffic(step)["all-to-all", "f32"] >= 4 * 128 * 16
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("shared", [4, 2])
 def test_keys_travel_before_they_are_repeated_if_the_devices_divide_them(shared):
     def attention(q, k, v, key):
@@ -82,6 +84,7 @@ def test_keys_travel_before_they_are_repeated_if_the_devices_divide_them(shared)
     assert traffic["all-gather", "f32"] <= 2 * whole_bytes(PARAMS)
 
 
+@pytest.mark.long
 def test_attention_within_ulysses_is_tiled():
     zero = sequence_parallel(LEAST)
     attention = zero.ulysses(jax.nn.dot_product_attention)

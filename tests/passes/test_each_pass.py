@@ -16,6 +16,7 @@ from jaxprs import does, waits
 
 from zero_jax import Zero, _passes
 from zero_jax._core.memory import Tier, tier_of
+from zero_jax._jaxpr import compat
 from zero_jax._jaxpr.subjaxprs import equations_in, notes_in
 from zero_jax._passes.activations.context import ActivationContext, WeightBytes
 from zero_jax._passes.activations.facts import Facts
@@ -164,7 +165,8 @@ def test_prefetch_activations(scan):
         body = [x for x in after.eqns if x.primitive is lax.scan_p][-1].params["jaxpr"].jaxpr
         assert set(waits(body, "dot_general", "dynamic_slice")) == {0}
         assert count(body, lax.dynamic_slice_p) == 1
-    else:  # Of the backward pass's matmuls, two for each layer, a fetch does not wait for the last.
+    elif not compat.has_new_remat():  # That one puts no barrier before a fetch.
+        # Of the backward pass's matmuls, two for each layer, a fetch does not wait for the last.
         assert waits(after.jaxpr, "device_put", "dot_general")[4:] == [3, 3, 5, 7]
 
 
