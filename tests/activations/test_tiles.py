@@ -3,8 +3,9 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
-from budgets import LEAST, fitted
+from budgets import LEAST, fitted, summary_of, trace, with_share
 from helpers import assert_close, mesh, normal
 from jax import lax
 
@@ -18,6 +19,7 @@ A, INDICES = normal(0, 4, 6, 4), np.int32([[3, 0, 5], [1, 1, 2], [0, 4, 4], [2, 
 OPERATIONS = {
     "broadcast": lambda a: a[:, :1] * a,
     "bitcast": lambda a: lax.bitcast_convert_type(a, jnp.uint8),
+    "iota": lambda a: lax.broadcasted_iota(np.int32, a.shape, 1),
     "concatenate": lambda a: jnp.concatenate([a, -a], 1),
     "convolution": lambda a: lax.conv(a, normal(1, 2, 6, 2), (1,), "SAME"),
     "cumsum": lambda a: lax.cumsum(a, 1, reverse=True),
@@ -82,6 +84,11 @@ def scaled(x, scale):
     return x * scale
 
 
+@jax.custom_vjp
+def penalized(x, rate):
+    return x
+
+
 @jax.custom_jvp
 def straight_through(x):
     return jnp.round(x)
@@ -95,14 +102,24 @@ def centered_tangent(x):
 clipped_by_entry.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -0.1, 0.1),))
 clipped_by_norm.defvjp(lambda x: (x, None), lambda _, g: (g / jnp.linalg.norm(g),))
 scaled.defvjp(lambda x, s: (x * s, (x, s)), lambda r, g: (2 * g * r[1], jnp.sum(g * r[0])))
+penalized.defvjp(lambda x, r: (2 * x, (x, r)), lambda s, g: (g + s[1] * s[0], jnp.sum(s[0] ** 2)))
 straight_through.defjvp(lambda x, t: (straight_through(*x), *t))
 centered_tangent.defjvp(lambda x, t: (*x, t[0] - t[0].mean()))
+
+
+def normalized(h):
+    return (h - h.mean((0, 1))) / h.std((0, 1))
+
 
 MIDDLES = {
     "a custom_vjp": (lambda h, x: clipped_by_entry(h), True),
     "a custom_vjp with a shared operand": (lambda h, x: scaled(h, x.mean()), True),
+    "a gradient for a cotangent of zero": (lambda h, x: penalized(h, 0.3), True),
+    "the same for a shared operand": (lambda h, x: penalized(h, x.mean()), True),
+    "a checkpoint": (lambda h, x: jax.checkpoint(jax.nn.softmax)(h * jnp.tri(61, 64)), True),
+    "a clip before statistics": (lambda h, x: normalized(clipped_by_entry(h)), False),
     "a custom_jvp": (lambda h, x: straight_through(h), True),
-    "statistics over the rows": (lambda h, x: (h - h.mean((0, 1))) / h.std((0, 1)), True),
+    "statistics over the rows": (lambda h, x: normalized(h), True),
     "a rule that mixes rows": (lambda h, x: clipped_by_norm(h), False),
     "a tangent that mixes rows": (lambda h, x: centered_tangent(h), False),
     "a maximum with ties": (lambda h, x: h * jnp.minimum(h, 0.5).max(), False),
@@ -122,6 +139,65 @@ def test_only_what_treats_rows_separately_is_tiled(name):
     result, summary = fitted(Zero(3, mesh(data=2), activation_memory=LEAST), loss, params, x)
     assert bool(summary.tiled) == is_tiled
     assert_close(result, jax.jit(jax.value_and_grad(loss))(params, x))
+
+
+def cross_entropy(logits, labels):
+    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+
+def picked(logits, labels):
+    return -jax.nn.log_softmax(logits)[jnp.arange(len(labels)), labels]
+
+
+def with_a_one_hot_bias(logits, table):
+    buckets = jnp.minimum(abs(jnp.arange(64)[:, None] - jnp.arange(96)), 3)
+    return logits + jax.nn.one_hot(buckets, 4) @ table
+
+
+HEADS = {
+    "a maximum in aux": lambda z, y, w: (cross_entropy(z, y), z.max()),
+    "shifted and trimmed": lambda z, y, w: (cross_entropy(z[:, 40:-1, :90], y[:, 41:]), 0.0),
+    "indexed under vmap": lambda z, y, w: (jax.vmap(picked)(z, y).mean(), 0.0),
+    "a one-hot bias": lambda z, y, w: (cross_entropy(with_a_one_hot_bias(z, w[:, 0]), y), 0.0),
+}
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_the_logits_are_tiled(name):
+    def loss(w, batch):
+        return HEADS[name](batch[0] @ w, batch[1], w)
+
+    w, batch = normal(0, 4, 96), (normal(1, 2, 64, 4), np.arange(128).reshape(2, 64) % 90)
+    zero = Zero(3, mesh(data=2), activation_memory=LEAST)
+    result, summary = fitted(zero, loss, w, batch, has_aux=True)
+    assert summary.tiled
+    assert_close(result, jax.jit(jax.value_and_grad(loss, has_aux=True))(w, batch))
+
+
+def test_64_bit_dropout_is_drawn_in_tiles():
+    def loss(w, x):
+        return jnp.sin(x @ w * jax.random.bernoulli(jax.random.key(0), 0.5, (2, 61, 64))).sum()
+
+    with jax.enable_x64():
+        w, x = normal(0, 4, 64), normal(1, 2, 61, 4)
+        result, summary = fitted(Zero(3, mesh(data=2), activation_memory=LEAST), loss, w, x)
+        assert summary.tiled
+        assert_close(result, jax.value_and_grad(loss)(w, x))
+
+
+@pytest.mark.parametrize("norm", [normalized, jnp.tanh])
+def test_a_network_of_equal_layers_is_checkpointed_by_layer(norm):
+    def loss(weights, x):
+        x = x @ weights[0]
+        for w in weights[1:]:
+            x += jnp.sin(norm(x @ w))
+        return x.mean()
+
+    weights, x = [normal(0, 2, 32), *(normal(i, 32, 32) for i in range(8))], normal(1, 2, 512, 2)
+    zero = with_share(Zero(0, mesh(data=2)), 0.8, loss, weights, x)
+    summary = summary_of(trace(zero, loss, weights, x)[0])
+    assert summary.estimate < summary.as_written and not summary.tiled
+    assert summary.extra_flops < 1 / 3  # A whole forward pass.
 
 
 def test_learned_queries_attend_a_tile_of_keys_at_a_time():

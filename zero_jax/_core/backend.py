@@ -26,6 +26,7 @@ class Backend:
         passes partial sums around a ring while it multiplies. A reduce-scatter would block.
       fuses_again: Whether XLA computes an elementwise result anew in each reader, as in the
         backward pass, rather than store it.
+      schedules_by_barriers: Whether an optimization barrier still holds when XLA orders a program.
       hashes_in_a_loop: Whether random bits come from a loop over whole arrays, and not a fusion.
       transposes_stacks: Whether XLA may lay out what a loop saves in one way for the forward pass
         and in another for the backward pass, with a copy of all layers' in between.
@@ -42,6 +43,7 @@ class Backend:
     gathers_along_first_dim: bool = False
     overlaps_matmul_reductions: bool = False
     fuses_again: bool = True
+    schedules_by_barriers: bool = True
     hashes_in_a_loop: bool = False
     transposes_stacks: bool = False
     offloads_activations: bool = True
@@ -55,6 +57,7 @@ BACKENDS = {
         widens_narrow_types=True,
         repacks_cheaply=True,
         fuses_again=False,
+        schedules_by_barriers=False,
         hashes_in_a_loop=True,
         offloads_activations=False,
     ),

@@ -41,7 +41,7 @@ def apply(
         ) -> dict[int, Any]:
             inputs, consts = execution.enter(inputs, consts)
             with execution.mode():
-                outputs = execution.fitted(varied).forward(inputs, consts)
+                outputs = execution.fitted(varied, has_aux=False).forward(inputs, consts)
             return execution.leave(outputs)
 
         execution = Execution.of(partitioner, reduce_dtype, comm, budget, traced)

@@ -106,7 +106,12 @@ class Execution:
         return [i for i, x in enumerate(self.weights) if x.is_trainable]
 
     def fitted(
-        self, chosen: Sequence[int] = (), repeats: int = 1, unreduced: bool = False
+        self,
+        chosen: Sequence[int] = (),
+        repeats: int = 1,
+        unreduced: bool = False,
+        *,
+        has_aux: bool = True,
     ) -> "Execution":
         """Fits the program's activations, and the gradients of `chosen`, into the budget."""
         if self.budget is None or not self.at_use or has_symbolic_shapes(self.program.jaxpr):
@@ -122,7 +127,9 @@ class Execution:
             repeats,
             unreduced,
         )
-        jaxpr = _passes.run(_passes.ACTIVATIONS, self.program.jaxpr, context)
+        jaxpr = _passes.run(
+            _passes.ACTIVATIONS, self.program.jaxpr, context._replace(has_aux=has_aux)
+        )
         return self.with_program(dataclasses.replace(self.program, jaxpr=jaxpr))
 
     def with_weights_kept(self, inputs: list[Any]) -> tuple["Execution", list[Any]]:

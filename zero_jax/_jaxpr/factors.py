@@ -58,7 +58,7 @@ def factor_of(eqn: JaxprEqn, position: int, cut: Cut, length: int) -> Factor | N
 def resized_params(eqn: JaxprEqn, operand: Shape, result: Shape) -> dict[str, Any]:
     """An equation's params for new shapes of its first operand and result, along its factors."""
     params = dict(eqn.params)
-    if eqn.primitive is lax.broadcast_in_dim_p:
+    if eqn.primitive in (lax.broadcast_in_dim_p, lax.iota_p):
         params["shape"] = result
     elif eqn.primitive is lax.reshape_p:
         params["new_sizes"] = result
@@ -154,6 +154,7 @@ _PARALLEL: dict[Operation, Callable[[JaxprEqn], Iterable[int]]] = {
     lax.bitcast_convert_type_p: lambda eqn: _all(eqn)[: len(shape_of(eqn.invars[0]))],
     lax.top_k_p: _but("axis"),
     lax.concatenate_p: _but("dimension"),
+    lax.iota_p: _but("dimension"),
     lax.sort_p: _but("dimension"),
     lax.rev_p: _but("dimensions"),
     lax.slice_p: _whole_in(0),

@@ -62,6 +62,7 @@ MOVEMENT = named(
     """broadcast_in_dim concatenate dynamic_slice reshape slice split squeeze stack stop_gradient
     transpose unstack"""
 )
+MATMULS = named("conv_general_dilated dot_general ragged_dot ragged_dot_general")
 REDUCTIONS = named(
     "argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum"
 )

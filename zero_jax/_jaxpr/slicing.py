@@ -15,7 +15,7 @@ from zero_jax._jaxpr.factors import Cut, Factor, Shape, factor_of, resized_param
 from zero_jax._jaxpr.interpret import aval_of, bind, interpret, shape_of, source_of
 from zero_jax._jaxpr.primitives import named, operation_of
 from zero_jax._jaxpr.rewrite import inlinable_body, types_of
-from zero_jax._jaxpr.subjaxprs import CUSTOM_DERIVATIVES, Construct, construct_of, retrace
+from zero_jax._jaxpr.subjaxprs import CUSTOM_DERIVATIVES, Construct, bodies, construct_of, retrace
 
 _LINEAR = named("add_any broadcast_in_dim convert_element_type neg reshape squeeze transpose")
 
@@ -100,7 +100,7 @@ class Slicer:
                 with eqn.ctx.manager:
                     return self._call(eqn, body, list(operands), slices)
             result = sliced_shape(eqn, len(eqn.invars), slices)
-            params = resized_params(eqn, jnp.shape(operands[0]), result)
+            params = resized_params(eqn, jnp.shape(operands[0]) if operands else (), result)
             return bind(eqn.replace(params=params), operands)
 
     def _call(
@@ -140,13 +140,18 @@ class Slicer:
             return with_jvp(operands)
         if construct is Construct.CUSTOM_VJP:
 
+            def forward(operands: list[Any]) -> tuple[list[Any], list[Any]]:
+                shapes = jax.eval_shape(primal, operands)
+                unread = (jnp.zeros_like(shapes[i]) for i in _inexact(eqn.outvars))
+                return rule(operands, unread)[:n_results], operands
+
             def backward(operands: list[Any], cotangents: list[Any]) -> tuple[list[Any]]:
                 given = (cotangents[i] for i in _inexact(eqn.outvars))
-                grads = dict(zip(varied, rule(operands, given), strict=True))
+                grads = dict(zip(varied, rule(operands, given)[n_results:], strict=True))
                 return ([grads.get(i) for i in range(len(operands))],)
 
             with_vjp = jax.custom_vjp(primal)
-            with_vjp.defvjp(lambda operands: (with_vjp(operands), operands), backward)
+            with_vjp.defvjp(forward, backward)
             return with_vjp(operands)
         return retrace(eqn, operands, lambda _, args, __: (primal(args), None))[0]
 
@@ -162,10 +167,17 @@ class Slicer:
         if construct_of(eqn) is Construct.CUSTOM_JVP:
             expected = [*factor.operands, *of_operands, *factor.results, *of_results]
         else:  # JAX adds up what the slices give for the gradient of a whole operand.
-            expected = [*factor.operands, *of_results, *(cut or _SUMMED for cut in of_operands)]
+            gradients = [cut or _SUMMED for cut in of_operands]
+            expected = [*factor.operands, *of_results, *factor.results, *gradients]
         seeds = _seeds(rule, expected)
         axis = self.follow(rule.eqns, seeds, length, proves_rules=False)
         return axis if _edges(rule, axis, seeds) == expected else None
+
+
+def has_backward_rule(eqn: JaxprEqn) -> bool:
+    """Whether a `custom_vjp` is in it, which may give a gradient for a cotangent of zero."""
+    inner = (x for body in bodies(eqn) for x in body.jaxpr.eqns)
+    return construct_of(eqn) is Construct.CUSTOM_VJP or any(map(has_backward_rule, inner))
 
 
 def cuts_in(eqn: JaxprEqn, factor: Factor) -> list[tuple[Var, Cut]]:
@@ -231,7 +243,7 @@ def _varied(eqn: JaxprEqn) -> list[int]:
 
 
 def _trace_rule(eqn: JaxprEqn, forward: bool = False) -> ClosedJaxpr | None:
-    """From the operands and tangents to the results and theirs, or from cotangents to gradients.
+    """From the operands and tangents or cotangents, to the results and tangents or gradients.
 
     With `forward`, it goes from the operands to the results and what the backward pass reads.
     """
@@ -250,7 +262,7 @@ def _trace_rule(eqn: JaxprEqn, forward: bool = False) -> ClosedJaxpr | None:
     def vjp(operands: list[Any], cotangents: list[Any] | None = None) -> Any:
         fn, primals = functools.partial(call, operands), [operands[i] for i in varied]
         _, pull_back, results = jax.vjp(fn, primals, has_aux=True)
-        return (results, pull_back) if cotangents is None else pull_back(cotangents)
+        return results, pull_back if cotangents is None else pull_back(cotangents)
 
     is_jvp = construct_of(eqn) is Construct.CUSTOM_JVP
     dots = [types[i] for i in varied] if is_jvp else [eqn.outvars[i].aval for i in inexact]

@@ -36,6 +36,7 @@ class ActivationContext(NamedTuple):
       has_backward: Whether the program is differentiated.
       reserved: The part of the budget that the caller holds meanwhile.
       repeats: How many times in a step the program runs.
+      has_aux: Whether only its first output is differentiated.
     """
 
     axes: Axes
@@ -47,3 +48,4 @@ class ActivationContext(NamedTuple):
     has_backward: bool = True
     reserved: int = 0
     repeats: int = 1
+    has_aux: bool = False

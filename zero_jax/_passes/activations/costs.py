@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jax.extend.core import JaxprEqn, Var
 
 from zero_jax._jaxpr.interpret import shape_of
-from zero_jax._jaxpr.primitives import operation_of
+from zero_jax._jaxpr.primitives import MATMULS, operation_of
 from zero_jax._jaxpr.rewrite import variables
 from zero_jax._jaxpr.slicing import Slice
 from zero_jax._jaxpr.subjaxprs import Construct, PortKind, bodies, construct_of
@@ -22,7 +22,7 @@ from zero_jax._passes.activations.liveness import (
     peak_of,
     recomputation,
 )
-from zero_jax._passes.activations.operations import MATMULS, Operations
+from zero_jax._passes.activations.operations import Operations
 from zero_jax._passes.activations.outline import Block, Outline, nodes_of
 from zero_jax._passes.activations.program import Node, Scope
 from zero_jax._passes.activations.regions import Region, Unit
@@ -73,6 +73,11 @@ class Costs:
         gradients = {i: weight.gradient * with_gradients for i, weight in weights.items()}
         # An update needs all gradients at once, and an empty first step is where they all are.
         everything = Cost({}, {}, {}, {}, weights=frozenset(weights))
+        if steps and not self.operations.context.axes.backend.schedules_by_barriers:
+            # A recomputation or a loop may then run beside any other step.
+            i = max(range(len(steps)), key=lambda i: sum(steps[i].scratch.values()))
+            everything = everything._replace(saved=steps[i].scratch)
+            steps[i] = steps[i]._replace(scratch={})
         return Estimate(
             peak_of([everything, *steps], variables(root.results), gradients), combined(steps)
         )

@@ -20,7 +20,7 @@ _DEEPEST = 40
 def sliced_early(
     eqn: JaxprEqn, producer: Producer, define: Callable[[JaxprEqn, JaxprEqn], Var]
 ) -> Atom | None:
-    """Defines the result of a slice anew, if it keeps most of a value that is made of smaller ones.
+    """Defines the result of a slice anew, if it keeps much of a value that is made of smaller ones.
 
     Args:
       eqn: The slice.
@@ -76,6 +76,6 @@ def sliced_early(
             steps = jax.make_jaxpr(take)(x.aval).eqns
         return functools.reduce(lambda y, step: define(step.replace([y]), eqn), steps, x)
 
-    if 2 * (stop - start) <= length or not factor(whole, Cut(dims[0])):
+    if 8 * (stop - start) < length or not factor(whole, Cut(dims[0])):
         return None
     return narrowed(whole, Cut(dims[0]))  # type: ignore[arg-type]

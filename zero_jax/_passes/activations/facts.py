@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from zero_jax._core.mesh import Names, as_names
 from zero_jax._jaxpr.analysis import Analysis
@@ -64,9 +64,12 @@ def has_symbolic_shapes(jaxpr: ClosedJaxpr) -> bool:
     return any(map(jax.export.is_symbolic_dim, sizes))
 
 
+def is_floating(var: Var) -> bool:
+    return jnp.issubdtype(getattr(var.aval, "dtype", bool), jnp.inexact)
+
+
 def has_derivative(eqn: JaxprEqn, output: int = 0) -> bool:
-    dtype = getattr(aval_of(eqn.outvars[output]), "dtype", bool)
-    return eqn.primitive is not lax.stop_gradient_p and jnp.issubdtype(dtype, jnp.inexact)
+    return eqn.primitive is not lax.stop_gradient_p and is_floating(eqn.outvars[output])
 
 
 class Inference(Analysis[Facts]):

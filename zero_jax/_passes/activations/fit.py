@@ -13,7 +13,7 @@ from zero_jax._passes.activations.emit import Emitter
 from zero_jax._passes.activations.operations import Operations
 from zero_jax._passes.activations.outline import Outline
 from zero_jax._passes.activations.program import Program
-from zero_jax._passes.activations.search import Search
+from zero_jax._passes.activations.search import search
 from zero_jax._passes.activations.spare import weights_to_keep
 from zero_jax._passes.activations.summary import summarize
 
@@ -25,10 +25,10 @@ def fit_activations(jaxpr: ClosedJaxpr, context: ActivationContext) -> ClosedJax
     """Leaves a program that fits as it is. Either way, its outputs carry an `Activations`."""
     if context.budget is None or not jaxpr.out_avals:
         return jaxpr
-    costs = Costs(Outline(Operations(Program(jaxpr, context.facts), context)))
+    costs = Costs(Outline(Operations(Program(jaxpr, context.facts, context.has_aux), context)))
     choice, target = Choice(), int(_PACKED * context.budget)
     if costs.of(choice).peak.bytes + context.reserved > context.budget:
-        choice = Search(costs).within(max(target - context.reserved, 0))
+        costs, choice = search(costs, max(target - context.reserved, 0))
     summary = summarize(costs, choice, context.budget)
     if context.is_strict and not summary.fits:
         raise ValueError(

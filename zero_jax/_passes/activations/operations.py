@@ -5,20 +5,18 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Var, primitives
 
-from zero_jax._jaxpr.interpret import aval_of, shape_of
-from zero_jax._jaxpr.primitives import HINTS, MOVEMENT, REDUCTIONS, named, operation_of
+from zero_jax._jaxpr.interpret import shape_of
+from zero_jax._jaxpr.primitives import HINTS, MATMULS, MOVEMENT, REDUCTIONS, named, operation_of
 from zero_jax._jaxpr.rewrite import variables
-from zero_jax._jaxpr.subjaxprs import CUSTOM_DERIVATIVES, construct_of
+from zero_jax._jaxpr.subjaxprs import CUSTOM_DERIVATIVES, Construct, construct_of
 from zero_jax._passes.activations.context import ActivationContext
-from zero_jax._passes.activations.facts import elements, itemsize
+from zero_jax._passes.activations.facts import elements, is_floating, itemsize
 from zero_jax._passes.activations.liveness import Buffers, Cost, Role
 from zero_jax._passes.activations.program import Node, Program
 
-MATMULS = named("conv_general_dilated dot_general ragged_dot ragged_dot_general")
 # Their derivatives read no floating-point value.
 _LINEAR = (MOVEMENT | HINTS) | named(
     """add add_any ceil convert_element_type cumsum dynamic_update_slice floor gather neg pad pvary
@@ -96,7 +94,7 @@ class Operations:
         return math.ceil(elements(var) * self.scale.get(var, 1) / self.context.axes.size(names))
 
     def _size(self, var: Var) -> int:
-        widens = self.context.axes.backend.widens_narrow_types and _is_inexact(var)
+        widens = self.context.axes.backend.widens_narrow_types and is_floating(var)
         return self.count(var) * max(itemsize(var.aval), 4 * widens)
 
     def _cost(self, node: Node, is_stacked: bool) -> Cost:
@@ -160,7 +158,7 @@ class Operations:
         if self.is_weight(result):
             return [], 0
         if op in _LINEAR:
-            return [x for x in node.reads if not _is_inexact(x)], 0
+            return [x for x in node.reads if not is_floating(x)], 0
         if op in MATMULS | {lax.mul_p}:
             pairs = zip(eqn.invars[:2], eqn.invars[1::-1], strict=True)
             read = [x for x, other in pairs if isinstance(other, Var) and self.has_cotangent(other)]
@@ -172,6 +170,8 @@ class Operations:
             return [result], 0 if op is lax.exp_p else derivative
         if node.is_fusible:
             return [] if derivative else node.reads, derivative
+        if construct_of(eqn) is Construct.REMAT:
+            return node.reads, 0
         if construct_of(eqn) in CUSTOM_DERIVATIVES:
             return self._saved_by_rule(node)
         return [*node.reads, *node.writes], 0
@@ -209,7 +209,3 @@ class Operations:
         # A tile of the terms leaves the result its size.
         share = min(self.scale.get(x, 1) for x in variables([*eqn.invars, result]))
         return 2 * self.count(result) * terms * share / self.scale.get(result, 1)
-
-
-def _is_inexact(var: Var) -> bool:
-    return jnp.issubdtype(getattr(aval_of(var), "dtype", bool), jnp.inexact)

@@ -10,10 +10,10 @@ from typing import Any
 from jax.ad_checkpoint import Recompute
 from jax.extend.core import Var
 
-from zero_jax._jaxpr.primitives import operation_of
+from zero_jax._jaxpr.primitives import MATMULS, operation_of
 from zero_jax._jaxpr.rewrite import types_of, variables
 from zero_jax._jaxpr.subjaxprs import Construct, construct_of, params_of
-from zero_jax._passes.activations.operations import MATMULS, Operations
+from zero_jax._passes.activations.operations import Operations
 from zero_jax._passes.activations.program import Node, Scope
 from zero_jax._passes.activations.regions import Finder, Region, Unit, in_units
 
@@ -32,7 +32,7 @@ class Block:
 
 
 class Outline:
-    """The units of each scope.
+    """The units of each scope. No region has more than `depth` matmuls in it.
 
     Attributes:
       regions: All that can be tiled.
@@ -40,7 +40,8 @@ class Outline:
       longest: The most layers that one block could span.
     """
 
-    def __init__(self, operations: Operations):
+    def __init__(self, operations: Operations, depth: float = math.inf):
+        self._depth = depth
         self.operations, self.program = operations, operations.program
         self.regions: list[Region] = []
         self.by_policy: set[Var] = set()
@@ -79,7 +80,9 @@ class Outline:
             self.by_policy.update(x for n in scope.nodes if _saves(policy, n) for x in n.writes)
         regions = [
             region
-            for region in Finder(self.program, scope, self.operations.context.axes).to_tile()
+            for region in Finder(self.program, scope, self.operations.context.axes).to_tile(
+                self._depth
+            )
             if all(
                 x in region.writes or x not in self.by_policy
                 for n in region.nodes
@@ -109,7 +112,7 @@ class Outline:
     def _stands_alone(self, node: Node, scope: Scope) -> bool:
         """Whether a checkpoint around it would be wrong, or recompute a whole stack at once."""
         construct = construct_of(node.eqn)
-        if node.is_pinned or construct is Construct.REMAT:
+        if node.is_pinned or (node.is_open and construct is Construct.REMAT):
             return True
         if node.is_open and construct is Construct.SCAN:
             loops = [x for x in scope.nodes if construct_of(x.eqn) is Construct.SCAN]

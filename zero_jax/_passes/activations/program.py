@@ -16,15 +16,25 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from zero_jax._jaxpr.dimensions import sharding_map
 from zero_jax._jaxpr.interpret import touches_refs
-from zero_jax._jaxpr.primitives import MOVEMENT, POINTWISE, named, operation_of
+from zero_jax._jaxpr.primitives import MATMULS, MOVEMENT, POINTWISE, named, operation_of
 from zero_jax._jaxpr.rewrite import Atom, inlinable_body, types_of, variables
 from zero_jax._jaxpr.slicing import Slicer
-from zero_jax._jaxpr.subjaxprs import Construct, PortKind, bodies, can_retrace, construct_of
+from zero_jax._jaxpr.subjaxprs import (
+    CONTROL_FLOW,
+    Construct,
+    PortKind,
+    bodies,
+    can_retrace,
+    construct_of,
+    containing,
+    params_of,
+)
 from zero_jax._passes.activations.early_slices import sliced_early
 from zero_jax._passes.activations.facts import Facts, Inference, elements, has_derivative
 from zero_jax._passes.activations.spellings import respelled
 
 _FUSIBLE = POINTWISE | MOVEMENT | named("iota pad rev tile")
+_LOOKUPS = named("dot_general gather")
 # A value is made anew if it is this many times as large as its sources, by so few equations.
 _EXPANSION, _LONGEST_CHAIN = 4, 200
 
@@ -108,10 +118,11 @@ class Program:
       producer: The node that defines a variable.
       slicer: Knows its equations' derivative rules.
       depth: How many of the loops around a variable change it.
-      reaches_results: The variables through which a derivative of the results may flow.
+      reaches_results: The variables through which a derivative may flow from the results, or with
+        `has_aux` from the first.
     """
 
-    def __init__(self, jaxpr: ClosedJaxpr, facts: Sequence[Facts]):
+    def __init__(self, jaxpr: ClosedJaxpr, facts: Sequence[Facts], has_aux: bool = False):
         self.constants: dict[Var, Any] = {}
         self.facts: dict[Var, Facts] = {}
         self.producer: dict[Var, Node] = {}
@@ -126,6 +137,7 @@ class Program:
         self._loops = 0
         inputs = list(map(self._input, jaxpr.in_avals, facts))
         self.root = self._scope(jaxpr, inputs, inputs, ())
+        self._follow_back(self.root, self.root.results[: 1 if has_aux else None])
 
     def facts_of(self, atom: Atom) -> Facts:
         return self.facts[atom] if isinstance(atom, Var) else Facts()
@@ -156,25 +168,35 @@ class Program:
         outer, self._nodes = self._nodes, []
         results = self._made_anew(self._inline(jaxpr, args, callers))
         needed, kept = set(variables(results)), []
-        self.reaches_results |= needed
         for node in reversed(self._nodes):
             if node.is_pinned or not needed.isdisjoint(node.writes):
                 needed.update(node.reads)
                 kept.append(node)
-                self._infer_backward(node)
+                self._shard_copies(node)
         self._nodes = outer
         return Scope(list(inputs), kept[::-1], results)
 
-    def _infer_backward(self, node: Node) -> None:
+    def _follow_back(self, scope: Scope, differentiated: Sequence[Atom]) -> None:
+        reached = self.reaches_results
+        reached.update(variables(differentiated))
+        for node in reversed(scope.nodes):
+            flows = [
+                x in reached and has_derivative(node.eqn, i) for i, x in enumerate(node.writes)
+            ]
+            if not (node.is_pinned or any(flows)):
+                continue
+            reached.update(node.reads)
+            for inner, body in zip(node.scopes, bodies(node.eqn), strict=False):
+                ports = zip(inner.results, body.outputs, strict=True)
+                self._follow_back(
+                    inner, [x for x, at in ports if flows[at.position] or at.role is PortKind.CARRY]
+                )
+
+    def _shard_copies(self, node: Node) -> None:
+        """The compiler divides a mask like what it is applied to."""
         eqn = node.eqn
-        flows = (
-            x in self.reaches_results and has_derivative(eqn, i) for i, x in enumerate(node.writes)
-        )
-        if node.is_pinned or any(flows):
-            self.reaches_results.update(node.reads)
         if not node.writes or node.scopes or not (wanted := self.facts[node.writes[0]].sharded):
             return
-        # The compiler divides a mask like what it is applied to.
         for i, x in enumerate(eqn.invars):
             if isinstance(x, Var) and x in self.producer and self.producer[x].is_copy:
                 targets, known = sharding_map(eqn, i), self.facts[x]
@@ -292,12 +314,18 @@ class Program:
         if recipe.length > _LONGEST_CHAIN:
             return None
         if self.facts[node.writes[0]].weights:
-            return (
-                recipe
-                if node.is_fusible or operation_of(eqn) in named("dot_general gather")
-                else None
+            return recipe if node.is_fusible or operation_of(eqn) in _LOOKUPS else None
+        # A table of biases is looked up by a gather, or by a matmul with one-hot positions.
+        is_lookup = (
+            operation_of(eqn) in _LOOKUPS
+            and any(
+                x in self._recipes
+                and not self.facts[x].weights
+                and (eqn.primitive is lax.gather_p or not self.facts[x].is_data)
+                for x in operands
             )
-        is_lookup = eqn.primitive is lax.gather_p and operands[-1] in self._recipes
+            and any(self.facts[x].weights for x in operands)
+        )
         expands = _EXPANSION * sum(map(elements, recipe.sources)) <= elements(node.writes[0])
         return recipe if expands and (node.is_fusible or is_lookup) else None
 
@@ -326,8 +354,15 @@ _NO_NAMES = jax.extend.source_info_util.new_name_stack()
 
 def _is_open(eqn: JaxprEqn) -> bool:
     construct = construct_of(eqn)
+    is_plain = construct is Construct.REMAT and params_of(eqn)["policy"] is None
+    if is_plain and not containing(_is_costly)(bodies(eqn)[0].jaxpr.jaxpr):
+        return False  # As one operation, a checkpointed softmax can lie within a region.
     is_rewritable = construct in (Construct.REMAT, Construct.SCAN, Construct.COND)
     return construct is Construct.SHARD_MAP or (is_rewritable and can_retrace(eqn))
+
+
+def _is_costly(eqn: JaxprEqn) -> bool:
+    return operation_of(eqn) in MATMULS or construct_of(eqn) in CONTROL_FLOW or bool(eqn.effects)
 
 
 def _is_fusible(eqn: JaxprEqn) -> bool:

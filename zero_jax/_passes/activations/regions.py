@@ -7,19 +7,23 @@ two matmuls and all between them. With less, it gives the logits and the loss, a
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from jax import lax
-from jax.extend.core import Var
+from jax.extend.core import JaxprEqn, Var
 
 from zero_jax._core.mesh import Axes
 from zero_jax._jaxpr.factors import Cut
 from zero_jax._jaxpr.interpret import shape_of
+from zero_jax._jaxpr.primitives import MATMULS, operation_of
 from zero_jax._jaxpr.rewrite import variables
-from zero_jax._jaxpr.slicing import Axis, cuts_in
+from zero_jax._jaxpr.slicing import Axis, cuts_in, has_backward_rule
 from zero_jax._passes.activations.facts import elements
 from zero_jax._passes.activations.program import Node, Program, Scope
 from zero_jax._passes.activations.tiles import Stages
+
+# Each loop computes again what the last did. A softmax over tiled keys takes three.
+_MOST_LOOPS = 3
 
 
 @dataclasses.dataclass(eq=False)
@@ -37,6 +41,10 @@ class Region:
     axes: list[Axis] = dataclasses.field(default_factory=list)
 
     is_pinned = is_copy = is_fusible = False
+
+    @property
+    def depth(self) -> int:
+        return sum(operation_of(x.eqn) in MATMULS and not x.is_copy for x in self.nodes)
 
     @functools.cached_property
     def reads(self) -> list[Var]:
@@ -59,7 +67,7 @@ class Finder:
             for var in node.reads:
                 self._readers[var].append(node)
 
-    def to_tile(self) -> list[Region]:
+    def to_tile(self, depth: float) -> list[Region]:
         found: list[Region] = []
         taken: set[Node] = set()
         sizes = {node: self._largest(node) for node in self._scope.nodes if not node.is_copy}
@@ -71,7 +79,7 @@ class Finder:
                     continue
                 tried.add(core)
                 region, inside = self.closed(core), max(map(sizes.__getitem__, core))
-                if region is None or not taken.isdisjoint(region.nodes):
+                if region is None or region.depth > depth or not taken.isdisjoint(region.nodes):
                     continue
                 if inside >= sum(map(self._size, (*region.reads, *region.writes))):
                     region.axes = self.axes_of(region, lambda x: self._size(x) >= inside)  # noqa: B023
@@ -139,19 +147,28 @@ class Finder:
                     eqns, [(var, cut)], size // cut.outer, edges.__contains__
                 )
                 seen.update(x for pair in axis.factors.items() for x in cuts_in(*pair))
-                whole = Stages(eqns, axis).leaving(region.writes)
+                stages = Stages(eqns, axis)
                 is_cut = all(self._program.producer[x].eqn in axis.factors for x in large)
-                if axis.factors and is_cut and not any(map(is_large, whole)) and self._allows(axis):
+                is_cut &= not any(map(is_large, stages.leaving(region.writes)))
+                if (
+                    axis.factors
+                    and is_cut
+                    and self._allows(axis, stages.loops(region.writes).values())
+                ):
                     found.append(axis)
         return found
 
-    def _allows(self, axis: Axis) -> bool:
+    def _allows(self, axis: Axis, loops: Collection[tuple[list[JaxprEqn], list[Var]]]) -> bool:
+        # A backward rule need not be linear, so it must see its whole cotangent at once.
+        rules = [eqn for body, _ in loops for eqn in body if has_backward_rule(eqn)]
+        if len(loops) > _MOST_LOOPS or len(rules) > len(set(rules)):
+            return False
         for eqn, factor in axis.factors.items():
             if any(self._program.facts[x].weights for x, _ in cuts_in(eqn, factor)):
                 return False
             # Equal maxima share their gradient evenly, and a maximum of maxima would not.
             is_extreme = factor.reduces and eqn.primitive in (lax.reduce_max_p, lax.reduce_min_p)
-            if is_extreme and eqn.outvars[0] in self._program.reaches_results:
+            if is_extreme and self._program.is_active(eqn.outvars[0]):
                 return False
         return True
 

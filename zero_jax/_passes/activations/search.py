@@ -8,17 +8,30 @@ from collections.abc import Iterator, Sequence
 
 from jax.extend.core import Var
 
-from zero_jax._jaxpr.primitives import operation_of
+from zero_jax._jaxpr.primitives import MATMULS, operation_of
 from zero_jax._passes.activations.costs import Choice, Costs
-from zero_jax._passes.activations.operations import MATMULS
-from zero_jax._passes.activations.outline import Block
+from zero_jax._passes.activations.outline import Block, Outline
 from zero_jax._passes.activations.tile_sizes import TileSizes
 
 # The shares of the budget that a tile may take. The last is for when nothing else fits.
 _USUAL, _SMALL = (1 / 8, 1 / 32), (1 / 256,)
+_ONE_LAYER = 3  # The matmuls of a gated MLP.
 
 
-class Search:
+def search(costs: Costs, budget: int) -> tuple[Costs, Choice]:
+    """A region that spans layers, as all of a ResNet is, may do better as blocks."""
+    models = [costs]
+    if any(region.depth > _ONE_LAYER for region in costs.outline.regions):
+        models.append(Costs(Outline(costs.operations, _ONE_LAYER)))
+
+    def rank(found: tuple[Costs, Choice]) -> tuple[float, ...]:
+        peak, total = found[0].of(found[1])
+        return max(peak.bytes, budget), total.host, total.recomputed
+
+    return min(((x, _Search(x).within(budget)) for x in models), key=rank)
+
+
+class _Search:
     """Searches one program's choices."""
 
     def __init__(self, costs: Costs):

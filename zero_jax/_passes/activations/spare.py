@@ -6,8 +6,8 @@ from jax.extend.core import ClosedJaxpr
 
 from zero_jax._jaxpr.interpret import aval_of
 from zero_jax._jaxpr.notes import note_p
-from zero_jax._jaxpr.primitives import operation_of
-from zero_jax._passes.activations.operations import MATMULS, Operations
+from zero_jax._jaxpr.primitives import MATMULS, operation_of
+from zero_jax._passes.activations.operations import Operations
 
 
 class KeptWeights(NamedTuple):

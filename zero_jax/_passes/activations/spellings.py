@@ -27,6 +27,8 @@ def respelled(eqn: JaxprEqn, producer: Producer) -> Callable[..., Any] | None:
         return functools.partial(_iota, **eqn.params)
     if eqn.primitive is primitives.random_bits_p and _is_positional(eqn):
         return functools.partial(_random_bits, eqn.params["bit_width"], eqn.params["shape"])
+    if eqn.primitive is lax.slice_p and len(dims := _sliced_dims(eqn)) > 1:
+        return functools.partial(_slice_by_dims, eqn, dims)
     if eqn.primitive is lax.gather_p and (counted := _counted_indices(eqn, producer)):
         return functools.partial(_batched_gather, eqn, counted)
     if construct_of(eqn) is Construct.CUSTOM_JVP and _is_softmax(eqn):
@@ -46,6 +48,20 @@ def _with_fixed_maximum(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
     return lax.stop_gradient(results) if eqn.primitive is lax.reduce_max_p else results
 
 
+def _sliced_dims(eqn: JaxprEqn) -> list[int]:
+    pairs = zip(shape_of(eqn.invars[0]), shape_of(eqn.outvars[0]), strict=True)
+    return [dim for dim, (before, after) in enumerate(pairs) if before != after]
+
+
+def _slice_by_dims(eqn: JaxprEqn, dims: list[int], x: jax.Array) -> jax.Array:
+    starts, limits, strides = (
+        eqn.params[name] for name in ("start_indices", "limit_indices", "strides")
+    )
+    for dim in dims:
+        x = lax.slice_in_dim(x, starts[dim], limits[dim], strides[dim] if strides else 1, dim)
+    return x
+
+
 def _iota(*, dtype: Any, shape: tuple[int, ...], dimension: int, sharding: Any) -> jax.Array:
     """A vector of positions, which a tile can take its own of."""
     positions = lax.iota(dtype, shape[dimension])
@@ -56,7 +72,7 @@ def _is_positional(eqn: JaxprEqn) -> bool:
     if aval_of(eqn.invars[0]).dtype != jax.random.key_dtype("threefry2x32"):
         return False
     is_plain = len(eqn.outvars) == 1 and not any(aval_of(eqn.outvars[0]).sharding.spec)
-    if not is_plain or len(eqn.params["shape"]) < 2 or eqn.params["bit_width"] > 32:
+    if not is_plain or len(eqn.params["shape"]) < 2:
         return False
     return compat.is_threefry_partitionable(eqn) and _draws_as_jax_does()
 
@@ -80,6 +96,8 @@ def _random_bits(bit_width: int, shape: tuple[int, ...], keys: jax.Array) -> jax
     key = (lax.broadcast_in_dim(words[..., i], full, range(keys.ndim)) for i in range(2))
     index = (jnp.broadcast_to(word, full) for word in flat_index(shape))
     first, second = primitives.threefry2x32_p.bind(*key, *index)
+    if bit_width == 64:
+        return first.astype(np.uint64) << 32 | second.astype(np.uint64)
     return (first ^ second).astype(f"uint{bit_width}")
 
 
@@ -101,7 +119,7 @@ def _counted_indices(eqn: JaxprEqn, producer: Producer) -> dict[int, int]:
     """In `x[arange(n), labels]`, the indices that only count, and the dimension of each."""
     numbers, joined = eqn.params["dimension_numbers"], producer(eqn.invars[1])
     shape, indices = map(shape_of, eqn.invars)
-    if joined is None or joined.primitive is not lax.concatenate_p or numbers.operand_batching_dims:
+    if joined is None or joined.primitive is not lax.concatenate_p:
         return {}
     if joined.params["dimension"] != len(indices) - 1 or len(joined.invars) != indices[-1]:
         return {}
@@ -109,7 +127,11 @@ def _counted_indices(eqn: JaxprEqn, producer: Producer) -> dict[int, int]:
     for i, dim in enumerate(numbers.start_index_map):
         along = _counts_along(joined.invars[i], producer)
         is_whole = along is not None and indices[along] == shape[dim] > 1
-        if is_whole and dim in numbers.collapsed_slice_dims and along not in counted.values():
+        if (
+            is_whole
+            and dim in numbers.collapsed_slice_dims
+            and along not in (*counted.values(), *numbers.start_indices_batching_dims)
+        ):
             counted[i] = along  # type: ignore[assignment]
     return counted if len(counted) < indices[-1] else {}
 
@@ -138,14 +160,17 @@ def _batched_gather(
     eqn: JaxprEqn, counted: dict[int, int], operand: jax.Array, indices: jax.Array
 ) -> jax.Array:
     numbers = eqn.params["dimension_numbers"]
-    batching = tuple(numbers.start_index_map[i] for i in counted)
     others = [i for i in range(indices.shape[-1]) if i not in counted]
+    old = zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
+    batching = dict(
+        sorted([*old, *((numbers.start_index_map[i], at) for i, at in counted.items())])
+    )
     batched = lax.GatherDimensionNumbers(
         numbers.offset_dims,
         tuple(dim for dim in numbers.collapsed_slice_dims if dim not in batching),
         tuple(numbers.start_index_map[i] for i in others),
-        batching,
-        tuple(counted.values()),
+        tuple(batching),
+        tuple(batching.values()),
     )
     indices = jnp.concatenate([indices[..., i : i + 1] for i in others], -1)
     params = {"dimension_numbers": batched, "indices_are_sorted": False, "unique_indices": False}

@@ -15,12 +15,11 @@ from jax.extend.core import Var
 
 from zero_jax._core.units import size
 from zero_jax._jaxpr.interpret import aval_of
-from zero_jax._jaxpr.primitives import operation_of
+from zero_jax._jaxpr.primitives import MATMULS, operation_of
 from zero_jax._jaxpr.subjaxprs import Construct, construct_of
 from zero_jax._passes.activations.costs import Choice, Costs
 from zero_jax._passes.activations.facts import elements
 from zero_jax._passes.activations.liveness import recomputation
-from zero_jax._passes.activations.operations import MATMULS
 from zero_jax._passes.activations.outline import Block
 from zero_jax._passes.activations.program import Node, Program
 
@@ -151,7 +150,9 @@ def _tiled(costs: Costs, choice: Choice) -> Iterator[_Entry]:
 
 def _offloaded(costs: Costs, choice: Choice) -> Iterator[_Entry]:
     for part, times in _parts(costs, choice) if choice.offloads else ():
-        is_remat = isinstance(part, Node) and construct_of(part.eqn) is Construct.REMAT
+        is_remat = (
+            isinstance(part, Node) and part.is_open and construct_of(part.eqn) is Construct.REMAT
+        )
         for var in costs.boundary(part.reads) if is_remat or isinstance(part, Block) else ():
             yield var, times * costs.operations.size(var), ""
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from jax.extend.core import Var
 
 from zero_jax._jaxpr.factors import Factor
-from zero_jax._jaxpr.slicing import Axis, Slice, cuts_in
+from zero_jax._jaxpr.slicing import Axis, Slice, cuts_in, has_backward_rule
 from zero_jax._passes.activations.costs import Choice, Costs, Tiling
-from zero_jax._passes.activations.facts import elements
+from zero_jax._passes.activations.facts import elements, is_floating
 from zero_jax._passes.activations.liveness import Role, peak_of
 from zero_jax._passes.activations.regions import Region
 from zero_jax._passes.activations.tiles import Stages
@@ -39,7 +39,9 @@ class TileSizes:
         """The fastest tiling whose tiles take about `room` bytes, or None if it needs none."""
         # Equal layers have equal regions.
         types = tuple(x.aval for node in region.nodes for x in node.writes)
-        kind = room, types, tuple((x.length, *x.factors.values()) for x in region.axes)
+        axes = ((x.length, self._may_pad(x), *x.factors.values()) for x in region.axes)
+        rules = (has_backward_rule(node.eqn) for node in region.nodes)
+        kind = room, types, tuple(axes), tuple(rules)
         if kind not in self._picks:
             room = max(room, self._whole_bytes(region) // 4)  # Smaller tiles would save little.
             self._picks[kind] = min(
@@ -70,12 +72,35 @@ class TileSizes:
         """Each axis, and each pair of them, with the largest tiles that may have room."""
         share = room / max(self.inside[region], 1)
         for i, outer in enumerate(region.axes if share < 1 else ()):
-            yield ((i, _tile_size(outer.length, share)),)
+            yield ((i, self._tile_size(outer, share)),)
             for j, inner in enumerate(region.axes if share * outer.length < 2 else ()):
                 # What all of the outer tiles share, such as a mask, may need the half.
                 for left in (share * outer.length, share * outer.length / 2):
-                    if left < 1 and _are_apart(outer, inner):
-                        yield (i, 1), (j, _tile_size(inner.length, left))
+                    if left < 1 and _can_nest(outer, inner):
+                        yield (i, 1), (j, self._tile_size(inner, left))
+
+    def _tile_size(self, axis: Axis, share: float) -> int:
+        """At most `share` of the length, and a divisor of it if one is near."""
+        length, limit = axis.length, max(int(axis.length * share), 1)
+        if not self._may_pad(axis):
+            return next(n for n in range(limit, 0, -1) if length % n == 0)
+        unit = next(x for x in _ALIGNMENTS if x <= limit)
+        divisors = (n for n in range(limit // unit * unit, limit // 2, -unit) if length % n == 0)
+        count = -(-length // (limit // unit * unit))
+        return next(divisors, -(-length // (count * unit)) * unit)
+
+    def _may_pad(self, axis: Axis) -> bool:
+        """What padding adds to a backward rule's sum over the rows could not be taken out."""
+        program = self._costs.program
+        return not any(
+            not cut
+            and isinstance(x, Var)
+            and is_floating(x)
+            and (program.facts[x].is_data or program.facts[x].weights)
+            for eqn, factor in axis.factors.items()
+            if has_backward_rule(eqn)
+            for x, cut in zip(eqn.invars, factor.operands, strict=True)
+        )
 
     def _rank(self, region: Region, tiling: Tiling, room: int) -> tuple[float, ...]:
         """Tilings that have room come first, then those that need one loop, then the fastest."""
@@ -110,19 +135,10 @@ def _tiling(region: Region, pick: Sequence[tuple[int, int]]) -> Tiling:
     return Tiling(Slice(Axis(outer.axis.length, repeated | outer.axis.factors), outer.size), *inner)
 
 
-def _tile_size(length: int, share: float) -> int:
-    """At most `share` of the length, and a divisor of it if one is near."""
-    limit = max(int(length * share), 1)
-    unit = next(x for x in _ALIGNMENTS if x <= limit)
-    divisors = (n for n in range(limit // unit * unit, limit // 2, -unit) if length % n == 0)
-    count = -(-length // (limit // unit * unit))
-    return next(divisors, -(-length // (count * unit)) * unit)
-
-
-def _are_apart(a: Axis, b: Axis) -> bool:
-    """Whether no dimension has both, so that one's tiles can be tiled along the other."""
-    return not any(
+def _can_nest(outer: Axis, inner: Axis) -> bool:
+    """Whether no dimension has both, and no backward rule would run again in each outer tile."""
+    return not any(map(has_backward_rule, inner.factors.keys() - outer.factors.keys())) and not any(
         x and y and x.dim == y.dim
-        for eqn in a.factors.keys() & b.factors.keys()
-        for x, y in zip(a.factors[eqn].cuts, b.factors[eqn].cuts, strict=True)
+        for eqn in outer.factors.keys() & inner.factors.keys()
+        for x, y in zip(outer.factors[eqn].cuts, inner.factors[eqn].cuts, strict=True)
     )

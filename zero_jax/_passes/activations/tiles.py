@@ -14,7 +14,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from zero_jax._jaxpr.factors import Cut
-from zero_jax._jaxpr.slicing import Axis, Slice, Slicer
+from zero_jax._jaxpr.slicing import Axis, Slice, Slicer, has_backward_rule
 
 # An equation, and the position of an operand.
 Use = tuple[JaxprEqn, int]
@@ -191,16 +191,14 @@ class Tiler(NamedTuple):
     def _bind(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         for (axis, _), valid in zip(self.within, self.valid, strict=True):
             factor = axis.factors.get(eqn)
+            if valid is None or factor is None:
+                continue
+            pairs = list(zip(operands, factor.operands, strict=True))
             # The padding repeats a real entry, which changes a sum and no other reduction.
-            if (
-                valid is not None
-                and factor
-                and factor.reduces
-                and _COMBINERS[eqn.primitive] is jnp.sum
-            ):
-                operands = [
-                    _masked(*pair, valid) for pair in zip(operands, factor.operands, strict=True)
-                ]
+            if factor.reduces and _COMBINERS[eqn.primitive] is jnp.sum:
+                operands = [_masked(x, cut, valid, jnp.zeros_like(x)) for x, cut in pairs]
+            elif has_backward_rule(eqn):
+                operands = [_masked(x, cut, valid, lax.stop_gradient(x)) for x, cut in pairs]
         return self.slicer.bind(eqn, operands, self.within)
 
 
@@ -243,8 +241,8 @@ def _regrouped(x: Any, dim: int, count: int, sizes: list[int]) -> jax.Array:
     return lax.reshape(x, shape, out_sharding=sharding.update(spec=jax.P(*spec)))
 
 
-def _masked(x: Any, cut: Cut | None, valid: jax.Array) -> Any:
+def _masked(x: Any, cut: Cut | None, valid: jax.Array, padding: Any) -> Any:
     if cut is None:
         return x
     keep = jnp.broadcast_to(valid[:, None], (cut.outer, len(valid), cut.inner)).reshape(-1)
-    return jnp.where(jnp.expand_dims(keep, range(1, x.ndim - cut.dim)), x, jnp.zeros((), x.dtype))
+    return jnp.where(jnp.expand_dims(keep, range(1, x.ndim - cut.dim)), x, padding)
