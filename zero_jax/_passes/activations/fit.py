@@ -18,7 +18,7 @@ from zero_jax._passes.activations.spare import weights_to_keep
 from zero_jax._passes.activations.summary import summarize
 
 # The compiler cannot pack buffers without gaps.
-_PACKED = 0.93
+_PACKED = 0.9
 
 
 def fit_activations(jaxpr: ClosedJaxpr, context: ActivationContext) -> ClosedJaxpr:
