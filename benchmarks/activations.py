@@ -8,6 +8,7 @@ import functools
 import os
 import pathlib
 import sys
+import time
 from typing import Any
 
 os.environ.update(JAX_PLATFORMS="cpu", TF_CPP_MIN_LOG_LEVEL="3")  # XLA logs what does not fit.
@@ -27,20 +28,25 @@ GIB, TARGET = 2**30, "8xH100"
 REQUESTS = {2048: "8GiB", 8192: "10GiB", 32768: "20GiB", 131072: "32GiB"}
 
 
-def measure(length: int, edits: Any, budget: Any, one_row: bool = False) -> zero_jax.Report:
-    """With a row for each GPU, or `one_row` over them all."""
+def measure(
+    length: int, edits: Any, budget: Any, one_row: bool = False
+) -> tuple[zero_jax.Report, float]:
+    """With a row for each GPU, or `one_row` over them all. Also returns the CPU seconds."""
     mesh, config = targets.named(TARGET).mesh(), textbook.LLAMA_3_8B
     zero = zero_jax.Zero(3, mesh, sequence_axes="data" if one_row else (), activation_memory=budget)
     tokens = jax.ShapeDtypeStruct((1 if one_row else mesh.size, length + 1), jnp.int32)
     loss = functools.partial(textbook.loss, config, edits)
     job = Job.of(textbook.shapes(config), tokens, (), loss, optax.adamw(1e-4), jnp.bfloat16, {})
     step, args = job.step(zero)
-    return zero_jax.report(zero, step, *args)
+    jax.clear_caches()
+    start = time.process_time()
+    return zero_jax.report(zero, step, *args), time.process_time() - start
 
 
-def show(length: int, name: str, found: zero_jax.Report) -> float:
+def show(length: int, name: str, found: zero_jax.Report, seconds: float) -> float:
     sizes = found.memory.peak, found.memory.temporaries, sum(found.traffic.values())
     line = f"{length:>9,} {name:22}" + "".join(f"{n / GIB:12,.1f}" for n in sizes)
+    line += f"{seconds:9.0f}"
     for x in found.activations:
         host = sum(tensor.bytes for tensor in x.offloaded)
         line += f"{x.budget / GIB:9.1f}{x.estimate / GIB:9.1f}{host / GIB:7.0f}{x.extra_flops:7.0%}"
@@ -74,7 +80,7 @@ def main() -> None:
 
     print(f"jax {jax.__version__}, stage 3 and AdamW, GiB on each GPU, compiled and not run")
     measured = "".join(f"{name:>12}" for name in ("peak", "temporaries", "sent"))
-    print(f"{'tokens':>9} {'':22}{measured}   budget estimate   host  FLOPs")
+    print(f"{'tokens':>9} {'':22}{measured}  seconds   budget estimate   host  FLOPs")
     peaks: dict[str, list[float]] = {}
     for length in args.lengths:
         variants = {
@@ -85,8 +91,8 @@ def main() -> None:
             "a small budget": ((), REQUESTS[length]),
         }
         for name, (edits, budget) in variants.items():
-            peaks.setdefault(name, []).append(show(length, name, measure(length, edits, budget)))
-    show(2**20, "one row over all", measure(2**20, (), "auto", one_row=True))
+            peaks.setdefault(name, []).append(show(length, name, *measure(length, edits, budget)))
+    show(2**20, "one row over all", *measure(2**20, (), "auto", one_row=True))
     if args.plot:
         plot(args.lengths, peaks, args.plot)
 
