@@ -85,6 +85,19 @@ def test_keys_travel_before_they_are_repeated_if_the_devices_divide_them(shared)
 
 
 @pytest.mark.long
+def test_heads_that_tensor_parallelism_divides_too():
+    def specs(path, shape):
+        return jax.P(None, "model") if len(shape) == 3 else None
+
+    axes = {"shard_axes": ("data", "seq"), "sequence_axes": "seq", "model_specs": specs}
+    loss = loss_with(ATTENTIONS["by_einsum"])
+    traced, args = trace(Zero(3, mesh(data=2, seq=2, model=2), **axes), loss, PARAMS, TOKENS)
+    step = traced.lower().compile()
+    assert_close(step(*args), jax.jit(jax.value_and_grad(loss))(PARAMS, TOKENS))
+    assert hlo.traffic(step)["all-to-all", "f32"] == 8 * 128 * 16 * 4 // 4
+
+
+@pytest.mark.long
 def test_attention_within_ulysses_is_tiled():
     zero = sequence_parallel(LEAST)
     attention = zero.ulysses(jax.nn.dot_product_attention)

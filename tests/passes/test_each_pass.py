@@ -143,7 +143,7 @@ def test_split_attention_by_heads():
     specs = [
         x.params["sharding"].spec for x in after.eqns if x.primitive is lax.sharding_constraint_p
     ]
-    assert specs[:2] == [jax.P(None, "data"), jax.P(None, None, "data")]
+    assert [tuple(spec).index("data") for spec in specs[:2]] == [1, 2]
 
 
 @pytest.mark.parametrize("scan", [False, True])

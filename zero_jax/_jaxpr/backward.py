@@ -10,6 +10,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from zero_jax._jaxpr import compat
 from zero_jax._jaxpr.interpret import bind
 from zero_jax._jaxpr.rewrite import types_of
+from zero_jax._jaxpr.subjaxprs import Construct, construct_of, params_of
 
 
 def backward_pass(eqn: JaxprEqn) -> ClosedJaxpr | None:
@@ -32,11 +33,21 @@ def backward_pass(eqn: JaxprEqn) -> ClosedJaxpr | None:
 
 def vjp_of(eqn: JaxprEqn, operands: Sequence[Any]) -> tuple[list[Any], Callable[..., Any]]:
     """`jax.vjp` of a custom derivative, with respect to a dict of its operands by position."""
+    return jax.vjp(*partly(eqn, operands))
+
+
+def partly(eqn: JaxprEqn, operands: Sequence[Any]) -> tuple[Callable[..., Any], dict[int, Any]]:
+    """A custom derivative as a function of the operands that can vary, and their values."""
 
     def call(varied: dict[int, Any]) -> list[Any]:
         return bind(eqn, [varied.get(i, x) for i, x in enumerate(operands)])
 
-    return jax.vjp(call, {i: operands[i] for i in differentiable(eqn)})
+    return call, {i: operands[i] for i in differentiable(eqn)}
+
+
+def is_fragile(eqn: JaxprEqn) -> bool:
+    """Whether tracing its rule can replace the structure of residuals that JAX has kept for it."""
+    return construct_of(eqn) is Construct.CUSTOM_VJP and params_of(eqn)["symbolic_zeros"]
 
 
 def differentiable(eqn: JaxprEqn) -> list[int]:

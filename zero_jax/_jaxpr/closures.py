@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, set_current_trace, take_current_trace
 
 from zero_jax._jaxpr import compat
+from zero_jax._jaxpr.backward import differentiable, partly
 from zero_jax._jaxpr.interpret import bind, evaluate, interpret, reinterpret, source_of
 from zero_jax._jaxpr.rewrite import types_of, variables
 from zero_jax._jaxpr.subjaxprs import CUSTOM_DERIVATIVES, Construct, bodies, construct_of
@@ -143,19 +143,7 @@ class _Rules(abc.ABC):
     def __init__(self, eqn: JaxprEqn):
         self.closure: list[Any] = []
         self._eqn, self._types = eqn, types_of(eqn.invars)
-        self._varied = [
-            i
-            for i in range(compat.closure_size(eqn), len(self._types))
-            if jnp.issubdtype(self._types[i].dtype, jnp.inexact)
-        ]
-
-    def _partly(self, operands: list[Any]) -> tuple[Callable[..., list[Any]], dict[int, Any]]:
-        """The call as a function of the operands that can vary, and their values."""
-
-        def call(varied: dict[int, Any]) -> list[Any]:
-            return bind(self._eqn, [varied.get(i, x) for i, x in enumerate(operands)])
-
-        return call, {i: operands[i] for i in self._varied}
+        self._varied = differentiable(eqn)
 
     def _traced(self, fn: Callable[..., Any], *types: Any) -> tuple[Callable[..., Any], Any]:
         """Returns `fn` with the closure as its first argument, and the types of its results."""
@@ -185,7 +173,7 @@ class _JvpRules(_Rules):
         super().__init__(eqn)
 
         def jvp(operands: list[Any], tangents: dict[int, Any]) -> Any:
-            call, varied = self._partly(operands)
+            call, varied = partly(self._eqn, operands)
             return jax.jvp(call, (varied,), (tangents,))
 
         self._jvp, _ = self._traced(jvp, self._types, {i: self._types[i] for i in self._varied})
@@ -201,7 +189,7 @@ class _VjpRules(_Rules):
     def __init__(self, eqn: JaxprEqn):
         super().__init__(eqn)
         self._forward, (outputs, pull_back) = self._traced(
-            lambda operands: jax.vjp(*self._partly(operands)), self._types
+            lambda operands: jax.vjp(*partly(self._eqn, operands)), self._types
         )
         cotangents = [aval.to_tangent_aval() for aval in outputs]
         self._backward, _ = self._traced(lambda pull, cts: pull(cts)[0], pull_back, cotangents)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
-from zero_jax._jaxpr import compat
+from zero_jax._jaxpr.backward import differentiable, is_fragile
 from zero_jax._jaxpr.factors import Cut, Factor, Shape, factor_of, resized_params
 from zero_jax._jaxpr.interpret import aval_of, bind, interpret, shape_of, source_of
 from zero_jax._jaxpr.primitives import named, operation_of
@@ -124,7 +124,8 @@ class Slicer:
                 inner.append(Slice(axis, size))
             return self._evaluate(self.rule(eqn), [*operands, *dots], inner)  # type: ignore[arg-type]
 
-        construct, varied, n_results = construct_of(eqn), _varied(eqn), len(eqn.outvars)
+        construct, n_results = construct_of(eqn), len(eqn.outvars)
+        varied = differentiable(eqn) if construct in CUSTOM_DERIVATIVES else []
         if construct is Construct.CUSTOM_JVP:
 
             def jvp(primals: tuple[list[Any]], tangents: tuple[list[Any]]) -> tuple[Any, Any]:
@@ -162,7 +163,7 @@ class Slicer:
         """The axis within a derivative rule, if derivatives are cut as their values are."""
         if (rule := self.rule(eqn)) is None:
             return None
-        of_operands = [factor.operands[i] for i in _varied(eqn)]
+        of_operands = [factor.operands[i] for i in differentiable(eqn)]
         of_results = [factor.results[i] for i in _inexact(eqn.outvars)]
         if construct_of(eqn) is Construct.CUSTOM_JVP:
             expected = [*factor.operands, *of_operands, *factor.results, *of_results]
@@ -236,18 +237,14 @@ def _inexact(atoms: Sequence[Any]) -> list[int]:
     return [i for i, x in enumerate(atoms) if jnp.issubdtype(aval_of(x).dtype, jnp.inexact)]
 
 
-def _varied(eqn: JaxprEqn) -> list[int]:
-    """The operands that a custom derivative's rule differentiates."""
-    is_custom = construct_of(eqn) in CUSTOM_DERIVATIVES
-    return [i for i in _inexact(eqn.invars) if is_custom and i >= compat.closure_size(eqn)]
-
-
 def _trace_rule(eqn: JaxprEqn, forward: bool = False) -> ClosedJaxpr | None:
     """From the operands and tangents or cotangents, to the results and tangents or gradients.
 
     With `forward`, it goes from the operands to the results and what the backward pass reads.
     """
-    types, varied, inexact = types_of(eqn.invars), _varied(eqn), _inexact(eqn.outvars)
+    if is_fragile(eqn):
+        return None
+    types, varied, inexact = types_of(eqn.invars), differentiable(eqn), _inexact(eqn.outvars)
 
     def call(operands: list[Any], some: list[Any]) -> tuple[list[Any], list[Any]]:
         given = dict(zip(varied, some, strict=True))

@@ -78,15 +78,14 @@ class Operations:
     def gathers(self, reads: list[Var], copies: int = 1) -> Buffers:
         """What the weights among `reads` take while they are read, and their gradients made."""
         found: Buffers = {}
-        axes, reduced = self.context.axes, self.context.reduce_dtype.itemsize
+        axes = self.context.axes
+        unreduced = self.context.reduce_dtype.itemsize * (axes.size(axes.data) > 1)
         for x in filter(self.is_weight, reads):
             sources = (self.context.weights[i] for i in self.program.facts[x].weights)
             if any(source.is_gathered for source in sources):
                 found[x, Role.GATHERED] = copies * self.size(x)
             if self.has_cotangent(x):
-                found[x, Role.GRADIENT] = self.size(x) + self.count(x) * reduced * (
-                    axes.size(axes.data) > 1
-                )
+                found[x, Role.GRADIENT] = self.size(x) + self.count(x) * unreduced
         return found
 
     def _count(self, var: Var) -> int:
@@ -99,37 +98,52 @@ class Operations:
 
     def _cost(self, node: Node, is_stacked: bool) -> Cost:
         """With `is_stacked`, a loop stores just what JAX saves, and the compiler has no say."""
-        writes, scratch = self.values(node.writes), {}
-        if node.is_fusible:
-            writes = {x: sum(self.kept(self._stored(x)).values()) for x in writes}
-        elif operation_of(node.eqn) not in REDUCTIONS:
-            for x in (x for x in node.reads if not self.is_weight(x) and self._stored(x) != [x]):
-                scratch[x, Role.COPY] = self.size(x) - sum(self.kept(self._stored(x)).values())
-        is_hash = node.eqn.primitive is primitives.threefry2x32_p
-        is_fusible = node.is_fusible and not (
-            is_hash and self.context.axes.backend.hashes_in_a_loop
+        backend, differentiated = (
+            self.context.axes.backend,
+            any(map(self.has_cotangent, node.writes)),
         )
-        if is_hash and not is_fusible:
-            scratch[node.writes[0], Role.LIVE] = _HASH_COPIES * self.size(node.writes[0])
-        if not node.is_copy:
-            scratch |= self.gathers(node.reads, copies=2)  # The next one is on its way.
-        flops = self._flops(node.eqn)
-        differentiated = any(map(self.has_cotangent, node.writes))
-        varied = sum(map(self.has_cotangent, node.reads)) * differentiated
+        writes = (
+            {x: self._stored_bytes(x) for x in node.writes}
+            if node.is_fusible
+            else self.values(node.writes)
+        )
         needs, own = self._residuals(node, is_stacked) if differentiated else ([], 0)
-        is_fused = node.is_fusible and not is_stacked and self.context.axes.backend.fuses_again
+        is_fused = node.is_fusible and not is_stacked and backend.fuses_again
         saved = self.kept(
-            [y for x in needs for y in (self._stored(x) if is_fused else self._aliased(x))]
+            [y for x in needs for y in (self._stored(x) if is_fused else [self._aliased(x)])]
         )
         if own:
             saved[node.writes[0], Role.DERIVATIVE] = own
-        cost = Cost(self.cotangents(node.reads), writes, saved, scratch, flops, flops * varied)
-        return cost._replace(
+        flops, scratch = self._flops(node.eqn), self._scratch(node)
+        return Cost(
+            self.cotangents(node.reads),
+            writes,
+            saved,
+            scratch,
+            flops,
+            backward=flops * sum(map(self.has_cotangent, node.reads)) * differentiated,
             weights=self.weights_in(node.reads),
-            is_fusible=is_fusible,
+            is_fusible=node.is_fusible and not self._is_loop(node),
             needs=needs,
             reruns=own > 0,
         )
+
+    def _scratch(self, node: Node) -> Buffers:
+        # The next weight is on its way.
+        scratch = {} if node.is_copy else self.gathers(node.reads, copies=2)
+        if self._is_loop(node):
+            scratch[node.writes[0], Role.LIVE] = _HASH_COPIES * self.size(node.writes[0])
+        if not node.is_fusible and operation_of(node.eqn) not in REDUCTIONS:
+            fused = (x for x in node.reads if not self.is_weight(x) and self._stored(x) != [x])
+            scratch |= {(x, Role.COPY): self.size(x) - self._stored_bytes(x) for x in fused}
+        return scratch
+
+    def _is_loop(self, node: Node) -> bool:
+        is_hash = node.eqn.primitive is primitives.threefry2x32_p
+        return is_hash and self.context.axes.backend.hashes_in_a_loop
+
+    def _stored_bytes(self, var: Var) -> int:
+        return sum(self.kept(self._stored(var)).values())
 
     def _sources(self, var: Var) -> list[Var]:
         """What the compiler stores in place of a value that it can compute within each reader."""
@@ -142,14 +156,10 @@ class Operations:
         is_smaller = len(sources) <= _FUSED and sum(map(self.size, sources)) <= 1.1 * self.size(var)
         return sources if is_smaller else [var]
 
-    def _aliased(self, var: Var) -> list[Var]:
-        while (
-            (node := self.program.producer.get(var))
-            and operation_of(node.eqn) in _ALIASES
-            and node.reads
-        ):
-            var = node.reads[0]
-        return [var]
+    def _aliased(self, var: Var) -> Var:
+        node = self.program.producer.get(var)
+        is_alias = node and node.reads and operation_of(node.eqn) in _ALIASES
+        return self._aliased(node.reads[0]) if node and is_alias else var
 
     def _residuals(self, node: Node, is_stacked: bool) -> tuple[list[Var], int]:
         """The operands and results that JAX saves for an equation, and the bytes of all else."""
@@ -181,13 +191,8 @@ class Operations:
         if (traced := self.program.slicer.forward_rule(eqn)) is None:
             return [*node.reads, *node.writes], 0
         n_results, jaxpr = len(eqn.outvars), traced.jaxpr
-        edges = dict(
-            zip(
-                map(id, (*jaxpr.invars, *jaxpr.outvars[:n_results])),
-                (*eqn.invars, *eqn.outvars),
-                strict=True,
-            )
-        )
+        inner = map(id, (*jaxpr.invars, *jaxpr.outvars[:n_results]))  # A literal has no hash.
+        edges = dict(zip(inner, (*eqn.invars, *eqn.outvars), strict=True))
         saved = set(variables(jaxpr.outvars[n_results:]))
         own = sum(elements(x) * itemsize(x.aval) for x in saved if id(x) not in edges)
         share = self.count(node.writes[0]) / max(elements(node.writes[0]), 1)

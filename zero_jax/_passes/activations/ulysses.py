@@ -22,11 +22,9 @@ from zero_jax._passes.activations.regions import Finder, Region, in_units
 
 def split_attention_by_heads(jaxpr: ClosedJaxpr, context: ActivationContext) -> ClosedJaxpr:
     """Without heads that the devices can share out, the compiler gathers the keys and values."""
-    if (
-        context.axes.size(context.axes.sequence) == 1
-        or jax.sharding.get_abstract_mesh().explicit_axes
-    ):
-        return jaxpr  # Explicit types say how attention is divided.
+    is_typed = jax.sharding.get_abstract_mesh().explicit_axes  # Types say how it is divided.
+    if is_typed or context.axes.size(context.axes.sequence) == 1:
+        return jaxpr
     replay = _ByHeads(Program(jaxpr, context.facts), context)
     return jax.make_jaxpr(replay)(*jaxpr.in_avals) if replay.heads else jaxpr
 
@@ -82,11 +80,8 @@ class _ByHeads(Replay):
 
     def _find_heads(self, region: Region, found: Sequence[Axis]) -> Axis | None:
         """The axis with an entry for each device that runs through the most equations, if any."""
-        devices, eqns, options = (
-            self._axes.size(self._axes.sequence),
-            [x.eqn for x in region.nodes],
-            [],
-        )
+        devices, options = self._axes.size(self._axes.sequence), []
+        eqns, is_edge = [node.eqn for node in region.nodes], set(region.reads).__contains__
         for axis in found if any(map(self._is_divided, region.reads)) else ():
             cuts = [x for pair in axis.factors.items() for x in cuts_in(*pair)]
             if axis.length % devices or any(x.reduces for x in axis.factors.values()):
@@ -96,14 +91,15 @@ class _ByHeads(Replay):
                 seeds = [
                     (x, cut._replace(inner=cut.inner * axis.length // devices)) for x, cut in cuts
                 ]
-                options.append(
-                    self.program.slicer.follow(eqns, seeds, devices, set(region.reads).__contains__)
-                )
+                options.append(self.program.slicer.follow(eqns, seeds, devices, is_edge))
         return max(options, key=lambda x: len(x.factors), default=None)
 
     def _is_free(self, var: Var, cut: Cut) -> bool:
+        """Whether the sequence's axes can divide it, after any of tensor parallelism."""
         facts = self.program.facts[var]
-        return cut.outer == 1 and cut.dim not in facts.positions and not facts.axes_of(cut.dim)
+        taken = facts.axes_of(cut.dim)
+        is_rows = cut.dim in facts.positions or any(name in self._axes.data for name in taken)
+        return not is_rows and cut.outer == self._axes.size(taken)
 
     def _by_heads(self, var: Var, x: Any, cut: Cut | None) -> Any:
         """What all heads share is whole on each device."""
@@ -120,6 +116,9 @@ class _ByHeads(Replay):
         return self._constrained(var, x, positions | dict(facts.sharded))
 
     def _constrained(self, var: Var, x: Any, sharded: dict[str, int]) -> Any:
-        dims = range(len(shape_of(var)))
-        entries = [tuple(name for name, at in sharded.items() if at == dim) for dim in dims]
-        return self._axes.constrain(x, self._axes.spec(entries))
+        def entry(dim: int) -> Any:
+            names = tuple(name for name, at in sharded.items() if at == dim)
+            is_known = dim in self.program.facts[var].positions or not self._axes.model
+            return names or (None if is_known else jax.P.UNCONSTRAINED)
+
+        return self._axes.constrain(x, jax.P(*map(entry, range(len(shape_of(var))))))

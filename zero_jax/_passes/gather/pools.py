@@ -12,7 +12,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from zero_jax._core.mesh import Axes
 from zero_jax._jaxpr import compat
-from zero_jax._jaxpr.backward import backward_pass, vjp_of
+from zero_jax._jaxpr.backward import backward_pass, is_fragile, vjp_of
 from zero_jax._jaxpr.interpret import bind, interpret, reinterpret, source_of
 from zero_jax._jaxpr.primitives import named, operation_of
 from zero_jax._jaxpr.subjaxprs import (
@@ -21,7 +21,6 @@ from zero_jax._jaxpr.subjaxprs import (
     bodies,
     construct_of,
     containing,
-    params_of,
     rebuild,
 )
 
@@ -48,9 +47,7 @@ class _Guard:
         """Whether an equation is a pool, or has one in its rule."""
         if construct_of(eqn) not in CUSTOM_DERIVATIVES:
             return operation_of(eqn) in POOLS
-        # Tracing such a rule can replace the structure of residuals that JAX has kept for it.
-        is_fragile = construct_of(eqn) is Construct.CUSTOM_VJP and params_of(eqn)["symbolic_zeros"]
-        if is_fragile and len(self._axes.splits) == 1:
+        if is_fragile(eqn) and len(self._axes.splits) == 1:
             return False
         rule = backward_pass(eqn)
         return rule is not None and self._has_pool(rule.jaxpr)

@@ -5,11 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from zero_jax._jaxpr import compat
-from zero_jax._jaxpr.interpret import bind, evaluate
+from zero_jax._jaxpr.backward import differentiable, partly
+from zero_jax._jaxpr.interpret import evaluate
 from zero_jax._jaxpr.rewrite import types_of
 from zero_jax._jaxpr.subjaxprs import Construct, bodies, construct_of
 from zero_jax._passes.kernels.placement import Rows
@@ -24,11 +23,7 @@ class Rules:
     def __init__(self, eqn: JaxprEqn):
         self._eqn, self._types = eqn, types_of(eqn.invars)
         self._is_jvp = construct_of(eqn) is Construct.CUSTOM_JVP
-        self._varied = [
-            i
-            for i in range(compat.closure_size(eqn), len(self._types))
-            if jnp.issubdtype(self._types[i].dtype, jnp.inexact)
-        ]
+        self._varied = differentiable(eqn)
 
     def jaxprs(self) -> list[ClosedJaxpr]:
         return [self._jvp] if self._is_jvp else [self._forward[0], self._backward]
@@ -66,12 +61,6 @@ class Rules:
             fn.defvjp(forward, backward)
         return fn(*operands)
 
-    def _partly(self, operands: list[Any]) -> tuple[Callable[..., Any], dict[int, Any]]:
-        def call(varied: dict[int, Any]) -> list[Any]:
-            return bind(self._eqn, [varied.get(i, x) for i, x in enumerate(operands)])
-
-        return call, {i: operands[i] for i in self._varied}
-
     def _trace(self, fn: Callable[..., Any], *types: Any) -> tuple[ClosedJaxpr, Any]:
         with self._eqn.ctx.manager:
             return jax.make_jaxpr(fn, return_shape=True)(*types)
@@ -79,14 +68,14 @@ class Rules:
     @functools.cached_property
     def _jvp(self) -> ClosedJaxpr:
         def jvp(operands: list[Any], tangents: dict[int, Any]) -> Any:
-            call, varied = self._partly(operands)
+            call, varied = partly(self._eqn, operands)
             return jax.jvp(call, (varied,), (tangents,))
 
         return self._trace(jvp, self._types, {i: self._types[i] for i in self._varied})[0]
 
     @functools.cached_property
     def _forward(self) -> tuple[ClosedJaxpr, Any]:
-        return self._trace(lambda operands: jax.vjp(*self._partly(operands)), self._types)
+        return self._trace(lambda operands: jax.vjp(*partly(self._eqn, operands)), self._types)
 
     @functools.cached_property
     def _backward(self) -> ClosedJaxpr:
