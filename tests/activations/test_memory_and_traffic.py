@@ -107,6 +107,14 @@ def test_a_loss_that_is_tiled_by_hand_keeps_its_checkpoint():
     assert hlo.temporaries(compiled(None, loss)[0]) < logits / 2
 
 
+def test_a_budget_need_not_have_room_for_the_gradients():
+    params = PARAMS | {"many": [normal(4, 256, 256)] * 100}
+    budget = int(0.3 * as_written())
+    traced, _ = trace(under(budget), stack, params, X)
+    assert summary_of(traced).estimate > budget
+    assert hlo.temporaries(traced.lower().compile(hlo.LEAN)) <= 1.1 * budget
+
+
 def sorted_pairs(params, x):
     scores = jnp.einsum("btd,bsd->bts", x @ params["head"], x @ params["head"])
     return jnp.sort(scores.reshape(-1))[::7].mean()

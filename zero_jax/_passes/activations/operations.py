@@ -2,6 +2,7 @@
 
 import functools
 import math
+import statistics
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,7 +11,7 @@ from jax.extend.core import JaxprEqn, Var, primitives
 
 from zero_jax._jaxpr.interpret import shape_of
 from zero_jax._jaxpr.primitives import HINTS, MATMULS, MOVEMENT, REDUCTIONS, named, operation_of
-from zero_jax._jaxpr.rewrite import variables
+from zero_jax._jaxpr.rewrite import Atom, variables
 from zero_jax._jaxpr.subjaxprs import CUSTOM_DERIVATIVES, Construct, construct_of
 from zero_jax._passes.activations.context import ActivationContext
 from zero_jax._passes.activations.facts import elements, is_floating, itemsize
@@ -49,6 +50,7 @@ class Operations:
 
     def scaled(self, cut: Iterable[Var], share: float) -> "Operations":
         tile = Operations(self.program, self.context, self)
+        tile._usual_weight = self._usual_weight
         tile.scale = self.scale | {x: self.scale.get(x, 1) * share for x in cut}
         return tile
 
@@ -75,15 +77,14 @@ class Operations:
     def weights_in(self, reads: list[Var]) -> frozenset[int]:
         return frozenset().union(*(self.program.facts[x].weights for x in reads))
 
-    def gathers(self, reads: list[Var], copies: int = 1) -> Buffers:
+    def gathers(self, reads: list[Var], ahead: int = 0) -> Buffers:
         """What the weights among `reads` take while they are read, and their gradients made."""
         found: Buffers = {}
         axes = self.context.axes
         unreduced = self.context.reduce_dtype.itemsize * (axes.size(axes.data) > 1)
         for x in filter(self.is_weight, reads):
-            sources = (self.context.weights[i] for i in self.program.facts[x].weights)
-            if any(source.is_gathered for source in sources):
-                found[x, Role.GATHERED] = copies * self.size(x)
+            if self._is_gathered(x):
+                found[x, Role.GATHERED] = self.size(x) + min(ahead, self.size(x))
             if self.has_cotangent(x):
                 found[x, Role.GRADIENT] = self.size(x) + self.count(x) * unreduced
         return found
@@ -129,14 +130,34 @@ class Operations:
         )
 
     def _scratch(self, node: Node) -> Buffers:
-        # The next weight is on its way.
-        scratch = {} if node.is_copy else self.gathers(node.reads, copies=2)
+        is_whole = not node.is_copy and not self._looks_up_in_shards(node)
+        scratch = self.gathers(node.reads, self._usual_weight) if is_whole else {}
         if self._is_loop(node):
             scratch[node.writes[0], Role.LIVE] = _HASH_COPIES * self.size(node.writes[0])
         if not node.is_fusible and operation_of(node.eqn) not in REDUCTIONS:
             fused = (x for x in node.reads if not self.is_weight(x) and self._stored(x) != [x])
             scratch |= {(x, Role.COPY): self.size(x) - self._stored_bytes(x) for x in fused}
         return scratch
+
+    @functools.cached_property
+    def _usual_weight(self) -> int:
+        """The bytes of the next weight, which is on its way while one is in use."""
+        matmuls = {x for x in self.program.producer.values() if operation_of(x.eqn) in MATMULS}
+        sizes = [self.size(x) for node in matmuls for x in node.reads if self.is_weight(x)]
+        return statistics.median_high(sizes or [0])
+
+    def _looks_up_in_shards(self, node: Node) -> bool:
+        """Whether rows travel in place of an embedding, as they do for few tokens."""
+        if (
+            node.eqn.primitive is not lax.gather_p
+            or self.context.axes.size(self.context.axes.shard) != self.context.axes.mesh.size
+        ):
+            return False
+        table, indices = node.eqn.invars
+        return 2 * elements(indices) <= shape_of(table)[0] and self._is_gathered(table)
+
+    def _is_gathered(self, atom: Atom) -> bool:
+        return any(self.context.weights[i].is_gathered for i in self.program.facts_of(atom).weights)
 
     def _is_loop(self, node: Node) -> bool:
         is_hash = node.eqn.primitive is primitives.threefry2x32_p

@@ -36,6 +36,7 @@ class _Search:
 
     def __init__(self, costs: Costs):
         self._costs, self._context, self._tiles = costs, costs.operations.context, TileSizes(costs)
+        self._allowance = 0  # By how much the gradients, and they alone, may pass the budget.
 
     def within(self, budget: int) -> Choice:
         """The cheapest choice that fits, or else one that needs about the least memory."""
@@ -43,8 +44,9 @@ class _Search:
         if self._size(choice) <= budget:
             return choice
         # The last few percent would cost much time.
-        relaxed = self._cheapest(int(1.05 * self._size(choice)))
-        return relaxed if self._size(relaxed) <= 1.05 * self._size(choice) else choice
+        relaxed = int(1.05 * self._size(choice))
+        self._allowance = relaxed - budget if self._context.is_strict else 0
+        return min(self._cheapest(relaxed), choice, key=lambda x: max(self._size(x), relaxed))
 
     def _cheapest(self, budget: int) -> Choice:
         tried: list[Choice] = []
@@ -59,7 +61,10 @@ class _Search:
         return min(tried, key=self._size)
 
     def _size(self, choice: Choice) -> int:
-        return self._costs.of(choice).peak.bytes
+        size = self._costs.of(choice).peak.bytes
+        if not self._allowance:
+            return size
+        return max(size, self._costs.of(choice, with_gradients=False).peak.bytes + self._allowance)
 
     def _price(self, choice: Choice) -> float:
         return self._costs.of(choice).total.recomputed
