@@ -125,6 +125,7 @@ def test_apply_is_fitted_again_for_a_callers_gradient():
     assert_close(traced.lower().compile()(*args), jax.grad(mlp, (0, 1))(PARAMS, X))
 
 
+@pytest.mark.long
 def test_a_program_with_explicit_types():
     def loss(params, x):
         x = jax.sharding.reshard(x, jax.P("data")).reshape(-1, 8)
@@ -149,6 +150,7 @@ class Normalized(nnx.Module):
         return jnp.mean(x**2), x
 
 
+@pytest.mark.long
 def test_statistics_and_random_streams_advance_once():
     x = np.arange(8, dtype=np.float32)[:, None]
     zero, plain = Zero(3, mesh(data=2), activation_memory=LEAST), Normalized(nnx.Rngs(0))

@@ -56,6 +56,7 @@ def test_temporaries_stay_within_the_budget(share):
     assert_close(step(*args), jax.jit(jax.value_and_grad(stack))(PARAMS, X))
 
 
+@pytest.mark.long
 def test_fewer_flops_are_recomputed_as_the_budget_rises():
     budgets = np.geomspace(0.08, 2, 8) * as_written()
     extra = [summary_of(trace(under(x), stack, PARAMS, X)[0]).extra_flops for x in budgets]
@@ -86,6 +87,7 @@ def test_spare_memory_keeps_the_gathered_weights(microbatches):
     assert_close(step(*args), jax.value_and_grad(stack)(PARAMS, x))
 
 
+@pytest.mark.long
 def test_a_users_own_policy_is_kept():
     policy = jax.checkpoint_policies.dots_saveable
     loss = functools.partial(stack, wrap=functools.partial(jax.checkpoint, policy=policy))
@@ -107,6 +109,7 @@ def test_a_loss_that_is_tiled_by_hand_keeps_its_checkpoint():
     assert hlo.temporaries(compiled(None, loss)[0]) < logits / 2
 
 
+@pytest.mark.long
 def test_a_budget_need_not_have_room_for_the_gradients():
     params = PARAMS | {"many": [normal(4, 256, 256)] * 100}
     budget = int(0.3 * as_written())

@@ -39,7 +39,7 @@ def loss_with(attention):
     [
         ("by_einsum", LEAST, False),
         pytest.param("capped_with_dropout", "auto", True, marks=pytest.mark.long),
-        ("of_flax", "auto", False),
+        pytest.param("of_flax", "auto", False, marks=pytest.mark.long),
     ],
 )
 def test_each_device_attends_for_its_heads(name, budget, explicit):

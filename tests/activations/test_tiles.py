@@ -163,6 +163,7 @@ HEADS = {
 
 
 @pytest.mark.parametrize("name", HEADS)
+@pytest.mark.long
 def test_the_logits_are_tiled(name):
     def loss(w, batch):
         return HEADS[name](batch[0] @ w, batch[1], w)
@@ -174,6 +175,7 @@ def test_the_logits_are_tiled(name):
     assert_close(result, jax.jit(jax.value_and_grad(loss, has_aux=True))(w, batch))
 
 
+@pytest.mark.long
 def test_64_bit_dropout_is_drawn_in_tiles():
     def loss(w, x):
         return jnp.sin(x @ w * jax.random.bernoulli(jax.random.key(0), 0.5, (2, 61, 64))).sum()
@@ -186,6 +188,7 @@ def test_64_bit_dropout_is_drawn_in_tiles():
 
 
 @pytest.mark.parametrize("norm", [normalized, jnp.tanh])
+@pytest.mark.long
 def test_a_network_of_equal_layers_is_checkpointed_by_layer(norm):
     def loss(weights, x):
         x = x @ weights[0]
@@ -200,6 +203,7 @@ def test_a_network_of_equal_layers_is_checkpointed_by_layer(norm):
     assert summary.extra_flops < 1 / 3  # A whole forward pass.
 
 
+@pytest.mark.long
 def test_learned_queries_attend_a_tile_of_keys_at_a_time():
     def loss(params, x):
         keys = jnp.tanh(x * params["scale"])
@@ -220,6 +224,7 @@ def test_the_index_of_a_random_number_may_pass_32_bits():
     np.testing.assert_array_equal(index, np.ravel_multi_index(np.broadcast_arrays(*grid), shape))
 
 
+@pytest.mark.long
 def test_side_effects_run_once():
     calls = []
 

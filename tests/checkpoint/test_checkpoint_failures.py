@@ -183,6 +183,7 @@ daemon.join()
 """
 
 
+@pytest.mark.long
 def test_a_program_that_ends_finishes_its_save_and_can_make_another(tmp_path):
     paths = [tmp_path / "background", tmp_path / "at exit"]
     subprocess.run([sys.executable, "-c", LEAVING, *paths], check=True, timeout=200)
@@ -254,6 +255,7 @@ def run_out_of_room(path):
     return errors, kept
 
 
+@pytest.mark.long
 def test_both_processes_learn_that_one_has_no_room(tmp_path):
     for errors, kept in processes.run(run_out_of_room, tmp_path / "run"):
         assert errors == [(errno.EFBIG, True)] * 2

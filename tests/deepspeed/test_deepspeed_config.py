@@ -305,7 +305,7 @@ def test_keywords_that_fill_nothing():
         ({"steps_per_prnt": 10}, "steps_per_prnt", "Did you mean steps_per_print"),
         (zero(3) | {"stage": 2}, "stage", "Did you mean zero_optimization.stage"),
         ({"gradient_checkpointing": True}, "gradient_checkpointing", "no such key"),
-        ({"activation_checkpointing": {"profile": True}}, "activation_checkpointing", "jax.check"),
+        ({"activation_checkpointing": {"profile": True}}, "activation_checkpointing", "_memory"),
         ({"amp": {"enabled": False, "opt_level": "O1"}}, "amp", "switched off"),
         (
             {"compression_training": {"a": {"enabled": False}, "b": 8}},

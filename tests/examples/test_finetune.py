@@ -143,6 +143,7 @@ def test_tensors_that_would_go_unused_are_refused(run, tmp_path, capsys):
     assert_refused(run, capsys, "has adapter_config.json")
 
 
+@pytest.mark.long
 def test_the_padding_token_learns_nothing_from_its_lookups():
     config = llama_config.parse(SETTINGS | {"tie_word_embeddings": False, "pad_token_id": -1})
     model, ids = llama.Llama(config), np.arange(VOCABULARY + 1)[None] % VOCABULARY

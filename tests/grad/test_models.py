@@ -105,9 +105,9 @@ def test_training_matches_one_device(framework, name, stage):
 @pytest.mark.parametrize(
     ("framework", "name", "stage", "set_mesh"),
     [
-        ("linen", "scanned", 3, False),
+        pytest.param("linen", "scanned", 3, False, marks=pytest.mark.long),
         ("linen", "conv", 1, True),
-        ("linen", "rnn", 0, False),
+        pytest.param("linen", "rnn", 0, False, marks=pytest.mark.long),
         ("nnx", "scanned", 3, True),
         ("nnx", "conv", 2, False),
     ],

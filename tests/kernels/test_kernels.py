@@ -236,7 +236,11 @@ def ring(mode):
 @pytest.mark.parametrize("mode", ["eager", "on_wait"])
 @pytest.mark.parametrize(
     ("devices", "shape", "axis", "format"),
-    [(2, (128, 1152), 1, "fp8"), (4, (256, 40), 1, "int4"), (8, (16500,), 0, "int8")],
+    [
+        (2, (128, 1152), 1, "fp8"),
+        (4, (256, 40), 1, "int4"),
+        pytest.param(8, (16500,), 0, "int8", marks=pytest.mark.long),
+    ],
 )
 def test_ring(devices, shape, axis, format, mode, capfd):
     shards = shards_of(devices, shape)
