@@ -187,7 +187,7 @@ def residual(params, x):
     return jnp.mean((x @ params["large"]) ** 2)
 
 
-def unscheduled(fn, axes, *args, for_checkify):
+def unscheduled(fn, axes, *args, **_):
     return jax.jit(fn)(*args)
 
 
