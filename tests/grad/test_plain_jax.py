@@ -397,3 +397,12 @@ def test_max_pooling_within_rows_moves_none():
     compiled = jax.jit(zero.value_and_grad(loss)).lower(*args).compile()
     assert_close(compiled(*args), jax.value_and_grad(loss)(w, x))
     assert max(c.elements for c in hlo.collectives(compiled)) <= w.size
+
+
+def test_a_matmul_of_empty_arrays():
+    def loss(w, x):
+        return (x[:, None][:, :0] @ w).sum() + (x[:, :0] @ w[:0] + jnp.sin(x @ w)).sum()
+
+    zero, w = Zero(3, MESH), normal(0, 8, 8)
+    result = jax.jit(zero.value_and_grad(loss))(zero.shard(w), zero.shard_batch(X))
+    assert_close(result, jax.value_and_grad(loss)(w, X))

@@ -77,7 +77,9 @@ def _run(
 
 def _consume(reader: Reader, consumer: ConsumerSpec, *operands: Any) -> jax.Array:
     axes = reader.axes
-    if not any(consumer.result.entries):
+    # XLA fails on a `shard_map` whose operands are all empty, as one in the derivative would be.
+    is_empty = any(0 in x.shape for x in (*consumer.operands, consumer.result))
+    if is_empty or not any(consumer.result.entries):
         return consumer.op(*reader.evaluate(operands, GatherMode.REPLICATED))[0]
     if shortcut := shortcut_for(reader, consumer, operands):
         return shortcut(reader, consumer, operands)
