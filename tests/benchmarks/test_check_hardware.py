@@ -26,6 +26,8 @@ from manual import ROOT
 import zero_jax
 from pallas_kernels import _formats
 
+pytestmark = pytest.mark.long
+
 CPU = Machine("cpu", "cpu", 2)
 H100 = Machine("gpu", "NVIDIA H100 80GB HBM3", 1, 60 * 2**30, kernels="gpu")
 T4 = Machine("gpu", "Tesla T4", 1, 11 * 2**30, "float32")
@@ -33,7 +35,6 @@ V5E = Machine("tpu", "TPU v5 lite", 8, 15 * 2**30, kernels="tpu")
 MIB = 2**20
 
 
-@pytest.mark.long
 def test_the_make_target_runs_small_on_the_cpu_and_says_so(tmp_path):
     only = "'numbers: offload all' 'memory: stage 3' 'speed: stage 3' int4 gather"
     options = f"ARGS=--output {tmp_path}/out.json --only {only}"
@@ -90,7 +91,6 @@ def run(tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.long
 def test_a_failure_costs_no_other_check(run, tmp_path, capsys):
     functions = {
         "first": passes,
@@ -117,7 +117,6 @@ def test_a_failure_costs_no_other_check(run, tmp_path, capsys):
     assert len({said["first"], said["later"], said["fresh"]}) == 3
 
 
-@pytest.mark.long
 def test_a_hang_is_stopped_and_the_budget_ends_the_run(monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     hangs = Check("hangs", functools.partial(time.sleep, 3600))
@@ -133,7 +132,6 @@ def test_a_hang_is_stopped_and_the_budget_ends_the_run(monkeypatch):
     assert not Report("", CPU, results).ok
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(
     ("platforms", "options", "cause"),
     [("absent", [], "backend 'absent'"), ("cpu", ["--accelerator"], "sees only the CPU")],
@@ -193,7 +191,6 @@ def test_the_checks_suit_the_machine():
     assert [x["memory: stage 3"].fresh for x in (h100, t4, v5e)] == [False, True, True]
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("factor", [1.002, np.nan])
 def test_a_wrong_gradient_fails(monkeypatch, factor):
     right = zero_jax.Zero.value_and_grad

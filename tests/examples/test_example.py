@@ -13,10 +13,11 @@ import pytest
 import train_gpt
 from texts import NOT_PROSE, PROSE
 
+pytestmark = pytest.mark.long
+
 TEXT = "Déjà vu: the same words,\nline after line.\n"
 
 
-@pytest.mark.long
 def test_a_short_run_on_the_users_text(tmp_path, capsys):
     (tmp_path / "book.txt").write_text(TEXT * 40, encoding="utf-8")
     options = ["--steps=30", "--layers=1", "--width=32", "--context=16", "--learning-rate=0.02"]

@@ -30,6 +30,8 @@ from tiny_llama import (
 
 import zero_jax
 
+pytestmark = pytest.mark.long
+
 
 def reference_logits(tensors, ids):
     """Llama on one row in float64 NumPy, straight from the file's tensors."""
@@ -143,7 +145,6 @@ def test_tensors_that_would_go_unused_are_refused(run, tmp_path, capsys):
     assert_refused(run, capsys, "has adapter_config.json")
 
 
-@pytest.mark.long
 def test_the_padding_token_learns_nothing_from_its_lookups():
     config = llama_config.parse(SETTINGS | {"tie_word_embeddings": False, "pad_token_id": -1})
     model, ids = llama.Llama(config), np.arange(VOCABULARY + 1)[None] % VOCABULARY
@@ -221,7 +222,6 @@ def test_scaling_that_would_drop_the_models_theta_is_refused():
         )
 
 
-@pytest.mark.long
 def test_a_full_run_resumes_to_the_same_bits_and_exports_its_masters(
     run, tmp_path, monkeypatch, capsys
 ):
@@ -255,7 +255,6 @@ def test_a_full_run_resumes_to_the_same_bits_and_exports_its_masters(
     assert_same_bits(load_file("out/model/model.safetensors"), exported)
 
 
-@pytest.mark.long
 def test_lora_changes_each_kernel_by_its_rank_and_nothing_else(run):
     first, last = run("--steps=12", "--lora=3")
     exported = load_file("out/model/model.safetensors")
