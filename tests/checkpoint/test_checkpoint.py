@@ -73,6 +73,7 @@ def test_a_resumed_run_equals_an_uninterrupted_one(run, saved):
 
 
 @pytest.mark.parametrize("devices", [4, 3, 1])
+@pytest.mark.long
 def test_training_continues_on_other_devices(saved, devices):
     """The reference is optax on one device, from the masters and moments that were saved."""
     (path, state), other = saved, Run(Zero(1, mesh(data=devices)))

@@ -252,6 +252,7 @@ def test_ring(devices, shape, axis, format, mode, capfd):
 @pytest.mark.parametrize(
     ("axis_name", "rings"), [("b", [[0, 1], [2, 3]]), (("b", "a"), [[0, 2, 1, 3]])]
 )
+@pytest.mark.long
 def test_ring_over_some_axes_of_a_mesh(axis_name, rings):
     shards = shards_of(4, (200,))
     results = gathered(shards, "int8", axis_name, {"a": 2, "b": 2}, **ring("eager"))

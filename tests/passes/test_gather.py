@@ -84,6 +84,7 @@ def test_apply_under_jax_grad(explicit):
     assert_close(grads, jax.grad(small, (0, 1))(PARAMS, X))
 
 
+@pytest.mark.long
 def test_second_derivatives():
     def curvature(grad):
         return jax.jit(
