@@ -3,6 +3,8 @@
 import decimal
 import math
 import numbers
+import os
+import pathlib
 from typing import Any
 
 import jax
@@ -80,6 +82,21 @@ def min_size(value: Any) -> int:
             f"min_size must be a whole number of elements, got {value!r}. Use 0 to shard them all."
         )
     return int(value)
+
+
+def offload_dir(value: Any, offload: Any) -> pathlib.Path | None:
+    if value is None and offload != "disk":
+        return None
+    if offload != "disk":
+        raise ValueError(
+            f'offload_dir is where offload="disk" keeps its files, but offload={offload!r}. Set '
+            'offload="disk", or drop offload_dir.'
+        )
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value) or "://" in str(value):
+        raise ValueError(
+            f'offload="disk" needs a folder on a local disk as offload_dir, got {value!r}.'
+        )
+    return pathlib.Path(value).expanduser().absolute()
 
 
 def activation_memory(value: Any) -> Any:
@@ -164,8 +181,8 @@ def check_combinations(options: Partitioner) -> None:
 
 def check_stage_allows(stage: int, offload: Any, comm: CommConfig) -> None:
     """Refuses an option that acts on something which the stage does not shard."""
-    if offload not in (None, "optimizer", "all"):
-        raise ValueError(f'offload must be None, "optimizer" or "all", got {offload!r}.')
+    if offload not in (None, "optimizer", "all", "disk"):
+        raise ValueError(f'offload must be None, "optimizer", "all" or "disk", got {offload!r}.')
     if offload == "all" and stage < 3:
         raise ValueError(
             f'offload="all" moves shards of the params, which stage {stage} keeps whole. '

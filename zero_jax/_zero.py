@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import os
+import pathlib
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -61,7 +63,9 @@ class Zero:
         bias and summed in float32 (qgZ). Only a sum over the fast axes crosses the slow ones.
       kernels: The `implementation` of `pallas_kernels` for those two options.
       offload: `"optimizer"` keeps masters and moments in pinned host memory, and streams them
-        through the device in each update. `"all"` does so with stage-3 params too.
+        through the device in each update. `"all"` does so with stage-3 params too. `"disk"`
+        keeps all of these in files, and needs `step`.
+      offload_dir: The folder for `offload="disk"`, on a fast local disk. Runs may share it.
       activation_memory: What a device may spend on the temporaries of `value_and_grad` and
         `apply`, gradients included. Activations are recomputed, tiled and offloaded until they fit.
         `"auto"` is what the model state leaves of a device, and no limit on a CPU. Bytes, or a size
@@ -90,6 +94,7 @@ class Zero:
     quantize_grads: str | None
     kernels: str
     offload: str | None
+    offload_dir: pathlib.Path | None
     activation_memory: int | str | None
     min_size: int
     pad: bool
@@ -110,6 +115,7 @@ class Zero:
         quantize_grads: str | None = None,
         kernels: str = "auto",
         offload: str | None = None,
+        offload_dir: str | os.PathLike[str] | None = None,
         activation_memory: float | str | None = "auto",
         min_size: int = 0,
         pad: bool = False,
@@ -128,6 +134,7 @@ class Zero:
             "quantize_grads": _options.format(quantize_grads, "quantize_grads"),
             "kernels": kernels,
             "offload": offload,
+            "offload_dir": _options.offload_dir(offload_dir, offload),
             "activation_memory": _options.activation_memory(activation_memory),
             "min_size": _options.min_size(min_size),
             "pad": pad,
@@ -168,6 +175,7 @@ class Zero:
             self.offload,
             self.model_specs,
             self.shard_dims,
+            self.offload_dir,
         )
 
     @functools.cached_property

@@ -233,7 +233,7 @@ class Execution:
             outputs=wanted,
             sinks=None if sinks is None else [first + i for i in sinks],
             varying=[first + i for i in varying],
-            offloaded=self.partitioner.offload == "all",
+            offloaded=self.partitioner.offloads_params,
         )
         outputs = evaluate(_passes.run(_passes.MODEL, jaxpr, context), args)
         return dict(zip(wanted, outputs, strict=True))

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import operator
+import pathlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -133,6 +134,11 @@ class Partitioner:
     offload: str | None
     model_specs: Callable[[Path, Shape], PartitionSpec | None] | None
     shard_dims: Callable[[Path, Shape], int | None] | None
+    offload_dir: pathlib.Path | None = None
+
+    @property
+    def offloads_params(self) -> bool:
+        return self.stage == 3 and self.offload in ("all", "disk")
 
     def state(self, leaf: Leaf) -> Layout:
         """The layout of a weight's master and moments, which may need padding."""
@@ -147,7 +153,7 @@ class Partitioner:
         if self.stage < 3:
             return layout.replicated()
         layout = layout if self.pad or is_stored(leaf.value) else layout.unpadded()
-        offloads = self.offload == "all" and leaf.role is not Role.BUFFER
+        offloads = self.offloads_params and leaf.role is not Role.BUFFER
         return self._offloaded(layout) if offloads else layout
 
     def optimizer_state(
