@@ -1,6 +1,7 @@
 """A device's memory, from which `activation_memory="auto"` follows."""
 
 import types
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -25,10 +26,10 @@ def memory(limits, kind="NVIDIA H100 80GB HBM3", is_multi_process=False):
         )
 
     devices = list(map(device, limits))
-    stand_in = types.SimpleNamespace(
+    stand_in = mock.Mock(
         devices=np.array(devices), local_devices=devices, is_multi_process=is_multi_process
     )
-    return memory_of.__wrapped__(stand_in)
+    return memory_of(stand_in)
 
 
 def test_it_is_the_least_that_an_allocator_reports_and_ignores_a_few_mib():
@@ -36,8 +37,18 @@ def test_it_is_the_least_that_an_allocator_reports_and_ignores_a_few_mib():
     assert memory_of(mesh()) is None
 
 
-def test_without_an_allocators_word_it_is_the_models():
-    assert (memory([None]), memory([None], "Unknown")) == (80 * 10**9, None)
+def test_without_an_allocators_word_it_is_jaxs_share_of_the_models(monkeypatch):
+    assert (memory([None]), memory([None], "Unknown")) == (59.25 * GIB, None)
+    assert memory([None], "TPU7x") == 94.75 * GIB
+    for name, share in {
+        "XLA_PYTHON_CLIENT_MEM_FRACTION": 0.5,
+        "XLA_CLIENT_MEM_FRACTION": 0.9,
+    }.items():
+        monkeypatch.setenv(name, str(share))
+        assert memory([None]) == memory([int(share * 84_942_979_072)])
+    monkeypatch.setenv(name, "90%")
+    with pytest.raises(ValueError, match=f"{name} must be a share"):
+        memory([None])
 
 
 def memory_in_this_process():

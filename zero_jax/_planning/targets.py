@@ -15,10 +15,26 @@ import numpy as np
 from jax.experimental import mesh_utils, topologies
 from jax.sharding import Mesh
 
-from zero_jax._core.chips import GPUS, TPUS, Gpu
+from zero_jax._core.chips import GPUS, TPUS, Gpu, gpu_share
 from zero_jax._core.hosts import HOST_AXES, by_host, by_slice, host_mesh
 
 _GPUS_IN_A_HOST = 8
+_ALIASES = {
+    "v5litepod": "v5e",
+    "v7x": "tpu7x",
+    "a100-80gb": "A100",
+    "3090": "RTX3090",
+    "4090": "RTX4090",
+}
+# For each compute capability, a core's threads, KiB of shared memory and floating-point units.
+_CORES = {
+    (7, 5): (1024, 64, 64),
+    (8, 0): (2048, 164, 64),
+    (8, 6): (1536, 100, 128),
+    (8, 9): (1536, 100, 128),
+    (9, 0): (2048, 228, 128),
+    (10, 0): (2048, 228, 128),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +44,7 @@ class Target:
     Attributes:
       name: Its name in a plan, such as "8xH100".
       sizes: The mesh: "data", or "host" and "device" if hosts have a slower interconnect.
-      memory: The bytes on each device, if known.
+      memory: The bytes that JAX may use on each device, if known.
       chip: A key of `TPUS` or `GPUS`, or None for the devices present.
       hosts: How many equal hosts it has, or 1 if the mesh need not tell hosts apart.
     """
@@ -60,7 +76,9 @@ class Target:
 
     @property
     def device_kind(self) -> str:
-        return GPUS[self.chip].description if self.chip in GPUS else f"TPU {self.chip}"
+        if self.chip in GPUS:
+            return GPUS[self.chip].description
+        return "TPU7x" if self.chip == "tpu7x" else f"TPU {self.chip}"
 
     def stand_in(self) -> Mesh:
         """A mesh of the right shape, on which layouts can be worked out and nothing else."""
@@ -102,19 +120,19 @@ class Target:
             options["topology"] = f"1x{self.hosts}x{self.count // self.hosts}"
             return topologies.get_topology_desc(platform="cuda", **options).devices
         tpu = TPUS[self.chip]
-        extra: dict[str, Any] = {"chip_config_name": "megacore"} if tpu.cores == 2 else {}
-        if self.count == 1:
+        extra: dict[str, Any] = {"chip_config_name": "megacore"} if tpu.cores > tpu.devices else {}
+        if self.count == tpu.devices:
             extra["chips_per_host_bounds"] = (1, 1, 1)
-        name = f"{self.chip}:{tpu.slices[self.count]}"
+        name = f"{self.chip}:{tpu.slices[self.count // tpu.devices]}"
         return topologies.get_topology_desc(name, platform="tpu", **extra).devices
 
 
 def named(name: str) -> Target:
     """Reads a name such as "v5e-256", "256xv5p" or "8xH100"."""
-    chips = {chip.lower(): chip for chip in (*TPUS, *GPUS)} | {"v5litepod": "v5e"}
+    chips = {chip.lower(): chip for chip in (*TPUS, *GPUS)} | _ALIASES
     text = re.sub(r"\s", "", name.lower()) if isinstance(name, str) else ""
-    cloud = re.fullmatch(r"(?P<chip>v\w+)-(?P<count>\d{1,7})", text)
-    match = cloud or re.fullmatch(r"(?:(?P<count>\d{1,7})[x\u00d7])?(?P<chip>\w+)", text)
+    cloud = re.fullmatch(r"(?P<chip>(?:v|tpu)\w+)-(?P<count>\d{1,7})", text)
+    match = cloud or re.fullmatch(r"(?:(?P<count>\d{1,7})[x\u00d7])?(?P<chip>[\w-]+)", text)
     if not match or match["chip"] not in chips:
         raise ValueError(
             f"Unknown target {name!r}. The known ones are {', '.join(f'{c}-N' for c in TPUS)}, as "
@@ -126,13 +144,14 @@ def named(name: str) -> Target:
         if not count or (hosts and rest):
             raise ValueError(f"{name!r} must have 1 to 8 GPUs, or whole hosts of 8.")
         sizes = {"host": hosts, "device": _GPUS_IN_A_HOST} if hosts > 1 else {"data": count}
-        return Target(f"{count}x{chip}", sizes, GPUS[chip].memory, chip, max(hosts, 1))
+        return Target(f"{count}x{chip}", sizes, GPUS[chip].usable(gpu_share()), chip, max(hosts, 1))
     tpu = TPUS[chip]
     counts = {chips * (tpu.cores if cloud else 1): chips for chips in tpu.slices}
     if count not in counts:
         known = ", ".join(f"{chip}-{n}" if cloud else f"{n}x{chip}" for n in counts)
         raise ValueError(f"Unknown target {name!r}. The known slices of {chip} are {known}.")
-    return Target(f"{chip}-{counts[count] * tpu.cores}", {"data": counts[count]}, tpu.memory, chip)
+    sizes = {"data": counts[count] * tpu.devices}
+    return Target(f"{chip}-{counts[count] * tpu.cores}", sizes, tpu.memory, chip)
 
 
 def present() -> Target:
@@ -179,17 +198,18 @@ def _has_tpu() -> bool:
 
 
 def _gpu_config(gpu: Gpu) -> str:
-    shared_kib, fpus = (228, 128) if gpu.major >= 9 else (164, 64)
+    (major, minor), (threads, shared_kib, fpus) = gpu.capability, _CORES[gpu.capability]
+    reserved_kib = int(major >= 8)
     return f"""
     gpu_device_info {{
-      threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
+      threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: {threads}
       block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
       registers_per_core_limit: 65536 registers_per_block_limit: 65536
       shared_memory_per_block: 49152 shared_memory_per_core: {shared_kib * 1024}
-      shared_memory_per_block_optin: {(shared_kib - 1) * 1024}
+      shared_memory_per_block_optin: {(shared_kib - reserved_kib) * 1024}
       core_count: {gpu.cores} fpus_per_core: {fpus} clock_rate_ghz: {gpu.gigahertz}
       memory_bandwidth: {int(gpu.bandwidth)} l2_cache_size: {gpu.l2_mib * 2**20}
-      device_memory_size: {gpu.memory} cuda_compute_capability {{ major: {gpu.major} }}
+      device_memory_size: {gpu.memory} cuda_compute_capability {{ major: {major} minor: {minor} }}
     }}
     platform_name: "CUDA" device_description_str: "{gpu.description}"
     """
