@@ -1,0 +1,242 @@
+"""One shard of an array, as a Zarr array whose chunks are files."""
+
+import contextlib
+import functools
+import itertools
+import math
+import os
+import shutil
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import tensorstore as ts
+
+from zero_jax._core.disk_folder import Folder
+
+Shape = tuple[int, ...]
+Box = tuple[slice, ...]
+Region = int | Box
+T = TypeVar("T")
+
+PIECE_SIZE = 1 << 22
+# Smaller layers of a stack share a file, since a file costs more than rewriting their neighbours.
+_MIN_LAYER_SIZE = 1 << 14
+_MAX_LAYERS = 256
+# XLA's CPU backend uses a buffer so aligned without copying it.
+_ALIGNMENT = 64
+
+
+class Pending(Generic[T]):
+    """A read or a write under way."""
+
+    def __init__(self, futures: Sequence[Any], value: T, explain: Callable[[Exception], Exception]):
+        self._futures, self._value, self._explain = futures, value, explain
+
+    def done(self) -> bool:
+        return all(future.done() for future in self._futures)
+
+    def result(self) -> T:
+        try:
+            for future in self._futures:
+                future.result()
+        except (ValueError, OSError) as error:
+            raise self._explain(error) from error
+        return self._value
+
+
+def piece_shape(shape: Shape, limit: int | None = None) -> Shape:
+    """The shape of the contiguous, nearly equal boxes of at most `limit` elements in `shape`."""
+    limit = limit or PIECE_SIZE
+    if math.prod(shape) <= limit:
+        return tuple(max(size, 1) for size in shape)
+    if (row := math.prod(shape[1:])) > limit:
+        return (1, *piece_shape(shape[1:], limit))
+    count = -(-shape[0] // (limit // row))
+    return (-(-shape[0] // count), *shape[1:])
+
+
+def tiles(shape: Shape, tile: Shape) -> list[Box]:
+    cuts = [
+        [slice(start, min(start + step, size)) for start in range(0, size, step)]
+        for size, step in zip(shape, tile, strict=True)
+    ]
+    return list(itertools.product(*cuts))
+
+
+def shape_of(box: Box) -> Shape:
+    return tuple(part.stop - part.start for part in box)
+
+
+def aligned_empty(shape: Shape, dtype: np.dtype) -> np.ndarray:
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return np.ndarray(shape, dtype, raw.data, start)
+
+
+def _chunk_shape(shape: Shape) -> Shape:
+    """Divides each piece, and each layer of what may be a stack of layers."""
+    piece = piece_shape(shape)
+    is_stack = len(shape) > 2 or (len(shape) == 2 and shape[0] <= _MAX_LAYERS)
+    return (1, *piece[1:]) if is_stack and math.prod(shape[1:]) >= _MIN_LAYER_SIZE else piece
+
+
+@functools.cache
+def _context() -> ts.Context:
+    """Few threads, since `malloc` keeps what each has freed for that thread alone."""
+    return ts.Context(
+        {
+            "file_io_sync": False,
+            "file_io_locking": {"mode": "none"},
+            "file_io_concurrency": {"limit": 4},
+            "data_copy_concurrency": {"limit": 4},
+        }
+    )
+
+
+class DiskShard:
+    """A region is an index of the first dimension, or a tuple of slices: `()` is all of it.
+
+    Reads and writes take effect in the order of the calls. What was never written reads as zeros.
+    """
+
+    def __init__(self, folder: Folder, shape: Shape, dtype: np.dtype):
+        self.folder, self.shape, self.dtype = folder, shape, dtype
+        self._chunk = _chunk_shape(shape)
+        self._path = folder.path / folder.new_name()
+        self._written: set[Shape] = set()
+        self._busy: dict[Shape, list[tuple[Any, bool]]] = {}
+        self._error: OSError | None = None
+        self.remove = weakref.finalize(self, _remove, folder, self._path, self._busy)
+        self.remove.atexit = False
+        folder.claims.add(self)
+
+    @property
+    def unwritten_bytes(self) -> int:
+        size = math.prod(self.shape) - len(self._written) * math.prod(self._chunk)
+        return max(size, 0) * self.dtype.itemsize if self.remove.alive else 0
+
+    def read(self, region: Region = (), out: np.ndarray | None = None) -> Pending[np.ndarray]:
+        """Starts to read a region, into `out` if given, which is contiguous and of its size."""
+        box, shape = self._locate(region)
+        out = aligned_empty(shape, self.dtype) if out is None else out
+        bits, futures = self._as_bits(out, box), []
+        for chunk, in_shard, in_box in self._chunks(box):
+            if chunk not in self._written:
+                bits[(*in_box, ...)] = 0
+                continue
+            self._wait_for(chunk, reads_too=False)
+            target = ts.array(bits[(*in_box, ...)], copy=False, write=True, context=_context())
+            futures.append(target.write(self._store[in_shard]).commit)
+            self._busy[chunk].append((futures[-1], False))
+        return Pending(futures, out, functools.partial(self._fail, "Cannot read an array"))
+
+    def write(self, data: Any, region: Region = ()) -> Pending[None]:
+        """Starts to write a region. `data` has its size, and must not change until that is done."""
+        box, _ = self._locate(region)
+        bits, futures = self._as_bits(np.asarray(data, order="C"), box), []
+        for chunk, in_shard, in_box in self._chunks(box):
+            self._wait_for(chunk, reads_too=True)
+            write = self._store[in_shard].write(
+                bits[(*in_box, ...)], can_reference_source_data_indefinitely=True
+            )
+            futures.append(write.commit)
+            futures[-1].force()
+            self._written.add(chunk)
+            self._busy[chunk].append((futures[-1], True))
+        return Pending(futures, None, functools.partial(self._fail, "Cannot write an array"))
+
+    def wait(self) -> None:
+        """Waits for the writes so far, and raises if one has failed."""
+        self._check()
+        for chunk in list(self._busy):
+            self._wait_for(chunk, reads_too=False)
+
+    @functools.cached_property
+    def _store(self) -> ts.TensorStore:
+        metadata = {
+            "shape": self.shape,
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": self._chunk}},
+            "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+            "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}],
+        }
+        spec = {
+            "driver": "zarr3",
+            "kvstore": {"driver": "file", "path": f"{self._path}/"},
+            "dtype": self._bits.name,
+            "metadata": metadata,
+            "store_data_equal_to_fill_value": True,
+            "fill_missing_data_reads": False,
+        }
+        return ts.open(spec, open=True, assume_metadata=True, context=_context()).result()
+
+    @property
+    def _bits(self) -> np.dtype:
+        """Zarr lacks some of JAX's dtypes, so each is stored as an unsigned integer."""
+        return self.dtype if self.dtype.itemsize > 8 else np.dtype(f"u{self.dtype.itemsize}")
+
+    def _as_bits(self, x: np.ndarray, box: Box) -> np.ndarray:
+        if x.dtype != self.dtype or x.size != math.prod(shape_of(box)) or not x.flags.c_contiguous:
+            raise ValueError(
+                f"Expected contiguous {self.dtype}{list(shape_of(box))}, got "
+                f"{x.dtype}{list(x.shape)}."
+            )
+        return x.reshape(shape_of(box)).view(self._bits)
+
+    def _locate(self, region: Region) -> tuple[Box, Shape]:
+        """The box that a region covers, and the shape that indexing by it gives."""
+        self._check()
+        if not isinstance(region, tuple):
+            row = range(self.shape[0])[region]
+            return self._locate((slice(row, row + 1),))[0], self.shape[1:]
+        parts = (*region, *[slice(None)] * (len(self.shape) - len(region)))
+        box = tuple(slice(*x.indices(n)[:2]) for x, n in zip(parts, self.shape, strict=True))
+        return box, shape_of(box)
+
+    def _chunks(self, box: Box) -> list[tuple[Shape, Box, Box]]:
+        """Each chunk that meets a box, and where: within the shard, and within the box."""
+
+        def cuts(part: slice, step: int) -> list[tuple[int, slice, slice]]:
+            numbers = range(part.start // step, -(-part.stop // step))
+            edges = [(max(i * step, part.start), min((i + 1) * step, part.stop)) for i in numbers]
+            return [
+                (a // step, slice(a, b), slice(a - part.start, b - part.start))
+                for a, b in edges
+                if a < b
+            ]
+
+        return [
+            (tuple(x[0] for x in at), tuple(x[1] for x in at), tuple(x[2] for x in at))
+            for at in itertools.product(*map(cuts, box, self._chunk))
+        ]
+
+    def _wait_for(self, chunk: Shape, reads_too: bool) -> None:
+        busy = self._busy.setdefault(chunk, [])
+        for future, is_write in busy:
+            if is_write and (error := future.exception()):
+                raise self._fail("Cannot write an array", error) from error
+            if reads_too:
+                future.exception()
+        busy[:] = [entry for entry in busy if not entry[0].done()]
+
+    def _check(self) -> None:
+        if self._error is not None:
+            raise self._error
+        if not self.remove.alive:
+            raise RuntimeError("Array has been deleted.")
+        if self.folder.pid != os.getpid():
+            raise RuntimeError("An array on disk belongs to the process that made it, not a fork.")
+
+    def _fail(self, what: str, error: Exception) -> OSError:
+        self._error = self.folder.failure(what, str(error).partition(" [")[0])
+        return self._error
+
+
+def _remove(folder: Folder, path: os.PathLike[str], busy: dict[Shape, list[Any]]) -> None:
+    if folder.pid == os.getpid():
+        for future, _ in itertools.chain(*busy.values()):
+            future.exception()  # A write under way would make the directory again.
+        with contextlib.suppress(OSError):
+            shutil.rmtree(path)
