@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import pathlib
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +20,8 @@ TOTAL, ROWS, STEPS = (
     "gradient_accumulation_steps",
 )
 BF16, FP16 = {"bf16": {"enabled": True}}, {"fp16": {"enabled": True}}
-CPU = {"device": "cpu"}
+CPU, NVME = {"device": "cpu"}, {"device": "nvme", "nvme_path": "/fast"}
+ON_DISK = {"offload": "disk", "offload_dir": pathlib.Path("/fast")}
 
 
 def load(config=None, **options):
@@ -111,6 +113,31 @@ def test_settings_for_devices_that_are_not_present():
         (zero(cpu_offload=False, offload_param=CPU), {"offload": "all"}, ["cpu_offload"]),
         (zero(2, offload_param=CPU), {"offload": None}, ["offload_param"]),
         (zero(0, offload_optimizer=CPU), {"offload": None}, ["offload_optimizer"]),
+        (zero(offload_optimizer=NVME, offload_param=NVME | {"nvme_path": "/fast/"}), ON_DISK, []),
+        (zero(offload_optimizer={"device": "nvme"}, offload_param=NVME), ON_DISK, []),
+        (zero(2, offload_optimizer=NVME), ON_DISK, []),
+        (zero(offload_optimizer=NVME, offload_param=CPU), ON_DISK, ["offload_param"]),
+        (zero(cpu_offload=True, offload_param=NVME), ON_DISK, ["cpu_offload"]),
+        (
+            zero(offload_optimizer=NVME, offload_param=NVME | {"nvme_path": "/other"}),
+            ON_DISK,
+            ["offload_param.nvme_path"],
+        ),
+        (
+            zero(offload_optimizer=NVME | {"buffer_count": 4, "buffer_size": 1e8}),
+            ON_DISK,
+            ["offload_optimizer.buffer_count", "offload_optimizer.buffer_size"],
+        ),
+        (
+            zero(offload_optimizer=NVME | CPU),
+            {"offload": "optimizer", "offload_dir": None},
+            ["offload_optimizer.nvme_path"],
+        ),
+        (
+            zero(2, offload_optimizer=CPU, offload_param=NVME),
+            {"offload": "optimizer", "offload_dir": None},
+            ["offload_param", "offload_param.nvme_path"],
+        ),
         (zero(2, param_persistence_threshold=64), {"min_size": 0}, ["param_persistence_threshold"]),
         (
             zero(param_persistence_threshold=64, model_persistence_threshold=1e6),
@@ -279,6 +306,8 @@ def test_one_error_lists_all_that_is_still_needed():
         zero_jax.from_deepspeed(config)
     setup = zero_jax.from_deepspeed(config, stage=2, offload_optimizer="cpu", total_num_steps=9)
     assert (setup.zero.stage, setup.zero.offload) == (2, "optimizer")
+    setup = load(zero(offload_param={"device": "auto"}), offload_param="nvme", nvme_path="/fast")
+    assert (setup.zero.offload_dir, setup.ignored) == (pathlib.Path("/fast"), {})
 
 
 def test_keywords_that_fill_nothing():
@@ -301,6 +330,7 @@ def test_keywords_that_fill_nothing():
             "zero_optimization.offload_param.pin_memory",
             "pinned",
         ),
+        (zero(offload_param=NVME) | {"aio": {"queue_depth": 8}}, "aio", "own NVMe driver"),
         ({"steps_per_print": 10}, "steps_per_print", "Logging"),
         ({"steps_per_prnt": 10}, "steps_per_prnt", "Did you mean steps_per_print"),
         (zero(3) | {"stage": 2}, "stage", "Did you mean zero_optimization.stage"),
@@ -333,7 +363,10 @@ def test_ignored(config, key, reason):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (zero(offload_param={"device": "nvme"}), "offload_param.device is 'nvme'.*Use \"cpu\""),
+        (zero(offload_param={"device": "nvme"}), "nvme_path= .for .*offload_param.nvme_path"),
+        (zero(offload_param=NVME | {"nvme_path": 1}), "nvme_path must be the path of a folder"),
+        (zero(offload_param=NVME | {"nvme_path": "gs://a"}), "nvme_path must be .* a local disk"),
+        (zero(offload_optimizer=NVME | {"ratio": 0.5}), "ratio is 0.5, which is not supported"),
         (zero(offload_optimizer=CPU | {"ratio": 0.5}), "ratio is 0.5, which is not supported"),
         (zero(zenflow={}), "zenflow.*not supported"),
         (zero(zero_quantized_nontrainable_weights=True), "nontrainable_weights is True"),

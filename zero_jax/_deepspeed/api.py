@@ -152,6 +152,7 @@ def _zero(settings: Settings, mesh: Mesh) -> Zero:
         quantize_weights=sharding.quantize_weights,
         quantize_grads=sharding.quantize_grads,
         offload=sharding.offload,
+        offload_dir=sharding.offload_dir,
         min_size=sharding.min_size,
         pad=sharding.stage == 3,  # DeepSpeed shards a weight whatever its shape.
     )

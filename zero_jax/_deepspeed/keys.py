@@ -13,6 +13,7 @@ def is_comment(key: str) -> bool:
     return key.lstrip("_").lower().startswith(("comment", "#", "//", "$schema"))
 
 
+NEEDS_STAGE_3 = "As in DeepSpeed, it only has an effect at stage 3."
 _COLLECTIVES = "XLA chooses, combines and schedules the collectives."
 _CHECKPOINTS = "It concerns DeepSpeed's checkpoints. Use zero_jax.checkpoint."
 _PYTORCH = "It only concerns PyTorch or DeepSpeed's engine."
@@ -62,7 +63,7 @@ IGNORED = {
     "pipeline": "As in DeepSpeed, the model must be written as a pipeline: use jax.shard_map.",
     "dataloader_drop_last": "Loading data is up to your loop.",
     "deterministic_mode": "XLA's flags decide that, such as --xla_gpu_deterministic_ops.",
-    "aio": "It tunes NVMe offload, which is not in use.",
+    "aio": "It tunes DeepSpeed's own NVMe driver, which disk offload does not use here.",
 }
 
 REFUSED = {
@@ -120,10 +121,14 @@ ZERO_REFUSED = {
     "zeropp_loco_param": "Quantized gradients have no error feedback. Remove it.",
 }
 
-OFFLOAD_IGNORED = _each(
-    _STREAMING,
-    "pin_memory nvme_path buffer_count buffer_size max_in_cpu pipeline pipeline_read "
-    "pipeline_write fast_init super_offload cpuadam_cores_perc",
+_OFFLOAD_TUNING = (
+    "pin_memory buffer_count buffer_size max_in_cpu pipeline pipeline_read pipeline_write "
+    "fast_init super_offload cpuadam_cores_perc"
+)
+OFFLOAD_IGNORED = _each(_STREAMING, _OFFLOAD_TUNING)
+DISK_IGNORED = _each(
+    "It tunes offload. Here the library sizes its buffers, and always overlaps I/O with compute.",
+    _OFFLOAD_TUNING,
 )
 
 BF16_IGNORED = {

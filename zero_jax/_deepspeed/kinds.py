@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -56,6 +57,12 @@ def choice(names: Collection[str]) -> Kind:
         raise ValueError(f"one of {', '.join(names)}")
 
     return convert
+
+
+def folder(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not str(value).strip() or "://" in str(value):
+        raise ValueError("the path of a folder on a local disk")
+    return os.path.normpath(value)
 
 
 def dtype(value: Any) -> str:

@@ -2,10 +2,9 @@
 
 import dataclasses
 
-from zero_jax._deepspeed import auto, keys, kinds
+from zero_jax._deepspeed import auto, keys, kinds, offload
 from zero_jax._deepspeed.section import Section, convert
 
-_NEEDS_STAGE_3 = "As in DeepSpeed, it only has an effect at stage 3."
 _NO_CAP = 2**62  # DeepSpeed prints its default, which is no cap, as sys.maxsize.
 
 
@@ -24,6 +23,7 @@ class Sharding:
     shard_size: int
     secondary_size: int | None = None
     offload: str | None = None
+    offload_dir: str | None = None
     min_size: int = 0
     quantize_weights: str | None = None
     quantize_grads: str | None = None
@@ -43,15 +43,17 @@ def read(root: Section, devices: int) -> tuple[Sharding, list[str]]:
     def switch(key: str) -> bool:
         on = zero.get(key, kinds.flag, False, fill=False)
         if on and stage < 3:
-            zero.ignore(key, _NEEDS_STAGE_3)
+            zero.ignore(key, keys.NEEDS_STAGE_3)
         return on and stage == 3
 
     shard_size = _group(zero, "mics_shard_size", stage, devices, least=1) or devices
+    tier, folder = offload.read(zero, stage)
     sharding = Sharding(
         stage=stage,
         shard_size=shard_size,
         secondary_size=_group(zero, "zero_hpz_partition_size", stage, shard_size, least=2),
-        offload=_offload(zero, stage),
+        offload=tier,
+        offload_dir=folder,
         min_size=_min_size(zero, stage),
         quantize_weights="int8" if switch("zero_quantized_weights") else None,
         quantize_grads="int4" if switch("zero_quantized_gradients") else None,
@@ -66,7 +68,9 @@ def _group(zero: Section, key: str, stage: int, devices: int, least: int) -> int
     if size < least:
         return None
     if stage < 3 or size == devices:
-        zero.ignore(key, _NEEDS_STAGE_3 if stage < 3 else f"One group holds all {size} devices.")
+        zero.ignore(
+            key, keys.NEEDS_STAGE_3 if stage < 3 else f"One group holds all {size} devices."
+        )
         return None
     if devices % size:
         divisors = ", ".join(str(n) for n in range(1, devices + 1) if devices % n == 0)
@@ -77,44 +81,13 @@ def _group(zero: Section, key: str, stage: int, devices: int, least: int) -> int
     return size
 
 
-def _offload(zero: Section, stage: int) -> str | None:
-    state_key, state = _offloaded(zero, "offload_optimizer", "cpu_offload")
-    params_key, params = _offloaded(zero, "offload_param", "cpu_offload_param")
-    if params and stage == 3:
-        if not state:
-            zero.ignore(state_key, "With the params, the optimizer's state is offloaded too.")
-        return "all"
-    if params:
-        zero.ignore(params_key, _NEEDS_STAGE_3)
-    if state and stage == 0:
-        zero.ignore(state_key, "As in DeepSpeed, it has no effect at stage 0.")
-    return "optimizer" if state and stage > 0 else None
-
-
-def _offloaded(zero: Section, key: str, deprecated: str) -> tuple[str, bool]:
-    """Which of the two keys the config uses, and whether it asks for host memory."""
-    if zero.spelling(key, deprecated) == deprecated:
-        return deprecated, zero.get(deprecated, kinds.flag, fill=False)
-    section = zero.section(key)
-    device = section.get("device", kinds.choice(["none", "cpu", "nvme"]), "none", keyword=key)
-    if device == "nvme":
-        raise section.refuse("device", 'There is no NVMe offload. Use "cpu", or more devices.')
-    if section.get("ratio", kinds.number, 1.0, fill=1.0) != 1 and device == "cpu":
-        raise section.refuse("ratio", "The state is offloaded whole or not at all. Remove it.")
-    if device != "cpu":
-        section.ignore("ratio", "Nothing is offloaded.")
-    section.ignore_all(keys.OFFLOAD_IGNORED)
-    section.close()
-    return key, device == "cpu"
-
-
 def _min_size(zero: Section, stage: int) -> int:
     key, cap_key = (
         zero.spelling(f"stage3_{name}_persistence_threshold", f"{name}_persistence_threshold")
         for name in ("param", "model")
     )
     if stage < 3:
-        zero.ignore_all(dict.fromkeys([key, cap_key], _NEEDS_STAGE_3))
+        zero.ignore_all(dict.fromkeys([key, cap_key], keys.NEEDS_STAGE_3))
         return 0
     # A leaf that is replicated here has replicated state too. So where the config names no
     # threshold, sharding everything is what stays within DeepSpeed's memory.
