@@ -14,7 +14,10 @@ import optax
 from flax import nnx
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 
+from zero_jax._core.disk_array import DiskArray
+from zero_jax._core.encodings import Encoding, encoding_of
 from zero_jax._core.padding import Padded
+from zero_jax._core.quantized import Quantized
 from zero_jax._core.stored import array_of, is_stored
 
 PyTree = Any
@@ -30,6 +33,7 @@ class Role(enum.Enum):
 
     PARAM = enum.auto()  # Sharded at stage 3, and cast to the requested dtype.
     COLLECTION = enum.auto()  # Beside a "params" entry: sharded like it, cast only by a rule.
+    QUANTIZED = enum.auto()  # Codes and scales: sharded like a param, never cast or trained.
     OPTIMIZER = enum.auto()  # Sharded from stage 1, never cast.
     BUFFER = enum.auto()  # Batch statistics, random streams, caches: replicated, never cast.
 
@@ -46,6 +50,7 @@ class Leaf:
       in_module: Whether it lies within an object such as an Equinox module, and not only within
         dicts, lists, tuples and a training state.
       is_field: Whether its parent is an object or a named tuple.
+      encoding: Of codes and scales, what they encode.
     """
 
     path: Path
@@ -54,6 +59,7 @@ class Leaf:
     box: Any = None
     in_module: bool = False
     is_field: bool = False
+    encoding: Encoding | None = None
 
     @property
     def is_setting(self) -> bool:
@@ -70,8 +76,8 @@ class Leaf:
 
     @property
     def array(self) -> Any:
-        """The value as it lies in memory: of a stored weight, its first array."""
-        return array_of(self.value)
+        """The value as it lies in memory: of a stored or quantized weight, its first array."""
+        return array_of(self.value.codes if isinstance(self.value, Quantized) else self.value)
 
     @property
     def for_rules(self) -> Any:
@@ -84,7 +90,8 @@ def path_name(path: Path) -> str:
 
 
 def is_array(x: Any) -> bool:
-    return isinstance(x, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct) or is_stored(x)
+    kinds = jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct | DiskArray
+    return isinstance(x, kinds) or is_stored(x)
 
 
 def is_number(x: Any) -> bool:
@@ -167,7 +174,10 @@ def _walk(at: Leaf) -> Iterator[Leaf]:
     """Yields the leaves of a subtree, which is described as if it were a leaf itself."""
     node, below = at.value, children(at.value)
     if below is None:
-        yield at
+        if at.encoding and at.role in (Role.PARAM, Role.COLLECTION):
+            yield dataclasses.replace(at, role=Role.QUANTIZED)
+        else:
+            yield dataclasses.replace(at, encoding=None) if at.encoding else at
         return
     role = _role_within(node, at.role)
     if isinstance(node, nnx.Variable | nn.meta.AxisMetadata):
@@ -177,13 +187,15 @@ def _walk(at: Leaf) -> Iterator[Leaf]:
     in_module = role is not Role.OPTIMIZER and (at.in_module or _is_module(node))
     has_fields = hasattr(node, "_fields") or not isinstance(node, Mapping | list | tuple)
     has_params = "params" not in at.path and any(key == "params" for key, _ in below)
+    encoding = encoding_of(node, below)
     for key, child in below:
         child_role = role
         if role in (Role.PARAM, Role.COLLECTION) and key in _STATISTICS:
             child_role = Role.BUFFER
         elif role is Role.PARAM and has_params and key != "params":
             child_role = Role.COLLECTION
-        yield from _walk(Leaf((*at.path, key), child, child_role, at.box, in_module, has_fields))
+        path = (*at.path, key)
+        yield from _walk(Leaf(path, child, child_role, at.box, in_module, has_fields, encoding))
 
 
 def _is_module(node: PyTree) -> bool:
@@ -194,7 +206,7 @@ def _is_module(node: PyTree) -> bool:
 
 
 def _is_optimizer_state(node: PyTree) -> bool:
-    if isinstance(node, optax.LookaheadParams | optax.MaskedNode | Padded):
+    if isinstance(node, optax.LookaheadParams | optax.MaskedNode | Padded | Quantized):
         return False
     package = type(node).__module__.partition(".")[0]
     return package in ("optax", "zero_jax") or isinstance(node, nnx.OptState)

@@ -19,14 +19,16 @@ def select(params: PyTree, leaves: Sequence[Leaf], wrt: Any) -> list[int]:
     chosen = [
         i
         for i, leaf in enumerate(leaves)
-        if is_inexact(leaf.value) and predicate(leaf.path, leaf.for_rules)
+        if is_inexact(leaf.value) and not leaf.encoding and predicate(leaf.path, leaf.for_rules)
     ]
     if not chosen:
         names = [leaf.name for leaf in leaves[:5]]
+        frozen = " Quantized weights are never trained." * any(x.encoding for x in leaves)
         raise ValueError(
             f"There is nothing to differentiate: no floating-point leaf of the params matches "
             f"wrt={wrt!r}. Their first paths are {names}. Pass the params as the first argument, "
             "and as wrt a key, a function of (path, leaf), a tree of booleans or an nnx filter."
+            + frozen
         )
     return chosen
 

@@ -12,6 +12,7 @@ import jax
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
+from zero_jax._core.encodings import Encoding
 from zero_jax._core.memory import Tier, move
 from zero_jax._core.mesh import Axes, Names, as_names
 from zero_jax._core.padding import Shape
@@ -142,7 +143,9 @@ class Partitioner:
 
     def state(self, leaf: Leaf) -> Layout:
         """The layout of a weight's master and moments, which may need padding."""
-        replicated = Layout(self.axes, leaf.shape, self._model_axes(leaf))
+        if leaf.encoding:
+            return self._encoded(leaf, leaf.encoding)
+        replicated = Layout(self.axes, leaf.shape, self._model_axes(leaf, self.declared_spec(leaf)))
         if leaf.role is Role.BUFFER or not self._shards(leaf.shape):
             return replicated
         return replicated.sharded(self._requested_dims(leaf))
@@ -152,7 +155,8 @@ class Partitioner:
         layout = self.state(leaf)
         if self.stage < 3:
             return layout.replicated()
-        layout = layout if self.pad or is_stored(leaf.value) else layout.unpadded()
+        may_pad = self.pad or is_stored(leaf.value) or (leaf.encoding and leaf.encoding.is_decoded)
+        layout = layout if may_pad else layout.unpadded()
         offloads = self.offloads_params and leaf.role is not Role.BUFFER
         return self._offloaded(layout) if offloads else layout
 
@@ -176,6 +180,33 @@ class Partitioner:
     def by_shape(self, shape: Shape) -> Layout:
         replicated = Layout(self.axes, shape, ((),) * len(shape))
         return replicated.sharded() if self._shards(shape) else replicated
+
+    def _encoded(self, leaf: Leaf, encoding: Encoding) -> Layout:
+        """Codes and scales lie as their weight would, but no shard has only part of a block."""
+        if not encoding.is_decoded:
+            own = self.state(dataclasses.replace(leaf, encoding=None))
+            weight = Layout(self.axes, encoding.shape, own.model)
+            weight = weight.sharded() if self._shards(encoding.shape) else weight
+            if self._requested_dims(leaf) or any(own.model) or weight.dim is None:
+                return own
+        else:
+            shape = jax.ShapeDtypeStruct(encoding.shape, leaf.value.dtype)
+            whole = Leaf(leaf.path[:-1], shape, Role.PARAM, leaf.box)
+            model = self._model_axes(leaf, self.declared_spec(whole))
+            own, weight = (
+                Layout(self.axes, leaf.shape, model),
+                Layout(self.axes, whole.shape, model),
+            )
+            if self._shards(whole.shape):
+                weight = weight.sharded(self._requested_dims(whole))
+            weight = weight if self.pad or is_stored(leaf.value) else weight.unpadded()
+            if weight.dim is None:
+                return own
+        dim = encoding.dim_to_shard(weight.dim, self.axes.size(weight.entries[weight.dim]))
+        together = dataclasses.replace(own, dim=dim)
+        if together.even or (not own.model[dim] and (self.pad or encoding.is_decoded)):
+            return together
+        return own
 
     def _offloaded(self, layout: Layout) -> Layout:
         tier = Tier.HOST if self.offload and layout.shape else Tier.DEVICE
@@ -219,8 +250,7 @@ class Partitioner:
                 return tuple(spec)
         return _flax_spec(leaf.box)
 
-    def _model_axes(self, leaf: Leaf) -> tuple[Names, ...]:
-        spec = self.declared_spec(leaf)
+    def _model_axes(self, leaf: Leaf, spec: Sequence[Any] | None) -> tuple[Names, ...]:
         if spec is None or len(spec) > len(leaf.shape):
             spec = _own_spec(leaf.value)
         model = self._model_part(spec, leaf.shape)

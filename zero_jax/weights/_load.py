@@ -10,14 +10,17 @@ from typing import Any
 import jax
 
 from zero_jax._core.disk import PathLike
+from zero_jax._core.quantized import is_quantized
 from zero_jax._core.stored import array_of, with_array
-from zero_jax._core.trees import ArraysOf, Graphs, Leaf, PyTree
+from zero_jax._core.trees import ArraysOf, Graphs, Leaf, Path, PyTree
 from zero_jax._optim.checks import check_has_layout
 from zero_jax._optim.metrics import find_masters, replace_masters
 from zero_jax.weights import _dtypes, _on_device
 from zero_jax.weights._headers import Header, local_path, read_headers
-from zero_jax.weights._names import Arrangement, NameRule, arrange
+from zero_jax.weights._names import Arrangement, NameRule, arrange, whole_weights
 from zero_jax.weights._processes import LOCK, failing_together
+from zero_jax.weights._quantize import FormatRule, choose_formats
+from zero_jax.weights._quantized_slices import like_for, read_quantized
 from zero_jax.weights._slices import read_like
 
 
@@ -27,6 +30,7 @@ def load(
     *,
     names: NameRule | None = None,
     ignore: str | Sequence[str] = (),
+    quantize: FormatRule | None = None,
 ) -> PyTree:
     """Reads safetensors straight into shards, one tensor at a time.
 
@@ -41,6 +45,9 @@ def load(
       names: `fn(path, leaf)` giving the name of a leaf's tensor, a `Tensor`, or None to keep the
         value in `like`. By default a name is the keys of the path, joined by dots.
       ignore: Names or shell patterns of tensors that the model may leave unused.
+      quantize: "int8", "int4" or "nf4", to make frozen `Quantized` weights of the layers' matrices
+        as they are read, or `fn(path, leaf)` giving one of those or None. See `quantize`. A weight
+        that is quantized in `like` is read in its format.
 
     Returns:
       A tree like `like`, with the file's values.
@@ -66,7 +73,11 @@ def load(
         _check_stored(path, arrangements, headers)
         _check_used(path, arrangements, headers, [ignore] if isinstance(ignore, str) else ignore)
         _check_abstract(arrays.leaves, arrangements)
-        loaded = {x.leaf.path: _read(x, headers) for x in arrangements}
+        read = [x.leaf for x in arrangements]
+        formats = {} if quantize is None else choose_formats(read, quantize, "quantize")
+        loaded: dict[Path, Any] = {}
+        for x in arrangements:
+            loaded |= _read(x, formats.get(x.leaf.path), headers)
     values = [loaded.get(leaf.path, leaf.value) for leaf in arrays.leaves]
     return graphs.merge(arrays.rebuild(values))[0]
 
@@ -130,9 +141,17 @@ def _opened(path: PathLike) -> Iterator[dict[str, Header]]:
         )
 
 
-def _read(arrangement: Arrangement, headers: Mapping[str, Header]) -> Any:
-    like = arrangement.leaf.value
-    return with_array(like, read_like(array_of(like), arrangement, headers))
+def _read(
+    arrangement: Arrangement, format: str | None, headers: Mapping[str, Header]
+) -> dict[Path, Any]:
+    """Returns the new value of each leaf that an arrangement stands for."""
+    path, like = arrangement.leaf.path, arrangement.leaf.value
+    if is_quantized(like):
+        new = read_quantized(like, arrangement, headers)
+        return {(*path, "codes"): new.codes, (*path, "scales"): new.scales}
+    if format:
+        return {path: read_quantized(like_for(arrangement, format), arrangement, headers)}
+    return {path: with_array(like, read_like(array_of(like), arrangement, headers))}
 
 
 def _check_stored(
@@ -199,7 +218,7 @@ def _check_used(
 
 def _check_abstract(leaves: Sequence[Leaf], arrangements: Sequence[Arrangement]) -> None:
     stored = {x.leaf.path for x in arrangements}
-    for leaf in leaves:
+    for leaf in whole_weights(leaves):
         if isinstance(leaf.array, jax.ShapeDtypeStruct) and leaf.path not in stored:
             raise ValueError(
                 f"{leaf.name!r} is not read from the file, and is abstract in `like`, so it would "

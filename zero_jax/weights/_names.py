@@ -63,18 +63,30 @@ class Arrangement:
         return tuple(math.prod(self.leaf.shape[axis] for axis in group) for group in self.groups)
 
 
+def whole_weights(leaves: Sequence[Leaf]) -> list[Leaf]:
+    """Makes one leaf of the codes and the scales of each `Quantized`, as files have one tensor."""
+    whole = []
+    for leaf in leaves:
+        if not leaf.encoding or not leaf.encoding.is_decoded:
+            whole.append(leaf)
+        elif leaf.path[-1] == "codes":
+            changes = {"path": leaf.path[:-1], "value": leaf.encoding.node, "encoding": None}
+            whole.append(dataclasses.replace(leaf, **changes))
+    return whole
+
+
 def arrange(leaves: Sequence[Leaf], names: NameRule | None) -> list[Arrangement]:
     """Returns the arrangement of each leaf that belongs in a file."""
     if names is not None and not callable(names):
         raise TypeError(f"names must be a function of (path, leaf), got {type(names).__name__}.")
     arrangements, unstated = [], []
-    for leaf in leaves:
+    for leaf in whole_weights(leaves):
         if leaf.role is Role.OPTIMIZER:
             raise ValueError(
                 f"{leaf.name!r} is optimizer state, and safetensors hold weights. Pass only the "
                 "params or the model, or use `zero_jax.checkpoint` for a whole run."
             )
-        if not is_array(leaf.value) or is_typed_key(leaf.value):
+        if not is_array(leaf.array) or is_typed_key(leaf.value):
             continue
         if isinstance(leaf.box, nnx.RngState):
             continue

@@ -3,7 +3,7 @@
 import collections
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -21,8 +21,13 @@ Box = tuple[range, ...]
 
 def read_like(like: Any, arrangement: Arrangement, headers: Mapping[str, Header]) -> Any:
     """Reads a leaf with the dtype, sharding and padding of the bare array `like`."""
+    return assemble(like, lambda box: read_box(box, like.dtype, arrangement, headers))
+
+
+def assemble(like: Any, read: Callable[[Box], np.ndarray]) -> Any:
+    """Makes an array that lies as `like` does, from a function that reads any part of it."""
     if not has_devices(like):
-        array = _read_shard(tuple(map(range, like.shape)), like.dtype, arrangement, headers)
+        array = read(tuple(map(range, like.shape)))
         return jax.device_put(array) if isinstance(like, jax.ShapeDtypeStruct) else array
     sharding, holders = like.sharding, collections.defaultdict(list)
     for device, index in sharding.addressable_devices_indices_map(like.shape).items():
@@ -32,13 +37,13 @@ def read_like(like: Any, arrangement: Arrangement, headers: Mapping[str, Header]
         )
     shards = []
     for box, devices in holders.items():
-        shard = _read_shard(box, like.dtype, arrangement, headers)
+        shard = read(box)
         # Awaited, or host copies would pile up behind their transfers.
         shards += jax.block_until_ready([jax.device_put(shard, device) for device in devices])
     return jax.make_array_from_single_device_arrays(like.shape, sharding, shards, dtype=like.dtype)
 
 
-def _read_shard(
+def read_box(
     box: Box, dtype: np.dtype, arrangement: Arrangement, headers: Mapping[str, Header]
 ) -> np.ndarray:
     shard = np.zeros(tuple(map(len, box)), dtype)

@@ -13,6 +13,7 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.sharding import NamedSharding
 
+from zero_jax._core.quantized import dequantize_p
 from zero_jax._jaxpr.dimensions import divisible_dims
 from zero_jax._jaxpr.interpret import Op, aval_of, bind, interpret, shape_of, source_of
 from zero_jax._jaxpr.primitives import (
@@ -30,7 +31,7 @@ from zero_jax._jaxpr.subjaxprs import (
     can_retrace,
     construct_of,
 )
-from zero_jax._passes.gather import batch, consume, lazy
+from zero_jax._passes.gather import batch, consume, decoded, lazy
 from zero_jax._passes.gather.ahead import Ahead, Computed, can_shard
 from zero_jax._passes.gather.batch import BatchDims
 from zero_jax._passes.gather.fallbacks import Effect, Fallback
@@ -45,7 +46,10 @@ from zero_jax._passes.gather.vjp import GatherMode
 # Only operations whose derivative is linear in the gradient may be deferred, since each device
 # differentiates them with its unreduced one. A `custom_vjp` need not be, and a rounding is not.
 _DEFERRABLE = (
-    (ELEMENTWISE - {lax.reduce_precision_p}) | MOVEMENT | named("dot_general gather pad rev tile")
+    (ELEMENTWISE - {lax.reduce_precision_p})
+    | MOVEMENT
+    | named("bitcast_convert_type dot_general gather pad rev tile")
+    | {dequantize_p}
 )
 # Each consumer repeats a deferred expression and gathers all its weights at once.
 _MAX_GATHERS, _MAX_OPS = 8, 64
@@ -172,9 +176,11 @@ class Interpreter:
         return Value(consume.run(self.reader, plan, operands), chosen | known)
 
     def _weight_only(self, eqn: JaxprEqn, operands: list[Any], ahead: Ahead) -> list[Any]:
-        op = operation_of(eqn)
+        op, uneven = operation_of(eqn), not self.reader.typed
+        if results := decoded.rearranged(eqn, operands, uneven=uneven):
+            return results
         if op in _DEFERRABLE:
-            results = lazy.derive(eqn, operands, uneven=not self.reader.typed)
+            results = lazy.derive(eqn, operands, uneven=uneven)
             if sum(1 for _ in lazy.nodes(results[:1])) > _MAX_OPS:
                 self._fall_back(operands, name_of(eqn), Effect.COMPUTED)
                 return ahead.compute(eqn, operands)

@@ -271,6 +271,11 @@ def _moved(
     return dataclasses.replace(storage, layout=layout)
 
 
+def _are_codes(x: jax.Array) -> bool:
+    """What is made of these is larger, and must be as short-lived as a gathered weight."""
+    return is_matrix(x.shape) and (jnp.issubdtype(x.dtype, jnp.integer) or x.dtype.itemsize == 1)
+
+
 class LazyTreeDef(NamedTuple):
     """An expression without its arrays. It is hashable, so equal layers are traced once.
 
@@ -279,7 +284,7 @@ class LazyTreeDef(NamedTuple):
 
     ops: tuple[tuple[LazyOp, tuple[int, ...]], ...]
     roots: tuple[int, ...]
-    sharded: tuple[bool, ...]  # For each array, whether reading it takes a gather.
+    sharded: tuple[bool, ...]  # For each array, whether reading it takes a gather or a decoding.
 
     @classmethod
     def of(cls, roots: Sequence[Any]) -> tuple["LazyTreeDef", list[Any]]:
@@ -291,7 +296,7 @@ class LazyTreeDef(NamedTuple):
             id(x)
             for node in order
             if node.op.call is None and node.op.storage
-            if node.op.storage.value_layout.dim is not None
+            if node.op.storage.value_layout.dim is not None or _are_codes(node.operands[0])
             for x in jax.tree.leaves(node.secondary) or node.operands[:1]
         }
         ops = tuple((node.op, tuple(position[id(x)] for x in node.operands)) for node in order)
