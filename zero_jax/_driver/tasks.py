@@ -1,0 +1,81 @@
+"""The reads, launches and writes that one call of a program comes down to."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+from jax.sharding import NamedSharding
+
+from zero_jax._core.disk_shard import Box, Shape
+from zero_jax._driver.programs import Program
+
+
+@dataclasses.dataclass(eq=False)
+class Slot:
+    """An array in memory."""
+
+    type: Any
+
+
+@dataclasses.dataclass(eq=False)
+class File:
+    """An array on disk. It is written once, though it may get the space of one that is done with.
+
+    Attributes:
+      shape: The shape of the whole array.
+      dtype: Its dtype.
+      sharding: Its sharding, on the Auto mesh.
+      within: The stack of which it is a layer, and its index there.
+    """
+
+    shape: Shape
+    dtype: np.dtype
+    sharding: NamedSharding
+    within: "tuple[File, int] | None" = None
+
+    @property
+    def shard_shape(self) -> Shape:
+        return self.sharding.shard_shape(self.shape)
+
+    @property
+    def shard_bytes(self) -> int:
+        return math.prod(self.shard_shape) * self.dtype.itemsize
+
+    def is_sharded_as(self, sharding: NamedSharding) -> bool:
+        return self.sharding.is_equivalent_to(sharding, len(self.shape))
+
+    def locate(self, box: Box) -> "tuple[File, Box]":
+        """The outermost array that holds this one, and where a box of this one's shard is there."""
+        if self.within is None:
+            return self, box
+        stack, index = self.within
+        return stack.locate((slice(index, index + 1), *box))
+
+
+@dataclasses.dataclass(eq=False)
+class Transfer:
+    """Moves one box of each shard of a file. In memory, the boxes are the shards of one array."""
+
+    file: File
+    box: Box
+    slot: Slot
+
+
+class Read(Transfer):
+    pass
+
+
+class Write(Transfer):
+    pass
+
+
+@dataclasses.dataclass(eq=False)
+class Launch:
+    program: Program
+    inputs: list[Slot]
+    outputs: list[Slot]
+    donated: tuple[int, ...] = ()
+
+
+Task = Read | Write | Launch
