@@ -1,9 +1,10 @@
 """Frozen weights that are kept as integer codes, and the primitive that decodes them."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
-import flax.struct
+import flax.serialization
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -48,7 +49,8 @@ _NORMAL_FLOAT = (
 FORMATS = {"int8": Format(8), "int4": Format(4), "nf4": Format(4, _NORMAL_FLOAT)}
 
 
-@flax.struct.dataclass
+@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(frozen=True, eq=False)
 class Quantized:
     """A frozen weight as integer codes, with a scale for each block of 64 along one axis.
 
@@ -66,9 +68,17 @@ class Quantized:
 
     codes: Any
     scales: Any
-    format: str = flax.struct.field(pytree_node=False)
-    axis: int = flax.struct.field(pytree_node=False)
-    length: int = flax.struct.field(pytree_node=False)
+    format: str
+    axis: int
+    length: int
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[str, int, int]]:
+        arrays = [(jax.tree_util.DictKey(key), x) for key, x in arrays_of(self).items()]
+        return arrays, (self.format, self.axis, self.length)
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[str, int, int], arrays: tuple[Any, Any]) -> "Quantized":
+        return cls(*arrays, *static)
 
     @property
     def shape(self) -> Shape:
@@ -94,6 +104,27 @@ class Quantized:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(jax.tree.map(np.asarray, self).__jax_array__(), dtype)
+
+    def __getitem__(self, index: Any) -> jax.Array:
+        """nnx reads a Variable as `variable[...]`."""
+        return self.__jax_array__()[index]
+
+    __iter__ = None
+
+
+def arrays_of(x: Quantized) -> dict[str, Any]:
+    """The key of the codes names their format, so that no checkpoint is restored as another."""
+    return {f"{x.format}_codes": x.codes, "scales": x.scales}
+
+
+def _restored(like: Quantized, state: dict[str, Any]) -> Quantized:
+    codes, scales = flax.serialization.from_state_dict(arrays_of(like), state).values()
+    return dataclasses.replace(like, codes=codes, scales=scales)
+
+
+flax.serialization.register_serialization_state(
+    Quantized, lambda x: flax.serialization.to_state_dict(arrays_of(x)), _restored
+)
 
 
 def is_quantized(x: Any) -> bool:

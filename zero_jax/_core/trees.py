@@ -17,7 +17,7 @@ from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from zero_jax._core.disk_array import DiskArray
 from zero_jax._core.encodings import Encoding, encoding_of
 from zero_jax._core.padding import Padded
-from zero_jax._core.quantized import Quantized
+from zero_jax._core.quantized import Quantized, is_quantized
 from zero_jax._core.stored import array_of, is_stored
 
 PyTree = Any
@@ -77,7 +77,7 @@ class Leaf:
     @property
     def array(self) -> Any:
         """The value as it lies in memory: of a stored or quantized weight, its first array."""
-        return array_of(self.value.codes if isinstance(self.value, Quantized) else self.value)
+        return array_of(self.value.codes if is_quantized(self.value) else self.value)
 
     @property
     def for_rules(self) -> Any:
@@ -277,7 +277,7 @@ class Graphs:
 
     def __init__(self, tree: PyTree):
         parts, self._treedef = flatten_arrays(
-            tree, is_leaf=lambda x: is_nnx_object(x) or is_stored(x)
+            tree, is_leaf=lambda x: is_nnx_object(x) or is_stored(x) or is_quantized(x)
         )
         self._positions = [i for i, part in enumerate(parts) if is_nnx_object(part)]
         self.objects = [parts[i] for i in self._positions]

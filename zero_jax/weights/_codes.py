@@ -1,5 +1,6 @@
 """Turns one weight into codes and scales: their shapes, their layout and their values."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -104,7 +105,8 @@ def _encoded(x: Any, like: Quantized) -> Quantized:
     def stored(part: Any, values: Any) -> Any:
         return with_array(part, pad_to(values, part.array.shape)) if is_stored(part) else values
 
-    return like.replace(  # type: ignore[attr-defined]
+    return dataclasses.replace(
+        like,
         codes=stored(like.codes, codes_of(x, like.axis, like.format)),
         scales=stored(like.scales, scales_of(x, like.axis)),
     )

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from zero_jax._core.disk import PathLike
-from zero_jax._core.quantized import is_quantized
+from zero_jax._core.quantized import arrays_of, is_quantized
 from zero_jax._core.stored import array_of, with_array
 from zero_jax._core.trees import ArraysOf, Graphs, Leaf, Path, PyTree
 from zero_jax._optim.checks import check_has_layout
@@ -148,7 +148,7 @@ def _read(
     path, like = arrangement.leaf.path, arrangement.leaf.value
     if is_quantized(like):
         new = read_quantized(like, arrangement, headers)
-        return {(*path, "codes"): new.codes, (*path, "scales"): new.scales}
+        return {(*path, key): x for key, x in arrays_of(new).items()}
     if format:
         return {path: read_quantized(like_for(arrangement, format), arrangement, headers)}
     return {path: with_array(like, read_like(array_of(like), arrangement, headers))}

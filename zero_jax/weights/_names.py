@@ -69,7 +69,7 @@ def whole_weights(leaves: Sequence[Leaf]) -> list[Leaf]:
     for leaf in leaves:
         if not leaf.encoding or not leaf.encoding.is_decoded:
             whole.append(leaf)
-        elif leaf.path[-1] == "codes":
+        elif leaf.path[-1] != "scales":
             changes = {"path": leaf.path[:-1], "value": leaf.encoding.node, "encoding": None}
             whole.append(dataclasses.replace(leaf, **changes))
     return whole

@@ -90,7 +90,7 @@ def _is_matrix_of_a_layer(leaf: Leaf, depths: set[int]) -> bool:
     """`depths` are the sizes that a stack of layers may have."""
     if leaf.role is not Role.PARAM or _KEPT.search(leaf.name) or not _is_wide(leaf):
         return False
-    is_kernel = leaf.path[-1:] == ("kernel",)
+    is_kernel = leaf.name.endswith("kernel")
     stacks_vectors = len(leaf.shape) == 2 and leaf.shape[0] in depths and not is_kernel
     return sum(size > 1 for size in leaf.shape) > 1 and not stacks_vectors
 

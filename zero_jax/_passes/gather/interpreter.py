@@ -142,7 +142,9 @@ class Interpreter:
                 results = rule(self, eqn, list(map(lazy.without_idle_sinks, operands)), dims)
             elif (body := callee(eqn)) is not None:
                 return self._keep_out_shardings(eqn, self._inline(body, values, ahead))
-            elif not any(dims) and _is_weight_only(eqn, operands):
+            elif _reads_codebook(eqn, operands) or (
+                not any(dims) and _is_weight_only(eqn, operands)
+            ):
                 results = self._weight_only(eqn, operands, ahead)
             elif divisible_dims(eqn):
                 return [self._consume(eqn, operands, dims)]
@@ -262,6 +264,14 @@ def _continues(eqn: JaxprEqn, values: Sequence[Value]) -> bool:
     if not computed or operation_of(eqn) not in ELEMENTWISE or any(dims for _, dims in values):
         return False
     return max(computed) == math.prod(shape_of(eqn.outvars[0]))
+
+
+def _reads_codebook(eqn: JaxprEqn, operands: Sequence[Any]) -> bool:
+    """A vector that a weight's codes index is no batch, though it may have as many entries."""
+    if eqn.primitive is not lax.gather_p or not is_lazy(operands[1]):
+        return False
+    table = shape_of(eqn.invars[0])
+    return len(table) == 1 and table[0] <= operands[1].size
 
 
 def _is_weight_only(eqn: JaxprEqn, operands: Sequence[Any]) -> bool:
