@@ -89,6 +89,41 @@ def with_a_count_in_the_rule(e, m):
     return scale(e, m).sum()
 
 
+def with_tangent(rule, fn=lambda e, m: e, kind="jvp"):
+    """Gives `fn(e, m)` the derivative `rule(tangent, m)`."""
+    if kind == "jvp":
+        custom = jax.custom_jvp(fn)
+        custom.defjvp(lambda xs, dots: (fn(*xs), rule(dots[0], xs[1])))
+        return custom
+    custom = jax.custom_vjp(fn)
+    custom.defvjp(
+        lambda *xs: (fn(*xs), xs),
+        lambda xs, g: (*jax.vjp(lambda t: rule(t, xs[1]), xs[0])[1](g), None),
+    )
+    return custom
+
+
+def over_the_count(x, mask):
+    return x / mask.sum()
+
+
+def with_a_count_in_rules_before_a_layer(p, b):
+    scaled = with_tangent(over_the_count)
+    x = with_tangent(jnp.divide, kind="vjp")(b["x"] * p["s"], b["mask"].sum())
+    return errors({"w": scaled(p["w"], b["mask"])}, b | {"x": scaled(x, b["mask"]) + x}).sum()
+
+
+def with_a_count_and_a_clip_in_the_rule(p, b):
+    def backward(saved, g):
+        w, x, mask = saved
+        g = jnp.clip(g / mask.sum(), -0.005, 0.005)
+        return jnp.einsum("btd,btc->dc", x, g) + 0.1 * w, g @ w.T, None
+
+    layer = jax.custom_vjp(lambda w, x, mask: x @ w)
+    layer.defvjp(lambda *xs: (layer(*xs), xs), backward)
+    return jnp.sin(layer(p["w"], b["x"] * p["s"], b["mask"])).sum()
+
+
 def with_a_rule_that_calls_its_function(e, m):
     weigh = jax.custom_vjp(lambda e, m: e * (m / m.sum(0)))
     weigh.defvjp(lambda e, m: (weigh(e, m), m), lambda m, g: (2 * weigh(g, m), None))
@@ -260,6 +295,17 @@ LINEAR = {
     "custom head": with_a_fused_head,
     "size in a rule": of(with_the_size_in_the_rule),
     "count in a rule": of(with_a_count_in_the_rule),
+    "size in a forward rule": of(lambda e, m: with_tangent(lambda t, _: t / len(t))(e, m).sum()),
+    "size in the rule of a row": of(
+        lambda e, m: lax.map(lambda x: with_tangent(lambda t, _: t / len(e))(*x), (e, m)).sum()
+    ),
+    "count in rules before a layer": with_a_count_in_rules_before_a_layer,
+    "count and a clip in a rule": with_a_count_and_a_clip_in_the_rule,
+    "sum with the rule of a mean": of(with_tangent(masked, lambda e, m: (e * m).sum())),
+    "mean with the rule of a sum": of(with_tangent(lambda t, m: t.sum(), masked, "vjp")),
+    "root of the count in a rule": of(
+        with_tangent(lambda t, m: (t * m).sum() / jnp.sqrt(m.sum()), masked, "vjp")
+    ),
     "decay in a rule": with_decay_in_the_rule,
     "loss attached by a rule": with_a_loss_attached,
     "padded chunks": in_padded_chunks,
@@ -282,6 +328,10 @@ LINEAR = {
 NONLINEAR = {
     "root": of(lambda e, m: jnp.sqrt(masked(e, m))),
     "custom root": with_own_gradient(lambda e, m: jnp.sqrt(masked(e, m))),
+    "count in the rule of a sum": of(lambda e, m: with_tangent(over_the_count)(e.sum(), m)),
+    "rule that divides by the loss": of(
+        lambda e, m: with_tangent(jnp.divide)(e.mean(), lax.stop_gradient(e.mean()) + 0 * e.sum())
+    ),
     "norm": of(lambda e, m: jnp.linalg.norm(e) ** 2 / e.size),
     "nanmean": of(lambda e, m: jnp.nanmean(jnp.where(m > 0, e, jnp.nan))),
     "hard examples": of(lambda e, m: masked(e, e > 1.5)),
@@ -401,6 +451,25 @@ def test_where_rows_interact_the_parts_stay_separate(name):
     check(result, jax.jit(jax.value_and_grad(mean_of_parts(INTERACTING[name])))(PARAMS))
     assert "ows interact in" in rule
     assert f"{__file__}:" in rule or "optax" in rule
+
+
+def test_rows_that_interact_only_in_a_rule_are_reported():
+    def loss(p, b):
+        centre = with_tangent(lambda t, _: t - t.mean(0))
+        return jnp.sin(centre(errors(p, b), b["mask"])).mean()
+
+    rule, result = rule_and_result(Zero(3, MESH), loss)
+    check(result, jax.jit(jax.value_and_grad(mean_of_parts(loss)))(PARAMS))
+    assert "ows interact in" in rule
+
+
+def test_a_fused_loss_whose_rule_counts_as_it_does_runs_once():
+    def matmuls(parts):
+        loss = with_own_gradient(lambda e, m: masked(e @ np.eye(TOKENS), m))
+        step = jax.jit(Zero(0, mesh(data=1)).value_and_grad(loss, microbatches=parts))
+        return step.lower(PARAMS, BATCH).as_text().count("stablehlo.dot_general")
+
+    assert matmuls(PARTS) == matmuls(1)
 
 
 def test_a_masked_mean_beside_a_contrastive_term_is_still_whole():

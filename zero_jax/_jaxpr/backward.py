@@ -13,14 +13,15 @@ from zero_jax._jaxpr.rewrite import types_of
 from zero_jax._jaxpr.subjaxprs import Construct, construct_of, params_of
 
 
-def backward_pass(eqn: JaxprEqn) -> ClosedJaxpr | None:
+def backward_pass(eqn: JaxprEqn, varied: Sequence[int] | None = None) -> ClosedJaxpr | None:
     """Traces an equation's derivative, or returns None if its rule fails.
 
     The jaxpr takes the operands and then the cotangents, and returns a cotangent for each operand.
+    An equation that `is_fragile` needs the operands that are `varied` when it is differentiated.
     """
 
     def run(operands: list[Any], cotangents: list[Any]) -> list[Any]:
-        (grads,) = vjp_of(eqn, operands)[1](cotangents)
+        (grads,) = jax.vjp(*partly(eqn, operands, varied))[1](cotangents)
         return [grads.get(i, 0.0) for i in range(len(operands))]
 
     cotangents = [aval.to_tangent_aval() for aval in types_of(eqn.outvars)]
@@ -36,13 +37,19 @@ def vjp_of(eqn: JaxprEqn, operands: Sequence[Any]) -> tuple[list[Any], Callable[
     return jax.vjp(*partly(eqn, operands))
 
 
-def partly(eqn: JaxprEqn, operands: Sequence[Any]) -> tuple[Callable[..., Any], dict[int, Any]]:
-    """A custom derivative as a function of the operands that can vary, and their values."""
+def partly(
+    eqn: JaxprEqn, operands: Sequence[Any], varied: Sequence[int] | None = None
+) -> tuple[Callable[..., Any], dict[int, Any]]:
+    """A custom derivative as a function of the operands that can vary, and their values.
 
-    def call(varied: dict[int, Any]) -> list[Any]:
-        return bind(eqn, [varied.get(i, x) for i, x in enumerate(operands)])
+    If it `is_fragile`, those are only the ones that are `varied`.
+    """
 
-    return call, {i: operands[i] for i in differentiable(eqn)}
+    def call(some: dict[int, Any]) -> list[Any]:
+        return bind(eqn, [some.get(i, x) for i, x in enumerate(operands)])
+
+    only = varied if varied is not None and is_fragile(eqn) else range(len(operands))
+    return call, {i: operands[i] for i in differentiable(eqn) if i in only}
 
 
 def is_fragile(eqn: JaxprEqn) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, Var
 
@@ -49,6 +50,16 @@ def aval_of(atom: Var | Literal) -> Any:
 
 def shape_of(atom: Var | Literal) -> tuple[int, ...]:
     return getattr(atom.aval, "shape", ())
+
+
+def is_integer(atom: Var | Literal) -> bool:
+    return jnp.issubdtype(getattr(atom.aval, "dtype", bool), jnp.integer)
+
+
+def has_derivative(eqn: JaxprEqn, output: int = 0) -> bool:
+    """Whether a derivative can pass through an equation to one of its results."""
+    dtype = getattr(eqn.outvars[output].aval, "dtype", bool)
+    return eqn.primitive is not jax.lax.stop_gradient_p and jnp.issubdtype(dtype, jnp.inexact)
 
 
 def is_ref(aval: Any) -> bool:

@@ -1,7 +1,10 @@
 """The keys of rule tables, and the families of primitives that several tables share."""
 
 import functools
+from collections.abc import Callable
 
+import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Primitive, primitives
 
@@ -66,6 +69,16 @@ MATMULS = named("conv_general_dilated dot_general ragged_dot ragged_dot_general"
 REDUCTIONS = named(
     "argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum"
 )
+# How the results of a reduction over each part of its operands give that over the whole.
+COMBINERS: dict[Operation, Callable[..., jax.Array]] = {
+    lax.dot_general_p: jnp.sum,
+    lax.reduce_and_p: lambda x, axis: lax.reduce_and(x, [axis]),
+    lax.reduce_max_p: jnp.max,
+    lax.reduce_min_p: jnp.min,
+    lax.reduce_or_p: lambda x, axis: lax.reduce_or(x, [axis]),
+    lax.reduce_sum_p: jnp.sum,
+    lax.scatter_add_p: jnp.sum,
+}
 # These return their operand, and at most say how to lay it out or whether to save it.
 HINTS = named("copy name reshard sharding_constraint") | {note_p}
 # Each entry of a result comes from the same entries of the operands.

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
-from zero_jax._jaxpr.backward import differentiable, is_fragile
+from zero_jax._jaxpr.backward import differentiable, is_fragile, partly
 from zero_jax._jaxpr.factors import Cut, Factor, Shape, factor_of, resized_params
 from zero_jax._jaxpr.interpret import aval_of, bind, interpret, shape_of, source_of
 from zero_jax._jaxpr.primitives import named, operation_of
@@ -247,8 +247,7 @@ def _trace_rule(eqn: JaxprEqn, forward: bool = False) -> ClosedJaxpr | None:
     types, varied, inexact = types_of(eqn.invars), differentiable(eqn), _inexact(eqn.outvars)
 
     def call(operands: list[Any], some: list[Any]) -> tuple[list[Any], list[Any]]:
-        given = dict(zip(varied, some, strict=True))
-        results = bind(eqn, [given.get(i, x) for i, x in enumerate(operands)])
+        results = partly(eqn, operands)[0](dict(zip(varied, some, strict=True)))
         return [results[i] for i in inexact], results
 
     def jvp(operands: list[Any], tangents: list[Any]) -> Any:

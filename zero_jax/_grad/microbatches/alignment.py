@@ -16,6 +16,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from zero_jax._grad.microbatches.chunks import ChunkedMap, chunked_map
 from zero_jax._grad.microbatches.recipes import Recipe, is_readable, recipe_for, recipe_of_constant
+from zero_jax._jaxpr.graph import Graph
 from zero_jax._jaxpr.interpret import shape_of
 from zero_jax._jaxpr.primitives import Operation, named, operation_of
 from zero_jax._jaxpr.rewrite import Atom
@@ -57,8 +58,8 @@ class Alignment:
         self._micro, self._whole, self._caller = micro, whole, caller
         self._count, self._values = count, _values(micro)
         self._whole_values = {} if whole is None else _values(whole)
-        self._producers = _producers(micro.eqns)
-        self._whole_producers = _producers([] if whole is None else whole.eqns)
+        self._producers = Graph(micro.eqns).producer
+        self._whole_producers = Graph([] if whole is None else whole.eqns).producer
         # A remainder's counterpart is a full chunk, which is larger by a ratio of its own.
         self._ratios: dict[Var, Fraction] = {}
         self._ratio: Fraction | None = caller[0]._ratio_at(caller[1]) if caller else None
@@ -112,7 +113,7 @@ class Alignment:
         """The counterpart of the result for a remainder of so many rows."""
         if theirs.scan not in self._inlined:
             eqns, self._inlined[theirs.scan] = theirs.inline()
-            self._whole_producers |= (made := _producers(eqns))
+            self._whole_producers |= (made := Graph(eqns).producer)
             self._ratios |= dict.fromkeys(made, Fraction(theirs.size, rows))
         return self._inlined[theirs.scan][self._whole_producers[theirs.chunks].invars[0]]  # type: ignore[index]
 
@@ -172,11 +173,15 @@ class Alignment:
         sizes = zip(*map(shape_of, atoms), strict=False)
         return [dim for dim, (size, whole) in enumerate(sizes) if size != whole]
 
+    def value(self, eqn: JaxprEqn, operand: int) -> Any:
+        """The micro-batch's value for an operand that is a constant, and None for any other."""
+        return _value(eqn.invars[operand], self._values)
+
     def constant(self, eqn: JaxprEqn, operand: int) -> tuple[Any, Extent] | None:
         """The whole batch's value for an operand that is a constant, if it has another one."""
         if eqn not in self.eqns:
             return None
-        own = _value(eqn.invars[operand], self._values)
+        own = self.value(eqn, operand)
         other = _value(self.eqns[eqn].invars[operand], self._whole_values)
         if own is None or other is None or _is_same(own, other):
             return None
@@ -197,10 +202,6 @@ class Alignment:
 
         atom = (self.eqns[eqn] if whole else eqn).invars[operand]
         return recipe_for(atom, self._whole_producers if whole else self._producers, given)
-
-
-def _producers(eqns: Sequence[JaxprEqn]) -> dict[Var, JaxprEqn]:
-    return {var: eqn for eqn in eqns for var in eqn.outvars}
 
 
 def _alike(a: JaxprEqn, b: JaxprEqn) -> bool:

@@ -12,12 +12,12 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 from zero_jax._core.trees import is_inexact
 from zero_jax._grad.tracing import Traced
 from zero_jax._jaxpr.analysis import Analysis, Sources
-from zero_jax._jaxpr.backward import backward_pass, vjp_of
-from zero_jax._jaxpr.interpret import bind, interpret, reinterpret, shape_of
+from zero_jax._jaxpr.backward import backward_pass, partly
+from zero_jax._jaxpr.interpret import bind, has_derivative, interpret, reinterpret, shape_of
 from zero_jax._jaxpr.primitives import named, operation_of
 from zero_jax._jaxpr.subjaxprs import Construct, bodies, constants_in, construct_of, containing
 
-_ROWS, _STATISTIC = "rows", "statistic"
+_ROWS, _STATISTIC, _VARIES = "rows", "statistic", "varies"
 
 
 def rules_differ(rule: ClosedJaxpr | None, other: ClosedJaxpr | None) -> bool:
@@ -47,32 +47,40 @@ def with_added_gradients_shared(
     jaxpr, readers = traced.program.jaxpr, _Operands()
     labels: list[frozenset[Any]] = [frozenset()] * len(traced.consts) + [
         frozenset({_ROWS} if i in divided else {_STATISTIC} if i in statistics else ())
+        | ({_VARIES} if i < len(traced.call.weights.leaves) else set())
         for i in range(len(traced.call.leaves))
     ]
     readers.run(jaxpr, labels)
-    added = {eqn: found for eqn, ops in readers.rowless.items() if (found := _added_to(eqn, ops))}
+    added = {
+        eqn: found
+        for eqn, operands in readers.rowless.items()
+        if operands and (found := added_to(backward_pass(eqn, readers.varied[eqn]), operands))
+    }
     if not added:
         return traced
     holds = containing(added.__contains__)
 
     def step(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         if eqn in added:
-            return _with_share(eqn, added[eqn], 1 / count)(operands)
+            return _with_share(eqn, readers.varied[eqn], added[eqn], 1 / count)(operands)
         is_inside = any(holds(body.jaxpr.jaxpr) for body in bodies(eqn))
         return reinterpret(eqn, operands, step) if is_inside else bind(eqn, operands)
 
     return traced.retraced(lambda *args: interpret(jaxpr, args, step))
 
 
-def _added_to(eqn: JaxprEqn, operands: set[int]) -> set[int]:
+def added_to(backward: ClosedJaxpr | None, operands: set[int]) -> set[int]:
     """Those of the operands whose cotangent is not zero when the results' cotangents are."""
-    if not operands or (backward := backward_pass(eqn)) is None:
+    if backward is None:
         return set()
-    are_zero = _Zeros().run(backward, [False] * len(eqn.invars) + [True] * len(eqn.outvars))
+    count = len(backward.out_avals)
+    are_zero = _Zeros().run(backward, [i >= count for i in range(len(backward.in_avals))])
     return {i for i in operands if not (are_zero[i] or _is_zero(backward.jaxpr.outvars[i]))}
 
 
-def _with_share(eqn: JaxprEqn, operands: set[int], share: float) -> Callable[..., list[Any]]:
+def _with_share(
+    eqn: JaxprEqn, varied: list[int], operands: set[int], share: float
+) -> Callable[..., list[Any]]:
     def backward(pull_back: Any, cotangents: list[Any]) -> tuple[list[Any]]:
         (grads,) = pull_back(cotangents)
         (added,) = pull_back([jnp.zeros_like(x) if is_inexact(x) else x for x in cotangents])
@@ -80,7 +88,7 @@ def _with_share(eqn: JaxprEqn, operands: set[int], share: float) -> Callable[...
         return ([grads.get(i) for i in range(len(eqn.invars))],)
 
     call = jax.custom_vjp(lambda args: bind(eqn, args))
-    call.defvjp(lambda args: vjp_of(eqn, args), backward)
+    call.defvjp(lambda args: jax.vjp(*partly(eqn, args, varied)), backward)
     return call
 
 
@@ -89,6 +97,7 @@ class _Operands(Sources):
 
     def __init__(self) -> None:
         self.rowless: dict[JaxprEqn, set[int]] = collections.defaultdict(set)
+        self.varied: dict[JaxprEqn, list[int]] = {}
 
     def enters(self, eqn: JaxprEqn, facts: list[frozenset[Any]]) -> bool:
         return construct_of(eqn) is not Construct.CUSTOM_VJP
@@ -98,9 +107,11 @@ class _Operands(Sources):
             self.rowless[eqn] = {
                 i
                 for i, (labels, atom) in enumerate(zip(facts, eqn.invars, strict=True))
-                if not labels or (_ROWS in labels and not shape_of(atom))
+                if labels == {_VARIES} or ({_VARIES, _ROWS} <= labels and not shape_of(atom))
             }
-        return super().transfer(eqn, facts)
+            self.varied[eqn] = [i for i, labels in enumerate(facts) if _VARIES in labels]
+        results = super().transfer(eqn, facts)
+        return [x if has_derivative(eqn, i) else x - {_VARIES} for i, x in enumerate(results)]
 
 
 class _Zeros(Analysis[bool]):

@@ -49,12 +49,14 @@ class Reduction(NamedTuple):
       level: The pass that takes its total, from 1. It reads only the totals of earlier ones.
       varies: Whether it is differentiated.
       is_plain: Whether what it reduces has no whole version.
+      for_rule: Whether the value at hand reads it only in the rule of a custom derivative.
     """
 
     path: Path
     level: int
     varies: bool
     is_plain: bool
+    for_rule: bool = False
 
 
 class Fact(NamedTuple):

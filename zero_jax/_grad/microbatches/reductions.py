@@ -1,18 +1,17 @@
 """Reads how a loss reduces its rows, and decides how to compute its whole version."""
 
-import dataclasses
-import enum
+import abc
 from collections.abc import Iterator
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from zero_jax._grad.microbatches import pairs
+from zero_jax._grad.microbatches.actions import Action, How
 from zero_jax._grad.microbatches.alignment import Alignment, Extent
-from zero_jax._grad.microbatches.derivatives import rules_differ
 from zero_jax._grad.microbatches.facts import (
     COPIES,
     UNORDERED,
@@ -25,14 +24,20 @@ from zero_jax._grad.microbatches.facts import (
     without_rows,
 )
 from zero_jax._grad.microbatches.row_order import order_after
+from zero_jax._grad.microbatches.running_sums import is_running_sum
 from zero_jax._jaxpr.analysis import Analysis
-from zero_jax._jaxpr.backward import backward_pass, differentiable
 from zero_jax._jaxpr.compat import has_side_effects
-from zero_jax._jaxpr.interpret import shape_of
-from zero_jax._jaxpr.primitives import ELEMENTWISE, REDUCTIONS, Operation, named, operation_of
+from zero_jax._jaxpr.interpret import has_derivative, is_integer, shape_of
+from zero_jax._jaxpr.primitives import (
+    COMBINERS,
+    ELEMENTWISE,
+    MATMULS,
+    REDUCTIONS,
+    named,
+    operation_of,
+)
 from zero_jax._jaxpr.subjaxprs import (
     CALLS,
-    CUSTOM_DERIVATIVES,
     Body,
     Construct,
     PortKind,
@@ -41,55 +46,10 @@ from zero_jax._jaxpr.subjaxprs import (
     construct_of,
 )
 
-# How the results of a reduction over each micro-batch's rows give that over all rows.
-_COMBINERS: dict[Operation, Any] = {
-    lax.reduce_sum_p: jnp.sum,
-    lax.dot_general_p: jnp.sum,
-    lax.scatter_add_p: jnp.sum,
-    lax.reduce_max_p: jnp.max,
-    lax.reduce_min_p: jnp.min,
-    lax.reduce_or_p: jnp.any,
-    lax.reduce_and_p: jnp.all,
-}
-_LAYERS = named("dot_general conv_general_dilated ragged_dot ragged_dot_general")
 _PER_ROW = ELEMENTWISE | REDUCTIONS | COPIES | named("dot_general gather pad")
 # Each level of totals that are made from totals takes another pass.
 _MAX_LEVEL = 4
 _BY_POSITION = Fact(rows=True, runs=1, has_whole=True, positional=True)
-
-
-class How(enum.Enum):
-    """How the whole versions of an equation's results are computed."""
-
-    REPEAT = enum.auto()  # By the same equation, on the whole versions of its operands.
-    OFFSET = enum.auto()  # Row numbers count from the micro-batch's first row.
-    ENTER = enum.auto()  # Within its bodies.
-    RESCALE = enum.auto()  # By the factor that its body gives, since its own rule must run.
-    DERIVE = enum.auto()  # Within its body, and its derivative within its rule.
-
-
-@dataclasses.dataclass
-class Action:
-    """What to do at one equation.
-
-    Attributes:
-      how: How its results' whole versions are computed, before any reduction.
-      reads: The operands whose whole version it reads.
-      results: The facts about its results.
-      constants: The whole batch's values of operands that are constants.
-      reductions: The results that are reduced over micro-batches, each with its function, and the
-        operand that holds what it starts from.
-      rows: For `DERIVE`, which of its operands and then of its results have rows.
-    """
-
-    how: How
-    reads: list[bool]
-    results: list[Fact]
-    constants: dict[int, Any] = dataclasses.field(default_factory=dict)
-    reductions: dict[int, tuple[Reduction, Any, int | None]] = dataclasses.field(
-        default_factory=dict
-    )
-    rows: list[bool] = dataclasses.field(default_factory=list)
 
 
 class Scope(Analysis[Fact]):
@@ -119,7 +79,7 @@ class Scope(Analysis[Fact]):
         self.inner: dict[JaxprEqn, list[Scope]] = {}
         self._position = {eqn: i for i, eqn in enumerate(jaxpr.jaxpr.eqns)}
         self.rules: dict[JaxprEqn, Scope | None] = {}
-        self._backward: dict[JaxprEqn, list[ClosedJaxpr | None]] = {}
+        self._outer = caller[0] if caller else None
         self._per_device: bool = caller is not None and (
             caller[0]._per_device or construct_of(caller[1]) is Construct.SHARD_MAP
         )
@@ -175,8 +135,8 @@ class Scope(Analysis[Fact]):
             results = self._leaf(eqn, facts, action)
         # In a rule, nothing that is made of a cotangent is known early enough to be a count.
         action.results = [
-            fact._replace(varies=fact.varies and (self._in_rule or _can_vary(eqn, var)))
-            for fact, var in zip(results, eqn.outvars, strict=True)
+            fact._replace(varies=fact.varies and (self._in_rule or has_derivative(eqn, i)))
+            for i, fact in enumerate(results)
         ]
         self.actions.pop(eqn, None)
         if any(fact.has_whole for fact in results):
@@ -205,7 +165,7 @@ class Scope(Analysis[Fact]):
         elif any(extents) or given.in_row_loop:
             fact = self._per_row(eqn, facts, action)
         elif given.rows:
-            combine = _COMBINERS.get(op)
+            combine = COMBINERS.get(op)
             is_valid = combine is jnp.sum or (combine is not None and not given.varies)
             is_chunk = any(map(self.alignment.is_remainder, eqn.invars))
             if not is_valid or is_chunk or any(fact.pooled for fact in facts):
@@ -249,7 +209,7 @@ class Scope(Analysis[Fact]):
         op, given = operation_of(eqn), joined(facts)
         order = order_after(eqn, given.runs, self.alignment)
         is_layer = (
-            op in _LAYERS
+            op in MATMULS
             and not self._in_rule
             and any(
                 not (fact.rows or fact.pooled) and len(shape_of(atom)) > 1
@@ -262,13 +222,14 @@ class Scope(Analysis[Fact]):
                 return fact.apart(eqn)
             # Integers may be indices into the micro-batch's own rows, or sizes of their groups.
             is_index = i > 0 and op in named("gather dynamic_slice") and facts[0].rows
-            if _is_integer(eqn.invars[i]) and (is_index or given.mixed or op not in _PER_ROW):
+            if is_integer(eqn.invars[i]) and (is_index or given.mixed or op not in _PER_ROW):
                 mixed = fact.mixed or (eqn if fact.reductions or fact.wraps_around else None)
                 return fact.own()._replace(mixed=mixed, extensive=False)
             if fact.positional and order.runs == UNORDERED:
-                return fact.own() if _is_integer(eqn.outvars[0]) else fact.apart(eqn)
-            if is_layer and fact.reductions and not fact.extensive:
-                self.in_layers.update(reduction.path for reduction in fact.reductions)
+                return fact.own() if is_integer(eqn.outvars[0]) else fact.apart(eqn)
+            paths = [x.path for x in fact.reductions if not x.for_rule] if is_layer else []
+            if paths and not fact.extensive:
+                self.in_layers.update(paths)
                 return fact.apart(eqn)
             return fact
 
@@ -294,7 +255,7 @@ class Scope(Analysis[Fact]):
         if eqn not in self.inner:
             wholes = [body.jaxpr for body in bodies(self.alignment.eqns[eqn])]
             self.inner[eqn] = [
-                Scope(
+                type(self)(
                     body.jaxpr,
                     whole,
                     self.count,
@@ -344,148 +305,12 @@ class Scope(Analysis[Fact]):
         if extent is not Extent.FIXED:
             return fact.apart(eqn) if extent is Extent.OTHER else fact
         start = [i for i, role in body.inputs if role is PortKind.CARRY][result]
-        if not _is_running_sum(body.jaxpr, start, result):
+        if not is_running_sum(body.jaxpr, start, result):
             return pooled(fact.apart(eqn))
         return self._reduce(eqn, result, fact, action, jnp.sum, start)
 
+    @abc.abstractmethod
     def _opaque(
         self, eqn: JaxprEqn, facts: list[Fact], results: list[Fact], action: Action
     ) -> list[Fact]:
         """For a custom derivative, or any other equation that must run as it is."""
-        action.reads = [
-            reads and not (shape_of(atom) and _is_integer(atom))
-            for reads, atom in zip(action.reads, eqn.invars, strict=True)
-        ]
-        given = joined(
-            [x if reads else x.own() for x, reads in zip(facts, action.reads, strict=True)]
-        )
-        inside = [found for scope in self.inner[eqn] for _, found in scope.walk()]
-        is_plain = not any(x.constants or x.reductions or x.how is How.OFFSET for x in inside)
-        if has_side_effects(eqn) or (
-            not is_plain and (given.is_estimate or len(self.inner[eqn]) > 1)
-        ):
-            return [fact.apart(eqn) if fact.has_whole else fact for fact in results]
-        if is_plain:
-            is_custom = construct_of(eqn) is Construct.CUSTOM_VJP and given.varies
-            if not is_custom or self._in_rule or any(x.separate for x in results):
-                return results
-            differ = rules_differ(*self._backward_passes(eqn))
-            if not given.is_estimate and (found := self._derived(eqn, facts, action, differ)):
-                return found
-            return [x.apart(eqn)._replace(extensive=True) for x in results] if differ else results
-
-        def rescaled(i: int, inner: Fact) -> Fact:
-            fact = inner._replace(
-                has_whole=inner.has_whole or given.has_whole,
-                reductions=inner.counts | given.reductions,
-                nonlinear=inner.nonlinear or given.nonlinear,
-            )
-            if inner.separate:
-                return inner.own()
-            if not (inner.has_whole and inner.varies):
-                return fact._replace(reductions=fact.reductions | inner.reductions)
-            sums = inner.reductions - inner.counts
-            if (
-                not sums
-                or inner.nonlinear
-                or inner.mixes_scales
-                or not all(x.is_plain for x in sums)
-            ):
-                return fact.apart(eqn)
-            return self._reduce(eqn, i, fact, action, jnp.sum, None)._replace(
-                extensive=inner.extensive
-            )
-
-        # It runs on the whole versions of its operands, so its body adds only its own factors.
-        action.how, self.inner[eqn][0]._level = How.RESCALE, max(self._level, given.level)
-        inner = self.through(eqn, [x.own() for x in facts]).results
-        results = [rescaled(i, fact) for i, fact in enumerate(inner)]
-        if any(x.separate for x in results) and not any(x.separate for x in inner):
-            return self._derived(eqn, facts, action, True) or results
-        return results
-
-    def _derived(
-        self, eqn: JaxprEqn, facts: list[Fact], action: Action, is_needed: bool
-    ) -> list[Fact] | None:
-        """Follows a custom derivative's rule as well as its body, if the rows stay apart in it.
-
-        Unless that `is_needed`, it does so only for a rule that scales rows by a count.
-        """
-        given = joined([x if r else x.own() for x, r in zip(facts, action.reads, strict=True)])
-        if construct_of(eqn) not in CUSTOM_DERIVATIVES or given.in_row_loop:
-            return None
-        level, own = max(self._level, given.level), [x.own() for x in facts]
-        # Within a rule only values are needed.
-        grads = [] if self._in_rule else self._gradients(eqn, own, level)
-        if grads is None or not (is_needed or any(x.rows and x.counts for x in grads)):
-            return None
-        counts = given.reductions.union(*(x.counts for x in grads))
-        self.inner[eqn][0]._level = level
-        results = self.through(eqn, own).results
-        action.how, action.reductions = How.DERIVE, {}
-        action.rows = [x.rows for x in (*facts, *results)]
-        return [
-            joined([x, Fact(has_whole=True, reductions=counts, mixed=joined(grads).mixed)])
-            if x.varies or x.has_whole or given.has_whole
-            else x
-            for x in results
-        ]
-
-    def _gradients(self, eqn: JaxprEqn, facts: list[Fact], level: int) -> list[Fact] | None:
-        """The facts about the cotangents that a rule gives, if their mean is the whole batch's."""
-        if (rule := self._rule(eqn)) is None:
-            return None
-        rule._level = level
-        cotangents = [Fact(rows=bool(self.alignment.extent(x)), varies=True) for x in eqn.outvars]
-        # Where estimates will not do, the sums of operands are taken first, as counts are.
-        for operands in (facts, [x._replace(varies=False) for x in facts]):
-            results = rule.run(rule.jaxpr, operands + cotangents)
-            grads = [results[i] for i in differentiable(eqn) if facts[i].varies]
-            if not any(x.separate or x.nonlinear for x in grads):
-                return grads
-        return None
-
-    def _rule(self, eqn: JaxprEqn) -> "Scope | None":
-        if eqn not in self.rules:
-            own, whole = self._backward_passes(eqn)
-            self.rules[eqn] = None
-            if own and whole and not has_side_effects(own):
-                path = *self.path_of(eqn), len(self.inner[eqn])
-                rule = Scope(own, whole, self.count, self.in_layers, path, (self, eqn))
-                rule._in_rule, self.rules[eqn] = True, rule
-        return self.rules[eqn]
-
-    def _backward_passes(self, eqn: JaxprEqn) -> list[ClosedJaxpr | None]:
-        if eqn not in self._backward:
-            self._backward[eqn] = [backward_pass(x) for x in (eqn, self.alignment.eqns[eqn])]
-        return self._backward[eqn]
-
-
-def _is_integer(atom: Any) -> bool:
-    return jnp.issubdtype(getattr(atom.aval, "dtype", jnp.bool_), jnp.integer)
-
-
-def _can_vary(eqn: JaxprEqn, result: Var) -> bool:
-    dtype = getattr(result.aval, "dtype", jnp.bool_)
-    return jnp.issubdtype(dtype, jnp.inexact) and eqn.primitive is not lax.stop_gradient_p
-
-
-class _RunningSum(Analysis[int]):
-    """Counts how often a value has one carry added to it. Any other use of it counts as two."""
-
-    def constant(self) -> int:
-        return 0
-
-    def join(self, a: int, b: int) -> int:
-        return a if a == b else 2
-
-    def transfer(self, eqn: JaxprEqn, facts: list[int]) -> list[int]:
-        op = operation_of(eqn)
-        is_sum = op in named("add convert_element_type") or (op is lax.sub_p and not facts[1])
-        return [min(sum(facts) * (1 if is_sum else 2), 2)] * len(eqn.outvars)
-
-
-def _is_running_sum(body: ClosedJaxpr, carry: int, result: int) -> bool:
-    return (
-        _RunningSum().run(body, [int(i == carry) for i in range(len(body.in_avals))])[result] == 1
-    )

@@ -9,6 +9,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 from jax.interpreters import partial_eval
 
+from zero_jax._grad.microbatches.custom import ScopeWithRules
 from zero_jax._grad.microbatches.facts import Fact, Path, describe
 from zero_jax._grad.microbatches.reductions import Scope
 from zero_jax._grad.microbatches.whole_batch import LeftOut, Pair, Rewriter
@@ -73,7 +74,7 @@ def whole_batch_rule(
         Fact(rows=True, runs=1) if i in divided else Fact(varies=i in chosen)
         for i in range(len(micro.call.leaves))
     ]
-    scope = Scope(micro.program.jaxpr, whole.program.jaxpr, count, set())
+    scope = ScopeWithRules(micro.program.jaxpr, whole.program.jaxpr, count, set())
     scope.alignment.know(micro.consts, whole.consts)
     loss = scope.analyze(facts)[0]
     if not loss.has_whole and loss.separate:

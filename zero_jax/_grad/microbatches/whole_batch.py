@@ -17,8 +17,10 @@ from jax.extend.core import JaxprEqn
 from jax.interpreters.ad import zeros_like_aval
 
 from zero_jax._core.trees import is_inexact
+from zero_jax._grad.microbatches.actions import Action, How
+from zero_jax._grad.microbatches.derivatives import added_to
 from zero_jax._grad.microbatches.facts import Path, Reduction
-from zero_jax._grad.microbatches.reductions import Action, How, Scope
+from zero_jax._grad.microbatches.reductions import Scope
 from zero_jax._jaxpr import compat
 from zero_jax._jaxpr.backward import differentiable
 from zero_jax._jaxpr.interpret import (
@@ -186,17 +188,9 @@ class Rewriter:
             partials |= rewriter.run(rule, list(map(Pair, args + zeros)), totals)[1]
 
         def backward(saved: Any, cotangents: list[Any]) -> tuple[Any, ...]:
-            # The cotangents of rows are the whole batch's times the number of micro-batches.
             args, index, totals = saved
-            pairs = zip(cotangents, action.rows[len(args) :], strict=True)
-            given = [x / scope.count if rows and is_inexact(x) else x for x, rows in pairs]
-            with eqn.ctx.manager:
-                grads, _ = Rewriter(index).run(rule, list(map(Pair, args + given)), totals)
-            found = {
-                i: grads[i].best * (scope.count if action.rows[i] else 1)
-                for i in differentiable(eqn)
-            }
-            return None, ([found.get(i) for i in range(len(args))], None, None)
+            grads = _whole_gradients(Rewriter(index), rule, eqn, action, args, cotangents, totals)
+            return None, ([grads.get(i) for i in range(len(args))], None, None)
 
         call = jax.custom_vjp(lambda values, _: values)
         call.defvjp(lambda values, saved: (call(values, saved), saved), backward)
@@ -282,6 +276,37 @@ class Rewriter:
             if size != whole:
                 value = lax.dynamic_slice_in_dim(value, self.index * size, size, dim)
         return value
+
+
+def _whole_gradients(
+    rewriter: Rewriter,
+    rule: Scope,
+    eqn: JaxprEqn,
+    action: Action,
+    args: list[Any],
+    cotangents: list[Any],
+    totals: ByPath,
+) -> dict[int, Any]:
+    """Runs a rule on the whole batch's cotangents, since it may clip them.
+
+    Those of rows are the whole batch's already. Any other is one micro-batch's share.
+    """
+
+    def run(cotangents: list[Any]) -> list[Any]:
+        with eqn.ctx.manager:
+            grads, _ = rewriter.run(rule, list(map(Pair, args + cotangents)), totals)
+        return [x.best for x in grads]
+
+    pairs = zip(cotangents, action.rows[len(args) :], strict=True)
+    grads = run([x * rule.count if is_inexact(x) and not rows else x for x, rows in pairs])
+    shared = {i for i in differentiable(eqn) if not action.rows[i]}
+    found = {i: grads[i] / rule.count if i in shared else grads[i] for i in differentiable(eqn)}
+    if added := added_to(
+        rule.jaxpr, shared
+    ):  # What a rule adds by itself has been shared out already.
+        own = run([jnp.zeros_like(x) if is_inexact(x) else x for x in cotangents])
+        found |= {i: found[i] + own[i] * (1 - 1 / rule.count) for i in added}
+    return found
 
 
 def _over_all_rows(reduction: Reduction, partial: jax.Array, total: Any, count: int) -> jax.Array:
