@@ -359,6 +359,21 @@ def with_jvp(fn, rule):
     return custom
 
 
+def with_zeros(fn, rule):
+    """Its residuals depend on what is perturbed, and it insists on a symbolic cotangent."""
+
+    def forward(x, other):
+        return (fn(x.value), other.value), {other.perturbed: x.value}
+
+    def backward(saved, cotangents):
+        assert isinstance(cotangents[1], jax.custom_derivatives.SymbolicZero)
+        return *jax.vjp(rule, saved[False])[1](2 * cotangents[0]), None
+
+    custom = jax.custom_vjp(lambda x, other: (fn(x), other))
+    custom.defvjp(forward, backward, symbolic_zeros=True)
+    return lambda x: custom(x, jnp.ones(3))[0]
+
+
 AROUND = {
     "flat": lambda fn, x: fn(x),
     "jit": lambda fn, x: jax.jit(fn)(x),
@@ -369,6 +384,11 @@ AROUND = {
     "custom_jvp": lambda fn, x: with_jvp(fn, fn)(x),
     "a backward rule": lambda fn, x: jax.jit(with_vjp(jnp.sin, fn))(x),
     "a forward rule": lambda fn, x: AROUND["scan"](with_jvp(jnp.sin, fn), x),
+    "symbolic zeros": lambda fn, x: AROUND["scan"](with_zeros(jnp.sin, fn), x),
+    "after a strided slice": lambda fn, x: fn(jnp.repeat(x, 2, 1)[:, ::2]),
+    "before a dilation": lambda fn, x: lax.pad(
+        fn(x[:, ::2]), 0.0, [(0, 0, 0), (0, 1, 1), (0, 0, 0)]
+    ),
     "a longer sequence": lambda fn, x: fn(jnp.concatenate([x, -x], 1))[:, ::2],
 }
 
@@ -383,6 +403,31 @@ def test_max_pooling_along_a_sharded_sequence(around):
     w, x = normal(0, 4), normal(1, 2, 4, 4)
     actual = jax.jit(zero.value_and_grad(loss))(zero.shard(w), zero.shard_batch(x))
     assert_close(actual, jax.value_and_grad(loss)(w, x))
+
+
+def test_max_pooling_across_rows_in_a_rule_with_symbolic_zeros():
+    layer = with_zeros(jnp.sin, lambda x: nn.max_pool(x, (2,), padding="SAME"))
+    check(lambda p, x: jnp.sum(layer(x @ p["w"]) * X))
+
+
+@pytest.mark.parametrize("parts", [1, 2])
+def test_a_rule_with_symbolic_zeros_that_plain_jax_has_traced_before(parts):
+    layer = jax.jit(with_zeros(jnp.sin, jnp.tanh))
+
+    def loss(p, x):
+        return jnp.mean(layer(x @ layer(p["w"])) ** 2)
+
+    jax.eval_shape(jax.grad(loss), PARAMS, X[: len(X) // parts])
+    check(loss, microbatches=parts)
+
+
+def test_a_strided_weight_beside_a_pool_is_gathered_at_use():
+    def loss(p, x):
+        return nn.max_pool((x @ p["w"][:, ::2])[..., None], (2,)).sum()
+
+    zero = Zero(3, MESH)
+    check(loss)
+    zero_jax.report(zero, zero.value_and_grad(loss), zero.shard(PARAMS), X, strict=True)
 
 
 def test_max_pooling_within_rows_moves_none():
