@@ -53,7 +53,7 @@ def test_bad_stage(stage):
         ({"reduce_dtype": jnp.float64}, "reduce_dtype must be one of"),
         ({"min_size": -1}, "min_size must be a whole number of elements, got -1"),
         ({"min_size": 1.5}, "min_size must be a whole number of elements, got 1.5"),
-        ({"offload": "nvme"}, 'offload must be None, "optimizer" or "all", got .nvme.'),
+        ({"offload": "nvme"}, 'offload must be None, "optimizer", "all" or "disk", got .nvme.'),
         ({"offload": "all", "stage": 1}, "which stage 1 keeps whole. Use stage=3"),
         ({"pad": "yes"}, "pad must be True or False"),
         ({"pad": True, "stage": 2}, "pad=True shards params, which stage 2 keeps whole"),

@@ -18,7 +18,7 @@ from zero_jax import _options
 from zero_jax._core.backend import Backend, backend_of
 from zero_jax._core.mesh import Axes, Names
 from zero_jax._core.trees import Path, PyTree
-from zero_jax._grad.api import apply, value_and_grad
+from zero_jax._grad.api import Differentiation, apply
 from zero_jax._grad.budget import Budget
 from zero_jax._optim.loss_scaling import DynamicLossScale
 from zero_jax._optim.scale_check import ScaleCheck
@@ -28,6 +28,7 @@ from zero_jax._sharding.batch import shard_batch
 from zero_jax._sharding.layout import Partitioner, Specs
 from zero_jax._sharding.ulysses import ulysses
 from zero_jax._sharding.zeropp import CommConfig
+from zero_jax._step.api import Step
 
 DTypeRule = DTypeLike | Callable[[Path, Any], DTypeLike | None] | None
 
@@ -298,17 +299,52 @@ class Zero:
           >>> grads["w"].dtype, grads["w"].sharding.spec
           (dtype('float32'), P('data',))
         """
-        return value_and_grad(
-            self._partitioner,
-            self.reduce_dtype,
-            self._comm,
-            self._budget,
-            fn,
-            has_aux=has_aux,
-            microbatches=microbatches,
-            weight=weight,
-            wrt=wrt,
-            witnesses=lambda: [check.witness for check in self._scale_checks],
+        differentiation = self._differentiation(fn, has_aux, microbatches, weight)
+        return differentiation.value_and_grad(
+            wrt, lambda: [check.witness for check in self._scale_checks]
+        )
+
+    def step(
+        self,
+        loss_fn: Callable[..., Any],
+        tx: optax.GradientTransformation,
+        *,
+        has_aux: bool = False,
+        microbatches: int = 1,
+        weight: Callable[[PyTree], Any] | None = None,
+        wrt: Any = None,
+    ) -> Step:
+        """Returns a compiled training step: `value_and_grad`, `tx.update` and `apply_updates`.
+
+        Make the state with `opt_state = step.init(params)`, and then call
+        `params, opt_state, loss = step(params, opt_state, batch, *rest)`. The trained params and
+        the state are donated, so go on with those that it returns. An nnx module is updated in
+        place, and returned. `step.lower` and `step.trace` are those of a jitted function.
+
+        Args:
+          loss_fn: `loss_fn(params, batch, *rest)`, returning the loss of the whole batch. The step
+            applies any loss scale, and returns the loss without it.
+          tx: What this `Zero`'s `optimizer` returned. It gets the loss as the argument `value`.
+          has_aux: Whether `loss_fn` returns `(loss, aux)`, which is then the step's third result.
+          microbatches: As for `value_and_grad`.
+          weight: As for `value_and_grad`.
+          wrt: What to train, as for `value_and_grad`. Other leaves have no gradient, master or
+            moment. By default that is every floating-point leaf but `batch_stats` and quantized
+            weights, or a module's `nnx.Param`s.
+
+        Examples:
+          >>> loss = lambda params, x: jnp.mean((x @ params["w"]) ** 2)
+          >>> step = zero.step(loss, zero.optimizer(optax.sgd(0.01)))
+          >>> params = zero.shard({"w": jnp.ones((16, 4))}, dtype=jnp.bfloat16)
+          >>> params, opt_state, loss = step(params, step.init(params), jnp.ones((8, 16)))
+          >>> print(loss)
+          256.0
+        """
+        return Step(self._differentiation(loss_fn, has_aux, microbatches, weight), tx, wrt)
+
+    def _differentiation(self, *options: Any) -> Differentiation:
+        return Differentiation(
+            self._partitioner, self.reduce_dtype, self._comm, self._budget, *options
         )
 
     def ulysses(self, attention: Callable[..., Any]) -> Callable[..., Any]:

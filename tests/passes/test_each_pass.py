@@ -26,7 +26,7 @@ from zero_jax._passes.gather.lazy import Storage
 from zero_jax._passes.gather.reader import Reader
 from zero_jax._passes.overlap.buckets import Buckets
 from zero_jax._passes.policy import OFFLOADED, Policy
-from zero_jax._passes.update.context import Group, UpdateContext
+from zero_jax._passes.update.context import Offloaded, UpdateContext
 from zero_jax._sharding import collectives
 from zero_jax._sharding.transfers import Kind, kind_of
 
@@ -251,12 +251,13 @@ def test_shard_matmuls():
 def test_stream_offloaded_state():
     zero, shape = Zero(3, offload="all"), (4096, 64)
     moment, gradient = zero.shard(normal(0, *shape)), Zero(3).shard(normal(1, *shape))
-    group = Group(zero._partitioner._offloaded(zero._partitioner.by_shape(shape)), {0: True})
+    host = zero._partitioner._offloaded(zero._partitioner.by_shape(shape))
     types = list(map(jax.typeof, (moment, gradient)))
     before = jax.make_jaxpr(lambda m, g: 0.9 * m + g)(gradient, gradient)
-    after = _passes.stream_offloaded_state(before, UpdateContext(types, 0, None, [group]))
+    context = UpdateContext(types, 0, None, Offloaded({0: host}, [host], {0: 0}))
+    after = _passes.stream_offloaded_state(before, context)
     check_jaxpr(after.jaxpr)
-    assert any(does(eqn, "dynamic_update_slice") for eqn in after.eqns)
+    assert [eqn.primitive.name for eqn in after.eqns] == ["zero_sliced"]
     (new,) = run(after, moment, gradient)
     assert tier_of(new) is Tier.HOST
     assert_close(new, 0.9 * np.asarray(moment) + np.asarray(gradient))

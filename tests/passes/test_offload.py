@@ -9,7 +9,6 @@ from helpers import assert_close, assert_same_bits, layout, mesh, normal, train_
 
 import zero_jax
 from zero_jax import Zero, master_params, metrics
-from zero_jax._passes.update import offload as streaming
 
 # The first two are large enough to be streamed in slices.
 PARAMS = {
@@ -127,16 +126,3 @@ def test_an_offloaded_base_can_be_frozen_and_its_state_placed_again():
     assert_same_bits(
         new, {"base": np.ones((16, 8), jnp.bfloat16), "bias": np.full(8, -8, np.float32)}
     )
-
-
-def test_a_large_state_is_made_a_batch_at_a_time(monkeypatch):
-    zero = Zero(3, offload="optimizer")
-    params = zero.shard([normal(i, 16, 8) for i in range(3)], jnp.bfloat16)
-    at_once, batches = zero.optimizer(optax.adam(1.0)).init(params), streaming.init_groups
-    found = []
-    monkeypatch.setattr(streaming, "_INIT_ELEMENTS", 32)
-    monkeypatch.setattr(streaming, "init_groups", lambda x: found.extend(batches(x)) or found)
-    in_batches = zero.optimizer(optax.adam(1.0)).init(params)
-    assert len(found) == 5  # Nine shards of 16 elements.
-    assert layout(in_batches) == layout(at_once)
-    assert_same_bits(in_batches, at_once)

@@ -30,8 +30,9 @@ class Backend:
       hashes_in_a_loop: Whether random bits come from a loop over whole arrays, and not a fusion.
       transposes_stacks: Whether XLA may lay out what a loop saves in one way for the forward pass
         and in another for the backward pass, with a copy of all layers' in between.
-      offloads_activations: Whether host memory is apart from the device's, so that moving an
-        activation there frees any.
+      separate_host_memory: Whether host memory is apart from the device's, so that moving an
+        array there frees any.
+      barriers_span_memories: Whether one barrier may hold both host and device arrays.
       replicates_kernels: Whether a kernel outside `shard_map` runs, on whole arrays on each device.
     """
 
@@ -46,7 +47,8 @@ class Backend:
     schedules_by_barriers: bool = True
     hashes_in_a_loop: bool = False
     transposes_stacks: bool = False
-    offloads_activations: bool = True
+    separate_host_memory: bool = True
+    barriers_span_memories: bool = True
     replicates_kernels: bool = False
 
 
@@ -59,7 +61,7 @@ BACKENDS = {
         fuses_again=False,
         schedules_by_barriers=False,
         hashes_in_a_loop=True,
-        offloads_activations=False,
+        separate_host_memory=False,
     ),
     "gpu": Backend(
         combines_gathers=True,
@@ -67,7 +69,7 @@ BACKENDS = {
         transposes_stacks=True,
         replicates_kernels=True,
     ),
-    "tpu": Backend(overlaps_matmul_reductions=True),
+    "tpu": Backend(overlaps_matmul_reductions=True, barriers_span_memories=False),
 }
 
 

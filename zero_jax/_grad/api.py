@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -10,14 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from zero_jax._core.padding import Padded
 from zero_jax._core.stored import is_stored
-from zero_jax._core.trees import PyTree, flatten, is_array, plain_key
+from zero_jax._core.trees import Path, PyTree, flatten, is_array, plain_key
 from zero_jax._grad.budget import Budget
 from zero_jax._grad.execution import Execution, trace
 from zero_jax._grad.microbatches import Accumulation, check_whole_batch
 from zero_jax._grad.scheduled import scheduled
 from zero_jax._grad.tracing import Call, Traced
 from zero_jax._grad.wrt import select
+from zero_jax._sharding.fetched import fetched
 from zero_jax._sharding.layout import Partitioner
 from zero_jax._sharding.zeropp import CommConfig
 
@@ -55,74 +57,111 @@ def apply(
     return applied
 
 
-def value_and_grad(
-    partitioner: Partitioner,
-    reduce_dtype: np.dtype,
-    comm: CommConfig,
-    budget: Budget | None,
-    fn: Callable[..., Any],
-    *,
-    has_aux: bool,
-    microbatches: int,
-    weight: Callable[[PyTree], Any] | None,
-    wrt: Any,
-    witnesses: Callable[[], list[Witness]],
-) -> Any:
-    if type(microbatches) is bool or not hasattr(microbatches, "__index__") or microbatches < 1:
-        raise ValueError(f"microbatches must be an integer of at least 1, got {microbatches!r}.")
-    if weight is not None and not callable(weight):
-        raise TypeError(
-            f"weight must be a function of a micro-batch, such as `lambda b: b['mask'].sum()`, "
-            f"got {weight!r}."
-        )
+@dataclasses.dataclass(frozen=True)
+class Differentiation:
+    """A loss, and how its gradient is taken. The options are those of `Zero.value_and_grad`."""
 
-    loss_fn = checked_loss(fn, has_aux)
+    partitioner: Partitioner
+    reduce_dtype: np.dtype
+    comm: CommConfig
+    budget: Budget | None
+    fn: Callable[..., Any]
+    has_aux: bool
+    microbatches: int
+    weight: Callable[[PyTree], Any] | None
 
-    @functools.wraps(fn)
-    def differentiated(params: PyTree, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
-        call = Call(params, args, kwargs)
-        chosen = select(params, call.weights.leaves, wrt)
+    def __post_init__(self) -> None:
+        count, weight = self.microbatches, self.weight
+        if type(count) is bool or not hasattr(count, "__index__") or count < 1:
+            raise ValueError(f"microbatches must be an integer of at least 1, got {count!r}.")
+        if weight is not None and not callable(weight):
+            raise TypeError(
+                "weight must be a function of a micro-batch, such as `lambda b: b['mask'].sum()`, "
+                f"got {weight!r}."
+            )
+
+    def value_and_grad(self, wrt: Any, witnesses: Callable[[], list[Witness]]) -> Any:
+        @functools.wraps(self.fn)
+        def differentiated(params: PyTree, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
+            call, watching = Call(params, args, kwargs), witnesses()
+            chosen = select(params, call.weights.leaves, wrt)
+            run, execution, traced = self._trace(call, chosen)
+            is_eager = not any(
+                isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(traced.operands)
+            )
+            # Only an update within the same trace could take an offloaded gradient.
+            stores = self.partitioner.offload in ("optimizer", "all") and not is_eager
+            execution = dataclasses.replace(execution, stores=stores)
+
+            def with_zeros(execution: Execution, *operands: Any) -> Any:
+                outputs, grads = run(execution, *operands)
+                every = range(len(execution.weights))
+                return outputs, [
+                    grads[i] if i in grads else execution.no_gradient(i) for i in every
+                ]
+
+            def shown(inputs: list[Any], consts: list[Any]) -> Any:
+                outputs, grads = _execute(with_zeros, execution, (inputs, consts))
+                for i in filter(execution.is_stored, chosen):
+                    grads[i] = fetched(grads[i], functools.partial(execution.fetch_gradient, i))
+                for witness in watching:
+                    witness(call.weights.rebuild(grads), inputs[: len(grads)])
+                return outputs, grads
+
+            outputs, grads = (jax.jit(shown) if watching and is_eager else shown)(*traced.operands)
+            paths = {call.weights.leaves[i].path for i in chosen}
+            return traced.finish(outputs), part_of(params, call.weights.rebuild(grads), paths)
+
+        return differentiated
+
+    def for_update(
+        self, call: Call, chosen: Sequence[int], scale: jax.Array | None
+    ) -> tuple[Any, dict[int, Any]]:
+        """The result, and the gradients of `scale` times the loss, offloaded if the state is."""
+        run, execution, traced = self._trace(call, chosen)
+        execution = dataclasses.replace(execution, stores=bool(self.partitioner.offload))
+        operands = *traced.operands, *([] if scale is None else [scale])
+        on_disk = self.partitioner.offload_dir is not None
+        outputs, grads = _execute(run, execution, operands, on_disk=on_disk)
+        for i in filter(execution.is_stored, chosen):
+            if grads[i].shape != (shape := execution.weights[i].gradient.shape):
+                grads[i] = Padded(grads[i], shape)
+        return traced.finish(outputs), grads
+
+    def _trace(
+        self, call: Call, chosen: Sequence[int]
+    ) -> tuple[Callable[..., Any], Execution, Traced]:
+        partitioner, loss_fn = self.partitioner, checked_loss(self.fn, self.has_aux)
         backward: Callable[..., Any]
-        if microbatches == 1:
+        if self.microbatches == 1:
             check_whole_batch(call, partitioner.axes)
             backward, traced = _backward, trace(partitioner, loss_fn, call)
         else:
             accumulation, traced = Accumulation.trace(
-                partitioner, loss_fn, call, chosen, microbatches, weight
+                partitioner, loss_fn, call, chosen, self.microbatches, self.weight
             )
             backward = accumulation.run
 
-        def run(execution: Execution, inputs: list[Any], consts: list[Any]) -> Any:
-            inputs, consts = execution.enter(inputs, consts)
+        def run(execution: Execution, inputs: list[Any], consts: list[Any], *scale: Any) -> Any:
+            n_consts = len(consts)
+            inputs, consts = execution.enter(inputs, [*consts, *scale])
+            consts, (seed,) = consts[:n_consts], consts[n_consts:] or [1]
             with execution.mode():
-                outputs, grads = backward(execution, inputs, consts, chosen)
+                outputs, grads = backward(execution, inputs, consts, chosen, seed)
             return execution.leave(outputs), execution.leave_gradients(grads)
 
-        execution = Execution.of(partitioner, reduce_dtype, comm, budget, traced)
-        outputs, grads = _witnessed(run, execution, traced, witnesses())
-        return traced.finish(outputs), _gradient_tree(params, call, grads, chosen)
-
-    return differentiated
-
-
-def _witnessed(
-    run: Callable[..., Any], execution: Execution, traced: Traced, witnesses: list[Witness]
-) -> Any:
-    def shown(inputs: list[Any], consts: list[Any]) -> Any:
-        outputs, grads = _execute(run, execution, (inputs, consts))
-        for witness in witnesses:
-            witness(traced.call.weights.rebuild(grads), inputs[: len(grads)])
-        return outputs, grads
-
-    is_eager = not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(traced.operands))
-    return (jax.jit(shown) if witnesses and is_eager else shown)(*traced.operands)
+        return (
+            run,
+            Execution.of(partitioner, self.reduce_dtype, self.comm, self.budget, traced),
+            traced,
+        )
 
 
 def _backward(
-    execution: Execution, inputs: list[Any], consts: list[Any], chosen: Sequence[int]
+    execution: Execution, inputs: list[Any], consts: list[Any], chosen: Sequence[int], scale: Any
 ) -> Any:
     execution, inputs = execution.fitted(chosen).with_weights_kept(inputs)
-    return execution.backward(inputs, consts, chosen)
+    return execution.backward(inputs, consts, chosen, scale=scale)
 
 
 def _execute(
@@ -130,6 +169,7 @@ def _execute(
     execution: Execution,
     operands: Sequence[Any],
     for_grad: Callable[..., Any] | None = None,
+    on_disk: bool = False,
 ) -> Any:
     return scheduled(
         functools.partial(run, execution),
@@ -137,6 +177,7 @@ def _execute(
         *operands,
         for_checkify=functools.partial(run, dataclasses.replace(execution, at_use=False)),
         for_grad=for_grad,
+        on_disk=on_disk,
     )
 
 
@@ -166,14 +207,13 @@ def _describe(x: Any) -> str:
     return jax.typeof(x).str_short() if isinstance(x, jax.Array) else f"a {type(x).__name__}"
 
 
-def _gradient_tree(params: PyTree, call: Call, grads: list[Any], chosen: Sequence[int]) -> PyTree:
-    """Shapes the gradients like the params. A module's hold only what was differentiated."""
-    leaves, structure = flatten(call.weights.rebuild(grads))
+def part_of(params: PyTree, pure: PyTree, paths: Collection[Path]) -> PyTree:
+    """Trims a tree like the state of `params`, such as its gradients: a module keeps `paths`."""
+    leaves, structure = flatten(pure)
     # As in Equinox, what is no array in a module has no gradient.
     tree = structure.unflatten(
         None if x.in_module and x.box is None and not is_array(x.value) else x.value for x in leaves
     )
-    paths = {call.weights.leaves[i].path for i in chosen}
     prefixes = {path[:end] for path in paths for end in range(len(path) + 1)}
 
     def part(keys: Any, original: Any, gradient: Any) -> Any:

@@ -56,8 +56,12 @@ def activation_context(
     chosen: Sequence[int],
     repeats: int,
     unreduced: bool,
+    stores: bool,
 ) -> ActivationContext:
-    """Describes a call that differentiates the weights `chosen`, in `repeats` micro-batches."""
+    """Describes a call that differentiates the weights `chosen`, in `repeats` micro-batches.
+
+    With `stores`, gradients leave the device as they appear.
+    """
     axes, first = partitioner.axes, program.n_consts
     facts = [_data_facts(axes, dims) for dims in batch_dims]
     limit, is_sure = budget.explicit, True
@@ -67,7 +71,10 @@ def activation_context(
         # A state that cannot be there is not: the model is only served, or its optimizer is small.
         is_sure = state < left
         limit = max(int(_SHARE * (left - state * is_sure)), 0)
-    sizes, changed = {}, set(program.replaces.values())
+    sizes, changed, ahead = {}, set(program.replaces.values()), 0
+    # An embedding and a head. Any other matrix is gone before the next but one.
+    matrices = (i for i in chosen if len(weights[i].gradient.shape) <= 2)
+    largest = sorted(matrices, key=lambda i: _count(weights[i].gradient))[-2:]
     for i, weight in enumerate(weights):
         if weight.is_buffer:
             continue
@@ -81,13 +88,25 @@ def activation_context(
             is_sure and is_sharded and not (is_offloaded or storage.comm.weights or i in changed)
         )
         gradient = _count(whole if unreduced else weight.gradient) * reduce_dtype.itemsize
+        layers = whole.shape[0] if len(whole.shape) > 2 else 0
+        if stores and i not in largest:
+            gradient = gradient // layers if layers else 0
+        if is_offloaded and layers:
+            ahead += _count(weight.stored) * storage.wire.itemsize // layers
+        is_copied = is_sharded or is_offloaded or storage.wire == np.uint8  # Codes are decoded.
         kept = _count(whole) * storage.wire.itemsize
-        sizes[first + i] = WeightBytes(
-            is_sharded or is_offloaded, gradient * varies, kept * may_keep
-        )
+        sizes[first + i] = WeightBytes(is_copied, gradient * varies, kept * may_keep)
     sums = sum(x.gradient for x in sizes.values()) * (repeats > 1)
     return ActivationContext(
-        axes, facts, sizes, reduce_dtype, limit, budget.is_strict, bool(chosen), sums, repeats
+        axes,
+        facts,
+        sizes,
+        reduce_dtype,
+        limit,
+        budget.is_strict,
+        bool(chosen),
+        sums + ahead,
+        repeats,
     )
 
 

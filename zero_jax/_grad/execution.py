@@ -11,9 +11,9 @@ import numpy as np
 from jax.interpreters.ad import zeros_like_aval
 
 from zero_jax import _passes
-from zero_jax._core.memory import to_device
-from zero_jax._core.padding import Shape
-from zero_jax._core.stored import decode, encode_like, is_stored
+from zero_jax._core.memory import Tier, is_offloaded, move, to_device
+from zero_jax._core.padding import Shape, pad_to, trim_to
+from zero_jax._core.stored import decode, encode_like, is_stored, with_array
 from zero_jax._core.trees import Leaf, Role
 from zero_jax._grad.budget import Budget, activation_context
 from zero_jax._grad.tracing import Call, Program, Traced, type_of
@@ -27,6 +27,7 @@ from zero_jax._passes.gather.batch import BatchDims, batch_dims_of_outputs, seed
 from zero_jax._passes.gather.consume import shard_by_batch
 from zero_jax._passes.gather.lazy import Storage
 from zero_jax._passes.gather.reader import Reader
+from zero_jax._sharding import sliced
 from zero_jax._sharding.layout import Layout, Partitioner
 from zero_jax._sharding.zeropp import CommConfig
 
@@ -49,7 +50,7 @@ class Execution:
     """A program with a layout for each weight and batch dimensions for each other input.
 
     Under `jit`, call `enter`, then `forward` or `backward` within `mode`, then `leave`. Without
-    `at_use`, the program runs as plain JAX would run it.
+    `at_use`, the program runs as plain JAX would run it. With `stores`, gradients are offloaded.
     """
 
     partitioner: Partitioner
@@ -59,6 +60,7 @@ class Execution:
     batch_dims: list[BatchDims]
     budget: Budget | None
     at_use: bool = True
+    stores: bool = False
 
     @classmethod
     def of(
@@ -126,6 +128,7 @@ class Execution:
             chosen,
             repeats,
             unreduced,
+            self.stores,
         )
         jaxpr = _passes.run(
             _passes.ACTIVATIONS, self.program.jaxpr, context._replace(has_aux=has_aux)
@@ -204,6 +207,27 @@ class Execution:
         aval = self.program.jaxpr.in_avals[self.program.n_consts + i]
         return zeros_like_aval(aval.update(dtype=self._gradient_dtype(i), weak_type=False))
 
+    def is_stored(self, i: int) -> bool:
+        """Whether a weight's gradient is offloaded."""
+        weight = self.weights[i]
+        return self.stores and bool(weight.gradient.shape) and not weight.is_buffer
+
+    def zero_sum(self, i: int, unreduced: bool) -> jax.Array:
+        """Zeros to which the gradients of micro-batches are added."""
+        if not self.is_stored(i):
+            return self.zero_gradient(i, unreduced)
+        layout = dataclasses.replace(self.weights[i].gradient, tier=Tier.HOST)
+        with self.reader.axes.auto_mode():
+            zeros = sliced.zeros(layout, self._gradient_dtype(i))
+        return self.reader.place(zeros, layout.spec)
+
+    def padded(self, i: int, gradient: jax.Array) -> jax.Array:
+        """A gradient in the shape and layout in which it is stored."""
+        layout, gradient = self.weights[i].gradient, self.reader.untyped(gradient)
+        with self.reader.axes.auto_mode():
+            gradient = pad_to(gradient, layout.padded_shape)
+        return self.reader.place(gradient, layout.spec)
+
     def _storage(self, i: int, unreduced: bool) -> Storage:
         return dataclasses.replace(self.weights[i].storage, unreduced=unreduced)
 
@@ -256,19 +280,37 @@ class Execution:
 
         return {i: hand_back(i, x) for i, x in outputs.items()}
 
-    def leave_gradients(self, grads: Mapping[int, jax.Array]) -> list[Any]:
-        """Hands back a gradient for every weight: zeros for those not differentiated."""
+    def leave_gradients(self, grads: Mapping[int, jax.Array]) -> dict[int, Any]:
+        """Hands back gradients. Those that are offloaded have their padding."""
 
-        def hand_back(i: int, weight: Weight) -> Any:
-            if i in grads:
-                return self._store(self.reader.untyped(grads[i]), weight, weight.gradient)
-            with self.reader.axes.auto_mode():
-                zeros = jnp.zeros(weight.gradient.shape, weight.storage.wire)
-            # Passed on as updates, these must be in the same memory as their params.
-            layout = dataclasses.replace(weight.gradient, tier=weight.stored.tier)
-            return self._store(zeros, weight, layout)
+        def hand_back(i: int, x: jax.Array) -> Any:
+            weight = self.weights[i]
+            if not self.is_stored(i):
+                return self._store(self.reader.untyped(x), weight, weight.gradient)
+            with self.mode():
+                x = x if is_offloaded(x) else move(self.padded(i, x), Tier.HOST)
+            return x if self.program.typed else self.reader.axes.leave(x, weight.gradient.spec)
 
-        return [hand_back(i, weight) for i, weight in enumerate(self.weights)]
+        return {i: hand_back(i, x) for i, x in grads.items()}
+
+    def fetch_gradient(self, i: int, stored: jax.Array) -> Any:
+        """Makes an offloaded gradient what it would have been otherwise."""
+        weight, axes = self.weights[i], self.reader.axes
+        stored = axes.enter(stored)
+        with axes.auto_mode():
+            gradient = trim_to(to_device(stored), weight.gradient.shape)
+        return self._store(gradient, weight, weight.gradient)
+
+    def no_gradient(self, i: int) -> Any:
+        """Zeros, for a weight that is not differentiated."""
+        weight = self.weights[i]
+        if weight.stored.is_offloaded:
+            # JAX adds no array on the device to one on the host, but for a scalar.
+            zero = jnp.zeros((), weight.storage.wire)
+            return with_array(weight.stored_like, zero)
+        with self.reader.axes.auto_mode():
+            zeros = jnp.zeros(weight.gradient.shape, weight.storage.wire)
+        return self._store(zeros, weight, weight.gradient)
 
     def _store(self, x: jax.Array, weight: Weight, layout: Layout) -> Any:
         axes = self.reader.axes

@@ -8,7 +8,6 @@ import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from zero_jax import _passes
-from zero_jax._core.memory import is_offloaded
 from zero_jax._core.mesh import Axes
 from zero_jax._jaxpr import compat
 from zero_jax._jaxpr.composite import LazyJaxpr, scheduled_p
@@ -16,6 +15,7 @@ from zero_jax._jaxpr.interpret import evaluate, touches_refs
 from zero_jax._jaxpr.rewrite import rewrite_bodies
 from zero_jax._jaxpr.subjaxprs import containing, notes_in
 from zero_jax._passes.activations.summary import Activations
+from zero_jax._passes.offload.moves import is_on_host
 from zero_jax._passes.overlap.buckets import Buckets
 from zero_jax._sharding.transfers import is_collective
 
@@ -26,11 +26,13 @@ def scheduled(
     *args: Any,
     for_checkify: Callable[..., Any],
     for_grad: Callable[..., Any] | None = None,
+    on_disk: bool = False,
 ) -> Any:
     """Returns `jax.jit(fn)(*args)`, with gathers prefetched and small transfers merged.
 
     `for_checkify` is the same function with no `shard_map` in it. `for_grad` is the same too, and
-    is what a caller's derivative runs, if it is given.
+    is what a caller's derivative runs, if it is given. `on_disk` says that host memory stands for
+    files, whose reads are timed as the program runs.
     """
     jitted, (leaves, structure) = jax.jit(fn), jax.tree.flatten(args)
     closed, results = jax.make_jaxpr(jitted, return_shape=True)(*args)
@@ -38,11 +40,10 @@ def scheduled(
     has_refs = traced.effects and containing(touches_refs)(traced.jaxpr)
     if has_refs or any(map(compat.names_axes, traced.effects)):
         return jitted(*args)  # JAX must see its writes, and its collectives over a `vmap`'s axis.
-    optimized = None
-    if not traced.effects:  # A reordered effect would show.
-        optimized = _with_activations_prefetched(traced)
-        if not any(map(is_offloaded, leaves)):  # A barrier cannot mix host and device arrays.
-            optimized = _overlapped(optimized or traced, axes) or optimized
+    optimized = _optimized(traced, axes, on_disk)
+    if on_disk:
+        outputs = evaluate(optimized or traced, [*closed.consts, *leaves])
+        return jax.tree.unflatten(jax.tree.structure(results), outputs)
 
     def flat(fn: Callable[..., Any], *operands: Any) -> list[Any]:
         return jax.tree.leaves(fn(*jax.tree.unflatten(structure, operands[len(closed.consts) :])))
@@ -58,11 +59,27 @@ def scheduled(
     return jax.tree.unflatten(jax.tree.structure(results), outputs)
 
 
-def _with_activations_prefetched(call: ClosedJaxpr) -> ClosedJaxpr | None:
-    if not any(x.offloaded for x in notes_in(call, Activations)):
-        return None
-    passes = functools.partial(_passes.run, _passes.OFFLOAD, context=None)
-    return rewrite_bodies(_expanded(call), passes, lambda _: True)
+def _optimized(traced: ClosedJaxpr, axes: Axes, on_disk: bool) -> ClosedJaxpr | None:
+    """Runs the passes that a call needs, or returns None if it needs none."""
+    call, backend = traced, axes.backend
+    is_paced = backend.separate_host_memory and not on_disk
+    fetches, stores = (any(map(is_on_host, x)) for x in (call.jaxpr.invars, call.jaxpr.outvars))
+
+    def run(passes: Any, context: Any) -> ClosedJaxpr:
+        rewrite = functools.partial(_passes.run, passes, context=context)
+        return rewrite_bodies(_expanded(call), rewrite, lambda _: True)
+
+    if any(x.offloaded for x in notes_in(call, Activations)):
+        call = run(_passes.ACTIVATION_OFFLOAD, None)
+    if stores:
+        call = run(_passes.GRADIENT_OFFLOAD, not on_disk)
+    if (fetches or stores) and is_paced:
+        call = run(_passes.WEIGHT_OFFLOAD, backend)
+    if not call.effects and not on_disk:  # A reordered effect would show.
+        call = _overlapped(call, axes) or call
+    if stores and is_paced:
+        call = run(_passes.AFTER_OVERLAP, backend)
+    return None if call is traced else call
 
 
 def _expanded(call: ClosedJaxpr) -> ClosedJaxpr:

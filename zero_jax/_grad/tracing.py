@@ -10,6 +10,7 @@ from flax import nnx
 from jax.extend.core import ClosedJaxpr
 
 from zero_jax._core.mesh import Axes
+from zero_jax._core.quantized import dequantize_all
 from zero_jax._core.trees import ArraysOf, Graphs, Leaf, PyTree, is_array, numbers_as_arrays
 from zero_jax._jaxpr import closures, compat
 from zero_jax._jaxpr.analysis import forwarded
@@ -132,7 +133,9 @@ class Call:
         n_args = len(rest) - len(self._keywords)
         kwargs = dict(zip(self._keywords, rest[n_args:], strict=True))
         with nnx.merge_context(_CONTEXT, True) as context:
-            return self._graphs.merge((params, tuple(rest[:n_args]), kwargs), context.merge)
+            return self._graphs.merge(
+                (dequantize_all(params), tuple(rest[:n_args]), kwargs), context.merge
+            )
 
     def _split(self) -> nnx.State:
         with nnx.split_context(_CONTEXT) as context:

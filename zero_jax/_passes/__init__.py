@@ -13,13 +13,15 @@ from zero_jax._passes.activations.fit import fit_activations
 from zero_jax._passes.activations.ulysses import split_attention_by_heads
 from zero_jax._passes.gather.at_use import gather_at_use
 from zero_jax._passes.kernels.on_rows import kernels_on_rows
+from zero_jax._passes.offload.pacing import pace_stores, prefetch_weights
+from zero_jax._passes.offload.prefetch_activations import prefetch_activations
+from zero_jax._passes.offload.store_gradients import store_gradients
 from zero_jax._passes.overlap.delay_reduce import (
     bucket_gathers,
     bucket_reductions,
     order_implicit_reductions,
 )
 from zero_jax._passes.overlap.inline import drop_repeated_constraints, inline_calls
-from zero_jax._passes.overlap.prefetch_activations import prefetch_activations
 from zero_jax._passes.overlap.scan_prefetch import prefetch_gathers
 from zero_jax._passes.update.in_place import read_new_state
 from zero_jax._passes.update.offload import stream_offloaded_state
@@ -32,7 +34,9 @@ ACTIVATIONS = (split_attention_by_heads, fit_activations)
 MODEL = (kernels_on_rows, gather_at_use)
 # On the forward and backward passes together, when the order of all uses of weights is known.
 # They drop custom derivatives, and never change a value.
-OFFLOAD = (prefetch_activations,)
+ACTIVATION_OFFLOAD = (prefetch_activations,)
+GRADIENT_OFFLOAD = (store_gradients,)
+WEIGHT_OFFLOAD = (prefetch_weights,)
 OVERLAP = (
     inline_calls,
     drop_repeated_constraints,
@@ -40,8 +44,11 @@ OVERLAP = (
     bucket_reductions,
     order_implicit_reductions,
 )
+AFTER_OVERLAP = (pace_stores,)
 # On the optimizer's update, traced as if all of its state were on the device.
 UPDATE = (read_new_state, shard_matmuls, stream_offloaded_state)
+# On what makes a new state.
+INIT = (shard_matmuls, stream_offloaded_state)
 # On an update that streams nothing, whose gathers only return the new params.
 UPDATE_OVERLAP = (inline_calls, drop_repeated_constraints, bucket_gathers)
 

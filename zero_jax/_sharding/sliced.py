@@ -18,7 +18,7 @@ from jax.extend.core import ClosedJaxpr
 from zero_jax._core.memory import Tier, move, tier_of, to_device
 from zero_jax._jaxpr import compat
 from zero_jax._jaxpr.composite import Composite
-from zero_jax._jaxpr.interpret import evaluate
+from zero_jax._jaxpr.interpret import Op, interpret
 from zero_jax._sharding.layout import Layout
 
 sliced_p = Composite("zero_sliced")
@@ -52,7 +52,8 @@ class Elementwise(NamedTuple):
         self, operands: Sequence[jax.Array], shape: tuple[int, ...], valid: Any = None
     ) -> tuple[list[jax.Array], list[jax.Array]]:
         """The results and sums for slices of `shape`, with `valid` false in any padding."""
-        run: Any = functools.partial(evaluate, self.jaxpr)
+        # Not under the mesh that it was traced with, since this may be within a `shard_map`.
+        run: Any = functools.partial(interpret, self.jaxpr, step=lambda x, args: Op.of(x)(*args))
         axes = [0 if x.ndim else None for x in operands]
         for size in reversed(shape):
             run = jax.vmap(run, [axes], axis_size=size)
@@ -75,13 +76,23 @@ def sliced(function: Elementwise, operands: Sequence[Any], size: int = SLICE) ->
     return sliced_p.bind(*operands, jaxpr=compat.closed(traced.jaxpr), function=function)
 
 
+def zeros(layout: Layout, dtype: np.dtype) -> jax.Array:
+    """An offloaded array of zeros, which is never whole on a device. In Auto mode."""
+    fill = jax.make_jaxpr(lambda: jnp.zeros((), dtype))()
+    return sliced(Elementwise(fill, layout, (layout.tier,), (None,)), [])[0]
+
+
+def shard_shape(layout: Layout) -> tuple[int, ...]:
+    return layout.axes.sharding(layout.spec).shard_shape(layout.padded_shape)
+
+
 def _on_shards(function: Elementwise, size: int, *operands: jax.Array) -> list[jax.Array]:
     layout, types, n = function.layout, function.jaxpr.out_avals, len(function.tiers)
-    shape = layout.axes.sharding(layout.spec).shard_shape(layout.padded_shape)
+    shape = shard_shape(layout)
     dim, length = _slicing(shape, size)
 
     def step(first: int, count: int, rows: int, i: Any, carry: Any) -> Any:
-        """Slice `i`, of `count` slices of `rows` from row `first` in each of the leading entries."""
+        """Slice `i`, where each leading entry has `count` slices of `rows` from row `first`."""
         (buffers, sums), part = carry, (*[1] * dim, rows, *shape[dim + 1 :])
         *leading, run = jnp.unravel_index(i, (*shape[:dim], count))
         start = [*leading, first + run * rows, *[jnp.zeros_like(run)] * (len(shape) - dim - 1)]
@@ -143,5 +154,5 @@ def _valid(
 
 
 def _unwritten(shape: tuple[int, ...], dtype: np.dtype, tier: Tier) -> jax.Array:
-    """As `scan` makes its stacks. XLA allocates it on the host, and fills nothing."""
-    return lax.broadcast(move(jnp.zeros((), dtype), tier), shape)
+    """XLA allocates it on the host and fills nothing, since slices are written into it."""
+    return move(jnp.zeros(shape, dtype), tier)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from zero_jax._core.memory import to_device
+from zero_jax._core.memory import Tier, move, to_device
 from zero_jax._core.trees import ArraysOf, PyTree, is_inexact, is_key
 from zero_jax._grad.execution import Execution, trace
 from zero_jax._grad.microbatches import keys, split
@@ -88,29 +88,42 @@ class Accumulation:
         return cls(count, rule, list(shapes), folded, statistics, weigh), micro
 
     def run(
-        self, execution: Execution, inputs: list[Any], consts: list[Any], chosen: Sequence[int]
+        self,
+        execution: Execution,
+        inputs: list[Any],
+        consts: list[Any],
+        chosen: Sequence[int],
+        scale: Any,
     ) -> tuple[dict[int, Any], dict[int, jax.Array]]:
         """As `execution.backward`, a micro-batch at a time. Outputs but state are stacked."""
         batches = {i: self._stack(execution, inputs[i]) for i in self.divided}
         totals: list[Any] = []
         for each in self.rule.passes:
             totals += self._totals(execution, each, inputs, consts, batches, totals)
-        replaces, unreduced = self.rule.program.replaces, execution.partitioner.stage < 2
+        replaces = self.rule.program.replaces
+        unreduced = execution.partitioner.stage < 2 and not execution.stores
         execution = execution.with_program(self.rule.program).fitted(chosen, self.count, unreduced)
         execution, inputs = execution.with_weights_kept(inputs)
 
         def step(carry: Any, xs: Any) -> tuple[Any, dict[int, Any]]:
             (loss, sums, state), (index, share, is_first, batch) = carry, xs
             args, closure = self._operands(inputs, consts, index, batch | state, totals)
-            outputs, grads = execution.backward(
-                args, closure, chosen, scale=share, unreduced=unreduced, varying=self.divided
-            )
             # A micro-batch of padding alone has the loss 0/0, and multiplying by zero keeps a NaN.
             counts = share != 0
+            outputs, grads = execution.backward(
+                args,
+                closure,
+                chosen,
+                scale=share * scale,
+                unreduced=unreduced,
+                varying=self.divided,
+            )
             loss += jnp.where(counts, share * outputs.pop(0).astype(loss.dtype), 0)
             sums = {
                 i: _larger(sums[i], grads[i], counts, is_first)
                 if i in self.statistics
+                else _stored_sum(sums[i], execution.padded(i, grads[i]), counts)
+                if execution.is_stored(i)
                 else sums[i] + jnp.where(counts, grads[i], 0)
                 for i in chosen
             }
@@ -122,7 +135,7 @@ class Accumulation:
         shares = annotate(self._shares(inputs, batches).astype(sum_dtype), RuleNote(self.rule.text))
         init = (
             jnp.zeros((), sum_dtype),
-            {i: execution.zero_gradient(i, unreduced) for i in chosen},
+            {i: execution.zero_sum(i, unreduced) for i in chosen},
             {i: inputs[i] for i in replaces.values()},
         )
         xs = self._indices, shares, self._indices == jnp.argmax(shares != 0), batches
@@ -234,6 +247,11 @@ def _reduced(
         return [reduce(per_device, storage.layout, per_device.dtype, storage.comm, seeds)]
 
     return reader.in_auto_mode(run, [weight, per_device], [storage.layout.spec])[0]
+
+
+def _stored_sum(old: jax.Array, new: jax.Array, counts: jax.Array) -> jax.Array:
+    """With no call in it, which would hide from `store_gradients` that it is elementwise."""
+    return move(to_device(old) + lax.select(counts, new, lax.full_like(new, 0)), Tier.HOST)
 
 
 def _larger(old: jax.Array, new: jax.Array, counts: jax.Array, is_first: jax.Array) -> jax.Array:

@@ -11,6 +11,7 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from zero_jax._core.mesh import Names, as_names
+from zero_jax._core.quantized import dequantize_p
 from zero_jax._jaxpr.analysis import Analysis
 from zero_jax._jaxpr.dimensions import sharding_map
 from zero_jax._jaxpr.interpret import aval_of, shape_of
@@ -116,7 +117,12 @@ class Inference(Analysis[Facts]):
         # A weight that is repeated over the batch is an activation.
         size = sum(elements(x) for x, known in zip(eqn.invars, facts, strict=True) if known.weights)
         is_product = eqn.primitive is lax.dot_general_p and all(x.weights for x in facts)
-        if result.weights and elements(eqn.outvars[output]) > size and not is_product:
+        if (
+            result.weights
+            and elements(eqn.outvars[output]) > size
+            and not is_product
+            and eqn.primitive is not dequantize_p
+        ):
             result = result._replace(weights=frozenset(), is_data=True)
         return result._replace(varies=result.varies and has_derivative(eqn, output))
 

@@ -14,6 +14,7 @@ import jax
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
+from zero_jax._core.quantized import dequantize_p
 from zero_jax._jaxpr.dimensions import sharding_map
 from zero_jax._jaxpr.interpret import touches_refs
 from zero_jax._jaxpr.primitives import MATMULS, MOVEMENT, POINTWISE, named, operation_of
@@ -33,7 +34,7 @@ from zero_jax._passes.activations.early_slices import sliced_early
 from zero_jax._passes.activations.facts import Facts, Inference, elements, has_derivative
 from zero_jax._passes.activations.spellings import respelled
 
-_FUSIBLE = POINTWISE | MOVEMENT | named("iota pad rev tile")
+_FUSIBLE = POINTWISE | MOVEMENT | named("iota pad rev tile") | {dequantize_p}
 _LOOKUPS = named("dot_general gather")
 # A value is made anew if it is this many times as large as its sources, by so few equations.
 _EXPANSION, _LONGEST_CHAIN = 4, 200

@@ -54,7 +54,7 @@ class _Search:
             tried += (choices := list(self._choices(budget, shares)))
             if fitting := [x for x in choices if self._size(x) <= budget]:
                 return min((self._filled(x, budget) for x in fitting), key=self._price)
-        if self._context.axes.backend.offloads_activations:
+        if self._context.axes.backend.separate_host_memory:
             tried += (choices := [x._replace(offloads=True) for x in tried])
             if fitting := [x for x in choices if self._size(x) <= budget]:
                 return min(fitting, key=lambda x: (self._costs.of(x).total.host, self._price(x)))

@@ -28,7 +28,7 @@ from zero_jax._jaxpr.subjaxprs import (
     prevents_cse,
     scan_options,
 )
-from zero_jax._passes.gather import batch, lazy
+from zero_jax._passes.gather import batch, decoded, lazy
 from zero_jax._passes.gather.batch import BatchDims
 from zero_jax._passes.gather.interpreter import Interpreter, Rule
 from zero_jax._passes.gather.lazy import Lazy, LazyTreeDef, is_lazy
@@ -48,8 +48,10 @@ def _remat(
     repeats = _repeated_weights(eqn, operands)
     # Any other policy might save a gathered weight, so each use then gathers again for itself.
     saves_nothing = policy in (None, jax.checkpoint_policies.nothing_saveable)
-    holds = saves_nothing and len(_held(body, operands, repeats)) == sum(map(is_lazy, operands))
-    holds = policy.holds_weights if isinstance(policy, Policy) else holds
+    if isinstance(policy, Policy):
+        holds = policy.holds_weights
+    else:
+        holds = saves_nothing and len(_held(body, operands, repeats)) == sum(map(is_lazy, operands))
     offloaded = any(map(is_offloaded, LazyTreeDef.of(operands)[1]))
     inner = interpreter.within(
         regather=not holds, tied=offloaded or interpreter.lifetime.tied
@@ -188,6 +190,8 @@ def _by_layer(interpreter: Interpreter, x: Any, aval: Any) -> tuple[Any, Callabl
     """Returns what to scan over in place of `x`, and a function that rebuilds one slice of `x`."""
     if not is_lazy(x):
         return x, lambda layer: layer
+    if found := decoded.by_layer(x, lambda stack: _by_layer(interpreter, stack, None)):
+        return found
     reader = interpreter.reader
     if x.op.storage is None:
         x = reader.computed_weight(interpreter.materialize(x, aval, "scan"), [x])

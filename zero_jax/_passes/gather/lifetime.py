@@ -3,8 +3,8 @@
 JAX saves whatever the backward pass needs, the compiler merges two equal gathers, and both move a
 loop's constant work out of the loop. Each would leave the whole model in memory.
 
-Host arrays never share a barrier with device arrays, since the TPU compiler may then refuse the
-program.
+Here host arrays never share a barrier with device arrays, since the TPU compiler may then refuse
+the program.
 """
 
 import functools
@@ -54,12 +54,19 @@ class Lifetime(NamedTuple):
         return consume(*operands)
 
 
+def _flatten(operands: Sequence[Any]) -> tuple[LazyTreeDef, list[Any]]:
+    """An offloaded weight counts as sharded, since it too takes memory only once it is read."""
+    treedef, arrays = LazyTreeDef.of(operands)
+    pairs = zip(treedef.sharded, arrays, strict=True)
+    return treedef._replace(sharded=tuple(own or is_offloaded(x) for own, x in pairs)), arrays
+
+
 def _regathering(fn: Consumer, operands: Sequence[Any]) -> list[Any]:
     """Calls `fn(*operands)` such that the backward pass saves only its shards and other inputs.
 
     `jax.checkpoint` would not do: the policy of an enclosing checkpoint overrides it.
     """
-    treedef, arrays = LazyTreeDef.of(operands)
+    treedef, arrays = _flatten(operands)
     sinks = {i: jax.typeof(arrays[i]) for i in treedef.sinks}
 
     def run(arrays: dict[int, Any]) -> list[Any]:
@@ -123,7 +130,7 @@ def checkpointed(
 
     Secondary shards are always saved. `is_enclosed` says that a `scan` or a `remat` is around it.
     """
-    treedef, arrays = LazyTreeDef.of(operands)
+    treedef, arrays = _flatten(operands)
     has_secondary = any(op.storage and op.storage.comm.secondary for op, _ in treedef.ops)
 
     def without_weights(primitive: Primitive, *avals: Any, **params: Any) -> Any:
@@ -149,7 +156,7 @@ def barrier_on_activations(operands: Sequence[Any]) -> list[Any]:
 
     Go on with the returned operands only: the compiler drops from a barrier what nothing reads.
     """
-    treedef, arrays = LazyTreeDef.of(operands)
+    treedef, arrays = _flatten(operands)
     if not any(treedef.sharded):
         return list(operands)
     plain = {id(x) for x in operands if not is_lazy(x)}
@@ -164,7 +171,7 @@ def barrier_cotangents(operands: Sequence[Any]) -> list[Any]:
     A scheduler may otherwise put off every reduction of an unreduced gradient until the
     end, or merge them into one.
     """
-    treedef, arrays = LazyTreeDef.of(operands)
+    treedef, arrays = _flatten(operands)
     floats = {i: x for i, x in enumerate(arrays) if is_inexact(x)}
     joined = dict(zip(floats, _join_tangents(list(floats.values())), strict=True))
     return treedef.build([joined.get(i, x) for i, x in enumerate(arrays)])

@@ -1,22 +1,23 @@
 """What the passes over an optimizer's update know of it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from zero_jax._sharding.layout import Layout
 
 
-class Group(NamedTuple):
-    """Offloaded arrays of one layout: a weight's master and moments, and perhaps the weight.
+class Offloaded(NamedTuple):
+    """Where the arrays of a program lie, some of which are offloaded.
 
     Attributes:
-      layout: Their layout.
-      arrays: The position of each, among both the program's inputs and its outputs, and whether
-        the output may overwrite the input.
+      inputs: The layout of each offloaded input, by position.
+      outputs: The layout of every output.
+      overwrites: For an output, the input whose memory it may take.
     """
 
-    layout: Layout
-    arrays: dict[int, bool]
+    inputs: Mapping[int, Layout]
+    outputs: Sequence[Layout]
+    overwrites: Mapping[int, int]
 
 
 class UpdateContext(NamedTuple):
@@ -32,4 +33,4 @@ class UpdateContext(NamedTuple):
     types: Sequence[Any]
     grad_norm: int
     layout_of: Callable[[tuple[int, ...]], Layout]
-    offloaded: Sequence[Group] = ()
+    offloaded: Offloaded | None = None

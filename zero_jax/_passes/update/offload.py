@@ -1,109 +1,240 @@
-"""Runs an optimizer whose state is in host memory, a piece at a time.
+"""Runs an optimizer whose arrays are offloaded, a slice at a time.
 
-The update is traced as if everything were on the device. Where one weight's share of it is
-elementwise, as with Adam, it becomes a loop that fetches a slice, updates it and writes it back in
-place. Any other array, such as a master under LAMB or Muon, is fetched whole.
+The update is traced as if everything were on the device. What is elementwise in offloaded arrays is
+then never computed whole: each sum of it, such as a norm, is one pass over their slices, and a last
+pass writes a weight's new state in place. Only what another operation needs, such as the momentum
+that Muon multiplies, comes to the device, for one weight at a time.
 """
 
-import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
-from zero_jax._core.memory import Tier, move, tier_of, to_device
+from zero_jax._core.memory import Tier, is_offloaded, move
+from zero_jax._core.padding import pad_to, trim_to
 from zero_jax._jaxpr.graph import Graph
-from zero_jax._jaxpr.interpret import (
-    Op,
-    aval_of,
-    bind_with_source,
-    run_equations,
-    shape_of,
-)
-from zero_jax._jaxpr.primitives import ELEMENTWISE, operation_of
-from zero_jax._passes.update.context import Group, UpdateContext
+from zero_jax._jaxpr.interpret import Op, aval_of, run_equations, shape_of
+from zero_jax._jaxpr.primitives import ELEMENTWISE, HINTS, operation_of
+from zero_jax._jaxpr.rewrite import Atom, variables
+from zero_jax._passes.update.context import Offloaded, UpdateContext
 from zero_jax._sharding.layout import Layout
+from zero_jax._sharding.sliced import SLICE, Elementwise, shard_shape, sliced
 
-# A slice of one array is about this share of all that is offloaded, within these bounds in
-# elements: the lower spares small arrays a loop, and the upper caps the device memory of a slice.
-_SLICE_SHARE, _SLICE_BOUNDS = 1 / 256, (2**14, 2**22)
-# TPUs store the second-last dimension in tiles, which a slice of host memory must not split.
-_TILE_ROWS = 16
-_INIT_ELEMENTS = 2**28  # A GiB of float32.
+# A slice is about this share of all that is offloaded, unless that makes a loop of tiny ones.
+_SLICE_SHARE, _SMALLEST_SLICE = 1 / 256, 2**14
 
 
 def stream_offloaded_state(program: ClosedJaxpr, context: UpdateContext) -> ClosedJaxpr:
     """Has a program without calls take and return its offloaded arrays where they are kept."""
-    if not context.offloaded:
+    if (offloaded := context.offloaded) is None:
         return program
-    return jax.make_jaxpr(lambda *args: _run(program, args, context.offloaded))(*context.types)
+    return jax.make_jaxpr(lambda *args: _Stream(program, offloaded, args).run())(*context.types)
 
 
-def init_groups(layouts: Sequence[Layout]) -> list[list[int]]:
-    """Divides the arrays of a new state, since a program makes them on the device first."""
-    found: list[list[int]] = [[]]
-    held = 0
-    for i, layout in enumerate(layouts):
-        size = math.prod(_local_shape(layout)) if layout.is_offloaded else 0
-        if held and held + size > _INIT_ELEMENTS:
-            found.append([])
-            held = 0
-        found[-1].append(i)
-        held += size
-    return found
+class _Job(NamedTuple):
+    """What a pass over slices is to make of `value`: a sum, an output, or else the array itself."""
+
+    value: Var
+    layout: Layout
+    total: Var | None = None
+    output: int | None = None
 
 
-def _run(closed: ClosedJaxpr, args: Sequence[Any], groups: Sequence[Group]) -> list[Any]:
-    jaxpr = closed.jaxpr
-    env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *args], strict=True))
-    tiers = {i: group.layout.tier for group in groups for i in group.arrays}
-    offloaded = sum(math.prod(_local_shape(g.layout)) * len(g.arrays) for g in groups)
-    size = min(max(offloaded * _SLICE_SHARE, _SLICE_BOUNDS[0]), _SLICE_BOUNDS[1])
-    sliced = [group for group in groups if _slicing(group.layout, size)]
-    program = _Program(closed, sliced)
-    while (narrower := [program.elementwise_part(*x) for x in enumerate(sliced)]) != sliced:
-        sliced = narrower
-        program = _Program(closed, sliced)
-    owners = program.owners
+class _Stream(Graph):
+    """Evaluates a program on demand, so that one weight is finished before the next is begun."""
 
-    def fetching(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
-        return bind_with_source(eqn, list(map(to_device, operands)))
+    def __init__(self, closed: ClosedJaxpr, offloaded: Offloaded, args: Sequence[Any]):
+        super().__init__(closed.eqns)
+        self._jaxpr = jaxpr = closed.jaxpr
+        self._offloaded = offloaded
+        self._env = dict(zip(jaxpr.constvars, closed.consts, strict=True))
+        inputs = dict(zip(jaxpr.invars, args, strict=True))
+        # The values that are elementwise in offloaded arrays.
+        self._lazy = {jaxpr.invars[i]: layout for i, layout in offloaded.inputs.items()}
+        self._stored = {var: inputs.pop(var) for var in self._lazy}
+        self._env |= inputs
+        self._outputs: dict[int, Any] = {}
+        self._pending: dict[_Job, None] = {}
+        self._last: tuple[dict[Any, Any], Any] | None = None
+        for eqn in jaxpr.eqns:
+            self._note(eqn)
+        for i, (atom, layout) in enumerate(zip(jaxpr.outvars, offloaded.outputs, strict=True)):
+            if isinstance(atom, Var):
+                self._note_output(i, atom, layout)
+        self._jobs = {job.total or job.value: job for job in self._pending if job.output is None}
+        layouts = [x for x in (*offloaded.inputs.values(), *offloaded.outputs) if x.is_offloaded]
+        share = _SLICE_SHARE * sum(math.prod(shard_shape(x)) for x in layouts)
+        self._size = int(min(max(share, _SMALLEST_SLICE), SLICE))
 
-    def remains(eqn: JaxprEqn) -> bool:
-        return not any(var in env or owners[var] is not None for var in eqn.outvars)
+    def _note(self, eqn: JaxprEqn) -> None:
+        lazy = {x: self._lazy[x] for x in variables(eqn.invars) if x in self._lazy}
+        if not lazy:
+            return
+        # A replicated weight may meet its sharded state.
+        layout = max(lazy.values(), key=lambda x: x.dim is not None)
+        if _is_total(eqn) and shape_of(eqn.invars[0]) == layout.shape:
+            self._pending[_Job(next(iter(lazy)), layout, total=eqn.outvars[0])] = None
+            return
+        if self._is_sliceable(eqn, layout):
+            self._lazy[eqn.outvars[0]] = layout
+            lazy = {x: own for x, own in lazy.items() if not _are_alike(own, layout)}
+        self._pending.update({_Job(x, own): None for x, own in lazy.items()})
 
-    run_equations((x for x in jaxpr.eqns if not _owners_of(x, owners)), env, step=fetching)
-    for index, group in enumerate(sliced):
-        if group.arrays and (slicing := _slicing(group.layout, size)):
-            env.update(program.stream(index, group, slicing, env))
-    rest = (x for x in jaxpr.eqns if _owners_of(x, owners) and remains(x))
-    results = run_equations(rest, env, jaxpr.outvars, fetching)
-    return [move(x, tiers.get(i, Tier.DEVICE)) for i, x in enumerate(results)]
+    def _note_output(self, i: int, var: Var, layout: Layout) -> None:
+        own = self._lazy.get(var)
+        if own and not _are_alike(own, layout):
+            self._pending[_Job(var, own)] = None
+        elif var in self._stored and layout.is_offloaded:
+            self._outputs[i] = self._stored[var]
+        elif own or layout.is_offloaded:
+            self._pending[_Job(var, layout, output=i)] = None
+
+    def run(self) -> list[Any]:
+        for group in self._by_weight():
+            for job in group:
+                if job in self._pending:
+                    self._force(self._expression([job])[1], job.layout)
+            self._pass([job for job in group if job in self._pending])
+        outvars = self._jaxpr.outvars
+        rest = {i: x for i, x in enumerate(outvars) if i not in self._outputs}
+        self._force(
+            [*rest.values(), *(x for eqn in self._jaxpr.eqns if eqn.effects for x in eqn.invars)]
+        )
+        unrun = (eqn for eqn in self._jaxpr.eqns if eqn.effects and not self._has_run(eqn))
+        for i, x in zip(rest, run_equations(unrun, self._env, rest.values()), strict=True):
+            self._outputs[i] = move(x, self._offloaded.outputs[i].tier)
+        return [self._outputs[i] for i in range(len(outvars))]
+
+    def _has_run(self, eqn: JaxprEqn) -> bool:
+        return any(var in self._env for var in eqn.outvars)
+
+    def _by_weight(self) -> list[list[_Job]]:
+        """Groups the jobs that read or overwrite the same offloaded arrays."""
+        groups: list[tuple[set[Var], list[_Job]]] = []
+        for job in self._pending:
+            roots = {*self._expression([job])[1], self._target(job)} & self._stored.keys()
+            joined = [x for x in groups if x[0] & roots and _are_alike(x[1][0].layout, job.layout)]
+            groups = [x for x in groups if all(x is not other for other in joined)]
+            jobs = [job for _, jobs in joined for job in jobs]
+            groups.append((roots.union(*(x[0] for x in joined)), [*jobs, job]))
+        # A group that writes nothing may read what another overwrites.
+        return sorted((jobs for _, jobs in groups), key=lambda x: any(map(self._target, x)))
+
+    def _target(self, job: _Job) -> Var | None:
+        at = self._offloaded.overwrites.get(job.output)  # type: ignore[arg-type]
+        return None if at is None else self._jaxpr.invars[at]
+
+    def _expression(self, jobs: Sequence[_Job]) -> tuple[list[JaxprEqn], list[Var]]:
+        """The equations that run on slices, and what they read."""
+        layout = jobs[0].layout
+
+        def enters(eqn: JaxprEqn) -> bool:
+            if own := self._lazy.get(eqn.outvars[0]):
+                return _are_alike(own, layout)
+            # A device array, such as a clipped gradient, is cheaper to make slice by slice too.
+            return self._is_sliceable(eqn, layout)
+
+        return self.backward_slice([job.value for job in jobs], enters)
+
+    def _is_sliceable(self, eqn: JaxprEqn, layout: Layout) -> bool:
+        """Whether an equation is elementwise, or only fills an array or handles its padding."""
+        if len(eqn.outvars) != 1 or _is_scalar(eqn.outvars[0]):
+            return False
+        op, shapes = operation_of(eqn), [shape_of(x) for x in (*eqn.invars[:1], *eqn.outvars)]
+        if op in HINTS:
+            return shapes[0] in (layout.shape, layout.padded_shape)
+        if op is lax.slice_p:
+            is_dense = not any(eqn.params["start_indices"]) and eqn.params["strides"] is None
+            return is_dense and shapes == [layout.padded_shape, layout.shape]
+        if op is lax.pad_p:
+            is_stored = any(x is eqn.outvars[0] for x in self._jaxpr.outvars)
+            return is_stored and shapes == [layout.shape, layout.padded_shape]
+        if op is lax.broadcast_in_dim_p:
+            return _is_scalar(eqn.invars[0]) and shapes[1] == layout.shape
+        is_alike = all(shape_of(x) == layout.shape or _is_scalar(x) for x in eqn.invars)
+        return op in ELEMENTWISE and is_alike and shapes[1] == layout.shape
+
+    def _is_read_in_place(self, var: Var, layout: Layout) -> bool:
+        return var in self._stored and _are_alike(self._lazy[var], layout)
+
+    def _force(self, atoms: Iterable[Atom], layout: Layout | None = None) -> None:
+        """Computes values on the device, but for those that a pass in `layout` reads in place."""
+        wanted = [x for x in variables(atoms) if not (layout and self._is_read_in_place(x, layout))]
+
+        def enters(eqn: JaxprEqn) -> bool:
+            return not self._has_run(eqn) and eqn.outvars[0] not in self._jobs
+
+        eqns, roots = self.backward_slice(wanted, enters)
+        for job in (self._jobs.get(var) for var in roots):
+            if job in self._pending:
+                self._force(self._expression([job])[1], job.layout)
+                self._pass([job])
+        run_equations((eqn for eqn in eqns if not self._has_run(eqn)), self._env)
+
+    def _pass(self, jobs: Sequence[_Job]) -> None:
+        """Does jobs whose operands are known, in one loop."""
+        if not jobs:
+            return
+        layout, (eqns, roots) = jobs[0].layout, self._expression(jobs)
+        arrays = [job for job in jobs if job.total is None]
+        jobs = [*arrays, *(job for job in jobs if job.total)]
+        roots = list(dict.fromkeys([*roots, *filter(None, map(self._target, arrays))]))
+
+        def on_elements(*elements: jax.Array) -> list[Any]:
+            env = dict(zip(roots, elements, strict=True))
+            return run_equations(eqns, env, [job.value for job in jobs], _on_element)
+
+        types = [jax.ShapeDtypeStruct((), aval_of(var).dtype) for var in roots]
+        function = Elementwise(
+            jax.make_jaxpr(on_elements)(*types),
+            layout,
+            tuple(Tier.DEVICE if job.output is None else job.layout.tier for job in arrays),
+            tuple(var and roots.index(var) for var in map(self._target, arrays)),  # type: ignore[misc]
+        )
+        self._wait_for_last([var for var in roots if self._is_read_in_place(var, layout)], layout)
+        results = sliced(function, [self._operand(var, layout) for var in roots], self._size)
+        places = []
+        for job, x in zip(jobs, results, strict=True):
+            del self._pending[job]
+            if job.output is None:
+                var = job.total or job.value
+                self._env[var] = trim_to(x, shape_of(var))
+                places.append((self._env, var))
+            else:
+                self._outputs[job.output] = x
+                places.append((self._outputs, job.output))  # type: ignore[arg-type]
+        self._last = max(places, key=lambda at: is_offloaded(at[0][at[1]]))
+
+    def _operand(self, var: Var, layout: Layout) -> jax.Array:
+        if self._is_read_in_place(var, layout):
+            return self._stored[var]
+        x = self._env[var]
+        return jnp.reshape(x, ()) if _is_scalar(var) else pad_to(x, layout.padded_shape)
+
+    def _wait_for_last(self, stored: list[Var], layout: Layout) -> None:
+        """Starts a pass when the last has ended, or every small array might be fetched at once."""
+        if self._last is None or not stored:
+            return
+        values, key = self._last
+        if is_offloaded(values[key]) or layout.axes.backend.barriers_span_memories:
+            held = lax.optimization_barrier([values[key], *(self._stored[var] for var in stored)])
+            values[key] = held[0]
+            self._stored.update(zip(stored, held[1:], strict=True))
 
 
-def _owners(closed: ClosedJaxpr, groups: Sequence[Group]) -> dict[Var, int | None]:
-    """For each value that needs host memory: the one group that gives it elementwise, or None."""
-    invars = closed.jaxpr.invars
-    owners: dict[Var, int | None] = {invars[i]: n for n, g in enumerate(groups) for i in g.arrays}
-    for eqn in closed.jaxpr.eqns:
-        if sources := _owners_of(eqn, owners):
-            alone = len(sources) == 1 and _is_elementwise(eqn)
-            owners.update(dict.fromkeys(eqn.outvars, sources.pop() if alone else None))
-    return owners
+def _are_alike(a: Layout, b: Layout) -> bool:
+    return (a.shape, a.spec) == (b.shape, b.spec)
 
 
-def _owners_of(eqn: JaxprEqn, owners: dict[Var, int | None]) -> set[int | None]:
-    return {owners[x] for x in eqn.invars if isinstance(x, Var) and x in owners}
-
-
-def _is_elementwise(eqn: JaxprEqn) -> bool:
-    if operation_of(eqn) not in ELEMENTWISE and eqn.primitive is not lax.sharding_constraint_p:
-        return False
-    return all(shape_of(x) == shape_of(eqn.outvars[0]) or _is_scalar(x) for x in eqn.invars)
+def _on_element(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+    if operation_of(eqn) not in ELEMENTWISE - HINTS:
+        return [jnp.reshape(operands[0], ())]
+    return Op.of(eqn)(*(jnp.reshape(x, ()) if jnp.ndim(x) else x for x in operands))
 
 
 def _is_total(eqn: JaxprEqn) -> bool:
@@ -112,132 +243,3 @@ def _is_total(eqn: JaxprEqn) -> bool:
 
 def _is_scalar(atom: Var | Literal) -> bool:
     return math.prod(shape_of(atom)) == 1
-
-
-def _local_shape(layout: Layout) -> tuple[int, ...]:
-    return layout.axes.sharding(layout.spec).shard_shape(layout.padded_shape)
-
-
-def _slicing(layout: Layout, size: float) -> tuple[int, int] | None:
-    """The dimension and length of the largest slice of a shard within `size`, or the smallest."""
-    shape = _local_shape(layout)
-    if not layout.even or math.prod(shape) <= size:
-        return None
-    slices = {
-        (dim, length): math.prod(shape) // shape[dim] * length
-        for dim in range(len(shape) - 1)
-        for length in range(1, shape[dim])
-        if shape[dim] % length == 0 and (dim < len(shape) - 2 or length % _TILE_ROWS == 0)
-    }
-    return min(slices, key=lambda s: (max(slices[s], size), s[0], -s[1]), default=None)
-
-
-class _Program(Graph):
-    """An update, with the group that each of its values belongs to."""
-
-    def __init__(self, closed: ClosedJaxpr, groups: Sequence[Group]):
-        super().__init__(closed.eqns)
-        owners = _owners(closed, groups)
-        self.jaxpr, self.owners = closed.jaxpr, owners
-        # Values that something reads other than a total or their group's elementwise equations.
-        self.escaping = {
-            x
-            for eqn in self.jaxpr.eqns
-            for x in eqn.invars
-            if isinstance(x, Var) and x in owners
-            if not eqn.outvars or (owners[eqn.outvars[0]] is None and not _is_total(eqn))
-        }
-
-    def elementwise_part(self, index: int, group: Group) -> Group:
-        """Drops from a group the arrays that something needs whole."""
-
-        def streams(i: int) -> bool:
-            result = self.jaxpr.outvars[i]
-            made_here = isinstance(result, Var) and result in self.producer
-            whole = self.jaxpr.invars[i] in self.escaping
-            return made_here and self.owners.get(result) == index and not whole  # type: ignore[arg-type]
-
-        return Group(group.layout, {i: reuse for i, reuse in group.arrays.items() if streams(i)})
-
-    def stream(
-        self, index: int, group: Group, slicing: tuple[int, int], env: dict[Var, Any]
-    ) -> dict[Var, Any]:
-        """Computes, slice by slice, every value of a group that the rest of the program needs."""
-        jaxpr, layout, (dim, length) = self.jaxpr, group.layout, slicing
-        needed = self.escaping | {x for x in jaxpr.outvars if isinstance(x, Var)}
-        results = [x for x in self.producer if x in needed and self.owners.get(x) == index]
-        totals: dict[Var, Any] = {
-            eqn.outvars[0]: eqn.invars[0]
-            for eqn in jaxpr.eqns
-            if _is_total(eqn) and _owners_of(eqn, self.owners) == {index}
-        }
-        equations, roots = self.backward_slice([*results, *totals.values()], self._is_sliced)
-        targets = self._targets(group, results, roots)
-        roots = list(dict.fromkeys([*roots, *targets.values()]))
-        shape = _local_shape(layout)
-        slice_shape = (*shape[:dim], length, *shape[dim + 1 :])
-
-        def local(*arrays: Any) -> list[Any]:
-            given = dict(zip(roots, arrays, strict=True))
-
-            def body(i: jax.Array, carry: Any) -> Any:
-                buffers, sums = dict(zip(results, carry[0], strict=True)), carry[1]
-                values = given | {target: buffers[result] for result, target in targets.items()}
-                for var in (var for var in roots if not _is_scalar(var)):
-                    values[var] = to_device(
-                        lax.dynamic_slice_in_dim(values[var], i * length, length, dim)
-                    )
-                run_equations(equations, values, step=functools.partial(_on_slice, slice_shape))
-                return (
-                    [
-                        lax.dynamic_update_slice_in_dim(
-                            x, move(values[result], tier_of(x)), i * length, dim
-                        )
-                        for result, x in buffers.items()
-                    ],
-                    [x + values[var].sum() for x, var in zip(sums, totals.values(), strict=True)],
-                )
-
-            buffers = [
-                given[targets[r]] if r in targets else jnp.zeros(shape, aval_of(r).dtype)
-                for r in results
-            ]
-            zeros = [jnp.zeros((), aval_of(total).dtype) for total in totals]
-            buffers, sums = lax.fori_loop(0, shape[dim] // length, body, (buffers, zeros))
-            return [*buffers, *lax.psum(sums, sum(layout.entries, ()))]
-
-        in_specs = tuple(jax.P() if _is_scalar(x) else layout.spec for x in roots)
-        out_specs = [layout.spec] * len(results) + [jax.P()] * len(totals)
-        arrays = layout.axes.per_device(local, in_specs, out_specs)(*(env[x] for x in roots))
-        return dict(zip([*results, *totals], arrays, strict=True))
-
-    def _targets(
-        self, group: Group, results: Sequence[Var], roots: Sequence[Var]
-    ) -> dict[Any, Var]:
-        """For each result, an array that it can overwrite as the loop finishes reading it."""
-        outvars, invars = self.jaxpr.outvars, self.jaxpr.invars
-        targets = {outvars[i]: invars[i] for i, reuse in group.arrays.items() if reuse}
-        spare = [x for x in roots if x not in self.owners and not _is_scalar(x)]
-        spare = [x for x in spare if x not in invars]  # Some may be on the host.
-        for result in results:
-            fitting = [x for x in spare if aval_of(x).dtype == aval_of(result).dtype]
-            if result not in targets and fitting:
-                targets[result] = spare.pop(spare.index(fitting[0]))
-        return targets
-
-    def _is_sliced(self, eqn: JaxprEqn) -> bool:
-        return eqn.outvars[0] in self.owners or _can_repeat(eqn)
-
-
-def _can_repeat(eqn: JaxprEqn) -> bool:
-    """Whether a device array, such as a clipped gradient, is cheaper to make slice by slice."""
-    if _is_scalar(eqn.outvars[0]) or eqn.primitive is lax.sharding_constraint_p:
-        return False
-    is_fill = eqn.primitive is lax.broadcast_in_dim_p and _is_scalar(eqn.invars[0])
-    return is_fill or _is_elementwise(eqn)
-
-
-def _on_slice(shape: tuple[int, ...], eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
-    if eqn.primitive is lax.broadcast_in_dim_p:
-        return Op.of(eqn).updated(shape=shape)(*operands)
-    return operands if eqn.primitive is lax.sharding_constraint_p else Op.of(eqn)(*operands)

@@ -1,0 +1,1 @@
+"""`zero.step`: the gradient and the update as one compiled, donating function."""

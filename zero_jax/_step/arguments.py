@@ -1,0 +1,61 @@
+"""The arguments of a step, as arrays to trace and a hashable rest."""
+
+import copy
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import jax
+from flax import nnx
+
+from zero_jax._core.trees import (
+    Graphs,
+    PyTree,
+    flatten_arrays,
+    is_array,
+    is_number,
+    numbers_as_arrays,
+)
+
+
+class Arguments(Graphs):
+    """The params and the loss's other arguments, flattened. nnx objects stand as their state.
+
+    Attributes:
+      arrays: The arrays, by position among the leaves. Those of the params come first.
+      structure: Equal for arguments that differ only in their arrays.
+    """
+
+    def __init__(self, params: PyTree, args: Sequence[Any], kwargs: Mapping[str, Any]):
+        super().__init__((params, tuple(args), dict(kwargs)))
+        params, *rest = self.pure
+        # As under `jit`, a new number does not compile the step anew.
+        self.pure = _with_arrays(params, (float,)), *_with_arrays(rest, (int, float))
+        leaves, self._pure_def = flatten_arrays(self.pure)
+        self.arrays = {i: x for i, x in enumerate(leaves) if is_array(x)}
+        self._static = tuple(None if is_array(x) else x for x in leaves)
+        self.structure: Hashable = self._treedef, self._graphdef, self._pure_def, self._static
+
+    def emptied(self) -> "Arguments":
+        """A copy for `rebuild`, which keeps no array alive."""
+        empty = copy.copy(self)
+        empty.objects, empty.pure, empty.arrays = [], None, {}
+        return empty
+
+    def rebuild(self, arrays: Mapping[int, Any]) -> tuple[PyTree, Sequence[Any], dict[str, Any]]:
+        """The params, `args` and `kwargs` with these arrays, and with new nnx objects."""
+        return self.merge(self._pure_with(arrays))[0]
+
+    def updated(self, changed: Mapping[int, Any]) -> PyTree:
+        """Gives the nnx objects their `changed` arrays, and returns the params with theirs."""
+        parts = self._treedef.flatten_up_to(self._pure_with(self.arrays | dict(changed)))
+        for own, position in zip(self.objects, self._positions, strict=True):
+            nnx.update(own, parts[position])
+        return self._with(parts, self.objects)[0]
+
+    def _pure_with(self, arrays: Mapping[int, Any]) -> PyTree:
+        return self._pure_def.unflatten(arrays.get(i, x) for i, x in enumerate(self._static))
+
+
+def _with_arrays(tree: PyTree, kinds: tuple[type, ...]) -> PyTree:
+    has_numbers = any(map(is_number, jax.tree.leaves(tree)))
+    return numbers_as_arrays(tree, kinds) if has_numbers else tree
