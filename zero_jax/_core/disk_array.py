@@ -1,15 +1,17 @@
 """A sharded array that is kept in files."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+import pathlib
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
 
 from zero_jax._core import disk
+from zero_jax._core.disk_boxes import Box, Shape, overlap, shape_of, shifted, tiles
 from zero_jax._core.disk_folder import Folder
-from zero_jax._core.disk_shard import Box, DiskShard, Shape, piece_shape, tiles
+from zero_jax._core.disk_shard import DiskShard, piece_shape
 
 
 class DiskArray:
@@ -21,12 +23,14 @@ class DiskArray:
       shape: The shape of the whole array.
       dtype: Its dtype.
       sharding: How it is divided among devices once it is read.
+      offload_dir: The folder within which its files are.
     """
 
     def __init__(
         self, shape: Shape, dtype: Any, sharding: jax.NamedSharding, shards: Sequence[DiskShard]
     ):
         self.shape, self.dtype, self.sharding = tuple(shape), np.dtype(dtype), sharding
+        self.offload_dir = shards[0].folder.parent
         self._shards: tuple[DiskShard, ...] | None = tuple(shards)
 
     @classmethod
@@ -96,39 +100,108 @@ class DiskArray:
             shard.wait()
         return self
 
-    def write(self, x: jax.Array) -> "DiskArray":
-        """Overwrites all of it with an array that is sharded alike."""
-        data = {shard.device: shard.data for shard in x.addressable_shards}
-        for shard, devices in zip(self.shards, self.devices, strict=True):
-            shard.write(data[devices[0]]).result()
+    def abstract(self) -> "AbstractDiskArray":
+        return AbstractDiskArray(self.shape, self.dtype, self.sharding, self.offload_dir)
+
+    def fill(self, read: Callable[[Box], np.ndarray]) -> "DiskArray":
+        """Overwrites it a piece at a time, with what `read` gives for parts of the whole."""
+        for shard, index in zip(self.shards, self.indices, strict=True):
+            for piece in self.pieces:
+                data = read(shifted(piece, [part.start for part in index]))
+                shard.wait()  # One piece is written while the next is made.
+                shard.write(data, piece)
+            shard.wait()
         return self
 
-    def to_device(self) -> jax.Array:
-        """Reads all of it into its devices' own memory."""
-        reads = [shard.read() for shard in self.shards]
-        arrays = [
-            jax.device_put(read.result(), device)
-            for read, devices in zip(reads, self.devices, strict=True)
-            for device in devices
-        ]
-        sharding = jax.NamedSharding(self.sharding.mesh, self.sharding.spec)
-        return jax.make_array_from_single_device_arrays(
-            self.shape, sharding, arrays, dtype=self.dtype
-        )
+    def write(self, x: jax.Array, region: Box = ()) -> "DiskArray":
+        """Overwrites the same region of each shard with an array that is sharded alike."""
+        data = {shard.device: shard.data for shard in x.addressable_shards}
+        for shard, devices in zip(self.shards, self.devices, strict=True):
+            shard.write(data[devices[0]], region).result()
+        return self
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        if sum(math.prod(shard.shape) for shard in self.shards) < self.size:
+    def read(self, box: Box) -> np.ndarray:
+        """Reads part of the whole array, which must lie in this process's shards."""
+        result, missing = np.empty(shape_of(box), self.dtype), math.prod(shape_of(box))
+        for shard, index in zip(self.shards, self.indices, strict=True):
+            common = overlap(box, index)
+            for tile in tiles(shape_of(common), piece_shape(shape_of(common))):
+                part = shifted(tile, [x.start for x in common])
+                data = shard.read(shifted(part, [-x.start for x in index])).result()
+                result[shifted(part, [-x.start for x in box])] = data
+                missing -= data.size
+        if missing:
             raise RuntimeError(
                 f"Other processes hold parts of {self!r}. Call `zero.unshard` in all of them."
             )
-        whole = np.empty(self.shape, self.dtype)
-        for shard, index in zip(self.shards, self.indices, strict=True):
-            for piece in self.pieces:
-                whole[(*index, ...)][piece] = shard.read(piece).result()
+        return result
+
+    def to_device(self, region: Box = ()) -> jax.Array:
+        """Reads the same region of each shard into its devices' own memory."""
+        arrays = []
+        for shard, devices in zip(self.shards, self.devices, strict=True):
+            data = shard.read(region).result()
+            arrays += jax.block_until_ready([jax.device_put(data, device) for device in devices])
+        sizes = zip(self.shape, self.shards[0].shape, arrays[0].shape, strict=True)
+        shape = tuple(whole * part // (shard or 1) for whole, shard, part in sizes)
+        sharding = jax.NamedSharding(self.sharding.mesh, self.sharding.spec)
+        return jax.make_array_from_single_device_arrays(shape, sharding, arrays, dtype=self.dtype)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        whole = self.read(tuple(slice(0, size) for size in self.shape))
         return whole if dtype is None else whole.astype(dtype, copy=False)
 
     def __repr__(self) -> str:
         return f"DiskArray({self.dtype}{list(self.shape)})"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            f"{self!r} is in files that go when it does. Copy it with `zero.shard`, or keep it "
+            "with `checkpoint.save`."
+        )
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        # No TypeError, which `jit` would replace with advice about static arguments.
+        raise ValueError(
+            f"{self!r} is in files, where JAX cannot compute on it. Train with `zero.step(loss_fn, "
+            'tx)`. For anything else, bring it back with `shard` of a `Zero` without offload="disk"'
+            ", or to the host with `zero.unshard`."
+        )
+
+    # `jit` and `jnp.zeros_like` only look for the first two.
+    __jax_array__ = aval = real = T = property(_refuse)
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = _refuse
+    __matmul__ = __rmatmul__ = __pow__ = __neg__ = __getitem__ = astype = reshape = _refuse
+
+
+class AbstractDiskArray(jax.ShapeDtypeStruct):
+    """The type of a `DiskArray`. What is loaded or restored like it goes to `offload_dir`."""
+
+    def __init__(
+        self, shape: Shape, dtype: Any, sharding: jax.NamedSharding, offload_dir: pathlib.Path
+    ):
+        super().__init__(shape, dtype, sharding=sharding)
+        self.offload_dir = offload_dir
+
+    def update(self, **changes: Any) -> jax.ShapeDtypeStruct:
+        new = super().update(**changes)
+        if not isinstance(new.sharding, jax.NamedSharding):
+            return new
+        return AbstractDiskArray(new.shape, new.dtype, new.sharding, self.offload_dir)
+
+
+def is_on_disk(x: Any) -> bool:
+    """Whether `x` is a `DiskArray`, or the type of one."""
+    return isinstance(x, DiskArray | AbstractDiskArray)
+
+
+def zeros_like(x: DiskArray | AbstractDiskArray) -> DiskArray:
+    return DiskArray.zeros(x.shape, x.dtype, x.sharding, x.offload_dir)
+
+
+def in_memory(x: Any) -> Any:
+    """Reads a `DiskArray` onto its devices, and returns anything else as it is."""
+    return x.to_device() if isinstance(x, DiskArray) else x
 
 
 def _placement(shape: Shape, sharding: jax.NamedSharding) -> list[tuple[Box, list[Any]]]:

@@ -13,10 +13,10 @@ import re
 import secrets
 import shutil
 import socket
+import tempfile
 import threading
 import weakref
 from collections.abc import Iterator
-from typing import Protocol
 
 from zero_jax._core import disk
 
@@ -26,32 +26,37 @@ _OWNER = "owner"
 # Reentrant, since the garbage collector may release a folder at any allocation.
 _lock = threading.RLock()
 _folders: "weakref.WeakValueDictionary[pathlib.Path, Folder]" = weakref.WeakValueDictionary()
-
-
-class Claim(Protocol):
-    """Something that will need more of the disk than it has taken so far."""
-
-    @property
-    def unwritten_bytes(self) -> int: ...
+_all: "weakref.WeakSet[Folder]" = weakref.WeakSet()
 
 
 class Folder:
-    """Exists for as long as something refers to it, and no longer than the process."""
+    """Exists for as long as something refers to it, and no longer than the process.
+
+    Attributes:
+      parent: The `offload_dir`.
+      path: The folder.
+      alias: The same for TensorStore, which takes only some paths literally.
+      promises: How many more bytes each directory in it may come to take.
+    """
 
     def __init__(self, parent: pathlib.Path):
         self.parent, self.path = parent, parent / f"zero_jax-offload-{secrets.token_hex(8)}"
         self.pid, self._numbers = os.getpid(), itertools.count()
-        self.claims: weakref.WeakSet[Claim] = weakref.WeakSet()
+        self.promises: dict[pathlib.Path, int] = {}
         with self.explaining("Cannot make files"):
             parent.mkdir(parents=True, exist_ok=True)
             _remove_abandoned(parent)
             self.path.mkdir(mode=0o700)
-            self._descriptor = os.open(self.path / _OWNER, os.O_RDWR | os.O_CREAT, 0o600)
-            self._finalizer = weakref.finalize(self, _remove, self.path, self._descriptor, self.pid)
-            self._finalizer.atexit = False
+            descriptor = os.open(self.path / _OWNER, os.O_RDWR | os.O_CREAT, 0o600)
+            self.alias = self.path if _is_plain(self.path) else _link_to(self.path)
+            self._remove = weakref.finalize(
+                self, _remove, self.path, self.alias, descriptor, self.pid
+            )
+            self._remove.atexit = False
+            _all.add(self)
             # Signed only once it is locked, so that nobody takes a new folder for an abandoned one.
-            if _try_lock(self._descriptor, wait=True):
-                os.write(self._descriptor, _signature())
+            if _try_lock(descriptor, wait=True):
+                os.write(descriptor, _signature())
 
     @classmethod
     def within(cls, offload_dir: disk.PathLike) -> "Folder":
@@ -66,15 +71,15 @@ class Folder:
     def new_name(self) -> str:
         return str(next(self._numbers))
 
-    def check_room(self, size: int) -> None:
+    def check_room(self, size: int, fix: str = "choose a folder on a larger disk") -> None:
         """Raises unless the disk has room for `size` bytes, and for what is already promised."""
         with self.explaining("Cannot make files"):
             free = shutil.disk_usage(self.path).free
-        needed = size + sum(claim.unwritten_bytes for claim in list(self.claims))
+        needed = size + sum(self.promises.copy().values())
         if needed > free:
             raise OSError(
                 f"offload_dir {str(self.parent)!r} has {free:,} bytes free, and the arrays need "
-                f"{needed:,} more. Free some space there, or choose a folder on a larger disk."
+                f"{needed:,} more. Free some space there, or {fix}."
             )
 
     def failure(self, what: str, cause: object) -> OSError:
@@ -89,6 +94,17 @@ class Folder:
             yield
         except OSError as error:
             raise self.failure(what, error.strerror or error) from error
+
+
+def _is_plain(path: pathlib.Path) -> bool:
+    name = path.as_posix()
+    is_utf8 = os.fsencode(name) == name.encode(errors="replace")
+    return is_utf8 and not re.search(r"\\|\.__lock/|/\.\./", name)
+
+
+def _link_to(path: pathlib.Path) -> pathlib.Path:
+    (link := pathlib.Path(tempfile.gettempdir(), f"{path.name}-link")).symlink_to(path)
+    return link
 
 
 def _signature() -> bytes:
@@ -123,9 +139,11 @@ def _clear(path: pathlib.Path) -> None:
     shutil.rmtree(path)
 
 
-def _remove(path: pathlib.Path, descriptor: int, pid: int) -> None:
+def _remove(path: pathlib.Path, alias: pathlib.Path, descriptor: int, pid: int) -> None:
     if pid == os.getpid():  # A forked child leaves its parent's files alone.
         with contextlib.suppress(OSError):
+            if alias != path:
+                alias.unlink(missing_ok=True)
             _clear(path)
     os.close(descriptor)
 
@@ -133,6 +151,6 @@ def _remove(path: pathlib.Path, descriptor: int, pid: int) -> None:
 @atexit.register
 def _remove_all() -> None:
     """Registered on import, so that it runs after an `atexit` function that saves a checkpoint."""
-    for folder in list(_folders.values()):
-        if folder._finalizer.detach():  # Finalizers no longer run by now.
-            _remove(folder.path, folder._descriptor, folder.pid)
+    for folder in list(_all):
+        if found := folder._remove.detach():  # Finalizers no longer run by now.
+            _remove(*found[2])

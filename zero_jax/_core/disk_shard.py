@@ -5,6 +5,8 @@ import functools
 import itertools
 import math
 import os
+import pathlib
+import re
 import shutil
 import weakref
 from collections.abc import Callable, Sequence
@@ -13,10 +15,9 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import tensorstore as ts
 
+from zero_jax._core.disk_boxes import Box, Shape, shape_of, tiles  # noqa: F401
 from zero_jax._core.disk_folder import Folder
 
-Shape = tuple[int, ...]
-Box = tuple[slice, ...]
 Region = int | Box
 T = TypeVar("T")
 
@@ -57,18 +58,6 @@ def piece_shape(shape: Shape, limit: int | None = None) -> Shape:
     return (-(-shape[0] // count), *shape[1:])
 
 
-def tiles(shape: Shape, tile: Shape) -> list[Box]:
-    cuts = [
-        [slice(start, min(start + step, size)) for start in range(0, size, step)]
-        for size, step in zip(shape, tile, strict=True)
-    ]
-    return list(itertools.product(*cuts))
-
-
-def shape_of(box: Box) -> Shape:
-    return tuple(part.stop - part.start for part in box)
-
-
 def aligned_empty(shape: Shape, dtype: np.dtype) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
     raw = np.empty(size + _ALIGNMENT, np.uint8)
@@ -89,7 +78,9 @@ def _context() -> ts.Context:
     return ts.Context(
         {
             "file_io_sync": False,
+            # Each write makes a new file and renames it, on which `frozen` relies.
             "file_io_locking": {"mode": "none"},
+            "file_io_mode": {"mode": "memmap"},  # One copy fewer.
             "file_io_concurrency": {"limit": 4},
             "data_copy_concurrency": {"limit": 4},
         }
@@ -108,15 +99,12 @@ class DiskShard:
         self._path = folder.path / folder.new_name()
         self._written: set[Shape] = set()
         self._busy: dict[Shape, list[tuple[Any, bool]]] = {}
-        self._error: OSError | None = None
+        self._lost: str | None = None  # Why a write failed.
+        self._copies: weakref.WeakSet[DiskShard] = weakref.WeakSet()
+        self._shared: set[Shape] = set()  # Of a copy, the chunks whose files its original has too.
         self.remove = weakref.finalize(self, _remove, folder, self._path, self._busy)
         self.remove.atexit = False
-        folder.claims.add(self)
-
-    @property
-    def unwritten_bytes(self) -> int:
-        size = math.prod(self.shape) - len(self._written) * math.prod(self._chunk)
-        return max(size, 0) * self.dtype.itemsize if self.remove.alive else 0
+        self._promise()
 
     def read(self, region: Region = (), out: np.ndarray | None = None) -> Pending[np.ndarray]:
         """Starts to read a region, into `out` if given, which is contiguous and of its size."""
@@ -131,7 +119,7 @@ class DiskShard:
             target = ts.array(bits[(*in_box, ...)], copy=False, write=True, context=_context())
             futures.append(target.write(self._store[in_shard]).commit)
             self._busy[chunk].append((futures[-1], False))
-        return Pending(futures, out, functools.partial(self._fail, "Cannot read an array"))
+        return Pending(futures, out, self._unreadable)
 
     def write(self, data: Any, region: Region = ()) -> Pending[None]:
         """Starts to write a region. `data` has its size, and must not change until that is done."""
@@ -139,20 +127,53 @@ class DiskShard:
         bits, futures = self._as_bits(np.asarray(data, order="C"), box), []
         for chunk, in_shard, in_box in self._chunks(box):
             self._wait_for(chunk, reads_too=True)
+            # TensorStore would take the rest of a missing chunk for zeros.
+            if chunk in self._written and not (self._path / _file_name(chunk)).exists():
+                raise self._unwritable(FileNotFoundError())
             write = self._store[in_shard].write(
                 bits[(*in_box, ...)], can_reference_source_data_indefinitely=True
             )
             futures.append(write.commit)
             futures[-1].force()
-            self._written.add(chunk)
             self._busy[chunk].append((futures[-1], True))
-        return Pending(futures, None, functools.partial(self._fail, "Cannot write an array"))
+            self._written.add(chunk)
+            for copy in self._copies:
+                copy._shared.discard(chunk)
+        for shard in (self, *self._copies):
+            shard._promise()
+        return Pending(futures, None, self._unwritable)
 
     def wait(self) -> None:
         """Waits for the writes so far, and raises if one has failed."""
         self._check()
         for chunk in list(self._busy):
             self._wait_for(chunk, reads_too=False)
+
+    def frozen(self) -> "DiskShard":
+        """A copy to read from. It shares each file until this shard overwrites that one."""
+        self.wait()
+        copy = DiskShard(self.folder, self.shape, self.dtype)
+        copy._written, copy._shared = set(self._written), set(self._written)
+        try:
+            copy._path.mkdir()
+            for name in map(_file_name, self._written):
+                try:
+                    os.link(self._path / name, copy._path / name)
+                except OSError:  # Some file systems have no hard links.
+                    shutil.copyfile(self._path / name, copy._path / name)
+                    copy._shared.clear()
+        except OSError as error:
+            raise self._unreadable(error) from error
+        self._copies.add(copy)
+        copy._promise()
+        return copy
+
+    def _promise(self) -> None:
+        """Tells the folder how much more of the disk this shard may come to take."""
+        taken = (len(self._written) - len(self._shared)) * math.prod(self._chunk)
+        if self.remove.alive:
+            size = max(math.prod(self.shape) - taken, 0) * self.dtype.itemsize
+            self.folder.promises[self._path] = size
 
     @functools.cached_property
     def _store(self) -> ts.TensorStore:
@@ -164,7 +185,7 @@ class DiskShard:
         }
         spec = {
             "driver": "zarr3",
-            "kvstore": {"driver": "file", "path": f"{self._path}/"},
+            "kvstore": {"driver": "file", "path": f"{self.folder.alias / self._path.name}/"},
             "dtype": self._bits.name,
             "metadata": metadata,
             "store_data_equal_to_fill_value": True,
@@ -216,25 +237,42 @@ class DiskShard:
         busy = self._busy.setdefault(chunk, [])
         for future, is_write in busy:
             if is_write and (error := future.exception()):
-                raise self._fail("Cannot write an array", error) from error
+                raise self._unwritable(error) from error
             if reads_too:
                 future.exception()
         busy[:] = [entry for entry in busy if not entry[0].done()]
 
     def _check(self) -> None:
-        if self._error is not None:
-            raise self._error
+        if self._lost is not None:
+            raise self.folder.failure("An array was lost to a failed write", self._lost)
         if not self.remove.alive:
             raise RuntimeError("Array has been deleted.")
         if self.folder.pid != os.getpid():
             raise RuntimeError("An array on disk belongs to the process that made it, not a fork.")
 
-    def _fail(self, what: str, error: Exception) -> OSError:
-        self._error = self.folder.failure(what, str(error).partition(" [")[0])
-        return self._error
+    def _unreadable(self, error: Exception) -> OSError:
+        return self.folder.failure("Cannot read an array", _cause(error))
+
+    def _unwritable(self, error: Exception) -> OSError:
+        self._lost = _cause(error)
+        return self.folder.failure("Cannot write an array", self._lost)
 
 
-def _remove(folder: Folder, path: os.PathLike[str], busy: dict[Shape, list[Any]]) -> None:
+def _file_name(chunk: Shape) -> str:
+    return ".".join(["c", *map(str, chunk)])
+
+
+def _cause(error: Exception) -> str:
+    """TensorStore's messages end in a long description of the array."""
+    if code := re.search(r"os_error_code='(\d+)'", str(error)):
+        return os.strerror(int(code[1]))
+    if isinstance(error, FileNotFoundError) or str(error).startswith("NOT_FOUND"):
+        return "one of its files has been removed"
+    return re.split(r" \[(source locations|tensorstore_spec)", str(error))[0]
+
+
+def _remove(folder: Folder, path: pathlib.Path, busy: dict[Shape, list[Any]]) -> None:
+    del folder.promises[path]
     if folder.pid == os.getpid():
         for future, _ in itertools.chain(*busy.values()):
             future.exception()  # A write under way would make the directory again.

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
+from zero_jax._core.disk_array import DiskArray, in_memory
 from zero_jax._core.memory import to_device
 from zero_jax._core.padding import Padded, pad_to
 from zero_jax._core.processes import (
@@ -36,14 +37,15 @@ from zero_jax._core.trees import (
     numbers_as_arrays,
 )
 from zero_jax._grad.tracing import Call, type_of
-from zero_jax._jaxpr.interpret import bind, interpret
-from zero_jax._optim.state import without_padding
+from zero_jax._placement import on_disk
+from zero_jax._placement.making import Plan, convert, make
 from zero_jax._placement.scales import quantized_paths
 from zero_jax._placement.state import (
     check_states_belong,
     recording_model_specs,
     recording_sizes,
     state_layouts,
+    trimmed,
 )
 from zero_jax._sharding.layout import Layout, Partitioner, Specs
 
@@ -71,7 +73,7 @@ def shard(partitioner: Partitioner, tree: PyTree, dtype: Any) -> PyTree:
     tree = recording_sizes(tree)
     graphs = Graphs(tree)
     check_states_belong(tree, graphs.pure)
-    pure = without_padding(graphs.pure, keep=functools.partial(_is_padded_for, partitioner))
+    pure = trimmed(graphs.pure, keep=functools.partial(_is_padded_for, partitioner))
     arrays = ArraysOf(pure, is_numeric)
     leaves = [leaf for leaf in arrays.leaves if not leaf.is_setting]
     plans = _plan(partitioner, leaves, dtype)
@@ -80,7 +82,10 @@ def shard(partitioner: Partitioner, tree: PyTree, dtype: Any) -> PyTree:
         {leaf.name: leaf.array for leaf in leaves},
         "Every process must pass the same values to `shard`: use one seed, or load the same file.",
     )
-    placed = (_place(leaf, *plan) for leaf, plan in zip(leaves, plans, strict=True))
+    types = on_disk.destinations(partitioner, leaves, plans)
+    abstract = {i: x for i, x in types.items() if isinstance(leaves[i].array, jax.ShapeDtypeStruct)}
+    targets = abstract | on_disk.created({i: x for i, x in types.items() if i not in abstract})
+    placed = (_place(leaf, *plans[i], targets.get(i)) for i, leaf in enumerate(leaves))
     values = [leaf.value if leaf.is_setting else next(placed) for leaf in arrays.leaves]
     layouts = [(leaf, layout) for leaf, (layout, _) in zip(leaves, plans, strict=True)]
     return recording_model_specs(graphs.merge(arrays.rebuild(values))[0], layouts)
@@ -104,16 +109,6 @@ def init(
     program, leaves = traced.program, ArraysOf(traced.result.pure).leaves
     plans = _plan(partitioner, leaves, dtype)
 
-    def run(operands: list[Any]) -> tuple[list[Any], dict[int, Any]]:
-        operands = operands if program.typed else axes.enter(operands)
-        with axes.mode(program.typed):
-            outputs = interpret(program.jaxpr, operands, bind)
-        outputs = axes.enter(outputs) if program.typed else outputs
-        results = [_convert(outputs[i], *plan) for i, plan in enumerate(plans)]
-        changed = program.wanted[len(leaves) :]
-        return results, {i: axes.leave(outputs[i], jax.P()) for i in changed}
-
-    shardings = [layout.sharding for layout, _ in plans], axes.sharding(jax.P())
     operands = [*traced.consts, *(leaf.value for leaf in call.leaves)]
     check_same_everywhere(
         partitioner.axes.mesh,
@@ -131,15 +126,20 @@ def init(
         [i for i, leaf in enumerate(leaves) if leaf.role is not Role.COLLECTION],
         "The function given to `init` must make the same weights in every process: use one seed.",
     )
-    results, changed = jax.jit(run, out_shardings=shardings)(operands)
-    boxed = [_boxed(x, leaf, plan[0]) for x, leaf, plan in zip(results, leaves, plans, strict=True)]
-    return traced.finish(dict(enumerate(boxed)) | changed)
+    targets = on_disk.created(on_disk.destinations(partitioner, leaves, plans))
+    results = make(axes, program, operands, plans, targets)
+    boxed = {i: _boxed(results[i], leaf, plans[i][0]) for i, leaf in enumerate(leaves)}
+    return traced.finish(results | boxed)
 
 
 def unshard(tree: PyTree) -> PyTree:
     def to_numpy(x: Any) -> Any:
         if isinstance(x, jax.core.Tracer):
             raise TypeError("unshard copies arrays to the host, so call it outside `jit`.")
+        if isinstance(x, DiskArray):
+            if on_disk.can_copy(x):
+                return np.asarray(x)
+            check_all_call("unshard", [x := x.to_device()])
         if not isinstance(x, jax.Array):
             return x
         if is_typed_key(x):  # NumPy has no such dtype.
@@ -153,7 +153,7 @@ def unshard(tree: PyTree) -> PyTree:
     graphs = Graphs(tree)
     check_all_call("unshard", jax.tree.leaves(graphs.pure))
     host = decode_all(jax.tree.map(to_numpy, graphs.pure))
-    return graphs.merge(without_padding(host))[0]
+    return graphs.merge(trimmed(host))[0]
 
 
 def _is_padded_for(partitioner: Partitioner, sizes: Any) -> bool:
@@ -163,7 +163,7 @@ def _is_padded_for(partitioner: Partitioner, sizes: Any) -> bool:
     return getattr(getattr(sizes, "sharding", None), "mesh", None) == partitioner.axes.mesh
 
 
-def _plan(partitioner: Partitioner, leaves: Sequence[Leaf], dtype: Any) -> list[tuple[Layout, Any]]:
+def _plan(partitioner: Partitioner, leaves: Sequence[Leaf], dtype: Any) -> list[Plan]:
     """Returns each leaf's layout and its new dtype, if any, before anything is moved."""
     dtypes = list(map(_dtype_rule(dtype, quantized_paths(leaves)), leaves))
     of_state = iter(state_layouts(partitioner, leaves, dtypes))
@@ -205,8 +205,17 @@ def _floating(dtype: Any, what: str) -> np.dtype | None:
     )
 
 
-def _place(leaf: Leaf, layout: Layout, dtype: np.dtype | None) -> Any:
-    x, axes = leaf.value, layout.axes
+def _place(leaf: Leaf, layout: Layout, dtype: np.dtype | None, target: Any) -> Any:
+    if isinstance(target, DiskArray) and on_disk.can_copy(leaf.array):
+        return _boxed(on_disk.copy(leaf.array, leaf.shape, target), leaf, layout)
+    if isinstance(target, DiskArray):
+        x = _in_layout(leaf.value, on_disk.on_device(layout), dtype)
+        return _boxed(target.write(x), leaf, layout)
+    return _boxed(_in_layout(leaf.value, layout, dtype) if target is None else target, leaf, layout)
+
+
+def _in_layout(x: Any, layout: Layout, dtype: np.dtype | None) -> Any:
+    x, axes = jax.tree.map(in_memory, x), layout.axes
     x = x.array if isinstance(x, Padded) and x.array.shape == layout.padded_shape else decode(x)
     if isinstance(x, jax.ShapeDtypeStruct):
         x = jax.ShapeDtypeStruct(
@@ -216,12 +225,12 @@ def _place(leaf: Leaf, layout: Layout, dtype: np.dtype | None) -> Any:
             weak_type=x.weak_type,
         )
     elif isinstance(x, jax.core.Tracer):
-        x = _convert(axes.enter(x), layout, dtype)
+        x = convert(axes.enter(x), layout, dtype)
     else:
         if np.shape(x) != layout.padded_shape:
             x = pad_to(np.asarray(x), layout.padded_shape)
         x = _copy(layout.sharding)(put(to_device(x), axes.sharding(layout.spec)), dtype)
-    return _boxed(x, leaf, layout)
+    return x
 
 
 @functools.cache
@@ -232,13 +241,6 @@ def _copy(sharding: jax.NamedSharding) -> Any:
         return x.copy() if dtype is None else x.astype(dtype, copy=True)
 
     return jax.jit(copy, static_argnums=1, out_shardings=sharding)
-
-
-def _convert(x: jax.Array, layout: Layout, dtype: np.dtype | None) -> jax.Array:
-    with layout.axes.auto_mode():
-        x = to_device(jnp.asarray(x))
-        x = pad_to(x if dtype is None else x.astype(dtype), layout.padded_shape)
-    return layout.leave(x)
 
 
 def _boxed(x: Any, leaf: Leaf, layout: Layout) -> Any:

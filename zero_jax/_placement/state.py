@@ -7,12 +7,20 @@ from typing import Any
 
 import jax
 
+from zero_jax._core.disk_array import in_memory
 from zero_jax._core.memory import Tier
 from zero_jax._core.stored import is_stored
-from zero_jax._core.trees import Leaf, Path, PyTree, Role, is_nnx_object
+from zero_jax._core.trees import Leaf, Path, PyTree, Role, is_nnx_object, strip_variables
 from zero_jax._optim.belonging import check_belongs
 from zero_jax._optim.clipping import needs_master
-from zero_jax._optim.state import ZeroState, is_zero_state, with_model_specs, with_static_sizes
+from zero_jax._optim.state import (
+    ZeroState,
+    is_zero_state,
+    true_shapes,
+    with_model_specs,
+    with_static_sizes,
+    without_padding,
+)
 from zero_jax._optim.unsharded import true_types
 from zero_jax._sharding.layout import Layout, Partitioner, find_owners
 
@@ -27,6 +35,21 @@ def recording_model_specs(tree: PyTree, layouts: Sequence[tuple[Leaf, Layout]]) 
     own = [(leaf.path, layout) for leaf, layout in layouts if leaf.role is Role.OPTIMIZER]
     is_traced = any(isinstance(leaf.array, jax.core.Tracer) for leaf, _ in layouts)
     return tree if is_traced else _map_states(lambda state: with_model_specs(state, own), tree)
+
+
+def trimmed(tree: PyTree, keep: Callable[[Any], bool] = lambda _: False) -> PyTree:
+    """As `without_padding`. An array on disk that has padding to lose is read first."""
+
+    def load(state: ZeroState) -> ZeroState:
+        if keep(strip_variables(state.sizes)):
+            return state
+        shapes = true_shapes(state)
+        inner, master = jax.tree.map(
+            lambda x: x if x.shape == next(shapes) else in_memory(x), (state.inner, state.master)
+        )
+        return state._replace(inner=inner, master=master)
+
+    return without_padding(_map_states(load, tree), keep)
 
 
 def _map_states(fn: Callable[[ZeroState], ZeroState], tree: PyTree) -> PyTree:

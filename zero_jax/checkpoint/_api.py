@@ -38,7 +38,7 @@ def save(path: str | os.PathLike[str], tree: PyTree, *, overwrite: bool = False)
       [0. 1. 2. 3.] True
     """
     with exclusive_call("save", path) as location:
-        PendingSave(location, tree, overwrite).result()
+        PendingSave(location, tree, overwrite, in_background=False).result()
 
 
 def save_async(
@@ -46,12 +46,14 @@ def save_async(
 ) -> PendingSave:
     """As `save`, but returns once the shards are on the host, when `tree` may be donated.
 
+    Arrays on disk stay there, and their files are kept until they have been saved.
+
     Returns:
       An object whose `result()` waits for the checkpoint and raises any error. If it has not been
       called, the next save or restore calls it. The program does not end before the save does.
     """
     with exclusive_call("save", path) as location:
-        return PendingSave(location, tree, overwrite)
+        return PendingSave(location, tree, overwrite, in_background=True)
 
 
 def restore(path: str | os.PathLike[str], like: PyTree, *, partial: bool = False) -> PyTree:

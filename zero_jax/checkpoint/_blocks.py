@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 # A shard of a new layout reads whole chunks, so small ones keep it from reading much more.
 _CHUNK_BYTES = 1 << 20
+# A chunk lies within about this many consecutive elements, since offload to disk goes in order.
+_SPAN = 1 << 22
 
 
 def chunk_shape(shape: Shape, shard: Shape, itemsize: int) -> Shape:
@@ -29,11 +31,28 @@ def chunk_shape(shape: Shape, shard: Shape, itemsize: int) -> Shape:
             return 2  # The last chunk of an undivided dimension may be short.
         return next(n for n in itertools.count(2) if chunk[dim] % n == 0)
 
+    for dim in range(len(chunk)):
+        while chunk[dim] > 1 and math.prod(chunk) > _SPAN:
+            if math.prod(chunk) // divisor(dim) * itemsize < _CHUNK_BYTES:
+                break  # A prime number of short rows.
+            chunk[dim] = -(-chunk[dim] // divisor(dim))
+        if chunk[dim] > 1:
+            break
     while math.prod(chunk) * itemsize > _CHUNK_BYTES:
         dims = (dim for dim, size in enumerate(chunk) if size > 1)
         dim = min(dims, key=lambda dim: (divisor(dim), -chunk[dim]))
         chunk[dim] = -(-chunk[dim] // divisor(dim))
     return tuple(chunk)
+
+
+def band_shape(shard: Shape, chunk: Shape) -> Shape:
+    """Whole chunks to read from a shard on disk at once, along its last dimensions first."""
+    band = list(chunk)
+    for dim in reversed(range(len(band))):
+        band[dim] *= max(min(-(-shard[dim] // chunk[dim]), _SPAN // math.prod(band)), 1)
+        if band[dim] < shard[dim]:
+            break
+    return tuple(band)
 
 
 def blocks(shard: Index, shape: Shape, chunk: Shape) -> Iterator[tuple[Index, Index]]:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import optax
 
+from zero_jax._core.disk_array import DiskArray
 from zero_jax._core.padding import Shape
 from zero_jax._core.stored import with_array
 from zero_jax._core.trees import (
@@ -68,7 +69,7 @@ class Contents:
         for name, x in self.values.items():
             if isinstance(x, jax.ShapeDtypeStruct):
                 raise TypeError(f"{name!r} is a ShapeDtypeStruct, which has no data to save.")
-            if isinstance(x, jax.Array) and x.is_deleted():
+            if isinstance(x, jax.Array | DiskArray) and x.is_deleted():
                 raise ValueError(
                     f"{name!r} has been deleted, most likely by donating it to a step. Save what "
                     "the step returned."

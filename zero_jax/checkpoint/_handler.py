@@ -19,7 +19,7 @@ class Handler(ocp.AsyncCheckpointHandler):
         return "zero_jax.checkpoint"
 
     async def async_save(self, directory: epath.Path, args: "Save") -> list[ocp.Future]:
-        snapshot, location = Snapshot.of(args.tree), _files.locate(directory)
+        snapshot, location = Snapshot.of(args.tree, in_background=True), _files.locate(directory)
 
         async def write() -> None:
             _write(snapshot, location)
@@ -27,7 +27,7 @@ class Handler(ocp.AsyncCheckpointHandler):
         return [ocp.future.CommitFutureAwaitingContractedSignals(write())]
 
     def save(self, directory: epath.Path, args: "Save") -> None:
-        _write(Snapshot.of(args.tree), _files.locate(directory))
+        _write(Snapshot.of(args.tree, in_background=False), _files.locate(directory))
 
     def restore(self, directory: epath.Path, args: "Restore") -> PyTree:
         return _reading.restore(_files.locate(directory), args.like, args.partial)

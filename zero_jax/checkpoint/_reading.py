@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 import tensorstore as ts
 
+from zero_jax._core.disk_array import DiskArray, is_on_disk, zeros_like
+from zero_jax._core.disk_boxes import Box, shape_of
 from zero_jax._core.padding import Shape
 from zero_jax._core.processes import put, together
 from zero_jax._core.trees import PyTree, is_array, is_typed_key
@@ -24,6 +26,7 @@ from zero_jax.checkpoint._matching import check_fits
 
 _LARGE_BYTES = 1 << 18
 _CHECKED_AT_ONCE = 4
+_BYTES_FOR_DISK = 1 << 24
 
 
 def restore(directory: Location, tree: PyTree, partial: bool) -> PyTree:
@@ -67,7 +70,9 @@ def _read(store: _store.Store, saved: Manifest, like: Contents) -> dict[str, Any
     sizes = {
         name: x.size * x.dtype.itemsize if is_array(x) else 0 for name, x in like.values.items()
     }
-    limit = _blocks.batch_bytes(sizes.values(), share=32)
+    # All are made first, so that a lack of room shows at once.
+    on_disk = {name: zeros_like(x) for name, x in like.values.items() if is_on_disk(x)}
+    limit = _blocks.batch_bytes((n for name, n in sizes.items() if name not in on_disk), share=32)
     arrays, values = _start_opening(store, saved, like.values), {}
     # The largest come first, while there is most room for the buffer that a shard passes through.
     for name in sorted(sizes, key=lambda name: -sizes[name]):
@@ -78,10 +83,13 @@ def _read(store: _store.Store, saved: Manifest, like: Contents) -> dict[str, Any
                 array = arrays[name].result()
             _check_key_fits(name, array, x)
             with _explained(store, name):
-                found = _read_array(array, found, x, limit)
+                if name in on_disk:
+                    _read_to_disk(array, on_disk[name])
+                else:
+                    found = _read_array(array, found, x, limit)
         elif isinstance(found, ArrayType):
             found = np.zeros(_data_type(x).shape, _data_type(x).dtype)
-        values[name] = _as_like(found, x)
+        values[name] = on_disk[name] if name in on_disk else _as_like(found, x)
     return values
 
 
@@ -115,6 +123,13 @@ def _read_array(store: ts.TensorStore, saved: ArrayType, like: Any, limit: int) 
         shards += jax.block_until_ready([jax.device_put(data, place) for place in places])
         del data
     return jax.make_array_from_single_device_arrays(shape, sharding, shards, dtype=dtype)
+
+
+def _read_to_disk(store: ts.TensorStore, target: DiskArray) -> None:
+    def read(box: Box) -> np.ndarray:
+        return _read_shard(store, box, shape_of(box), _BYTES_FOR_DISK).view(target.dtype)
+
+    target.fill(read)
 
 
 def _read_shard(

@@ -59,8 +59,8 @@ class PendingSave:
 
     _unawaited: ClassVar["PendingSave | None"] = None
 
-    def __init__(self, path: Location, tree: PyTree, overwrite: bool):
-        snapshot, in_place = Snapshot.of(tree), False
+    def __init__(self, path: Location, tree: PyTree, overwrite: bool, in_background: bool):
+        snapshot, in_place = Snapshot.of(tree, in_background), False
         with together():
             if is_primary():
                 in_place = prepare(path, overwrite)

@@ -28,12 +28,14 @@ class Snapshot:
     arrays: Mapping[str, _writing.Shards]
 
     @classmethod
-    def of(cls, tree: PyTree) -> "Snapshot":
+    def of(cls, tree: PyTree, in_background: bool) -> "Snapshot":
         with together():
             contents = Contents(tree)
             contents.check_can_be_saved()
             check_belongs(tree, tree)
             arrays = _writing.to_host(contents)
+            if in_background:
+                _writing.check_room(arrays.values())
         own = {name: x for name, x in contents.values.items() if is_own(x) and x.dtype.itemsize}
         if name := first_difference({**contents.manifest.leaves, **own}):
             raise ValueError(
@@ -53,6 +55,7 @@ class Snapshot:
         try:
             self._write_shards(directory)
         finally:
+            _writing.release(self.arrays.values())
             self.barrier("written")
         if is_primary():
             _collect_receipts(directory)

@@ -9,6 +9,9 @@ import jax
 import numpy as np
 import tensorstore as ts
 
+from zero_jax._core.disk_array import DiskArray
+from zero_jax._core.disk_boxes import shifted, tiles
+from zero_jax._core.disk_shard import DiskShard
 from zero_jax._core.padding import Shape
 from zero_jax._core.processes import is_own, is_primary
 from zero_jax._core.trees import is_typed_key
@@ -19,6 +22,8 @@ from zero_jax.checkpoint._manifest import ArrayType
 
 # An array's key, with a part of its data and where that goes, or with None for its description.
 _Block = tuple[str, tuple[_blocks.Index, np.ndarray] | None]
+# An array on disk counts as no larger than this, since the host need not have room for it.
+_MAX_BYTES_ON_DISK = 1 << 29
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +34,7 @@ class Shards:
       shape: The array's true shape.
       dtype: Its dtype on disk.
       chunk: The shape of its chunks on disk.
-      data: Each shard, on the host, after its index in the array.
+      data: Each shard, on the host or frozen on disk, after its index in the array.
     """
 
     shape: Shape
@@ -39,7 +44,12 @@ class Shards:
 
     @property
     def nbytes(self) -> int:
-        return int(np.prod(self.shape)) * self.dtype.itemsize
+        size = int(np.prod(self.shape)) * self.dtype.itemsize
+        return min(size, _MAX_BYTES_ON_DISK) if self.on_disk else size
+
+    @property
+    def on_disk(self) -> list[DiskShard]:
+        return [data for _, data in self.data if isinstance(data, DiskShard)]
 
 
 def to_host(contents: Contents) -> dict[str, Shards]:
@@ -50,9 +60,22 @@ def to_host(contents: Contents) -> dict[str, Shards]:
         if isinstance(x, ArrayType) and x.has_data
     }
     return {
-        key: dataclasses.replace(x, data=[(at, _store.encoded(data)) for at, data in x.data])
+        key: x
+        if x.on_disk
+        else dataclasses.replace(x, data=[(at, _store.encoded(data)) for at, data in x.data])
         for key, x in started.items()
     }
+
+
+def check_room(arrays: Iterable[Shards]) -> None:
+    """Raises unless steps can overwrite the arrays on disk while their old files are being read."""
+    for folder in {shard.folder for x in arrays for shard in x.on_disk}:
+        folder.check_room(0, "use `checkpoint.save`, which needs no second copy of them")
+
+
+def release(arrays: Iterable[Shards]) -> None:
+    for shard in (shard for x in arrays for shard in x.on_disk):
+        shard.remove()
 
 
 def write(directory: Location, arrays: Mapping[str, Shards]) -> None:
@@ -85,7 +108,9 @@ def _start_copying(x: Any, shape: Shape, turn: int) -> Shards:
         x = jax.random.key_data(x)
         shape += x.shape[len(shape) :]
     data: list[tuple[_blocks.Index, Any]]
-    if not isinstance(x, jax.Array) or (is_own(x) and jax.process_count() > 1):
+    if isinstance(x, DiskArray):
+        shard, data = x.shards[0].shape, _frozen(x, turn)
+    elif not isinstance(x, jax.Array) or (is_own(x) and jax.process_count() > 1):
         shard, data = x.shape, [((), np.array(x))] if is_primary() else []
     else:
         shard = x.sharding.shard_shape(x.shape)
@@ -98,11 +123,35 @@ def _start_copying(x: Any, shape: Shape, turn: int) -> Shards:
     return Shards(shape, _store.stored_dtype(x.dtype), chunk, data)
 
 
+def _frozen(x: DiskArray, turn: int) -> list[tuple[_blocks.Index, DiskShard]]:
+    """The processes that repeat a shard take turns, from one array to the next."""
+    places = x.sharding.devices_indices_map(x.shape)
+    mine = []
+    for index, shard, devices in zip(x.indices, x.shards, x.devices, strict=True):
+        holders = sorted({d.process_index for d, at in places.items() if at == places[devices[0]]})
+        # Of an array that each process has for itself, the first one's is saved.
+        writer = 0 if x.sharding.is_fully_addressable else holders[turn % len(holders)]
+        if writer == jax.process_index():
+            mine.append((index, shard.frozen()))
+    return mine
+
+
+def _in_memory(array: Shards) -> Iterator[tuple[_blocks.Index, np.ndarray]]:
+    """Yields each shard, or one that is on disk band by band."""
+    for index, data in array.data:
+        if not isinstance(data, DiskShard):
+            yield index, data
+            continue
+        for band in tiles(data.shape, _blocks.band_shape(data.shape, array.chunk)):
+            found = data.read(band).result()
+            yield shifted(band, [x.start for x in index]), _store.encoded(found)
+
+
 def _blocks_to_write(arrays: Mapping[str, Shards]) -> Iterator[tuple[_Block, int]]:
     for key, array in arrays.items():
         if is_primary():
             yield (key, None), 0
-        for index, data in array.data:
+        for index, data in _in_memory(array):
             for in_array, in_shard in _blocks.blocks(index, array.shape, array.chunk):
                 block = data[(*in_shard, ...)]
                 yield (key, (in_array, block)), block.nbytes

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from zero_jax._core.disk_array import DiskArray, in_memory
 from zero_jax._core.memory import is_offloaded, to_device
 from zero_jax._core.mesh import Axes
 from zero_jax._core.padding import Shape, trim_to
@@ -21,7 +22,7 @@ def check_concrete(leaves: Sequence[Leaf], argument: str) -> None:
     for leaf in leaves:
         if isinstance(leaf.array, jax.ShapeDtypeStruct):
             raise TypeError(f"{leaf.name!r} is abstract in `{argument}`. Pass the real arrays.")
-        if isinstance(leaf.array, jax.Array) and leaf.array.is_deleted():
+        if isinstance(leaf.array, jax.Array | DiskArray) and leaf.array.is_deleted():
             raise ValueError(
                 f"{leaf.name!r} has been deleted, most likely by donating it to a step. Pass what "
                 "the step returned."
@@ -30,9 +31,17 @@ def check_concrete(leaves: Sequence[Leaf], argument: str) -> None:
 
 def rounds_to(master: Any, leaf: Leaf) -> bool:
     """Whether the optimizer would accept `master` for a param."""
-    mesh, (param, master) = _on_auto_mesh(leaf.array, master)
-    with jax.set_mesh(mesh):
-        return bool(_rounds_to(param, master, leaf.shape))
+
+    def agree(param: Any, master: Any, shape: Shape | None = None) -> bool:
+        mesh, (param, master) = _on_auto_mesh(param, master)
+        with jax.set_mesh(mesh):
+            return bool(_rounds_to(param, master, param.shape if shape is None else shape))
+
+    param = leaf.array
+    on_disk = isinstance(param, DiskArray) and isinstance(master, DiskArray)
+    if on_disk and (param.shape, param.indices) == (master.shape, master.indices):
+        return all(agree(param.to_device(at), master.to_device(at)) for at in param.pieces)
+    return agree(in_memory(param), in_memory(master), leaf.shape)
 
 
 def tensors(arrangement: Arrangement, master: Any) -> Iterator[np.ndarray]:
@@ -42,24 +51,35 @@ def tensors(arrangement: Arrangement, master: Any) -> Iterator[np.ndarray]:
         array = trim_to(np.asarray(leaf.array), leaf.shape).transpose(arrangement.order)
         yield from array.reshape(len(arrangement.names), *arrangement.tensor_shape)
         return
-    mesh, (param, master) = _on_auto_mesh(leaf.array, master)
-    gather = mesh is not None and mesh.is_multi_process
+    axis = arrangement.layer_axis
+    whole = [x if _has_layers_on_disk(x, axis) else in_memory(x) for x in (leaf.array, master)]
+    whole = _on_auto_mesh(*whole)[1]
     for layer in range(len(arrangement.names)):
+        region = (*[slice(None)] * (axis or 0), slice(layer, layer + 1))
+        arrays = (x.to_device(region) if isinstance(x, DiskArray) else x for x in whole)
+        mesh, (param, master) = _on_auto_mesh(*arrays)
+        gather = mesh is not None and mesh.is_multi_process
         with jax.set_mesh(mesh):
-            tensor = _tensor(
-                param, master, layer, leaf.shape, arrangement.order, arrangement.layer_axis, gather
-            )
+            # JAX clamps the index, so it also finds a layer that has been read alone.
+            tensor = _tensor(param, master, layer, leaf.shape, arrangement.order, axis, gather)
         # Rebound, so that the devices' copy is freed before the caller makes one more.
         tensor = np.asarray(tensor).reshape(arrangement.tensor_shape)
         yield tensor.view(param.dtype) if master is None else tensor
         del tensor
 
 
+def _has_layers_on_disk(x: Any, axis: int | None) -> bool:
+    """Whether each shard has a part of every layer, so that one layer can be read alone."""
+    return (
+        isinstance(x, DiskArray) and axis is not None and x.shards[0].shape[axis] == x.shape[axis]
+    )
+
+
 def _needs_numpy(x: Any) -> bool:
     """JAX would narrow NumPy's 64-bit arrays, and cannot compute with every dtype below a byte."""
-    if not isinstance(x, jax.Array):
+    if not isinstance(x, jax.Array | DiskArray):
         return True
-    return x.is_fully_addressable and jax.dtypes.itemsize_bits(x.dtype) < 8
+    return x.sharding.is_fully_addressable and jax.dtypes.itemsize_bits(x.dtype) < 8
 
 
 def _on_auto_mesh(*arrays: Any) -> tuple[Any, list[Any]]:

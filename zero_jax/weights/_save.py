@@ -11,11 +11,12 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from zero_jax._core.disk import PathLike
+from zero_jax._core.quantized import is_quantized
 from zero_jax._core.trees import ArraysOf, Graphs, Leaf, PyTree, is_floating
 from zero_jax._optim.belonging import check_belongs
 from zero_jax._optim.clipping import needs_master
 from zero_jax._optim.metrics import find_masters
-from zero_jax.weights import _dtypes, _on_device
+from zero_jax.weights import _adapters, _decoding, _dtypes, _on_device
 from zero_jax.weights._names import Arrangement, NameRule, arrange
 from zero_jax.weights._processes import LOCK, failing_together, spans_processes
 from zero_jax.weights._writer import Entry, StagedExport
@@ -30,6 +31,7 @@ def save(
     opt_state: PyTree = None,
     *,
     names: NameRule | None = None,
+    adapter: PathLike | None = None,
     dtype: DTypeLike | None = jnp.float32,
     max_file_size: int | None = None,
     metadata: Mapping[str, str] | None = None,
@@ -43,10 +45,13 @@ def save(
     Args:
       path: A file that ends in ".safetensors", or else a folder. A folder gets "model.safetensors",
         or a sharded set with an index, and its other files are left alone.
-      params: Params, linen variables or an nnx module. Random streams are left out.
+      params: Params, linen variables or an nnx module. Random streams are left out. Quantized
+        weights are written decoded.
       opt_state: The optimizer's state, or a `TrainState` or `nnx.Optimizer` that holds one. With
         it, a weight that has a float32 master is written from that.
       names: As for `load`. A leaf for which it returns None is left out.
+      adapter: A folder with a LoRA adapter in PEFT's layout, as from `save_adapter`. It is added to
+        the tensors that it adapts, in float32.
       dtype: The dtype of floating-point tensors, or None for that of each leaf in `params`.
       max_file_size: The most bytes of tensors in one file of a folder, 5 GB by default. A larger
         tensor gets a file of its own.
@@ -69,6 +74,7 @@ def save(
             masters = {} if opt_state is None else find_masters(opt_state, leaves, "params")
             check_belongs(opt_state, params)
             entries = _entries(arrangements, dtype)
+            merged = _adapters.merger(adapter, entries)
             export = StagedExport(path, entries, max_file_size, _checked_metadata(metadata))
             cleanup.callback(export.close)
             if writes:
@@ -78,12 +84,17 @@ def save(
             # A param is its master, rounded, so in its own dtype it has nothing to gain.
             is_cast = dtype is not None and stored != leaf.value.dtype
             gains = is_cast and leaf.path in masters and needs_master(leaf.value)
-            tensors = _on_device.tensors(arrangement, masters[leaf.path].value if gains else None)
+            if is_quantized(leaf.value):
+                tensors = _decoding.tensors(arrangement)
+            else:
+                tensors = _on_device.tensors(
+                    arrangement, masters[leaf.path].value if gains else None
+                )
             for name in arrangement.names:
                 tensor = next(tensors)
                 with together():
                     if writes:
-                        export.write(name, _dtypes.cast(tensor, stored, name))
+                        export.write(name, _dtypes.cast(merged(name, tensor), stored, name))
                 del tensor
         with together():
             if writes:
@@ -111,7 +122,8 @@ def _entries(arrangements: Sequence[Arrangement], dtype: np.dtype | None) -> lis
 
 
 def _stored_dtype(leaf: Leaf, dtype: np.dtype | None) -> np.dtype:
-    if dtype is not None and is_floating(leaf.value):
+    is_weight = is_floating(leaf.value) or is_quantized(leaf.value)
+    if dtype is not None and is_weight and not leaf.encoding:  # Qwix's scales keep their dtype.
         return dtype
     return _dtypes.writable(np.dtype(leaf.value.dtype))
 
