@@ -21,7 +21,7 @@ import textbook
 
 import zero_jax
 from zero_jax._planning import targets
-from zero_jax._planning.jobs import Job
+from zero_jax._planning.jobs import Job, Training
 
 GIB, TARGET = 2**30, "8xH100"
 # The budgets to ask for, at each length.
@@ -36,7 +36,9 @@ def measure(
     zero = zero_jax.Zero(3, mesh, sequence_axes="data" if one_row else (), activation_memory=budget)
     tokens = jax.ShapeDtypeStruct((1 if one_row else mesh.size, length + 1), jnp.int32)
     loss = functools.partial(textbook.loss, config, edits)
-    job = Job.of(textbook.shapes(config), tokens, (), loss, optax.adamw(1e-4), jnp.bfloat16, {})
+    job = Job.of(
+        textbook.shapes(config), tokens, (), Training(loss, optax.adamw(1e-4), {}), jnp.bfloat16
+    )
     step, args = job.step(zero)
     jax.clear_caches()
     start = time.process_time()

@@ -2,15 +2,19 @@
 
 import argparse
 import dataclasses
+import math
 import os
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from zero_jax._core.quantized import FORMATS
 from zero_jax._core.units import BYTES, COUNTS, quantity
 from zero_jax._deepspeed import Settings, read_settings
 from zero_jax._deepspeed.files import load
-from zero_jax._planning import formula, plans, targets
-from zero_jax._planning.weight_files import weight_sizes
+from zero_jax._planning import adapters, counts, formula, plans, targets
+from zero_jax._planning.candidates import Candidate, Setting, usual_settings
+from zero_jax._planning.recipes import Loop, Options
+from zero_jax._planning.weight_files import weight_shapes
 
 _DTYPES = ("bfloat16", "float16", "float32")
 _MOMENTS = {"Lion": 1, "Adagrad": 1, "Muon": 1}
@@ -40,16 +44,20 @@ def add_plan_arguments(command: argparse.ArgumentParser) -> None:
     command.add_argument("model", help="a count such as 7.5B, or a safetensors file or folder")
     where = command.add_mutually_exclusive_group(required=True)
     where.add_argument("--devices", type=int, metavar="N", help="how many devices")
-    where.add_argument("--target", metavar="NAME", help="such as v5e-256 or 8xH100")
-    command.add_argument("--memory", help="of each device, such as 80GB; default: the target's")
-    command.add_argument("--deepspeed", metavar="CONFIG", help="a DeepSpeed config to plan for")
-    command.add_argument("--dtype", choices=_DTYPES, help="of the weights; default: bfloat16")
-    command.add_argument("--reduce-dtype", choices=_DTYPES, help="of gradients; default: float32")
-    command.add_argument("--json", action="store_true", help="print JSON")
+    where.add_argument("--target", metavar="NAME", help="such as v5e-256, 8xH100 or 1xT4")
+    add = command.add_argument
+    add("--memory", help="that JAX may use on each device, such as 80GB; default: the target's")
+    add("--host-memory", metavar="MEMORY", help="for each device; default: 256GiB")
+    add("--lora", type=int, metavar="RANK", help="freeze the weights, and train adapters")
+    add("--quantize", choices=list(FORMATS), help="the format of the frozen weights")
+    add("--deepspeed", metavar="CONFIG", help="a DeepSpeed config to plan for")
+    add("--dtype", choices=_DTYPES, help="of the weights; default: bfloat16")
+    add("--reduce-dtype", choices=_DTYPES, help="of gradients; default: float32")
+    add("--json", action="store_true", help="print JSON")
 
 
 def _plan(args: argparse.Namespace) -> plans.Plan:
-    target, sizes = _target(args), _weight_sizes(args.model)
+    target, source, rank = _target(args), _weights(args.model), _rank(args)
     dtype, reduce_dtype, moments, passes = args.dtype or "bfloat16", args.reduce_dtype, 2, 1
     own: dict[str, Any] = {}
     if args.deepspeed is not None:
@@ -57,23 +65,38 @@ def _plan(args: argparse.Namespace) -> plans.Plan:
         target, own = _setting_of(config, target)
         dtype, reduce_dtype = config.precision.param_dtype, config.precision.reduce_dtype
         moments, passes = _moments(config), config.batch.microbatches
-    model = formula.Model.with_adam(sum(sizes), dtype, moments)
+    sizes = [source] if isinstance(source, int) else list(map(math.prod, source.values()))
+    model = counts.of(source, dtype, moments, rank, args.quantize)
     shared = {} if reduce_dtype in (None, "float32") else {"reduce_dtype": reduce_dtype}
+    scale = {"loss_scale": "dynamic"} if dtype == "float16" else {}
+    step = ({"microbatches": passes} if passes > 1 else {}) | ({"wrt": "lora"} if rank else {})
+    loop = Loop(dtype, args.quantize, scale, step, adds_adapters=bool(rank))
 
-    def candidate(asked: plans.Options) -> plans.Candidate:
+    def candidate(asked: Options) -> Candidate:
         replicated = sum(size for size in sizes if size < asked.get("min_size", 0))
-        setting = plans.Setting.of(asked, target.sizes, **shared)
-        return plans.by_formula(model._replace(whole=replicated), target, setting, passes)
+        setting = Setting.of(asked, target.sizes, **shared)
+        return setting.by_formula(model._replace(whole=replicated), target, loop)
 
-    candidates = list(map(candidate, plans.usual_settings(target.sizes)))
+    candidates = list(map(candidate, usual_settings(target.sizes)))
     if own:
         first = dataclasses.replace(candidate(own), note="This is the config's setting.")
-        candidates = [first, *(c for c in candidates if c.options != first.options)]
+        candidates = [first, *(c for c in candidates if c.name != first.name)]
+    weights = f"{args.quantize or dtype} weights"
+    if rank:
+        assumed = " in a model shaped like Llama 3" * isinstance(source, int)
+        weights = f"frozen {weights}, {model.trainable:,.0f} of adapters{assumed}"
     note = (
-        f"By formula, for {dtype} weights, {reduce_dtype or 'float32'} gradients and {moments} "
+        f"By formula, for {weights}, {reduce_dtype or 'float32'} gradients and {moments} "
         "float32 moments. Activations come on top: zero_jax.plan compiles your step to find them."
     )
-    return plans.of(target, sum(sizes), candidates, note)
+    plan = plans.of(target, sum(sizes), candidates, note)
+    return adapters.advised(plan, target, source, dtype, rank, args.quantize, adapters.FLAGS)
+
+
+def _rank(args: argparse.Namespace) -> int:
+    if args.quantize and args.lora is None:
+        raise ValueError("Quantized weights are frozen. Add --lora with a rank, such as 16.")
+    return 0 if args.lora is None else formula.count(args.lora, "--lora")
 
 
 def _target(args: argparse.Namespace) -> targets.Target:
@@ -82,26 +105,31 @@ def _target(args: argparse.Namespace) -> targets.Target:
         target = targets.Target(f"{count} device{'s' * (count > 1)}", {"data": count}, None)
     else:
         target = targets.named(args.target)
-    if args.memory is None:
-        return target
-    memory = quantity(args.memory, BYTES)
-    if memory is None or memory < 1:
-        raise ValueError(f"--memory must be a size such as 80GB or 16GiB, got {args.memory!r}.")
-    return dataclasses.replace(target, memory=int(memory))
+    memory, host = _bytes(args.memory, "--memory"), _bytes(args.host_memory, "--host-memory")
+    return target.with_memory(memory, host)
 
 
-def _weight_sizes(model: str) -> list[int]:
-    """The elements of each weight in a file, or else the one count."""
+def _bytes(text: str | None, flag: str) -> int | None:
+    if text is None:
+        return None
+    found = quantity(text, BYTES)
+    if found is None or found < BYTES["mb"]:  # "80B" is a count of weights, or a slip for "80GB".
+        raise ValueError(f"{flag} must be a size from 1MB up, such as 80GB or 16GiB, got {text!r}.")
+    return int(found)
+
+
+def _weights(model: str) -> counts.Shapes | int:
+    """The shape of each weight in a file, or else the one count."""
     count = quantity(model, COUNTS)
     is_path = os.sep in model or model.endswith((".safetensors", ".json"))
     if os.path.exists(model) or (count is None and is_path):
-        return weight_sizes(model)
+        return weight_shapes(model)
     if count is None or not 1 <= count <= 10**18 or count % 1:
         raise ValueError(
             f"{model!r} is neither a whole, positive count of weights nor a file. Pass a count "
             "such as 7.5B, 350M or 7.5e9, or a safetensors file or folder."
         )
-    return [int(count)]
+    return int(count)
 
 
 def _read_config(args: argparse.Namespace, devices: int) -> Settings:
@@ -125,7 +153,7 @@ def _read_config(args: argparse.Namespace, devices: int) -> Settings:
 def _setting_of(config: Settings, target: targets.Target) -> tuple[targets.Target, dict[str, Any]]:
     """Returns the config's options of `Zero`, and the target with the mesh that they need."""
     sharding = config.sharding
-    names = ("offload", "min_size", "quantize_weights", "quantize_grads")
+    names = ("offload", "offload_dir", "min_size", "quantize_weights", "quantize_grads")
     setting = {"stage": sharding.stage} | {n: v for n in names if (v := getattr(sharding, n))}
     replicas, fast = target.count // sharding.shard_size, sharding.secondary_size or 1
     groups = {"replica": replicas, "data": sharding.shard_size // fast, "secondary": fast}

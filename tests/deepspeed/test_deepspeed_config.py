@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import mesh
+from helpers import assert_close, mesh, normal
 
 import zero_jax
 from zero_jax._deepspeed import read_settings
@@ -226,6 +226,26 @@ def test_the_optimizer_follows_a_replaced_zero():
     for made, spec in [(setup, jax.P()), (sharded, jax.P("data"))]:
         state = made.tx.init(np.ones(64, np.float32))
         assert optax.tree.get(state.inner, "trace").sharding.spec == spec
+
+
+@pytest.mark.parametrize("device", ["none", "nvme"])
+def test_a_step_takes_the_mean_of_micro_batches_and_scales_the_loss(device, tmp_path):
+    config = {STEPS: 2, "gradient_clipping": 0, **optimizer("SGD", lr=0.5)}
+    config |= {"fp16": {"enabled": True, "loss_scale": 2**20}, **dtypes(sent="fp32")}
+    config |= zero(offload_optimizer={"device": device, "nvme_path": str(tmp_path)})
+    setup = load(config, mesh=mesh(data=2))
+    x, mask = normal(0, 8, 16), np.array([1, 1, 1, 1, 1, 0, 0, 0], np.float32)
+
+    def loss(w, batch):  # Unscaled, its gradient would underflow in float16.
+        return 1e-8 * jnp.sum((batch[0] @ w).astype(jnp.float32) * batch[1]) / batch[1].sum()
+
+    step = setup.zero.step(loss, setup.tx, microbatches=setup.microbatches)
+    w = setup.zero.shard(np.zeros(16, np.float32), setup.param_dtype)
+    batch = setup.zero.shard_batch((x.astype(np.float16), mask))
+    w, state, _ = step(w, step.init(w), batch)
+    assert any(file.is_file() for file in tmp_path.rglob("*")) == (device == "nvme")
+    masters = zero_jax.master_params(*setup.zero.unshard((state, w)))
+    assert_close(masters, -0.5e-8 * (x[:4].mean(0) + x[4]) / 2, rtol=2e-3)
 
 
 def dtypes(sent=None, kept=None):

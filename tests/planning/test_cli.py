@@ -140,6 +140,13 @@ def test_scales_indices_and_masks_are_no_weights(plan, tmp_path, format):
         ("7B --devices many", "invalid int"),
         ("7B", "--devices --target is required"),
         ("7B --devices 8 --memory 80", "such as 80GB"),
+        ("7B --devices 8 --memory 80B", "from 1MB up"),
+        ("7B --devices 8 --memory 16KiB", "from 1MB up"),
+        ("7B --devices 8 --host-memory lots", "--host-memory must be a size"),
+        ("7B --devices 8 --quantize nf4", "Add --lora"),
+        ("7B --devices 8 --lora 8 --quantize int3", "invalid choice"),
+        ("7B --devices 8 --lora 0", "--lora must be a whole number"),
+        ("embedding.safetensors --devices 8 --lora 8", "no matrix to adapt"),
         ("corrupt.safetensors --devices 8", "truncated or damaged"),
         ("model-00001-of-00004.safetensors --devices 8", "one of a model's 4 files"),
         ("7B --devices 8 --deepspeed config.json", "a model's config.json"),
@@ -152,6 +159,7 @@ def test_errors_are_one_line(args, message, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "corrupt.safetensors").write_bytes(b"\xff" * 8 + b'{"w":')
     write_header(tmp_path / "model-00001-of-00004.safetensors", {})
+    write_header(tmp_path / "embedding.safetensors", {})
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     (tmp_path / "fp32.json").write_text('{"train_batch_size": 8}')
     with pytest.raises(SystemExit) as exit:
@@ -171,4 +179,4 @@ def test_the_command_starts_no_backend(tmp_path):
     )
     assert (done.returncode, done.stderr) == (0, "")
     assert 'stage 3, quantize_weights="int8"  ' in done.stdout
-    assert done.stdout.endswith('zero = zero_jax.Zero(stage=1, reduce_dtype="bfloat16")\n')
+    assert 'zero = zero_jax.Zero(stage=1, reduce_dtype="bfloat16")\n' in done.stdout

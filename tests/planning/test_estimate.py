@@ -85,6 +85,7 @@ def test_real_buffers(stage, sizes, options, same, dtype, moments):
     [
         (0, {}, {}, {}, 1),
         (1, {}, {}, {}, 2),
+        (1, {}, {"offload": "optimizer"}, {"offload": "optimizer"}, 2),
         (2, {}, {}, {}, 2),
         (3, {"replica": 2, "data": 4}, {"replica_axes": "replica"}, {"replicas": 2}, 2),
         (
@@ -119,6 +120,11 @@ def test_secondary_shards_and_frozen_weights():
     assert estimate(1024, 16, 3, secondary_size=4).secondary == 2 * 1024 / 4
     assert estimate(1024, 16, 3, secondary_size=4, quantize_weights="int8").secondary == 264
     assert estimate(1000, 1, 0, trainable=10).total == 2 * 1000 + 14 * 10
+
+
+def test_the_disk_has_the_gradients_too_and_at_stage_3_the_params():
+    found = [estimate(1000, 4, stage, offload="disk") for stage in (2, 3)]
+    assert [(x.total, x.host, x.disk) for x in found] == [(2000, 0, 14_000 / 4), (0, 0, 16_000 / 4)]
 
 
 def test_it_prints_and_converts():

@@ -11,11 +11,11 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from helpers import device_bytes, mesh, train_step
+from helpers import device_bytes, mesh
 
 import zero_jax
 from zero_jax import Zero, estimate, plan
-from zero_jax._planning import targets
+from zero_jax._planning import steps, targets
 
 
 def shaped(*shape, dtype=jnp.bfloat16):
@@ -54,9 +54,8 @@ def test_figures_are_those_of_the_real_step():
     ).candidates
     zero = eval(found.code, {"zero_jax": zero_jax})
     params, tx = zero.init(model.init, key, x, dtype=jnp.bfloat16), zero.optimizer(optax.adam(1.0))
-    step = train_step(zero.value_and_grad(loss, microbatches=2), tx)
-    step = jax.jit(step, donate_argnums=(0, 1), static_argnums=4)
-    args = params, tx.init(params), zero.shard_batch(x), key, True
+    step = zero.step(loss, tx, microbatches=2)
+    args = params, step.init(params), zero.shard_batch(x), key, True
     memory = step.lower(*args).compile().memory_analysis()
     assert (found.source, found.fits) == ("compiler", True)
     assert (found.parts["params"], found.parts["optimizer"]) == tuple(map(device_bytes, args[:2]))
@@ -78,7 +77,7 @@ def test_it_allocates_nothing_and_recommends_what_fits():
         (False, "formula"),
         (True, "compiler"),
     ]
-    assert found.candidates[2].host == 12 * 2**36 / 8
+    assert found.candidates[2].host == pytest.approx(16 * 2**36 / 8, rel=1e-6)
     assert found.recommended.options == {"stage": 3}
 
 
@@ -170,6 +169,64 @@ def test_when_nothing_fits(no_compilers):
     assert "Nothing fits" in str(found)
 
 
+def test_a_step_is_planned_with_its_own_setting_first(no_compilers):
+    params = zero_jax.weights.quantize(
+        {"base": shaped(1024, 1024), "lora": shaped(1024, 64)}, "nf4"
+    )
+    zero = Zero(3, mesh(data=2), offload="optimizer", reduce_dtype=jnp.bfloat16)
+    tx = zero.optimizer(optax.adam(1.0), loss_scale=128)
+    step = zero.step(
+        lambda p, x: matmul_loss(p["lora"], x @ p["base"]), tx, wrt="lora", microbatches=2
+    )
+    found = plan(params, step, "4xL4", batch=shaped(8, 1024))
+    own, adapters = found.candidates[0], 1024 * 64
+    assert own.code == 'zero_jax.Zero(stage=3, offload="optimizer", reduce_dtype="bfloat16")'
+    assert [c.name for c in found.candidates].count(own.name) == 1
+    assert {str(c.options["reduce_dtype"]) for c in found.candidates} == {"bfloat16"}
+    assert found.n_params == 1024**2 + adapters
+    assert own.parts["params"] == (1024**2 // 2 + 1024**2 // 64 * 2 + 2 * adapters) / 4
+    assert own.host == pytest.approx((12 + 2) * adapters / 4, rel=1e-3)
+    assert (
+        'loss_scale=128)\nstep = zero.step(loss_fn, tx, microbatches=2, wrt="lora")' in own.recipe
+    )
+    with pytest.raises(TypeError, match="The step has its own wrt"):
+        plan(params, step, batch=shaped(8, 1024), wrt="base")
+
+
+def test_an_integer_among_the_arguments_may_be_a_size():
+    def loss(params, x, columns):
+        return matmul_loss(params[:, :columns], x)
+
+    options = {"batch": shaped(8, 8), "args": [4], "settings": [{"stage": 0}]}
+    assert plan(shaped(8, 8), loss, optax.sgd(1.0), **options).candidates[0].source == "compiler"
+
+
+def test_a_step_keeps_the_axes_of_its_mesh():
+    zero = Zero(3, mesh(x=2, y=4), shard_axes="y", replica_axes="x")
+    step = zero.step(matmul_loss, zero.optimizer(optax.adam(1.0)))
+    own, _ = steps.setting_of(step, ("x", "y"))
+    found = plan(shaped(64, 64), step, batch=shaped(8, 64), settings=[own]).candidates[0]
+    assert eval(found.code, {"zero_jax": zero_jax, "jax": jax}) == zero
+    assert (found.source, found.parts["params"]) == ("compiler", 2 * 64 * 64 / 4)
+
+
+def test_the_disk_is_tried_when_offload_is_needed(no_compilers):
+    def loss(params, x):
+        return matmul_loss(params["kernel"][0], x)
+
+    def offloads(width, **options):
+        params = {"kernel": shaped(64, width, width)}
+        found = plan(params, loss, optax.adam(1.0), "v5e-1", batch=shaped(1, width), **options)
+        return [c.options.get("offload") for c in (found.recommended, found.candidates[-1])], found
+
+    assert offloads(1024)[0] == [None, "all"]
+    assert offloads(8192)[0] == ["optimizer", "disk"]
+    tiers, found = offloads(8192, host_memory=12e9)
+    assert tiers == ["disk", "disk"]
+    assert (found.recommended.host, found.recommended.disk) == (0, pytest.approx(18 * 2**32))
+    assert "on a 4-bit base" in found.advice
+
+
 def test_libtpu_is_told_not_to_ask_a_metadata_server(monkeypatch):
     def describe(*args, **kwargs):
         raise InterruptedError(os.environ["TPU_SKIP_MDS_QUERY"])
@@ -191,6 +248,10 @@ def test_libtpu_is_told_not_to_ask_a_metadata_server(monkeypatch):
         ("256xv5p", {"data": 256}),
         ("v4-8", {"data": 4}),
         ("h100", {"data": 1}),
+        ("1xA100-40GB", {"data": 1}),
+        ("2 x RTX 4090", {"data": 2}),
+        ("tpu7x-16", {"data": 16}),
+        ("4xTPU7x", {"data": 8}),
         ("32 x H100", {"host": 4, "device": 8}),
     ],
 )
@@ -213,6 +274,7 @@ def test_target_names(name, sizes):
         ({"target": "v5e-8", "settings": [{"stage": 3, "kernels": "gpu"}]}, "Hopper"),
         ({"mesh_shape": {"data": 3}}, "has 3 devices, and 8xcpu has 8"),
         ({"memory": "80GB"}, "memory must be a number"),
+        ({"host_memory": 0}, "host_memory must be between"),
         ({"offload": "all"}, "Options of Zero go in settings"),
         ({"batch": shaped(3, 8)}, "The batch does not divide"),
     ],

@@ -17,6 +17,7 @@ from zero_jax._deepspeed.settings import Settings, read_settings
 from zero_jax._optim.checks import check_transform
 from zero_jax._optim.clipping import clip_by_global_norm
 from zero_jax._optim.loss_scaling import LossScale
+from zero_jax._step.api import Step
 from zero_jax._zero import Zero
 
 OwnOptimizer: TypeAlias = (
@@ -30,8 +31,16 @@ class _DeepSpeedZero(Zero):
     def value_and_grad(
         self, fn: Callable[..., Any], *, weight: Any = None, **options: Any
     ) -> Callable[..., Any]:
-        weight = (lambda _: 1) if weight is None else weight
-        return super().value_and_grad(fn, weight=weight, **options)
+        return super().value_and_grad(fn, weight=_equal if weight is None else weight, **options)
+
+    def step(
+        self, loss_fn: Callable[..., Any], tx: Any, *, weight: Any = None, **options: Any
+    ) -> Step:
+        return super().step(loss_fn, tx, weight=_equal if weight is None else weight, **options)
+
+
+def _equal(_: Any) -> int:
+    return 1
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,12 +51,12 @@ class DeepSpeedSetup:
     `tx` follows it.
 
     Attributes:
-      zero: The stage, the mesh and the options. As in DeepSpeed, its `value_and_grad` takes the
-        mean of the micro-batches' losses, unless it is given a `weight`.
+      zero: The stage, the mesh and the options. As in DeepSpeed, its `step` and `value_and_grad`
+        take the mean of the micro-batches' losses, unless they are given a `weight`.
       schedule: The learning rate of an update, from the number applied before it. `tx` already
         follows it. None if there is no rate, or if your own transform brought its own.
       param_dtype: The `dtype` for `zero.init` or `zero.shard`.
-      microbatches: The `microbatches` for `zero.value_and_grad`.
+      microbatches: The `microbatches` for `zero.step` or `zero.value_and_grad`.
       batch_size: The rows of one optimizer step, over all devices and micro-batches.
       ignored: For each key that has no effect, such as `"zero_optimization.overlap_comm"`, the
         reason. A keyword argument that filled nothing appears as, say, `"lr="`.

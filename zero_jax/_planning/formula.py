@@ -29,8 +29,9 @@ class Estimate(Result):
       grads: Their gradients.
       optimizer: The masters and moments.
       secondary: The secondary shards of hpZ.
-      host: What is offloaded. It is not part of the above.
+      host: What is offloaded to host memory. It is not part of the above.
       traffic: For each mesh axis, the bytes that a device sends in a step.
+      disk: What is offloaded to files.
     """
 
     params: int
@@ -39,6 +40,7 @@ class Estimate(Result):
     secondary: int
     host: int
     traffic: dict[str, int]
+    disk: int = 0
 
     @property
     def total(self) -> int:
@@ -53,7 +55,11 @@ class Estimate(Result):
         return dataclasses.asdict(self) | {"total": self.total}
 
     def _sections(self) -> list[Table | str]:
-        parts = self._parts | {"total": self.total, "in host memory": self.host}
+        parts = self._parts | {
+            "total": self.total,
+            "in host memory": self.host,
+            "on disk": self.disk,
+        }
         rows = [(name, size(count)) for name, count in parts.items() if count]
         return [
             Table("Model state on each device, by formula", ("part", "size"), "<>", rows),
@@ -69,20 +75,26 @@ class Model(NamedTuple):
 
     `whole` counts the replicated weights, and `undivided` those that are replicated at stage 3 but
     have sharded optimizer state. Tensor parallelism divides all counts by `tensor_parallel`.
+    Of offloaded params and gradients, a step has the shares `params_at_once` and `grads_at_once`
+    on the device. `trained_bytes` is `param_bytes` for those that are trained.
     """
 
     weights: float
     trainable: float
     param_bytes: float
+    trained_bytes: float
     state_bytes: float
     whole: float = 0
     undivided: float = 0
     tensor_parallel: float = 1
+    params_at_once: float = 0
+    grads_at_once: float = 0
 
     @classmethod
     def with_adam(cls, weights: float, dtype: DTypeLike, moments: float = 2) -> "Model":
         itemsize = jnp.dtype(dtype).itemsize
-        return cls(weights, weights, itemsize, max(itemsize, 4) * moments + 4 * (itemsize < 4))
+        state_bytes = max(itemsize, 4) * moments + 4 * (itemsize < 4)
+        return cls(weights, weights, itemsize, itemsize, state_bytes)
 
 
 def estimate(
@@ -124,7 +136,8 @@ def estimate(
       secondary_size: The size of `secondary_axes`.
       quantize_weights: As for `Zero`.
       quantize_grads: As for `Zero`.
-      offload: As for `Zero`.
+      offload: As for `Zero`. Unless it is "disk", the gradients are counted whole on the device.
+        A step offloads those too, as `plan` counts them.
 
     Examples:
       >>> zero_jax.estimate(7.5e9, devices=64, stage=3).total / 1e9
@@ -154,15 +167,23 @@ def estimate(
         "quantize_grads": quantize_grads,
         "offload": offload,
     }
-    result = on_mesh(model._replace(tensor_parallel=tensor_parallel), sizes, options, microbatches)
+    model = model._replace(tensor_parallel=tensor_parallel)
+    result = on_mesh(model, sizes, options, microbatches, keeps_grads=offload != "disk")
     traffic = {axis: n for axis, n in result.traffic.items() if sizes[axis] > 1}
     return dataclasses.replace(result, traffic=traffic)
 
 
 def on_mesh(
-    model: Model, sizes: Mapping[str, int], options: Mapping[str, Any], microbatches: int
+    model: Model,
+    sizes: Mapping[str, int],
+    options: Mapping[str, Any],
+    microbatches: int,
+    keeps_grads: bool = False,
 ) -> Estimate:
-    """The formula for a mesh of `sizes` and the keyword arguments of a `Zero`."""
+    """The formula for a mesh of `sizes` and the keyword arguments of a `Zero`.
+
+    With `keeps_grads`, gradients stay on the device whatever is offloaded.
+    """
     stage, offload = _options.stage(options["stage"]), options.get("offload")
     shard = as_names(options.get("shard_axes", "data"))
     replica, fast = (as_names(options.get(name)) for name in ("replica_axes", "secondary_axes"))
@@ -188,7 +209,7 @@ def on_mesh(
     state = trained * model.state_bytes * share(1)
     gathered = weights * divided * _sent_bytes(comm.weights, model.param_bytes)
     passes = count(microbatches, "microbatches")
-    reductions = passes if stage >= 2 else 1
+    reductions = passes if stage >= 2 or offload else 1
     scattered = trained * divided if stage else 0
     sent = [
         over("all-reduce", reductions * (trained - scattered) * grad_bytes, replica + shard),
@@ -198,15 +219,20 @@ def on_mesh(
     if stage == 3:
         sent += [over("all-gather", passes * gathered, names) for names in (shard, fast or shard)]
     else:
-        sent.append(over("all-gather", scattered * model.param_bytes, shard))
+        sent.append(over("all-gather", scattered * model.trained_bytes, shard))
     keeps_secondary = fast and devices(fast) < devices(shard)
+    grads = trained * grad_bytes * share(1 if offload else 2)
+    moves_params = offload in ("all", "disk") and stage == 3
+    moves_grads = bool(offload) and not keeps_grads
+    offloaded = round(state * bool(offload) + params * moves_params + grads * moves_grads)
     return Estimate(
-        params=0 if offload == "all" else round(params),
-        grads=round(trained * grad_bytes * share(2)),
+        params=round(params * (model.params_at_once if moves_params else 1)),
+        grads=round(grads * (model.grads_at_once if moves_grads else 1)),
         optimizer=0 if offload else round(state),
         secondary=round(gathered / devices(fast)) if keeps_secondary else 0,
-        host=round(state * bool(offload) + params * (offload == "all")),
+        host=0 if offload == "disk" else offloaded,
         traffic=routes.sum_by_axis(sent, sizes),
+        disk=offloaded if offload == "disk" else 0,
     )
 
 

@@ -1,116 +1,99 @@
 """A training step to plan for, apart from how it is sharded."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import optax
-from flax import nnx
 
 from zero_jax._core.stored import is_stored
-from zero_jax._core.trees import ArraysOf, Graphs, Leaf, Path, PyTree, Role, is_array
-from zero_jax._grad.wrt import select
-from zero_jax._optim.master_weights import master_weights
-from zero_jax._planning import formula
+from zero_jax._core.trees import ArraysOf, PyTree, is_array
+from zero_jax._planning import adapters, counts, formula
+from zero_jax._planning.plans import Plan
+from zero_jax._planning.recipes import Loop
+from zero_jax._planning.targets import Target
+from zero_jax._step.api import Step
 from zero_jax._zero import Zero
+
+
+class Training(NamedTuple):
+    """The arguments of `zero.step`, with its optimizer unwrapped."""
+
+    loss_fn: Callable[..., Any]
+    optimizer: optax.GradientTransformation
+    options: Mapping[str, Any]
+    loss_scale: Any = None
+
+    def on(self, zero: Zero) -> Step:
+        tx = zero.optimizer(self.optimizer, loss_scale=self.loss_scale)
+        return zero.step(self.loss_fn, tx, **self.options)
 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """The arguments of `plan`, with every array abstract and the params already cast."""
+    """The arguments of `plan`, with every array abstract and the params already cast.
+
+    Attributes:
+      counts: What the formula needs of the model, whatever its layout.
+    """
 
     params: PyTree
     batch: PyTree
     args: Sequence[Any]
-    loss_fn: Callable[..., Any]
-    optimizer: optax.GradientTransformation
-    grad_options: Mapping[str, Any]
+    training: Training
+    loop: Loop
+    counts: formula.Model
 
     @classmethod
     def of(
-        cls,
-        params: PyTree,
-        batch: PyTree,
-        args: Sequence[Any],
-        loss_fn: Callable[..., Any],
-        optimizer: optax.GradientTransformation,
-        dtype: Any,
-        grad_options: Mapping[str, Any],
+        cls, params: PyTree, batch: PyTree, args: Sequence[Any], training: Training, dtype: Any
     ) -> "Job":
-        one_device = jax.sharding.Mesh(np.array(jax.local_devices()[:1]), ("data",))
-        params = _abstract(Zero(0, one_device).shard(_abstract(params), dtype))
-        if not _size(_weights(params)):
+        zero = Zero(0, jax.sharding.Mesh(np.array(jax.local_devices()[:1]), ("data",)))
+        placed = zero.shard(_abstract(params), dtype)
+        if not sum(map(counts.count, weights := counts.weights_of(placed))):
             raise ValueError("params holds no weights. Pass what jax.eval_shape(model.init) gives.")
-        return cls(params, _abstract(batch), _abstract(args), loss_fn, optimizer, grad_options)
+        step = training.on(zero)
+        state_bytes = sum(map(counts.nbytes, ArraysOf(step.init(placed)).leaves))
+        model = counts.of_leaves(weights, set(step.trained(placed)), state_bytes)
+        scale = {} if training.loss_scale is None else {"loss_scale": training.loss_scale}
+        loop = Loop(dtype, optimizer=scale, step=training.options, args=bool(args))
+        return cls(_abstract(placed), _abstract(batch), _abstract(args), training, loop, model)
 
-    @functools.cached_property
-    def _trained(self) -> set[Path]:
-        leaves = ArraysOf(Graphs(self.params).pure).leaves
-        return {leaves[i].path for i in select(self.params, leaves, self.grad_options.get("wrt"))}
-
-    def _optimized(self, params: PyTree) -> PyTree:
-        """What the optimizer is given: of a module, only what is differentiated."""
-        if not isinstance(params, nnx.Module):
-            return params
-        return nnx.state(params, lambda path, _: path in self._trained)
-
-    def _frozen_outside(self, tx: optax.GradientTransformation) -> optax.GradientTransformation:
-        if isinstance(self.params, nnx.Module) or self.grad_options.get("wrt") is None:
-            return tx
-        arrays = ArraysOf(self.params)
-        labels = ["on" if leaf.path in self._trained else "off" for leaf in arrays.leaves]
-        return optax.partition({"on": tx, "off": optax.identity()}, arrays.rebuild(labels))
-
-    @functools.cached_property
-    def _state_bytes(self) -> int:
-        tx = self._frozen_outside(master_weights(self.optimizer))
-        state = jax.eval_shape(tx.init, self._optimized(self.params))
-        return _size(ArraysOf(state).leaves, in_bytes=True)
+    @property
+    def microbatches(self) -> int:
+        return self.training.options.get("microbatches", 1)
 
     def model(self, zero: Zero) -> formula.Model:
         """The counts that the formula needs, as `zero` lays out the weights."""
-        weights, partitioner = _weights(self.params), zero._partitioner
-        total, trained = _size(weights), _size([x for x in weights if x.path in self._trained])
-        whole = [x for x in weights if partitioner.state(x).dim is None]
-        not_stored_in_shards = [x for x in weights if partitioner.stored(x).dim is None]
+        weights, partitioner = counts.weights_of(self.params), zero._partitioner
+        whole = sum(counts.count(x) for x in weights if partitioner.state(x).dim is None)
+        undivided = sum(counts.count(x) for x in weights if partitioner.stored(x).dim is None)
         own = sum(
-            _size([x]) / math.prod(map(partitioner.axes.size, partitioner.state(x).model))
+            counts.count(x) / math.prod(map(partitioner.axes.size, partitioner.state(x).model))
             for x in weights
         )
-        return formula.Model(
-            total,
-            trained,
-            param_bytes=_size(weights, in_bytes=True) / total,
-            state_bytes=self._state_bytes / trained,
-            whole=_size(whole),
-            undivided=_size(not_stored_in_shards) - _size(whole) if zero.stage == 3 else 0,
-            tensor_parallel=total / own,
+        return self.counts._replace(
+            whole=whole,
+            undivided=undivided - whole if zero.stage == 3 else 0,
+            tensor_parallel=self.counts.weights / own,
         )
 
-    def step(self, zero: Zero) -> tuple[Any, tuple[Any, ...]]:
+    def advised(self, plan: Plan, target: Target) -> Plan:
+        """Adds what adapters would take, unless the job already freezes some weights."""
+        weights = counts.weights_of(self.params)
+        if self.counts.trainable < self.counts.weights:
+            return plan
+        shapes = {x.name: x.shape for x in weights}
+        dtype = max(weights, key=counts.count).value.dtype
+        return adapters.advised(plan, target, shapes, dtype, 0, None, adapters.KEYWORDS)
+
+    def step(self, zero: Zero) -> tuple[Step, tuple[Any, ...]]:
         """Returns the step, and its abstract arguments on the mesh."""
-        tx = self._frozen_outside(zero.optimizer(self.optimizer))
-        grad_fn = zero.value_and_grad(self.loss_fn, **self.grad_options)
-
-        def step(params: PyTree, opt_state: PyTree, batch: PyTree, *args: Any) -> tuple[Any, ...]:
-            value, grads = grad_fn(params, batch, *args)
-            optimized = self._optimized(params)
-            updates, opt_state = tx.update(grads, opt_state, optimized)
-            if not isinstance(params, nnx.Module):
-                return optax.apply_updates(params, updates), opt_state, value
-            nnx.update(params, optax.apply_updates(optimized, updates))
-            return params, opt_state, value
-
-        params = zero.shard(self.params)
-        optimized = self._optimized(params)
-        _, opt_state = zero.shard((optimized, jax.eval_shape(tx.init, optimized)))
-        static = [i for i, x in enumerate(self.args, 3) if isinstance(x, bool | str | int)]
-        jitted = jax.jit(step, donate_argnums=(0, 1), static_argnums=static)
-        return jitted, (params, opt_state, zero.shard_batch(self.batch), *self.args)
+        step, params = self.training.on(zero), zero.shard(self.params)
+        return step, (params, step.init(params), zero.shard_batch(self.batch), *self.args)
 
 
 def _abstract(tree: PyTree) -> PyTree:
@@ -123,11 +106,3 @@ def _abstract(tree: PyTree) -> PyTree:
         return jax.ShapeDtypeStruct(x.shape, dtype)
 
     return jax.tree.map(shape_of, tree, is_leaf=is_stored)
-
-
-def _weights(params: PyTree) -> list[Leaf]:
-    return [leaf for leaf in ArraysOf(Graphs(params).pure).leaves if leaf.role is not Role.BUFFER]
-
-
-def _size(leaves: Sequence[Leaf], in_bytes: bool = False) -> int:
-    return sum(math.prod(x.shape) * (x.value.dtype.itemsize if in_bytes else 1) for x in leaves)

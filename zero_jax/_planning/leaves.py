@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from zero_jax._core.disk_array import DiskArray
 from zero_jax._core.mesh import as_names
 from zero_jax._core.trees import ArraysOf, Graphs, Leaf, PyTree, Role, is_inexact
 from zero_jax._sharding.layout import Partitioner
@@ -24,7 +25,7 @@ class LeafReport:
       dtype: The name of its dtype.
       spec: The mesh axes that divide each dimension.
       bytes: Its size on each device.
-      offloaded: Whether those bytes are in host memory.
+      offloaded: Whether those bytes are in host memory, or on disk.
       why_whole: Why ZeRO's axes do not divide it, or None if they do.
     """
 
@@ -53,7 +54,9 @@ def describe(
         spec = tuple(map(as_names, array.sharding.spec)) if placed else ()
         shard = array.sharding.shard_shape(array.shape) if placed else np.shape(array)
         role = "optimizer" if leaf.role is Role.OPTIMIZER else "other"
-        if leaf.role in (Role.PARAM, Role.COLLECTION) and (first or leaf.box is not None):
+        if leaf.role in (Role.PARAM, Role.COLLECTION, Role.QUANTIZED) and (
+            first or leaf.box is not None
+        ):
             role = "param"
         divided = any(axis in partitioner.axes.shard for axes in spec for axis in axes)
         yield LeafReport(
@@ -63,7 +66,7 @@ def describe(
             str(array.dtype),
             spec + ((),) * (len(array.shape) - len(spec)),
             math.prod(shard) * array.dtype.itemsize,
-            getattr(sharding, "memory_kind", None) == "pinned_host",
+            isinstance(array, DiskArray) or getattr(sharding, "memory_kind", None) == "pinned_host",
             None if divided else _why_whole(partitioner, leaf, role),
         )
 

@@ -37,11 +37,11 @@ def longest_sequence(job: Job, zero: Zero, backend: Backend) -> int | None:
 
 
 def _fits(job: Job, zero: Zero, backend: Backend, given: int, length: int) -> bool | None:
-    options, partitioner = job.grad_options, zero._partitioner
+    options, partitioner = job.training.options, zero._partitioner
     partitioner = dataclasses.replace(
         partitioner, axes=dataclasses.replace(zero._axes, backend=backend)
     )
-    repeats = options.get("microbatches", 1)
+    repeats = job.microbatches
 
     def resized(x: Any) -> Any:
         if not is_array(x) or not x.ndim:
@@ -54,12 +54,17 @@ def _fits(job: Job, zero: Zero, backend: Backend, given: int, length: int) -> bo
 
     call = Call(job.params, (jax.tree.map(resized, job.batch), *job.args), {})
     try:
-        traced = trace(partitioner, checked_loss(job.loss_fn, options.get("has_aux", False)), call)
+        traced = trace(
+            partitioner, checked_loss(job.training.loss_fn, options.get("has_aux", False)), call
+        )
     except Exception:
         return None
     budget = zero._budget._replace(is_strict=False)  # type: ignore[union-attr]
     execution = Execution.of(partitioner, zero.reduce_dtype, zero._comm, budget, traced)
+    execution = dataclasses.replace(execution, stores=bool(zero.offload))
     chosen = select(job.params, call.weights.leaves, options.get("wrt"))
     with execution.mode():
-        fitted = execution.fitted(chosen, repeats, repeats > 1 and zero.stage < 2)
+        fitted = execution.fitted(
+            chosen, repeats, repeats > 1 and zero.stage < 2 and not zero.offload
+        )
     return all(x.fits for x in notes_in(fitted.program.jaxpr, Activations))

@@ -16,6 +16,8 @@ class Memory:
       temporaries: Gradients, activations and gathered weights.
       code: The program itself.
       host: The offloaded arguments, which are not part of the above.
+      host_temporaries: Offloaded gradients and activations, and the offloaded results that take no
+        argument's place. The CPU's compiler counts these among `temporaries` and `outputs`.
     """
 
     arguments: int
@@ -23,6 +25,7 @@ class Memory:
     temporaries: int
     code: int
     host: int
+    host_temporaries: int
 
     @classmethod
     def of(cls, compiled: jax.stages.Compiled, offloaded: int) -> "Memory":
@@ -35,6 +38,9 @@ class Memory:
             stats.temp_size_in_bytes,
             stats.generated_code_size_in_bytes,
             stats.host_argument_size_in_bytes + counted_twice,
+            stats.host_temp_size_in_bytes
+            + stats.host_output_size_in_bytes
+            - stats.host_alias_size_in_bytes,
         )
 
     @property

@@ -17,6 +17,7 @@ from zero_jax._planning import leaves, routes, traffic
 from zero_jax._planning.activations import activation_sections
 from zero_jax._planning.display import Result, Table, by_axis
 from zero_jax._planning.memory import Memory
+from zero_jax._step.api import Step
 from zero_jax._zero import Zero
 
 
@@ -32,10 +33,13 @@ class Report(Result):
       collectives: Grouped by `.kind`, `.dtype` and `.axes`, with their `.count`, the `.bytes` that
         a device sends, those that are `.overlapped`, and whether the count is `.exact`.
       traffic: For each mesh axis, the bytes that a device sends in a step.
-      memory: The `.peak`, made of `.arguments`, `.outputs`, `.temporaries` and `.code`.
+      memory: The `.peak`, made of `.arguments`, `.outputs`, `.temporaries` and `.code`, and
+        what is offloaded: `.host` and `.host_temporaries`.
       accumulation: For each use of `microbatches=`, the rule by which their losses make one.
       activations: For each call that has a budget, what was `.recomputed`, `.tiled` and
         `.offloaded` to meet its `.budget`, the `.extra_flops`, and the `.largest` tensors left.
+      is_on_disk: Whether what is offloaded lies in files. The figures are then those of the same
+        step as one program, with host memory standing for the disk.
     """
 
     leaves: list[leaves.LeafReport]
@@ -45,6 +49,7 @@ class Report(Result):
     memory: Memory
     accumulation: Sequence[str] = ()
     activations: Sequence[Activations] = ()
+    is_on_disk: bool = False
 
     @property
     def overlap(self) -> float:
@@ -59,12 +64,13 @@ class Report(Result):
         return result
 
     def _sections(self) -> list[Table | str]:
+        tier = "disk" if self.is_on_disk else "host"
         arrays = [
             (
                 leaf.name,
                 f"{leaf.dtype}[{', '.join(map(str, leaf.shape))}]",
                 ", ".join("+".join(axes) or "-" for axes in leaf.spec),
-                size(leaf.bytes) + " on host" * leaf.offloaded,
+                size(leaf.bytes) + f" on {tier}" * leaf.offloaded,
                 leaf.why_whole or "",
             )
             for leaf in self.leaves
@@ -86,6 +92,12 @@ class Report(Result):
             f"Peak memory is {size(self.memory.peak)}: {parts}. In a step each device sends "
             f"{by_axis(self.traffic)}, and {self.overlap:.0%} of that overlaps with compute."
         )
+        if offloaded := self.memory.host + self.memory.host_temporaries:
+            summary += f" Besides, {size(offloaded)} are on the {tier}."
+        if self.is_on_disk:
+            summary += (
+                " The step was compiled as one program, with host memory standing for the disk."
+            )
         if not all(c.exact for c in self.collectives):
             summary += " A count with ? takes each branch, and a loop of unknown length, once."
         return [
@@ -137,7 +149,8 @@ def report(
 
     Args:
       zero: The `Zero` that the step uses.
-      step: A function under `jax.jit` or `nnx.jit`. Any other is put under `jax.jit`.
+      step: What `zero.step` returns, or a function under `jax.jit` or `nnx.jit`. Any other is put
+        under `jax.jit`.
       *args: Its arguments, which may be abstract. The first with floating-point arrays is taken
         to be or to hold the params.
       strict: Whether to raise a `ValueError` if any weight falls back from gather at use.
@@ -155,6 +168,10 @@ def report(
         raise TypeError(
             "Call report(zero, step, *args) with a Zero and the step function itself, got a "
             f"{type(zero).__name__} and a {type(step).__name__}."
+        )
+    if isinstance(step, Step) and step.partitioner != zero._partitioner:
+        raise ValueError(
+            "The step is that of a Zero with other options. Pass the one that made it."
         )
     jitted: Any = step if hasattr(step, "trace") else jax.jit(step)
     named = [*zip(_argument_names(step), args, strict=False), *kwargs.items()]
@@ -189,6 +206,7 @@ def report(
         Memory.of(compiled, offloaded),
         rules,
         notes_in(jaxpr, Activations),
+        zero.offload == "disk",
     )
 
 
@@ -202,6 +220,10 @@ def _fallbacks(zero: Zero, jaxpr: Any, arrays: Sequence[leaves.LeafReport]) -> l
 
 
 def _argument_names(step: Callable[..., Any]) -> Any:
+    if isinstance(step, Step):
+        return itertools.chain(
+            ["params", "opt_state", "batch"], (f"rest[{i}]" for i in itertools.count())
+        )
     try:
         parameters = list(inspect.signature(step).parameters.values())
     except (TypeError, ValueError):

@@ -15,10 +15,21 @@ import numpy as np
 from jax.experimental import mesh_utils, topologies
 from jax.sharding import Mesh
 
-from zero_jax._core.chips import GPUS, TPUS, Gpu, gpu_share
+from zero_jax._core.chips import (
+    DEFAULT_SHARE,
+    GPUS,
+    TPUS,
+    Gpu,
+    gpu_share,
+    memory_of,
+    share_variable,
+)
 from zero_jax._core.hosts import HOST_AXES, by_host, by_slice, host_mesh
 
 _GPUS_IN_A_HOST = 8
+_GIB = 2**30
+# Each GPU has its own pool of pinned memory. Gaps and staging buffers take some of it.
+_POOL_VARIABLE, _POOL_GIB, _POOL_MARGIN = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", 64, 1.25
 _ALIASES = {
     "v5litepod": "v5e",
     "v7x": "tpu7x",
@@ -47,6 +58,9 @@ class Target:
       memory: The bytes that JAX may use on each device, if known.
       chip: A key of `TPUS` or `GPUS`, or None for the devices present.
       hosts: How many equal hosts it has, or 1 if the mesh need not tell hosts apart.
+      platform: That of its devices, or "" if only their count is known.
+      share: The share of a known GPU that `memory` is, if it is one.
+      host_memory: The bytes of host memory for each device. By default a large server's.
     """
 
     name: str
@@ -54,6 +68,9 @@ class Target:
     memory: int | None
     chip: str | None = None
     hosts: int = 1
+    platform: str = ""
+    share: float | None = None
+    host_memory: int = 256 * _GIB
 
     def with_sizes(self, sizes: dict[str, int]) -> "Target":
         return dataclasses.replace(self, sizes=sizes)
@@ -62,9 +79,29 @@ class Target:
     def count(self) -> int:
         return math.prod(self.sizes.values())
 
+    def with_memory(self, memory: int | None, host_memory: int | None) -> "Target":
+        """Replaces those that are given."""
+        target = self if memory is None else dataclasses.replace(self, memory=memory, share=None)
+        if memory and self.platform == "cpu":  # It stands for another machine.
+            host_memory = host_memory or Target.host_memory
+        return dataclasses.replace(target, host_memory=host_memory or self.host_memory)
+
     @property
-    def platform(self) -> str:
-        return "gpu" if self.chip in GPUS else "tpu" if self.chip else jax.default_backend()
+    def raised(self) -> "Target | None":
+        """The same GPUs with as large a share for JAX as is safe, if that is more."""
+        gpu = next((gpu for gpu in GPUS.values() if gpu.description == self.device_kind), None)
+        if gpu is None or self.share is None or self.share >= gpu.most_share:
+            return None
+        return dataclasses.replace(self, memory=gpu.usable(gpu.most_share), share=gpu.most_share)
+
+    def environment(self, offloaded: int) -> dict[str, str]:
+        """The variables that give each device its `memory`, and let it pin so many bytes."""
+        variables, pool = {}, math.ceil(offloaded * _POOL_MARGIN / _GIB)
+        if self.share not in (None, DEFAULT_SHARE):
+            variables[share_variable()] = str(self.share)
+        if self.platform == "gpu" and pool > _POOL_GIB:
+            variables[_POOL_VARIABLE] = str(pool)
+        return variables
 
     @property
     def missing_compiler(self) -> str | None:
@@ -76,6 +113,8 @@ class Target:
 
     @property
     def device_kind(self) -> str:
+        if self.chip is None:
+            return jax.local_devices()[0].device_kind if self.platform else ""
         if self.chip in GPUS:
             return GPUS[self.chip].description
         return "TPU7x" if self.chip == "tpu7x" else f"TPU {self.chip}"
@@ -144,30 +183,38 @@ def named(name: str) -> Target:
         if not count or (hosts and rest):
             raise ValueError(f"{name!r} must have 1 to 8 GPUs, or whole hosts of 8.")
         sizes = {"host": hosts, "device": _GPUS_IN_A_HOST} if hosts > 1 else {"data": count}
-        return Target(f"{count}x{chip}", sizes, GPUS[chip].usable(gpu_share()), chip, max(hosts, 1))
+        memory = GPUS[chip].usable(share := gpu_share())
+        return Target(f"{count}x{chip}", sizes, memory, chip, max(hosts, 1), "gpu", share)
     tpu = TPUS[chip]
     counts = {chips * (tpu.cores if cloud else 1): chips for chips in tpu.slices}
     if count not in counts:
         known = ", ".join(f"{chip}-{n}" if cloud else f"{n}x{chip}" for n in counts)
         raise ValueError(f"Unknown target {name!r}. The known slices of {chip} are {known}.")
     sizes = {"data": counts[count] * tpu.devices}
-    return Target(f"{chip}-{counts[count] * tpu.cores}", sizes, tpu.memory, chip)
+    return Target(f"{chip}-{counts[count] * tpu.cores}", sizes, tpu.memory, chip, platform="tpu")
 
 
 def present() -> Target:
     devices, local = jax.devices(), jax.local_devices()
     hosts, first = by_host(devices), local[0]
-    memory = (first.memory_stats() or {}).get("bytes_limit")
-    if memory is None and hasattr(os, "sysconf"):  # Simulated devices share the machine's memory.
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // len(local)
-    name, sizes = f"{len(devices)}x{first.device_kind}", {"data": len(devices)}
+    target = Target(
+        f"{len(devices)}x{first.device_kind}",
+        {"data": len(devices)},
+        memory_of(Mesh(np.array(local), "data")),
+        platform=first.platform,
+        share=gpu_share() if first.platform == "gpu" else None,
+    )
+    if hasattr(os, "sysconf"):
+        each = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // len(local)
+        # Simulated devices share the machine's memory.
+        target = dataclasses.replace(target, memory=target.memory or each, host_memory=each)
     # The hosts of one TPU slice have as fast an interconnect between them as within each.
     one_slice = first.platform == "tpu" and len(by_slice(devices)) == 1
     if one_slice or len(set(map(len, hosts))) > 1:
-        return Target(name, sizes, memory)
+        return target
     if 1 < len(hosts) < len(devices):
-        sizes = {"host": len(hosts), "device": len(hosts[0])}
-    return Target(name, sizes, memory, hosts=len(hosts))
+        target = target.with_sizes({"host": len(hosts), "device": len(hosts[0])})
+    return dataclasses.replace(target, hosts=len(hosts))
 
 
 @contextlib.contextmanager

@@ -18,27 +18,28 @@ _CODE_NAME = re.compile(r"(weight|kernel|embedding|blocks)$")
 _MOST_INDICES = 0.05
 
 
-def weight_sizes(path: str) -> list[int]:
-    """The elements of each weight. It refuses files whose headers do not tell them."""
+def weight_shapes(path: str) -> dict[str, tuple[int, ...]]:
+    """The shape of each weight. It refuses files whose headers do not tell them."""
     headers = read_headers(path)
     _check_complete(headers)
     headers = {name: x for name, x in headers.items() if not _is_mask(name, x)}
     # An 8-bit or narrower float is one weight, and the scales beside it are none.
     narrow = {_layer(name) for name, x in headers.items() if re.match(r"F[468](_|$)", x.dtype)}
-    sizes = [
-        _size(x)
+    shapes = {
+        name: x.shape
         for name, x in headers.items()
         if x.dtype.startswith(("F", "BF"))
         and not (narrow and _is_scale(name) and (_layer(name) in narrow or _size(x) == 1))
-    ]
-    if evidence := _quantization(headers, sum(sizes)):
+    }
+    count = sum(map(math.prod, shapes.values()))
+    if evidence := _quantization(headers, count):
         raise ValueError(
             f"{path} is quantized ({evidence}), so its shapes do not give the count of weights. "
             "Pass that count, such as 7.5B, or the unquantized model."
         )
-    if not sum(sizes):
+    if not count:
         raise ValueError(f"{path} holds no floating-point weights. Pass their count instead.")
-    return sizes
+    return shapes
 
 
 def _quantization(headers: Mapping[str, Header], floats: int) -> str | None:
