@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from zero_jax._core.disk_array import DiskArray, in_memory, zeros_like
 from zero_jax._core.memory import move, tier_of, to_device
 from zero_jax._core.mesh import retyped
 from zero_jax._core.padding import pad_to, trim_to
@@ -116,9 +117,9 @@ def master_params(opt_state: PyTree, params: PyTree) -> PyTree:
     def full_precision(leaf: Leaf) -> Any:
         if not is_inexact(leaf.value):
             return leaf.value
-        param = to_device(leaf.array)
+        param = to_device(in_memory(leaf.array))
         if leaf.path in masters and needs_master(param):
-            master = to_device(masters[leaf.path].value)
+            master = to_device(in_memory(masters[leaf.path].value))
             if master.shape != param.shape:
                 param, master = trim_to(param, leaf.shape), trim_to(master, leaf.shape)
             param = current_master(retyped(param, jax.typeof(master).sharding.spec), master)
@@ -150,12 +151,14 @@ def seed_masters(opt_state: PyTree, weights: PyTree) -> PyTree:
     masters = find_masters(opt_state, leaves, "weights")
     by_path = {masters[leaf.path].path: leaf for leaf in leaves if leaf.path in masters}
 
-    def seeded(old: Leaf) -> jax.Array:
+    def seeded(old: Leaf) -> Any:
         new = by_path[old.path].value
-        new = pad_to(decode(jax.tree.map(to_device, new)), old.shape)
+        new = pad_to(decode(jax.tree.map(lambda x: to_device(in_memory(x)), new)), old.shape)
         if not isinstance(old.value, jax.core.Tracer):
             sharding = old.value.sharding
             new = put(new, sharding.with_memory_kind("device"))
+            if isinstance(old.value, DiskArray):
+                return zeros_like(old.value).write(new.astype(jnp.float32))
             return jax.device_put(new.astype(jnp.float32, copy=True), sharding)
         # A tracer hides its sharding, but the compiler passes it on to whatever reads it.
         new = retyped(new.astype(jnp.float32), jax.typeof(old.value).sharding.spec)
