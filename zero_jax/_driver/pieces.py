@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding
 
-from zero_jax._core.disk_shard import Shape, shape_of
+from zero_jax._core.disk_boxes import Shape, shape_of
 from zero_jax._core.memory import Tier
 from zero_jax._driver.programs import Program, plain_type, signature
 from zero_jax._driver.schedule import Schedule, Value, piece_type, pieces_of

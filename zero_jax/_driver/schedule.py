@@ -10,7 +10,8 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding
 
-from zero_jax._core.disk_shard import Box, piece_shape, shape_of, tiles
+from zero_jax._core.disk_boxes import Box, shape_of, tiles
+from zero_jax._core.disk_shard import piece_shape
 from zero_jax._core.memory import Tier, move, to_device
 from zero_jax._driver.programs import Program, plain, plain_type
 from zero_jax._driver.stages import of_layer

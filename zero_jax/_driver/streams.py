@@ -13,7 +13,8 @@ import jax
 import numpy as np
 
 from zero_jax._core.disk_array import DiskArray
-from zero_jax._core.disk_shard import Pending, shape_of
+from zero_jax._core.disk_boxes import shape_of
+from zero_jax._core.disk_shard import Pending
 from zero_jax._core.memory import Tier
 from zero_jax._driver.tasks import File, Read, Transfer, Write
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jax.sharding import NamedSharding
 
-from zero_jax._core.disk_shard import Box, Shape
+from zero_jax._core.disk_boxes import Box, Shape
 from zero_jax._driver.programs import Program
 
 
