@@ -113,6 +113,9 @@ def in_a_scan(fn):
     ],
 )
 def test_custom_derivatives_with_closures(rule, wrap):
+    if rule is clipper and jax.__version_info__ < (0, 11) and jax.config.jax_custom_vjp3:
+        pytest.skip("`jax.jit` refuses this closure too.")
+
     def loss(p, x, step):
         from_weights = lax.stop_gradient(jnp.abs(p["w"]).mean())
         h = x @ wrap(rule(step))(p["w"])

@@ -116,7 +116,7 @@ class _Converter:
     def has_closure(self, eqn: JaxprEqn) -> bool:
         if construct_of(eqn) in self._transparent:
             return any(map(self.has_closure, bodies(eqn)[0].jaxpr.jaxpr.eqns))
-        if construct_of(eqn) in CUSTOM_DERIVATIVES and eqn not in self._rules:
+        if _may_have_rule(eqn) and eqn not in self._rules:
             self._rules[eqn] = self._rules_with_closure(eqn)
         return self._rules.get(eqn) is not None
 
@@ -135,6 +135,10 @@ class _Converter:
             self.was_refused |= isinstance(error, jax.errors.UnexpectedTracerError)
             return None
         return rules if any(isinstance(x, jax.core.Tracer) for x in rules.closure) else None
+
+
+def _may_have_rule(eqn: JaxprEqn) -> bool:
+    return construct_of(eqn) in CUSTOM_DERIVATIVES or compat.is_batched_custom_vjp(eqn)
 
 
 class _Rules(abc.ABC):
@@ -160,8 +164,10 @@ class _Rules(abc.ABC):
         return run, jax.tree.unflatten(structure, traced.out_avals)
 
     def _primal(self) -> Callable[[list[Any], list[Any]], list[Any]]:
-        body = bodies(self._eqn)[0].jaxpr
-        return lambda _, operands: evaluate(body, operands)
+        eqn, found = self._eqn, bodies(self._eqn)
+        return lambda _, operands: (
+            evaluate(found[0].jaxpr, operands) if found else bind(eqn, operands)
+        )
 
     @abc.abstractmethod
     def call(self, operands: list[Any]) -> list[Any]:

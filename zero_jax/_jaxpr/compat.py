@@ -19,11 +19,24 @@ def hijax_operation(eqn: JaxprEqn) -> Any:
     return eqn.params.get("_prim") if eqn.primitive.name == "call_hi_primitive" else None
 
 
+def is_batched_custom_vjp(eqn: JaxprEqn) -> bool:
+    """Under `jax_custom_vjp3`, older JAX has `vmap` wrap the call in an operation of its own."""
+    inner = getattr(hijax_operation(eqn), "prim", None)
+    return jax.__version_info__ < (0, 11) and type(inner).__name__ == "CustomVJPTraced"
+
+
 def closure_size(custom_derivative: JaxprEqn) -> int:
     """How many of an equation's first operands its function closed over."""
     if (operation := hijax_operation(custom_derivative)) is None:
         return custom_derivative.params["num_consts"]
     return len(jax.tree.leaves(operation.in_avals[0])) if jax.__version_info__ >= (0, 11) else 0
+
+
+def dependent_outputs(pull_back: Any) -> list[int]:
+    """The outputs of a function that returns a list, for which `jax.vjp` has found a derivative."""
+    if hasattr(pull_back, "out_nzs"):
+        return [i for i, depends in enumerate(pull_back.out_nzs) if depends]
+    return [i for i, is_zero in enumerate(pull_back.fun.args[1]) if not is_zero]
 
 
 def names_axes(effect: Effect) -> bool:

@@ -9,10 +9,12 @@ import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from zero_jax._jaxpr import compat
+from zero_jax._jaxpr import compat, two_modes
 from zero_jax._jaxpr.interpret import evaluate, interpret, reinterpret
-from zero_jax._jaxpr.rewrite import isolated
-from zero_jax._jaxpr.subjaxprs import Construct, construct_of
+from zero_jax._jaxpr.linear import jvp_of
+from zero_jax._jaxpr.rewrite import Region, isolated
+from zero_jax._jaxpr.subjaxprs import Construct, bodies, construct_of, containing, rebuild
+from zero_jax._jaxpr.two_modes import Versions
 
 
 class Composite(Primitive):
@@ -53,26 +55,98 @@ def _run(*operands: Any, jaxpr: ClosedJaxpr, optimized: Any = None, **_: Any) ->
     return evaluate(optimized or jaxpr, operands)
 
 
-def _jvp(
-    primals: Sequence[Any],
-    tangents: Sequence[Any],
-    *,
-    jaxpr: ClosedJaxpr,
-    for_grad: Any = None,
-    **_: Any,
-) -> Any:
-    varied = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
-
-    def partly(some: dict[int, Any]) -> list[Any]:
-        operands = [some.get(i, x) for i, x in enumerate(primals)]
-        return for_grad(*operands) if for_grad else evaluate(jaxpr, operands)
-
-    return jax.jvp(partly, ({i: primals[i] for i in varied},), (varied,))
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: ClosedJaxpr, **_: Any) -> Any:
+    return jvp_of(lambda *operands: evaluate(jaxpr, operands), primals, tangents)
 
 
-# `checkify` sees its param `call_jaxpr`, which must have no `shard_map`: after one, its errors have
-# an entry for each device, and its next check fails on their shape.
-scheduled_p = Composite("zero_scheduled")
+class _Scheduled(Composite):
+    """Has two more params, which may be left out, for the same function.
+
+    `for_grad` is what reverse mode differentiates. `call_jaxpr` is a `LazyJaxpr` for `checkify` and
+    for forward mode. It must have no `shard_map`: after one, the errors of `checkify` have an entry
+    for each device, and its next check fails on their shape.
+    """
+
+    def __init__(self, name: str):
+        super().__init__(name)
+        ad.primitive_jvps[self] = self._jvp
+
+    def _jvp(self, primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
+        if (versions := _versions(**params)) is None:
+            fn = params.get("for_grad") or (lambda *xs: evaluate(params["jaxpr"], xs))
+            return jvp_of(fn, primals, tangents)
+        return two_modes.jvp(versions, primals, tangents, _call_as, _unchecked)
+
+    def _vmap(self, axis: Any, operands: Sequence[Any], dims: Sequence[Any], **params: Any) -> Any:
+        if all(dim is None for dim in dims) or (versions := _versions(**params)) is None:
+            return super()._vmap(axis, operands, dims, **params)
+        vmap = functools.partial(jax.vmap, in_axes=tuple(dims), spmd_axis_name=axis.spmd_name)
+        run = vmap(lambda *xs: evaluate(params["jaxpr"], xs))
+        results = _call_as(versions.map(vmap), run, operands)
+        return results, [0] * len(results)
+
+
+scheduled_p = _Scheduled("zero_scheduled")
+
+
+def _versions(
+    jaxpr: ClosedJaxpr, call_jaxpr: Any = None, for_grad: Any = None, **_: Any
+) -> Versions | None:
+    """None for a call that has only one, or whose effects must run just once."""
+    has_rule = containing(lambda eqn: construct_of(eqn) is Construct.CUSTOM_VJP)
+    if call_jaxpr is None or jaxpr.effects or not (for_grad or has_rule(jaxpr.jaxpr)):
+        return None
+    return Versions(for_grad or (lambda *xs: evaluate(jaxpr, xs)), call_jaxpr.function)
+
+
+def _call_as(versions: Versions, fn: Callable[..., Any], operands: Sequence[Any]) -> list[Any]:
+    closed = jax.make_jaxpr(fn)(*operands)
+    jaxpr, n_consts = compat.consts_as_inputs(closed), len(closed.consts)
+    reverse, plain = versions.map(lambda fn: lambda *xs: fn(*xs[n_consts:]))
+    checked = LazyJaxpr(plain, jaxpr.in_avals)
+    return scheduled_p.bind(
+        *closed.consts, *operands, jaxpr=jaxpr, call_jaxpr=checked, for_grad=reverse
+    )
+
+
+# A `shard_map` that `checkify` does not enter, though the policy of a `remat` does.
+_unchecked_p = Composite("zero_unchecked")
+
+
+def _unchecked(program: ClosedJaxpr) -> ClosedJaxpr:
+    """Hides each `shard_map` of a program from `checkify`."""
+    holds = containing(lambda eqn: construct_of(eqn) is Construct.SHARD_MAP)
+
+    def hidden(eqn: JaxprEqn) -> JaxprEqn:
+        if construct_of(eqn) is Construct.SHARD_MAP:
+            return _hidden(eqn)
+        if not any(holds(body.jaxpr.jaxpr) for body in bodies(eqn)):
+            return eqn
+        if compat.hijax_operation(eqn) is not None:
+            return _hidden(eqn, scheduled_p)
+        return rebuild(eqn, [rewrite(body.jaxpr) for body in bodies(eqn)])
+
+    @functools.cache
+    def rewrite(body: ClosedJaxpr) -> ClosedJaxpr:
+        return Region(list(map(hidden, body.eqns)), body.jaxpr.outvars).as_body_of(body)
+
+    return rewrite(program)
+
+
+def _hidden(eqn: JaxprEqn, primitive: Primitive = _unchecked_p) -> JaxprEqn:
+    return eqn.replace(primitive=primitive, params={"jaxpr": isolated(eqn)})
+
+
+def _split_for_remat(policy: Any, unknown: Any, instantiated: Any, eqn: JaxprEqn) -> Any:
+    (inner,) = eqn.params["jaxpr"].eqns
+    rule = partial_eval.partial_eval_jaxpr_custom_rules[inner.primitive]
+    known, staged, *rest = rule(
+        policy, unknown, instantiated, inner.replace(eqn.invars, eqn.outvars)
+    )
+    return known and _hidden(known), staged and _hidden(staged), *rest
+
+
+partial_eval.partial_eval_jaxpr_custom_rules[_unchecked_p] = _split_for_remat
 
 
 def call_with_shard_maps_unchecked(program: ClosedJaxpr, operands: Sequence[Any]) -> list[Any]:
@@ -94,6 +168,7 @@ class LazyJaxpr:
     """Stands for the jaxpr of a function, which is traced only if something reads it."""
 
     def __init__(self, fn: Callable[..., Any], types: Sequence[Any]):
+        self.function = fn
         self._trace = functools.cache(lambda: jax.make_jaxpr(jax.jit(fn))(*types).jaxpr)
 
     def __getattr__(self, name: str) -> Any:

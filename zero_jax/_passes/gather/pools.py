@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.interpreters import ad
 
 from zero_jax._core.mesh import Axes
 from zero_jax._jaxpr import compat
@@ -123,21 +124,17 @@ class _Guard:
         def forward(args: list[Any]) -> tuple[list[Any], Any]:
             varied = [i for i, x in enumerate(args) if x.perturbed]
             values = [x.value for x in args]
-            results, linear = self._call(lambda xs: jax.linearize(*partly(eqn, xs, varied)), values)
-            return results, (linear, dict.fromkeys(varied, ()))
+            return self._call(lambda xs: jax.vjp(*partly(eqn, xs, varied)), values)
 
-        def backward(saved: Any, cotangents: list[Any]) -> tuple[list[Any]]:
-            linear, varied = saved
-            types = {i: eqn.invars[i].aval.to_tangent_aval() for i in varied}
+        def backward(pull_back: Any, cotangents: list[Any]) -> tuple[list[Any]]:
             given = {i: x for i, x in enumerate(cotangents) if not isinstance(x, SymbolicZero)}
 
-            def transposed(linear: Any, given: dict[int, Any]) -> Any:
-                def some(tangents: dict[int, Any]) -> dict[int, Any]:
-                    return {i: x for i, x in enumerate(linear(tangents)) if i in given}
+            def transposed(pull_back: Any, given: dict[int, Any]) -> Any:
+                return pull_back(
+                    [given[i] if i in given else ad.Zero(x.aval) for i, x in enumerate(cotangents)]
+                )
 
-                return jax.linear_transpose(some, types)(given)
-
-            (grads,) = self._call(transposed, linear, given)
+            (grads,) = self._call(transposed, pull_back, given)
             return ([grads.get(i) for i in range(len(eqn.invars))],)
 
         call = self._primal(eqn, body)
