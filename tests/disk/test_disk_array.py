@@ -7,6 +7,8 @@ import pathlib
 import resource
 import shutil
 import signal
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +17,7 @@ import optax
 import processes
 import pytest
 from helpers import assert_same_bits, mesh, normal
+from manual import ROOT
 
 import zero_jax
 from zero_jax._core import disk_shard
@@ -186,3 +189,28 @@ def test_only_what_a_dead_run_left_is_removed(tmp_path):
     assert len(chunk_files(theirs)) == 1, "The run was killed, so it could not clean up."
     stored(normal(1, 8), tmp_path)
     assert not theirs.exists() and all(file.exists() for file in others)
+
+
+FORK_AND_EXIT = """
+import atexit, multiprocessing, sys
+import numpy as np, pytest, zero_jax
+
+atexit.register(lambda: print(np.asarray(kept[0]).sum()))
+kept = [zero_jax.Zero(3, offload="disk", offload_dir=sys.argv[1]).shard(np.ones(8, np.int32))]
+
+def child():
+    pytest.raises(RuntimeError, np.asarray, kept[0]).match("spawn")
+    kept.clear()
+
+(process := multiprocessing.get_context("fork").Process(target=child)).start()
+process.join()
+sys.exit(process.exitcode)
+"""
+
+
+@pytest.mark.long
+def test_files_outlive_a_fork_and_last_until_the_exit(tmp_path):
+    command = [sys.executable, "-c", FORK_AND_EXIT, tmp_path]
+    options = {"cwd": ROOT, "env": {"JAX_PLATFORMS": "cpu"}, "text": True, "timeout": 200}
+    assert subprocess.check_output(command, **options) == "8\n"
+    assert os.listdir(tmp_path) == []

@@ -15,8 +15,9 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import tensorstore as ts
 
-from zero_jax._core.disk_boxes import Box, Shape, shape_of, tiles  # noqa: F401
+from zero_jax._core.disk_boxes import Box, Shape, shape_of
 from zero_jax._core.disk_folder import Folder
+from zero_jax._core.disk_heap import Heap
 
 Region = int | Box
 T = TypeVar("T")
@@ -27,6 +28,9 @@ _MIN_LAYER_SIZE = 1 << 14
 _MAX_LAYERS = 256
 # XLA's CPU backend uses a buffer so aligned without copying it.
 _ALIGNMENT = 64
+
+_heap = Heap()
+_first_user = functools.cache(os.getpid)
 
 
 class Pending(Generic[T]):
@@ -109,6 +113,7 @@ class DiskShard:
     def read(self, region: Region = (), out: np.ndarray | None = None) -> Pending[np.ndarray]:
         """Starts to read a region, into `out` if given, which is contiguous and of its size."""
         box, shape = self._locate(region)
+        _heap.moved(math.prod(shape) * self.dtype.itemsize)
         out = aligned_empty(shape, self.dtype) if out is None else out
         bits, futures = self._as_bits(out, box), []
         for chunk, in_shard, in_box in self._chunks(box):
@@ -123,7 +128,8 @@ class DiskShard:
 
     def write(self, data: Any, region: Region = ()) -> Pending[None]:
         """Starts to write a region. `data` has its size, and must not change until that is done."""
-        box, _ = self._locate(region)
+        box, shape = self._locate(region)
+        _heap.moved(math.prod(shape) * self.dtype.itemsize)
         bits, futures = self._as_bits(np.asarray(data, order="C"), box), []
         for chunk, in_shard, in_box in self._chunks(box):
             self._wait_for(chunk, reads_too=True)
@@ -247,8 +253,11 @@ class DiskShard:
             raise self.folder.failure("An array was lost to a failed write", self._lost)
         if not self.remove.alive:
             raise RuntimeError("Array has been deleted.")
-        if self.folder.pid != os.getpid():
-            raise RuntimeError("An array on disk belongs to the process that made it, not a fork.")
+        if _first_user() != os.getpid():  # TensorStore would abort.
+            raise RuntimeError(
+                "A fork of a process that has arrays on disk cannot use any. Start it with "
+                '`multiprocessing.get_context("spawn")`.'
+            )
 
     def _unreadable(self, error: Exception) -> OSError:
         return self.folder.failure("Cannot read an array", _cause(error))

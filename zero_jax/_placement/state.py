@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from zero_jax._core.disk_array import in_memory
+from zero_jax._core.disk_array import DiskArray, in_memory
 from zero_jax._core.memory import Tier
 from zero_jax._core.stored import is_stored
 from zero_jax._core.trees import Leaf, Path, PyTree, Role, is_nnx_object, strip_variables
@@ -62,6 +62,7 @@ def _map_states(fn: Callable[[ZeroState], ZeroState], tree: PyTree) -> PyTree:
 def check_states_belong(tree: PyTree, pure: PyTree) -> None:
     """Raises if a state in `tree` is for other shapes than the params in `pure`, its arrays."""
     states = list(filter(is_zero_state, jax.tree.leaves(tree, is_leaf=is_zero_state)))
+    states = jax.tree.map(lambda x: x.abstract() if isinstance(x, DiskArray) else x, states)
     check_belongs(true_types(states), pure)
 
 
