@@ -113,6 +113,25 @@ def with_a_stopped_thread(zero):
     return waited, in_a_thread(outcome, load, [3, 4])
 
 
+def with_an_idle_thread(zero):
+    """The odd one's thread skips a batch and lives on. Then it is late, with too few rows."""
+    is_odd, start = jax.process_index() == ODD, time.monotonic()
+
+    def place(*shape):
+        return pool.submit(outcome, lambda: zero.shard_batch(rows(*shape)).shape).result()
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        shapes = []
+        for width in (3, 4, 5, 5, 5):
+            shapes += [] if is_odd and width == 4 else [place(4, width)]
+            zero.shard_batch(rows())  # The processes go on together, as in a step.
+        waited = time.monotonic() - start
+        time.sleep(2.5 * is_odd)
+        late = place(2 if is_odd else 4, 6)
+        zero.shard_batch(rows())
+    return waited, shapes, late
+
+
 def two_numbers(zero):
     batches = {
         "beside two rows": {"x": rows(2, 3), "y": labels()},
@@ -175,11 +194,14 @@ def work(directory):
     found["shared rows"] = outcome(Zero(1, host_mesh(), shard_axes="device").shard_batch, rows())
     found["two numbers"] = two_numbers(zero)
     found["prefetched"] = prefetched(zero)
-    with mock.patch.object(rendezvous, "_PATIENCE", 0.5):
+    with mock.patch.object(rendezvous, "_GRACE", 0.5):
         found["late"] = with_a_late_thread(zero)
     with mock.patch.object(rendezvous, "_PATIENCE", 2):
         odd = ODD_BATCHES["fewer rows"][0]
         found["in a thread"] = in_a_thread(with_an_odd_one, zero, odd)
+        with mock.patch.object(rendezvous, "_GRACE", 0.5):
+            found["idle"] = with_an_idle_thread(zero)
+    rendezvous._GRACE = 60  # What has ended is not waited for at all.
     found["stopped"] = with_a_stopped_thread(zero)
     if jax.process_index():
         pair = Zero(1, jax.sharding.Mesh(np.array(jax.devices()[2:]), "data"))
@@ -235,8 +257,19 @@ def test_a_late_thread_is_no_conflict(results):
 
 def test_a_thread_does_not_wait_for_one_that_has_stopped(results):
     for result in results:
-        assert result["stopped"][0] < 20  # Otherwise it gives up after a minute.
+        assert result["stopped"][0] < 20
         assert result["stopped"][1] == [(12, 3), (12, 4)]
+
+
+def test_a_thread_that_is_idle_is_waited_for_once_and_briefly(results):
+    for process, result in enumerate(results):
+        waited, shapes, _ = result["idle"]
+        assert waited < 6  # That is how long one call would wait if the other had come.
+        assert shapes == [(12, n) for n in (3, 4, 5, 5, 5) if (process, n) != (ODD, 4)]
+
+
+def test_a_thread_that_comes_after_the_others_went_on_is_still_checked(results):
+    assert "float32[2, 6] in process 0 and float32[1, 6] in process 1" in results[ODD]["idle"][2]
 
 
 def test_a_thread_does_not_wait_for_a_process_that_has_ended(results):

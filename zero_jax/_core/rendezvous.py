@@ -6,6 +6,9 @@ may use it, where collectives from two threads would be launched in no agreed or
 The processes meet in rounds. In each, every process posts the calls that its threads are waiting
 in, and the last to arrive matches them up and posts the verdict. Each also says when one of its
 threads has ended, so that the threads which used to meet it do not wait for it.
+
+A thread that is idle cannot be told from one that is slow. So a background call does not wait long
+for either, but stays posted, and a process that comes late is checked against it.
 """
 
 import atexit
@@ -17,34 +20,23 @@ import threading
 import time
 import weakref
 import zlib
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection
+from typing import Any
 
 import jax
 
-Facts = Mapping[str, str]
+from zero_jax._core.verdicts import Conflict, Facts, Post, all_have_threads, judge
 
 # The fact that names the call itself.
 CALL = "call"
 # Background threads take turns in any order, so a call's match may be still to come. Calls conflict
-# once they have waited for this many seconds. After three times as long one goes on unchecked,
-# since the other process's thread may be idle for good.
+# once they have waited for this many seconds. After three times as long one goes on regardless.
 _PATIENCE = 20.0
+# How long a background call waits while some process has made none.
+_GRACE = 5.0
 # How often, in seconds, a waiting thread asks whether those that it has met have ended.
 _CHECK_EVERY = 1.0
 _POLL_MS = 1000
-
-
-class Conflict(NamedTuple):
-    """A fact, two processes, and what each says of it."""
-
-    fact: str
-    processes: tuple[int, int]
-    values: tuple[str, str]
-
-    def __str__(self) -> str:
-        pairs = zip(self.values, self.processes, strict=True)
-        return " and ".join(f"{value} in process {process}" for value, process in pairs)
 
 
 def meet(processes: Collection[int], facts: Facts) -> Conflict | None:
@@ -73,15 +65,6 @@ def first_to_say(name: str, value: str) -> str:
     return store.blocking_key_value_get(f"{key}/value", 60_000)
 
 
-class _Post(NamedTuple):
-    """A call as the other processes see it. With no `caller`, it has been taken back."""
-
-    facts: Facts
-    main: bool
-    overdue: bool
-    caller: int | None
-
-
 @dataclasses.dataclass(eq=False)
 class _Caller:
     """A thread's number, and for each process those of the threads that it has met there."""
@@ -90,6 +73,7 @@ class _Caller:
     met: dict[int, set[int]] = dataclasses.field(
         default_factory=lambda: collections.defaultdict(set)
     )
+    matched_at: float = 0.0  # When the latest call that has found its match was made.
 
 
 @dataclasses.dataclass(eq=False)
@@ -100,11 +84,12 @@ class _Call:
     start: float = dataclasses.field(default_factory=time.monotonic)
     settled: threading.Event = dataclasses.field(default_factory=threading.Event)
     conflict: Conflict | None = None
+    has_gone_on: bool = False
 
-    def post(self, patience: float) -> _Post:
+    def post(self, patience: float) -> Post:
         waited = time.monotonic() - self.start
         is_main = self.thread is threading.main_thread()
-        return _Post(self.facts, is_main, waited > patience, self.caller.number)
+        return Post(self.facts, is_main, waited > patience, self.caller.number)
 
 
 class _Meeting:
@@ -123,34 +108,68 @@ class _Meeting:
         self._roster_lock = threading.RLock()
         self._started = 0
         self._alive: set[int] = set()
+        self._all_had_threads_at = 0.0
+        self._has_deputy = False
 
     def attend(self, facts: Facts) -> Conflict | None:
         call, next_check = _Call(facts, self._caller()), time.monotonic() + _CHECK_EVERY
         self._calls.append(call)
+        is_main = call.thread is threading.main_thread()
         while not (call.settled.is_set() or self._left):
-            post = call.post(3 * _PATIENCE)
-            if post.overdue and not post.main:
-                break  # It stays in the list, for a process that is only late.
-            if not post.main and time.monotonic() > next_check:
+            if not is_main and self._has_waited_enough(call):
+                self._go_on(call)
+                break
+            if not is_main and time.monotonic() > next_check:
                 if self._is_deserted(call.caller):
                     break
                 next_check = time.monotonic() + _CHECK_EVERY
-            if not self._lock.acquire(blocking=False):
-                call.settled.wait(0.005)
-                continue
-            try:
-                if not (call.settled.is_set() or self._left):
-                    self._advance()
-            finally:
-                self._lock.release()
+            self._take_turn(call)
         return call.conflict
+
+    def _take_turn(self, call: _Call) -> None:
+        if not self._lock.acquire(blocking=False):
+            call.settled.wait(0.005)
+            return
+        try:
+            if not (call.settled.is_set() or self._left):
+                self._advance()
+        finally:
+            self._lock.release()
+
+    def _has_waited_enough(self, call: _Call) -> bool:
+        """A thread that is ahead already does not wait again, or each of its batches would."""
+        if any(x.has_gone_on and x.caller is call.caller for x in list(self._calls)):
+            return True
+        now = time.monotonic()
+        alone = now - max(call.start, self._all_had_threads_at)
+        return alone > _GRACE or now - call.start > 3 * _PATIENCE
+
+    def _go_on(self, call: _Call) -> None:
+        """Leaves a call to a thread that takes part in the rounds for it."""
+        with self._roster_lock:
+            call.has_gone_on, is_needed, self._has_deputy = True, not self._has_deputy, True
+        if is_needed:
+            threading.Thread(target=self._deputize, name="zero_jax rendezvous", daemon=True).start()
+
+    def _deputize(self) -> None:
+        while not self._left and jax.distributed.is_initialized():
+            with self._roster_lock:
+                left = next((x for x in list(self._calls) if x.has_gone_on), None)
+                self._has_deputy = left is not None
+            if left is None:
+                return
+            try:
+                self._take_turn(left)
+            except jax.errors.JaxRuntimeError:  # The store is gone, as the next call will find.
+                return
+            time.sleep(0.005)  # So that `leave` gets the lock.
 
     def leave(self) -> None:
         """Tells the others that no further call will come, and waits for no answer."""
         self._left = True
         with self._lock:
             self._round += self._posted is not None
-            self._post([_Post({CALL: "the end of the program"}, True, False, -1)])
+            self._post([Post({CALL: "the end of the program"}, True, False, -1)])
         self._publish(None)
 
     def _caller(self) -> _Caller:
@@ -179,9 +198,11 @@ class _Meeting:
             finally:
                 self._lock.release()
 
-    def _posts(self, calls: list[_Call]) -> list[_Post]:
-        posts = (call.post(_PATIENCE) for call in calls)
-        return [x if x.caller in self._alive else x._replace(caller=None) for x in posts]
+    def _posts(self, calls: list[_Call]) -> list[Post]:
+        posts = ((call.post(_PATIENCE), self._is_withdrawn(call)) for call in calls)
+        return [
+            post._replace(caller=None) if is_withdrawn else post for post, is_withdrawn in posts
+        ]
 
     def _publish(self, roster: Any) -> None:
         """Posts how many threads have called and which still run, or None once none will."""
@@ -199,12 +220,16 @@ class _Meeting:
                 return True
         return False
 
+    def _is_withdrawn(self, call: _Call) -> bool:
+        """Whether a call's thread has had a later one matched, or has ended."""
+        is_awaited = call.has_gone_on and time.monotonic() - call.start < 3 * _PATIENCE
+        has_ended = call.caller.number not in self._alive
+        return call.start < call.caller.matched_at or (has_ended and not is_awaited)
+
     def _advance(self) -> None:
         """Joins the current round, and applies its verdict if that comes soon."""
         if self._posted is None:
-            for call in [
-                call for call in list(self._calls) if call.caller.number not in self._alive
-            ]:
+            for call in filter(self._is_withdrawn, list(self._calls)):
                 self._calls.remove(call)
             self._posted = list(self._calls)
             self._post(self._posts(self._posted))
@@ -217,29 +242,33 @@ class _Meeting:
             return
         if self._posted is not posted:  # A signal handler has ended this round.
             return
-        outcomes = json.loads(verdict)
+        outcomes, had_threads = json.loads(verdict)
+        if had_threads:
+            self._all_had_threads_at = time.monotonic()
         for positions, callers, conflict in outcomes:
             call = posted[positions[self._processes.index(jax.process_index())]]
             call.conflict = conflict and Conflict(*conflict)
             for process, number in zip(self._processes, callers, strict=True):
                 call.caller.met[process].add(number)
+            call.caller.matched_at = max(call.caller.matched_at, call.start)
             self._calls.remove(call)
             call.settled.set()
         self._round, self._posted = self._round + 1, None
         if not outcomes:
             time.sleep(0.01)
 
-    def _post(self, posts: list[_Post]) -> None:
+    def _post(self, posts: list[Post]) -> None:
         store = _store()
         self._set_posts(posts)
         if store.key_value_increment(self._key("arrived"), 1) < len(self._processes):
             return
         posted = _by_process(self._key("calls"))
-        everyones = {p: [_Post(*post) for post in posted[p]] for p in self._processes}
-        store.key_value_set(self._key("verdict"), json.dumps(_judge(everyones)))
+        everyones = {p: [Post(*post) for post in posted[p]] for p in self._processes}
+        verdict = judge(everyones), all_have_threads(everyones)
+        store.key_value_set(self._key("verdict"), json.dumps(verdict))
         store.key_value_delete(self._key(back=1))
 
-    def _set_posts(self, posts: list[_Post]) -> None:
+    def _set_posts(self, posts: list[Post]) -> None:
         key = self._key(f"calls/{jax.process_index()}")
         _store().key_value_set(key, json.dumps(posts), allow_overwrite=True)
 
@@ -250,62 +279,6 @@ class _Meeting:
 def _by_process(directory: str) -> dict[int, Any]:
     entries = _store().key_value_dir_get(directory)
     return {int(key.rpartition("/")[2]): json.loads(value) for key, value in entries}
-
-
-# The position and the caller of a call from each process, and what they disagree on.
-_Outcome = tuple[list[int], list[int | None], Conflict | None]
-
-
-def _judge(posts: Mapping[int, Sequence[_Post]]) -> list[_Outcome]:
-    """Finds sets of a call from each process that agree, or never will."""
-    waiting = {
-        process: {i: call for i, call in enumerate(calls) if call.caller is not None}
-        for process, calls in posts.items()
-    }
-    outcomes: list[_Outcome] = []
-
-    def settle(positions: list[int], conflict: Conflict | None) -> None:
-        pairs = zip(waiting.values(), positions, strict=True)
-        outcomes.append((positions, [calls.pop(i).caller for calls, i in pairs], conflict))
-
-    for call in list(next(iter(waiting.values())).values()):
-        if positions := _matches(call, waiting):
-            settle(positions, None)
-    for main in (True, False):
-        stuck = {
-            process: [i for i, x in calls.items() if x.main == main and (main or x.overdue)]
-            for process, calls in waiting.items()
-        }
-        if all(stuck.values()):
-            facts = {process: waiting[process][own[0]].facts for process, own in stuck.items()}
-            settle([own[0] for own in stuck.values()], _conflict(facts))
-    return outcomes
-
-
-def _matches(call: _Post, waiting: Mapping[int, Mapping[int, _Post]]) -> list[int] | None:
-    """The position of each process's oldest call that agrees with `call` and with the others."""
-    known, positions = dict(call.facts), []
-    for calls in waiting.values():
-        for i, other in calls.items():
-            if other.main == call.main and all(
-                known.get(k, v) == v for k, v in other.facts.items()
-            ):
-                known.update(other.facts)
-                positions.append(i)
-                break
-        else:
-            return None
-    return positions
-
-
-def _conflict(facts: Mapping[int, Facts]) -> Conflict | None:
-    first: dict[str, tuple[int, str]] = {}
-    for process, own in facts.items():
-        for fact, value in own.items():
-            other, theirs = first.setdefault(fact, (process, value))
-            if theirs != value:
-                return Conflict(fact, (other, process), (theirs, value))
-    return None
 
 
 def _store() -> Any:

@@ -13,7 +13,7 @@ import numpy as np
 
 from zero_jax._core.mesh import Axes, Names
 from zero_jax._core.processes import digest, is_own, put, report_of, reported
-from zero_jax._core.rendezvous import CALL, Facts, meet
+from zero_jax._core.rendezvous import CALL, meet
 from zero_jax._core.trees import (
     ArraysOf,
     Leaf,
@@ -25,6 +25,7 @@ from zero_jax._core.trees import (
     path_name,
     plain_key,
 )
+from zero_jax._core.verdicts import Facts
 
 _KEY_NAME = re.compile(r"(^|[\W_])(key|p?rng(key)?|seed)s?\d*$", re.IGNORECASE)
 _REFUSAL = "refusal"
