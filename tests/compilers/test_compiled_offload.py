@@ -1,5 +1,7 @@
 """Offload, as the GPU's compiler sees it. Only there are the host and the device two memories."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -9,6 +11,7 @@ from helpers import train_step
 
 import zero_jax
 from zero_jax import Zero
+from zero_jax._passes.update import offload as streaming
 
 WIDTH, LAYERS, VOCABULARY = 1024, 8, 2048
 PARAMS = {
@@ -25,7 +28,11 @@ def loss(params, tokens):
     def layer(x, w):
         return jnp.tanh(x @ w + params["bias"]), None
 
-    x, _ = jax.lax.scan(layer, params["embedding"][tokens], params["stack"])
+    x = params["embedding"][tokens]
+    if isinstance(params["stack"], list):
+        x = functools.reduce(lambda x, w: layer(x, w)[0], params["stack"], x)
+    else:
+        x, _ = jax.lax.scan(layer, x, params["stack"])
     return (x @ params["embedding"].T).astype(jnp.float32).mean()
 
 
@@ -49,6 +56,38 @@ def test_the_compiler_puts_the_bytes_on_the_host(devices):
         assert resident.argument_size_in_bytes - found.argument_size_in_bytes == moved
         # The state passes through the device in pieces, and never lies there whole.
         assert found.temp_size_in_bytes - resident.temp_size_in_bytes < moved / 4
+
+
+@pytest.mark.parametrize(
+    ("devices", "layers", "is_scanned", "microbatches"), [(1, 16, False, 1), (2, 96, True, 2)]
+)
+def test_the_device_holds_a_few_layers_whatever_the_depth(
+    devices, layers, is_scanned, microbatches, monkeypatch
+):
+    monkeypatch.setattr(
+        streaming, "SLICE", WIDTH**2 // 16
+    )  # As small beside a layer as in a large model.
+    zero = Zero(3, targets.need(f"{devices}xH100").mesh(), offload="all")
+    shapes = PARAMS | {"stack": jax.ShapeDtypeStruct((layers, WIDTH, WIDTH), jnp.bfloat16)}
+    shapes["embedding"] = jax.ShapeDtypeStruct((1031, WIDTH), jnp.bfloat16)
+    if not is_scanned:
+        shapes["stack"] = [jax.ShapeDtypeStruct((WIDTH, WIDTH), jnp.bfloat16)] * layers
+    sgd = optax.chain(zero_jax.clip_by_global_norm(1.0), optax.sgd(1e-3))
+    step, params = (
+        zero.step(loss, zero.optimizer(sgd), microbatches=microbatches),
+        zero.shard(shapes),
+    )
+    compiled = step.lower(params, step.init(params), zero.shard_batch(TOKENS)).compile()
+    memory, a_layer = compiled.memory_analysis(), (2 + 4) * WIDTH**2
+    assert (
+        memory.temp_size_in_bytes < (5 if devices == 1 else 9) * a_layer
+    )  # With the collectives' buffers.
+    assert memory.argument_size_in_bytes + memory.output_size_in_bytes < WIDTH
+    assert memory.host_alias_size_in_bytes == memory.host_argument_size_in_bytes
+    # The host holds the gradients once, and computes nothing.
+    gradients = 4 * sum(x.size for x in jax.tree.leaves(shapes)) / devices
+    assert gradients <= memory.host_temp_size_in_bytes < 1.1 * gradients
+    assert 'execution_thread="host"' not in compiled.as_text()
 
 
 @pytest.mark.parametrize(("target", "settings"), [("1xH100", 3), ("8xH100", 6), ("16xH100", 8)])

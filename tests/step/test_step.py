@@ -139,6 +139,28 @@ def test_frozen_leaves_have_no_state_and_are_not_copied(offload):
     assert_close((result, params["lora"]), (expected, 0.5 * LINEAR["lora"] - grads["lora"]))
 
 
+@pytest.mark.parametrize(
+    ("platform", "offload", "microbatches"),
+    [("gpu", "all", 2), pytest.param("cpu", "disk", 1, marks=pytest.mark.long)],
+)
+def test_a_stack_that_a_python_loop_indexes(platform, offload, microbatches, tmp_path):
+    def indexed(params, x):
+        for i in (2, 0, 2):
+            x = jnp.tanh(x @ params["indexed"][i])
+        for w in params["iterated"]:
+            x = jnp.tanh(x @ w)
+        return jnp.mean(x**2)
+
+    weights = {"indexed": normal(0, 4, 16, 16, scale=0.3), "iterated": normal(1, 2, 16, 16)}
+    folder = tmp_path if offload == "disk" else None
+    zero = backends.on(platform, Zero(3, mesh(data=2), offload=offload, offload_dir=folder))
+    step = zero.step(indexed, zero.optimizer(optax.sgd(1.0)), microbatches=microbatches)
+    params = zero.shard(weights)
+    params, _, _ = step(params, step.init(params), zero.shard_batch(X))
+    grads = jax.jit(jax.grad(indexed))(weights, X)
+    assert_close(jax.tree.map(np.subtract, weights, zero.unshard(params)), grads, 1e-4)
+
+
 def test_a_new_number_does_not_trace_it_again():
     zero, traces = Zero(3), []
     tx = zero.optimizer(optax.sgd(0.0))

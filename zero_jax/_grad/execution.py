@@ -26,6 +26,7 @@ from zero_jax._passes.gather.at_use import GatherContext
 from zero_jax._passes.gather.batch import BatchDims, batch_dims_of_outputs, seed_batch_dims
 from zero_jax._passes.gather.consume import shard_by_batch
 from zero_jax._passes.gather.lazy import Storage
+from zero_jax._passes.gather.pools import with_pools_guarded
 from zero_jax._passes.gather.reader import Reader
 from zero_jax._sharding import sliced
 from zero_jax._sharding.layout import Layout, Partitioner
@@ -245,6 +246,7 @@ class Execution:
     ) -> dict[int, Any]:
         jaxpr, wanted, first = self.program.jaxpr, self.program.wanted, len(consts)
         if not self.at_use:
+            jaxpr = jaxpr if self.program.typed else with_pools_guarded(jaxpr, self.reader.axes)
             outputs = evaluate(jaxpr, consts + list(map(to_device, inputs)))
             return {i: jnp.asarray(outputs[i]) for i in wanted}
         args = [*consts, *inputs, *(sinks or {}).values()]

@@ -59,7 +59,7 @@ class Elementwise(NamedTuple):
             run = jax.vmap(run, [axes], axis_size=size)
         values = run(list(operands))
         if valid is not None:
-            values = [jnp.where(valid, x, jnp.zeros_like(x)) for x in values]
+            values = [jnp.where(valid, x, np.zeros((), x.dtype)) for x in values]
         n = len(self.tiers)
         return values[:n], [x.sum(dtype=x.dtype) for x in values[n:]]
 

@@ -32,10 +32,11 @@ class Step:
         trained = Selection(params, arguments, self._wrt).trained_part(params, arguments.pure[0])
         create, layouts, finish = self._optimizer.initializer(on_disk.abstract(trained))
         shardings, leaves = [x.sharding for x in layouts], jax.tree.leaves(trained)
+        folder = self.partitioner.offload_dir
         if any(isinstance(x, jax.ShapeDtypeStruct) for x in leaves):
-            pairs = zip(jax.eval_shape(create, on_disk.abstract(trained)), shardings, strict=True)
-            return finish([jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=at) for x, at in pairs])
-        if (folder := self.partitioner.offload_dir) and not on_disk.is_traced(leaves):
+            types = jax.eval_shape(create, on_disk.abstract(trained))
+            return finish([on_disk.placed(*x, folder) for x in zip(types, layouts, strict=True)])
+        if folder and not on_disk.is_traced(leaves):
             return finish(
                 on_disk.Compiled(create, (trained,), lambda *_: shardings, folder)(trained)
             )

@@ -6,9 +6,10 @@ from typing import Any
 
 import jax
 
-from zero_jax._core.disk_array import DiskArray
+from zero_jax._core.disk_array import AbstractDiskArray, DiskArray
 from zero_jax._core.trees import PyTree
 from zero_jax._driver import Driver
+from zero_jax._sharding.layout import Layout
 
 
 class Compiled:
@@ -37,13 +38,14 @@ class Compiled:
 
 def abstract(tree: PyTree) -> PyTree:
     """Replaces each array in files by the type of one in host memory."""
+    return jax.tree.map(lambda x: x.abstract() if isinstance(x, DiskArray) else x, tree)
 
-    def type_of(x: Any) -> Any:
-        if not isinstance(x, DiskArray):
-            return x
-        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding)
 
-    return jax.tree.map(type_of, tree)
+def placed(x: Any, layout: Layout, folder: pathlib.Path | None) -> jax.ShapeDtypeStruct:
+    """An abstract array in a layout, from which a restore can tell whether it goes into files."""
+    if folder and layout.is_offloaded:
+        return AbstractDiskArray(x.shape, x.dtype, layout.sharding, folder)
+    return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.sharding)
 
 
 def signature(args: Sequence[Any]) -> Hashable:

@@ -21,7 +21,7 @@ from jax.interpreters.ad import zeros_like_aval
 from zero_jax._core.memory import is_offloaded, move, tier_of, to_device
 from zero_jax._core.trees import is_inexact
 from zero_jax._jaxpr.primitives import named, operation
-from zero_jax._passes.gather.lazy import LazyTreeDef, is_lazy, matrices
+from zero_jax._passes.gather.lazy import Lazy, LazyTreeDef, is_lazy, matrices, nodes
 
 Consumer = Callable[..., list[Any]]
 
@@ -55,10 +55,30 @@ class Lifetime(NamedTuple):
 
 
 def _flatten(operands: Sequence[Any]) -> tuple[LazyTreeDef, list[Any]]:
-    """An offloaded weight counts as sharded, since it too takes memory only once it is read."""
+    """An offloaded weight counts as sharded, since it too takes memory only once it is read.
+
+    A stack of which single layers are fetched does not, or a barrier would fetch all of it.
+    """
     treedef, arrays = LazyTreeDef.of(operands)
+    layers = filter(is_offloaded_layer, nodes(operands, into_views=True))
+    stacks = {id(layer.operands[0].operands[0]) for layer in layers}
     pairs = zip(treedef.sharded, arrays, strict=True)
-    return treedef._replace(sharded=tuple(own or is_offloaded(x) for own, x in pairs)), arrays
+    sharded = tuple((own or is_offloaded(x)) and id(x) not in stacks for own, x in pairs)
+    return treedef._replace(sharded=sharded), arrays
+
+
+def is_offloaded_layer(view: Lazy) -> bool:
+    """Whether a view is one layer of an offloaded stack, which can be fetched without the rest."""
+    call, stack = view.op.call, view.operands[0]
+    if not (call and view.op.storage and is_lazy(stack)) or stack.op.call:
+        return False
+    # A TPU cannot slice a matrix of host memory by rows.
+    if len(stack.op.shape) < 3 or not is_offloaded(stack.operands[0]):
+        return False
+    if call.primitive is lax.unstack_p:
+        return dict(call.params)["axis"] == 0
+    is_slice = call.primitive in (lax.slice_p, lax.dynamic_slice_p)
+    return is_slice and view.op.shape == (1, *stack.op.shape[1:])
 
 
 def _regathering(fn: Consumer, operands: Sequence[Any]) -> list[Any]:
@@ -88,6 +108,8 @@ def _regathering(fn: Consumer, operands: Sequence[Any]) -> list[Any]:
         shards = {i: _fetched_anew(x) for i, x in saved.items() if treedef.sharded[i]}
         if shards:
             shards, given = lax.optimization_barrier((shards, given))
+        stacks = {i: x for i, x in saved.items() if is_offloaded(x) and i not in shards}
+        shards |= {i: lax.optimization_barrier(x) for i, x in stacks.items()}
         inputs = saved | shards | {i: zeros_like_aval(sinks[i]) for i in varied if i in sinks}
 
         def outputs(some: dict[int, Any]) -> dict[int, Any]:

@@ -26,7 +26,7 @@ from zero_jax._passes.gather.lazy import (
     names_in,
     views,
 )
-from zero_jax._passes.gather.lifetime import SECONDARY
+from zero_jax._passes.gather.lifetime import SECONDARY, is_offloaded_layer
 from zero_jax._passes.gather.vjp import (
     GatherMode,
     primal_only,
@@ -120,7 +120,13 @@ class Reader:
             )
         else:
             pairs = [self.shards(x) if is_lazy(x) else (x, x) for x in view.operands]
-            value, sink = op.call(*(value for value, _ in pairs))[op.output], None
+            if is_offloaded_layer(view):
+                value, sink = (
+                    to_device(_host_slice(view)).reshape(op.shape).astype(storage.wire),
+                    None,
+                )
+            else:
+                value, sink = op.call(*(value for value, _ in pairs))[op.output], None
             weights = [is_lazy(x) for x in view.operands]
             if any(h is not None for (_, h), lazy in zip(pairs, weights, strict=True) if lazy):
                 sinks = [
@@ -205,6 +211,14 @@ class Reader:
         comm = comm.for_leaf(x.shape, x.dtype)
         storage = Storage(layout, x.dtype, replicated, comm=comm, names=names_in(sources))
         return self.weight(self.place(self.untyped(x), storage.value_layout.spec), storage)
+
+
+def _host_slice(layer: Lazy) -> jax.Array:
+    call, stack = layer.op.call, layer.operands[0].operands[0]
+    assert call
+    if call.primitive is lax.unstack_p:
+        return lax.index_in_dim(stack, layer.op.output)
+    return call(stack, *layer.operands[1:])[0]
 
 
 def _map_devices(op: Callable[..., Any], operands: Sequence[Any], mapped: Sequence[bool]) -> Any:

@@ -46,7 +46,9 @@ def without_dead_code(program: ClosedJaxpr) -> ClosedJaxpr:
 
 
 def with_moves_inlined(program: ClosedJaxpr) -> Region:
-    return flattened(program.jaxpr, lambda eqn: is_move(eqn) or eqn.primitive is lax.pad_p)
+    """Also inlines the calls that pad or stack, as on a gradient's way to its store."""
+    on_the_way = lax.pad_p, lax.stack_p
+    return flattened(program.jaxpr, lambda eqn: is_move(eqn) or eqn.primitive in on_the_way)
 
 
 def retrace_into(

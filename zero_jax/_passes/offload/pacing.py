@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Sequence
 
 import jax
+from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from zero_jax._core.backend import Backend
@@ -60,12 +61,22 @@ def pace_stores(program: ClosedJaxpr, backend: Backend) -> ClosedJaxpr:
     region, writer = Region.of(program), Writer()
     progress = _Progress(region)
     returned = {progress.source(x)[0] for x in variables(region.results) if is_on_host(x)}
-    stores = [x for x in region.eqns if is_store(x) and x.outvars[0] in returned]
+    # The store of one layer ends where that is written into its stack.
+    writes = (x for x in region.eqns if x.primitive is lax.dynamic_update_slice_p)
+    ends = {x: x for x in returned} | {
+        x.invars[1]: x.outvars[0] for x in writes if is_on_host(x.invars[1])
+    }
+    stores = [x for x in region.eqns if is_store(x) and x.outvars[0] in ends]
     pairs = itertools.pairwise(_buckets(stores))
-    due = {following[-1]: [x.outvars[0] for x in bucket] for bucket, following in pairs}
+    due = {following[-1]: [ends[x.outvars[0]] for x in bucket] for bucket, following in pairs}
     for eqn in region.eqns:
         if eqn in due and (activation := progress.at(eqn)):
-            writer.join([activation, *due[eqn]], [], eqn)
+            unread = (
+                x
+                for x in due[eqn]
+                if x in returned or progress.last_read(x) > progress.position[eqn]
+            )
+            writer.join([activation, *unread], [], eqn)
         writer.add(eqn)
     paced = writer.region(region.results).as_body_of(program)
     return rewrite_bodies(paced, lambda body: pace_stores(body, backend), containing(is_store))
