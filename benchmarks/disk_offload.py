@@ -91,7 +91,7 @@ def with_zero_jax(problem: Problem, args: argparse.Namespace, folder: pathlib.Pa
     import llama
     import optax
 
-    from zero_jax import Zero
+    from zero_jax import Zero, clip_by_global_norm
 
     on_disk, heads = args.contender == "disk", problem.width // settings.HEAD_SIZE
     sizes = problem.vocabulary, problem.layers, problem.width, problem.hidden, heads, heads
@@ -106,7 +106,7 @@ def with_zero_jax(problem: Problem, args: argparse.Namespace, folder: pathlib.Pa
         settings.ADAM_EPSILON,
         weight_decay=settings.WEIGHT_DECAY,
     )
-    tx = zero.optimizer(optax.chain(optax.clip_by_global_norm(settings.MAX_NORM), adamw))
+    tx = zero.optimizer(optax.chain(clip_by_global_norm(settings.MAX_NORM), adamw))
     step = zero.step(model.loss, tx)
     state = step.init(params)
     log: list[tuple[float, str, Any, int]] = []

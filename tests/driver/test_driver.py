@@ -266,6 +266,30 @@ def test_layers_that_lie_on_different_devices(bench):
     close(bench.driver(fn, args, [WHOLE, ROWS], [0])(*args), [sums[-1], (sums - x) * x])
 
 
+@pytest.mark.parametrize("spec", [STACK, ROWS], ids=["whole layers", "split layers"])
+def test_a_python_loop_reads_and_writes_a_layer_at_a_time(bench, monkeypatch, spec):
+    x, sizes = random(4, WIDTH), []
+
+    def fetch(stack, i):
+        return to_device(lax.slice_in_dim(stack, i, i + 1))
+
+    def write(stack, i, row):
+        return lax.dynamic_update_slice(stack, store(row), (i, 0), allow_negative_indices=False)
+
+    def fn(x):
+        squares = store(jnp.zeros(x.shape))
+        for i in (3, 1, 2, 0):
+            squares = write(squares, i, fetch(x, i) ** 2)
+        for i in (1, 2):  # Each reads what was just written, and two layers stay as they are.
+            x = write(x, i, fetch(x, i) + fetch(x, i - 1))
+        return x, squares
+
+    spy(monkeypatch, programs.Program, "__call__", lambda p, *_: sizes.extend(p.out_types))
+    args = (bench.on_disk(x, spec),)
+    close(bench.driver(fn, args, [spec] * 2, [0])(*args), [[*np.cumsum(x[:3], 0), x[3]], x**2])
+    assert max(x.size for x in sizes) == (WIDTH if spec == STACK else x.size)
+
+
 @pytest.mark.parametrize("flag", [True, False])
 def test_branches_and_while_loops_get_their_arrays_whole(bench, flag):
     w = random(WIDTH, WIDTH)

@@ -12,8 +12,9 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from zero_jax._core.disk_array import DiskArray
 from zero_jax._core.memory import Tier
 from zero_jax._driver import lifetimes
-from zero_jax._driver.inline import in_host, inlined
+from zero_jax._driver.inline import inlined
 from zero_jax._driver.programs import plain
+from zero_jax._driver.rows import in_host
 from zero_jax._driver.schedule import Schedule
 from zero_jax._driver.stages import values_on_disk
 from zero_jax._driver.streams import Streams

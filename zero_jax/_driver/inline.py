@@ -8,15 +8,11 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.interpreters import partial_eval
 
-from zero_jax._core.memory import Tier
+from zero_jax._driver.rows import in_host, with_rows_joined
 from zero_jax._jaxpr import compat
 from zero_jax._jaxpr.composite import scheduled_p
-from zero_jax._jaxpr.rewrite import Atom, Writer, flattened, inlinable_body, is_barrier
+from zero_jax._jaxpr.rewrite import Writer, flattened, inlinable_body, is_barrier
 from zero_jax._jaxpr.subjaxprs import callee, containing, equations_in, with_bodies
-
-
-def in_host(atom: Atom) -> bool:
-    return getattr(atom.aval, "memory_space", None) == Tier.HOST.value
 
 
 def touches_host(eqn: JaxprEqn) -> bool:
@@ -32,8 +28,8 @@ def inlined(program: ClosedJaxpr) -> ClosedJaxpr:
     program, size = compat.consts_as_inputs(program), None
     # `dce_jaxpr` sees through loops and `flattened` through barriers, so each uncovers more.
     while size != (size := sum(len(eqn.invars) + 1 for eqn in equations_in(program.jaxpr))):
-        jaxpr, _ = partial_eval.dce_jaxpr(_inlined(program).jaxpr, True, instantiate=True)
-        program = compat.closed(jaxpr)
+        jaxpr = with_rows_joined(_inlined(program)).jaxpr
+        program = compat.closed(partial_eval.dce_jaxpr(jaxpr, True, instantiate=True)[0])
     return program
 
 

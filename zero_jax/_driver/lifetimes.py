@@ -43,7 +43,7 @@ def share_files(
     uses: dict[File, list[tuple[int, Region, bool]]] = {file: [] for file in arguments}
     for time, task in enumerate(tasks):
         if isinstance(task, Transfer):
-            file, box = task.file.locate(task.box)
+            file, box = task.file.outermost, task.file.locate(task.box)
             region = tuple((part.start, part.stop) for part in box)
             uses.setdefault(file, []).append((time, region, isinstance(task, Read)))
 
@@ -92,7 +92,7 @@ def reads_in_order(tasks: Sequence[Task]) -> list[tuple[Read, int]]:
     latest: dict[File, int] = {}
     for task in tasks:
         if isinstance(task, Write):
-            latest[task.file.locate(())[0]] = count = count + 1
+            latest[task.file.outermost] = count = count + 1
         elif isinstance(task, Read):
-            reads.append((task, latest.get(task.file.locate(())[0], 0)))
+            reads.append((task, latest.get(task.file.outermost, 0)))
     return reads

@@ -14,7 +14,7 @@ from zero_jax._core.disk_boxes import Box, shape_of, tiles
 from zero_jax._core.disk_shard import piece_shape
 from zero_jax._core.memory import Tier, move, to_device
 from zero_jax._driver.programs import Program, plain, plain_type
-from zero_jax._driver.stages import of_layer
+from zero_jax._driver.stages import of_layer, of_row
 from zero_jax._driver.tasks import File, Launch, Read, Slot, Task, Write
 
 
@@ -125,12 +125,8 @@ class Schedule:
 
     def fill(self, file: File, value: Value) -> None:
         if isinstance(value, Stack) and _has_whole_layers(file):
-            for layer, place in zip(value.layers, self.layers(file), strict=True):
-                assert isinstance(place, File)
-                if isinstance(layer, File) and self._can_move(layer, place):
-                    layer.within = place.within  # So it was written there in the first place.
-                else:
-                    self.fill(place, layer)
+            for i, layer in enumerate(value.layers):
+                self._place(layer, _layer_of(file, i))
         elif isinstance(value, File) and value.is_sharded_as(file.sharding):
             for box in pieces_of(file.shard_shape):
                 self.tasks.append(Write(file, box, self.read(value, box)))
@@ -142,21 +138,47 @@ class Schedule:
         if isinstance(value, Stack):
             return value.layers[index]
         if isinstance(value, File):
-            return File(value.shape[1:], value.dtype, of_layer(value.sharding), (value, index))
+            return _layer_of(value, index)
         out_type = plain_type(value.type.shape[1:], value.type.dtype, Tier(value.type.memory_space))
         return self.apply(_entry, [value, self.constant(index, np.int32)], out_type)
 
-    def layers(self, file: File) -> list[Value]:
-        return [self.layer(file, i) for i in range(file.shape[0])]
+    def row(self, value: Value, index: int, out_type: Any) -> Value:
+        if isinstance(value, File) and _has_whole_layers(value):
+            return _row_of(value, index)
+        return self.apply(_entry, [self.in_memory(value), self.constant(index, np.int32)], out_type)
+
+    def join(self, rows: Sequence[Value], out_type: Any, sharding: NamedSharding | None) -> Value:
+        """The result is on disk if it has a `sharding` that allows."""
+        file = sharding and File(out_type.shape, out_type.dtype, sharding)
+        if not file or not _has_whole_layers(file):
+            return self.apply(_stacked, list(map(self.in_memory, rows)), out_type)
+        for i, row in enumerate(rows):
+            self._place(row, _row_of(file, i))
+        return file
 
     def by_layers(self, value: Value) -> Value:
         """Fetches a file whose layers lie on different devices."""
         is_split = isinstance(value, File) and not _has_whole_layers(value)
         return self.in_memory(value) if is_split else value
 
-    def _can_move(self, layer: File, place: File) -> bool:
-        is_free = layer.within is None and layer not in self.arguments
-        return is_free and layer.is_sharded_as(place.sharding)
+    def _place(self, value: Value, place: File) -> None:
+        if (
+            isinstance(value, File)
+            and value.within is None
+            and value not in self.arguments
+            and value.is_sharded_as(place.sharding)
+        ):
+            value.within = place.within  # So it was written there in the first place.
+        else:
+            self.fill(place, value)
+
+
+def _layer_of(stack: File, index: int) -> File:
+    return File(stack.shape[1:], stack.dtype, of_layer(stack.sharding), (stack, index))
+
+
+def _row_of(stack: File, index: int) -> File:
+    return File((1, *stack.shape[1:]), stack.dtype, of_row(stack.sharding), (stack, index))
 
 
 def _whole(file: File) -> Box:
@@ -176,7 +198,7 @@ def _moved(out_type: Any, x: jax.Array) -> jax.Array:
 
 
 def _stacked(out_type: Any, *layers: jax.Array) -> jax.Array:
-    return _moved(out_type, jnp.stack(layers))
+    return _moved(out_type, jnp.stack(layers).reshape(out_type.shape))
 
 
 def _entry(out_type: Any, stack: jax.Array, index: jax.Array) -> jax.Array:

@@ -10,7 +10,7 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 from jax.sharding import NamedSharding
 
-from zero_jax._driver.inline import in_host
+from zero_jax._driver.rows import in_host, joins_rows, row_read_by
 from zero_jax._jaxpr.interpret import aval_of, is_ref
 from zero_jax._jaxpr.primitives import HINTS, operation_of
 from zero_jax._jaxpr.rewrite import is_barrier, variables
@@ -35,7 +35,7 @@ class Stages(NamedTuple):
     """A function or a loop's body, as the driver runs it.
 
     Attributes:
-      steps: Segments, and the loops and `zero_sliced` equations that touch the disk.
+      steps: Segments, and between them the equations that the driver runs itself.
       moves: For each variable, those that fetches, stores and hints make of it.
     """
 
@@ -51,6 +51,10 @@ def of_stack(layer: NamedSharding) -> NamedSharding:
     return layer.update(spec=jax.P(None, *layer.spec))
 
 
+def of_row(stack: NamedSharding) -> NamedSharding:
+    return of_stack(of_layer(stack))
+
+
 def values_on_disk(jaxpr: Jaxpr, given: Shardings) -> dict[Var, NamedSharding]:
     """The sharding of each value that is, or is a layer of, a `given` one or a `zero_sliced`'s.
 
@@ -59,15 +63,20 @@ def values_on_disk(jaxpr: Jaxpr, given: Shardings) -> dict[Var, NamedSharding]:
     found: dict[Var, NamedSharding] = dict(given)
     links: dict[Var, list[Any]] = collections.defaultdict(list)
 
-    def link(outer: Any, inner: Any, role: PortKind = PortKind.CONST) -> None:
+    def link(outer: Any, inner: Any, inward: Any = None, outward: Any = None) -> None:
         if all(isinstance(x, Var) and in_host(x) for x in (outer, inner)):
-            is_layer = role is PortKind.SLICED
-            links[outer].append((inner, of_layer if is_layer else None))
-            links[inner].append((outer, of_stack if is_layer else None))
+            links[outer].append((inner, inward))
+            links[inner].append((outer, outward))
 
+    across = {PortKind.SLICED: (of_layer, of_stack)}
     for eqn in _surface(jaxpr):
         if _passes_on(eqn):
             link(eqn.invars[0], eqn.outvars[0])
+        elif row_read_by(eqn) is not None:
+            link(eqn.invars[0], eqn.outvars[0], of_row)
+        elif joins_rows(eqn):
+            for row in eqn.invars:
+                link(eqn.outvars[0], row, of_row)
         elif eqn.primitive is sliced_p:
             layout = eqn.params["function"].layout
             for var in filter(in_host, variables([*eqn.invars, *eqn.outvars])):
@@ -75,9 +84,9 @@ def values_on_disk(jaxpr: Jaxpr, given: Shardings) -> dict[Var, NamedSharding]:
         elif construct_of(eqn) is Construct.SCAN:
             ((body, inputs, outputs),) = bodies(eqn)
             for var, port in zip(body.jaxpr.invars, inputs, strict=True):
-                link(eqn.invars[port.position], var, port.role)
+                link(eqn.invars[port.position], var, *across.get(port.role, ()))
             for atom, port in zip(body.jaxpr.outvars, outputs, strict=True):
-                link(eqn.outvars[port.position], atom, port.role)
+                link(eqn.outvars[port.position], atom, *across.get(port.role, ()))
             carried = (port.position for port in inputs if port.role is PortKind.CARRY)
             for position, result in zip(carried, eqn.outvars, strict=False):
                 link(eqn.invars[position], result)
@@ -178,4 +187,5 @@ def _touches(eqn: JaxprEqn, on_disk: Shardings) -> bool:
 def _is_driven(eqn: JaxprEqn, on_disk: Shardings) -> bool:
     if construct_of(eqn) is Construct.SCAN:
         return any(_touches(x, on_disk) for x in (eqn, *_surface(bodies(eqn)[0].jaxpr.jaxpr)))
-    return eqn.primitive is sliced_p and _touches(eqn, on_disk)
+    is_known = eqn.primitive is sliced_p or row_read_by(eqn) is not None
+    return joins_rows(eqn) or (is_known and _touches(eqn, on_disk))

@@ -104,13 +104,13 @@ class Streams:
 
     def _start_read(self) -> None:
         task, _ = self._to_read.popleft()
-        _, box = task.file.locate(task.box)
+        box = task.file.locate(task.box)
         self._reading.append([shard.read(box) for shard in self._array(task).shards])
         self._ahead += self._size(task)
 
     def _start_write(self) -> None:
         task, parts = self._to_write.popleft()
-        _, box = task.file.locate(task.box)
+        box = task.file.locate(task.box)
         pairs = zip(self._array(task).shards, parts, strict=True)
         self._writing.append(([shard.write(x, box) for shard, x in pairs], self._size(task)))
 
@@ -123,7 +123,7 @@ class Streams:
         self._written += 1
 
     def _array(self, task: Transfer) -> DiskArray:
-        return self._array_of(task.file.locate(())[0])
+        return self._array_of(task.file.outermost)
 
     def _size(self, task: Transfer) -> int:
         count = len(self._array(task).shards)

@@ -26,7 +26,7 @@ class File:
       shape: The shape of the whole array.
       dtype: Its dtype.
       sharding: Its sharding, on the Auto mesh.
-      within: The stack of which it is a layer, and its index there.
+      within: The stack of which it is a layer or a row, and its index there.
     """
 
     shape: Shape
@@ -45,12 +45,17 @@ class File:
     def is_sharded_as(self, sharding: NamedSharding) -> bool:
         return self.sharding.is_equivalent_to(sharding, len(self.shape))
 
-    def locate(self, box: Box) -> "tuple[File, Box]":
-        """The outermost array that holds this one, and where a box of this one's shard is there."""
+    @property
+    def outermost(self) -> "File":
+        return self if self.within is None else self.within[0].outermost
+
+    def locate(self, box: Box) -> Box:
+        """Where a box of this file's shard lies in that of the outermost."""
         if self.within is None:
-            return self, box
+            return box
         stack, index = self.within
-        return stack.locate((slice(index, index + 1), *box))
+        is_row = len(self.shape) == len(stack.shape)
+        return stack.locate((slice(index, index + 1), *box[is_row:]))
 
 
 @dataclasses.dataclass(eq=False)

@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding
 from zero_jax._core.memory import Tier
 from zero_jax._driver.pieces import schedule_pieces
 from zero_jax._driver.programs import Program, plain, signature
+from zero_jax._driver.rows import joins_rows, row_read_by
 from zero_jax._driver.schedule import Schedule, Stack, Value
 from zero_jax._driver.stages import Segment, Shardings, Stages, cut
 from zero_jax._driver.tasks import File, Slot
@@ -68,6 +69,11 @@ class Unroller:
             elif step.primitive is sliced_p:
                 operands = list(map(read, step.invars))
                 results = schedule_pieces(schedule, step.params["function"], operands)
+            elif (index := row_read_by(step)) is not None:
+                results = [schedule.row(read(step.invars[0]), index, plain(step.outvars[0].aval))]
+            elif joins_rows(step):
+                rows, (stack,) = list(map(read, step.invars)), step.outvars
+                results = [schedule.join(rows, plain(stack.aval), self._on_disk.get(stack))]
             else:
                 # What was fetched ahead of a loop is not to be read again in each iteration.
                 for atom in step.invars[: compat.scan_arity(step)[0]]:
