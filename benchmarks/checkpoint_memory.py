@@ -8,10 +8,12 @@ is largest. On the CPU the restored shards are themselves host memory, and count
 4 GB, and fails if a figure passes the process's own shards plus the largest tensor.
 
 With --orbax, and 8 GB, it also measures Orbax's own writer at the lowest limit that it takes.
+With --offload-dir the state is on disk, and a figure must stay under 256 MiB whatever its size.
 """
 
 import argparse
 import ctypes
+import math
 import pathlib
 import re
 import sys
@@ -26,7 +28,7 @@ import orbax.checkpoint as ocp
 
 from zero_jax import Zero, checkpoint
 
-sys.path.append(str(pathlib.Path(__file__).parents[1] / "tests"))
+sys.path.append(str(pathlib.Path(__file__).parents[1] / "tests/support"))
 import processes  # type: ignore[import-not-found]
 
 MIB = 2**20
@@ -45,8 +47,7 @@ def create(zero: Zero, width: int) -> Any:
         return [jax.random.normal(jax.random.fold_in(key, i), s) for i, s in enumerate(shapes)]
 
     params = zero.init(weights, jax.random.key(0), dtype=jnp.bfloat16)
-    state = zero.optimizer(optax.adam(1e-3)).init(params)
-    return params, state
+    return params, zero.step(optax.tree.sum, zero.optimizer(optax.adam(1e-3))).init(params)
 
 
 def save_with_orbax(path: pathlib.Path, state: Any) -> None:
@@ -58,9 +59,11 @@ def save_with_orbax(path: pathlib.Path, state: Any) -> None:
     ocp.Checkpointer(handler).save(path, args=ocp.args.PyTreeSave(arrays, chunks), force=True)
 
 
-def measure(action: str, path: pathlib.Path, width: int) -> tuple[int, int, float]:
+def measure(
+    action: str, path: pathlib.Path, width: int, folder: str | None
+) -> tuple[int, int, float]:
     """Returns the bytes of this process's shards, its extra bytes at the peak, and the seconds."""
-    zero = Zero(3, pad=True)
+    zero = Zero(3, pad=True, offload="disk" if folder else None, offload_dir=folder)
     # Loads the libraries and starts their threads, which is no cost of a checkpoint's size.
     small = zero.shard({"w": jnp.ones((8, 8))})
     checkpoint.save(path.with_name("small"), small, overwrite=True)
@@ -82,7 +85,10 @@ def measure(action: str, path: pathlib.Path, width: int) -> tuple[int, int, floa
     else:
         state = jax.block_until_ready(checkpoint.restore(path, state))
     extra, seconds = resident("VmHWM") - before, time.perf_counter() - start
-    own = sum(s.data.nbytes for x in jax.tree.leaves(state) for s in x.addressable_shards)
+    own = sum(
+        math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize * jax.local_device_count()
+        for x in jax.tree.leaves(state)
+    )
     return own, extra, seconds
 
 
@@ -90,6 +96,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--widths", type=int, nargs="+", default=[768, 2432])
     parser.add_argument("--orbax", action="store_true")
+    parser.add_argument("--offload-dir")
     args = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
     print("Weights  Call                 Own shards  Largest tensor  Extra (MiB)  Seconds")
@@ -108,15 +115,18 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as directory:
             for action, devices in cases:
                 path = pathlib.Path(directory, "run")
-                results = processes.run(measure, action, path, width, devices=devices)
+                results = processes.run(
+                    measure, action, path, width, args.offload_dir, devices=devices
+                )
                 own, extra, seconds = max(results, key=lambda result: result[1])
-                fits &= action == "orbax" or extra <= own + largest
+                bound = 256 * MIB if args.offload_dir else own + largest
+                fits &= action == "orbax" or extra <= bound
                 print(
                     f"{weights / 1e6:6.1f}M  {f'{action} on {len(devices)} x {devices[0]}':19}"
                     f"{own / MIB:12.0f}{largest / MIB:16.0f}{extra / MIB:13.0f}{seconds:9.1f}"
                 )
     if not fits:
-        sys.exit("A process needed more than its own shards plus the largest tensor.")
+        sys.exit("A process needed more memory than its bound.")
 
 
 if __name__ == "__main__":

@@ -85,6 +85,21 @@ def test_checkpoints_go_between_any_settings_in_pieces(tmp_path, largest_transfe
     assert largest_transfer() <= 128
 
 
+def test_chunks_that_span_all_layers_are_read_once(tmp_path, monkeypatch):
+    zero, stack = on_disk(tmp_path, devices=2), normal(0, 12, 23, 16)
+    with monkeypatch.context() as patch:
+        patch.setattr(_blocks, "chunk_shape", lambda *_: (12, 2, 4))
+        checkpoint.save(tmp_path / "saved", stack)
+    read, blocks = [], _blocks.blocks
+    monkeypatch.setattr(
+        _blocks, "blocks", lambda *args: read.extend(blocks(*args)) or blocks(*args)
+    )
+    restored = checkpoint.restore(tmp_path / "saved", zero.shard(abstract(stack)))
+    assert len(read) == 12 * 4
+    assert_same_bits(restored, stack)
+    assert len(list((tmp_path / "offload").glob("*/*/"))) == 2
+
+
 def with_manager(path, state):
     manager = ocp.CheckpointManager(path)
     manager.save(0, args=checkpoint.Save(state))

@@ -11,7 +11,7 @@ import numpy as np
 from zero_jax._core import disk
 from zero_jax._core.disk_boxes import Box, Shape, overlap, shape_of, shifted, tiles
 from zero_jax._core.disk_folder import Folder
-from zero_jax._core.disk_shard import DiskShard, piece_shape
+from zero_jax._core.disk_shard import DiskShard, piece_shape, read_across
 
 
 class DiskArray:
@@ -122,19 +122,12 @@ class DiskArray:
 
     def read(self, box: Box) -> np.ndarray:
         """Reads part of the whole array, which must lie in this process's shards."""
-        result, missing = np.empty(shape_of(box), self.dtype), math.prod(shape_of(box))
-        for shard, index in zip(self.shards, self.indices, strict=True):
-            common = overlap(box, index)
-            for tile in tiles(shape_of(common), piece_shape(shape_of(common))):
-                part = shifted(tile, [x.start for x in common])
-                data = shard.read(shifted(part, [-x.start for x in index])).result()
-                result[shifted(part, [-x.start for x in box])] = data
-                missing -= data.size
-        if missing:
+        held = sum(math.prod(shape_of(overlap(box, index))) for index in self.indices)
+        if held < math.prod(shape_of(box)):
             raise RuntimeError(
                 f"Other processes hold parts of {self!r}. Call `zero.unshard` in all of them."
             )
-        return result
+        return read_across(zip(self.indices, self.shards, strict=True), box, self.dtype)
 
     def to_device(self, region: Box = ()) -> jax.Array:
         """Reads the same region of each shard into its devices' own memory."""

@@ -9,13 +9,13 @@ import pathlib
 import re
 import shutil
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 import tensorstore as ts
 
-from zero_jax._core.disk_boxes import Box, Shape, shape_of
+from zero_jax._core.disk_boxes import Box, Shape, overlap, shape_of, shifted, tiles
 from zero_jax._core.disk_folder import Folder
 from zero_jax._core.disk_heap import Heap
 
@@ -265,6 +265,18 @@ class DiskShard:
     def _unwritable(self, error: Exception) -> OSError:
         self._lost = _cause(error)
         return self.folder.failure("Cannot write an array", self._lost)
+
+
+def read_across(shards: Iterable[tuple[Box, DiskShard]], box: Box, dtype: np.dtype) -> np.ndarray:
+    """Reads a box of an array from shards that cover it, each given after its place."""
+    result = np.empty(shape_of(box), dtype)
+    for index, shard in shards:
+        common = overlap(box, index)
+        for tile in tiles(shape_of(common), piece_shape(shape_of(common))):
+            part = shifted(tile, [x.start for x in common])
+            data = shard.read(shifted(part, [-x.start for x in index])).result()
+            result[shifted(part, [-x.start for x in box])] = data
+    return result
 
 
 def _file_name(chunk: Shape) -> str:

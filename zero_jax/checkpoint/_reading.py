@@ -18,7 +18,7 @@ from zero_jax._core.disk_boxes import Box, shape_of
 from zero_jax._core.padding import Shape
 from zero_jax._core.processes import put, together
 from zero_jax._core.trees import PyTree, is_array, is_typed_key
-from zero_jax.checkpoint import _blocks, _files, _manifest, _store
+from zero_jax.checkpoint import _blocks, _files, _manifest, _store, _to_disk
 from zero_jax.checkpoint._contents import Contents, placement
 from zero_jax.checkpoint._files import Location
 from zero_jax.checkpoint._manifest import ArrayType, Manifest
@@ -129,7 +129,7 @@ def _read_to_disk(store: ts.TensorStore, target: DiskArray) -> None:
     def read(box: Box) -> np.ndarray:
         return _read_shard(store, box, shape_of(box), _BYTES_FOR_DISK).view(target.dtype)
 
-    target.fill(read)
+    _to_disk.fill(target, read, store.chunk_layout.read_chunk.shape)  # type: ignore[arg-type]
 
 
 def _read_shard(
