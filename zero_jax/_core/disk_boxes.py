@@ -26,3 +26,14 @@ def shifted(box: Box, offsets: Sequence[int]) -> Box:
 def overlap(a: Box, b: Box) -> Box:
     edges = ((max(x.start, y.start), min(x.stop, y.stop)) for x, y in zip(a, b, strict=True))
     return tuple(slice(start, max(start, stop)) for start, stop in edges)
+
+
+def tiles_met(box: Box, tile: Shape) -> list[tuple[Shape, Box, Box]]:
+    """The number of each tile that meets a box, and where: in the array, and in the box."""
+    spans = (range(x.start // n, -(-x.stop // n)) for x, n in zip(box, tile, strict=True))
+    found = []
+    for number in itertools.product(*spans) if all(shape_of(box)) else ():
+        whole = tuple(slice(i * n, (i + 1) * n) for i, n in zip(number, tile, strict=True))
+        common = overlap(box, whole)
+        found.append((number, common, shifted(common, [-x.start for x in box])))
+    return found

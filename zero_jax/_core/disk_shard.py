@@ -15,7 +15,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import tensorstore as ts
 
-from zero_jax._core.disk_boxes import Box, Shape, overlap, shape_of, shifted, tiles
+from zero_jax._core.disk_boxes import Box, Shape, overlap, shape_of, shifted, tiles, tiles_met
 from zero_jax._core.disk_folder import Folder
 from zero_jax._core.disk_heap import Heap
 
@@ -116,7 +116,7 @@ class DiskShard:
         _heap.moved(math.prod(shape) * self.dtype.itemsize)
         out = aligned_empty(shape, self.dtype) if out is None else out
         bits, futures = self._as_bits(out, box), []
-        for chunk, in_shard, in_box in self._chunks(box):
+        for chunk, in_shard, in_box in tiles_met(box, self._chunk):
             if chunk not in self._written:
                 bits[(*in_box, ...)] = 0
                 continue
@@ -131,11 +131,10 @@ class DiskShard:
         box, shape = self._locate(region)
         _heap.moved(math.prod(shape) * self.dtype.itemsize)
         bits, futures = self._as_bits(np.asarray(data, order="C"), box), []
-        for chunk, in_shard, in_box in self._chunks(box):
+        for chunk, in_shard, in_box in tiles_met(box, self._chunk):
             self._wait_for(chunk, reads_too=True)
-            # TensorStore would take the rest of a missing chunk for zeros.
-            if chunk in self._written and not (self._path / _file_name(chunk)).exists():
-                raise self._unwritable(FileNotFoundError())
+            if chunk in self._written:
+                self._prepare_to_overwrite(chunk, in_shard)
             write = self._store[in_shard].write(
                 bits[(*in_box, ...)], can_reference_source_data_indefinitely=True
             )
@@ -173,6 +172,18 @@ class DiskShard:
         self._copies.add(copy)
         copy._promise()
         return copy
+
+    def _prepare_to_overwrite(self, chunk: Shape, part: Box) -> None:
+        sizes = zip(chunk, self._chunk, self.shape, strict=True)
+        is_whole = shape_of(part) == tuple(min(step, size - i * step) for i, step, size in sizes)
+        file = self._path / _file_name(chunk)
+        try:
+            if is_whole:
+                file.unlink()  # ext4 writes a file out at once if it is renamed over another.
+            else:
+                file.stat()  # TensorStore would take the rest of a missing chunk for zeros.
+        except OSError as error:
+            raise self._unwritable(error) from error
 
     def _promise(self) -> None:
         """Tells the folder how much more of the disk this shard may come to take."""
@@ -221,23 +232,6 @@ class DiskShard:
         parts = (*region, *[slice(None)] * (len(self.shape) - len(region)))
         box = tuple(slice(*x.indices(n)[:2]) for x, n in zip(parts, self.shape, strict=True))
         return box, shape_of(box)
-
-    def _chunks(self, box: Box) -> list[tuple[Shape, Box, Box]]:
-        """Each chunk that meets a box, and where: within the shard, and within the box."""
-
-        def cuts(part: slice, step: int) -> list[tuple[int, slice, slice]]:
-            numbers = range(part.start // step, -(-part.stop // step))
-            edges = [(max(i * step, part.start), min((i + 1) * step, part.stop)) for i in numbers]
-            return [
-                (a // step, slice(a, b), slice(a - part.start, b - part.start))
-                for a, b in edges
-                if a < b
-            ]
-
-        return [
-            (tuple(x[0] for x in at), tuple(x[1] for x in at), tuple(x[2] for x in at))
-            for at in itertools.product(*map(cuts, box, self._chunk))
-        ]
 
     def _wait_for(self, chunk: Shape, reads_too: bool) -> None:
         busy = self._busy.setdefault(chunk, [])
