@@ -1,14 +1,17 @@
-"""Fine-tunes a pretrained Llama model on your text at ZeRO stage 3 in bfloat16, fully or with LoRA.
+"""Fine-tunes a pretrained Llama model on your text at ZeRO stage 3: fully, with LoRA or with QLoRA.
 
-OUTPUT/checkpoint holds the run, and OUTPUT/model the result, which Transformers can load. It runs
-on the accelerators present, or else on 8 simulated CPU devices.
+OUTPUT/checkpoint holds the run, and OUTPUT/model the result, which Transformers can load. With
+LoRA, PEFT can load OUTPUT/adapter. It runs on the accelerators present, or else on 8 simulated CPU
+devices.
 """
 
 import argparse
 import dataclasses
 import hashlib
+import math
 import os
 import pathlib
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,11 +22,11 @@ import llama
 import numpy as np
 import optax
 from arguments import whole_number
-from pretrained import Pretrained
+from pretrained import Pretrained, adapter_tensor_of
 from tqdm import tqdm
 
 import zero_jax
-from zero_jax import checkpoint
+from zero_jax import checkpoint, weights
 
 WARMUP_STEPS = 10
 VALIDATION_SHARE = 0.1
@@ -31,81 +34,99 @@ VALIDATION_BATCHES = 4
 
 
 class Run:
-    """The model, its optimizer and how far they have come."""
+    """The model, its optimizer and how far they have come.
+
+    `params` are the weights that are trained. With LoRA, the frozen ones are among them as "base".
+    """
 
     def __init__(self, zero: zero_jax.Zero, source: Pretrained, args: argparse.Namespace):
-        self.zero, self.source = zero, source
-        self.model = llama.Llama(dataclasses.replace(source.config, lora_rank=args.lora))
-        self.trained = "lora" if args.lora else "params"
+        self.zero, self.source, self.args = zero, source, args
+        dtype = jnp.dtype(args.dtype)
+        self.model = llama.Llama(
+            dataclasses.replace(source.config, lora_rank=args.lora, dtype=dtype)
+        )
         # Constant after the warm-up, so that a finished run can be resumed for more steps.
         rate = optax.linear_schedule(
             args.learning_rate / WARMUP_STEPS, args.learning_rate, WARMUP_STEPS - 1
         )
-        self.tx = zero.optimizer(optax.chain(zero_jax.clip_by_global_norm(1.0), optax.adam(rate)))
+        tx = zero.optimizer(
+            optax.chain(zero_jax.clip_by_global_norm(1.0), optax.adam(rate)),
+            loss_scale="dynamic" if dtype == jnp.float16 else None,
+        )
+        self._step = zero.step(self.loss, tx, wrt=lambda path, _: path[0] != "base")
+        self._loss = jax.jit(zero.apply(self.loss))
 
-        self.step, self.variables = 0, {"params": source.load(zero, jnp.bfloat16)}
+        self.step, self.params = 0, source.load(zero, dtype, args.quantize)
         if args.lora:
-            self.variables["lora"] = zero.init(self._adapters, jax.random.key(args.seed))
-        self.opt_state = self.tx.init(self.variables[self.trained])
+            self.params = zero.init(self._adapters, jax.random.key(args.seed)) | {
+                "base": self.params
+            }
+        self.opt_state = self._step.init(self.params)
         if not args.lora:  # Adapters are float32, and so their own masters.
-            self.opt_state = source.load_masters(self.opt_state, self.variables["params"])
-        self._step = jax.jit(self._update, donate_argnums=(0, 1))
-        self._loss = jax.jit(zero.apply(self.model.loss))
+            self.opt_state = source.load_masters(self.opt_state, self.params)
 
     def _adapters(self, key: jax.Array) -> Any:
         return self.model.init(key, jnp.zeros((1, 1), int))["lora"]
 
-    def _update(self, variables: Any, opt_state: Any, tokens: jax.Array) -> tuple[Any, Any, Any]:
-        loss, grads = self.zero.value_and_grad(self.model.loss, wrt=self.trained)(variables, tokens)
-        updates, opt_state = self.tx.update(grads[self.trained], opt_state, variables[self.trained])
-        trained = optax.apply_updates(variables[self.trained], updates)
-        return variables | {self.trained: trained}, opt_state, loss
+    def loss(self, params: Any, tokens: jax.Array) -> jax.Array:
+        if not self.args.lora:
+            return self.model.loss({"params": params}, tokens)
+        return self.model.loss({"params": params["base"], "lora": trained(params)}, tokens)
 
     def train_on(self, tokens: np.ndarray) -> float:
-        results = self._step(self.variables, self.opt_state, self.zero.shard_batch(tokens))
-        self.variables, self.opt_state, loss = jax.block_until_ready(results)
+        results = self._step(self.params, self.opt_state, self.zero.shard_batch(tokens))
+        self.params, self.opt_state, loss = jax.block_until_ready(results)
         self.step += 1
         return float(loss)
 
     def loss_on(self, batches: np.ndarray) -> float:
-        losses = [float(self._loss(self.variables, self.zero.shard_batch(x))) for x in batches]
+        losses = [float(self._loss(self.params, self.zero.shard_batch(x))) for x in batches]
         return float(np.mean(losses))
+
+    @property
+    def _key(self) -> str:
+        return "lora" if self.args.lora else "params"
 
     def _state(self) -> dict[str, Any]:
         """A frozen base is left out, since the model's folder has it."""
-        trained = self.variables[self.trained]
-        return {"step": self.step, self.trained: trained, "opt_state": self.opt_state}
+        return {"step": self.step, self._key: trained(self.params), "opt_state": self.opt_state}
 
     def save(self, path: pathlib.Path, settings: dict[str, Any]) -> None:
         checkpoint.save(path, self._state() | {"settings": settings}, overwrite=True)
 
     def restore(self, path: pathlib.Path) -> None:
         like = jax.tree.map(_abstract, self._state())
-        del self.opt_state, self.variables[self.trained]  # There may be no room for two copies.
+        self.params |= like[self._key]  # There may be no room for two copies.
+        del self.opt_state
         state = checkpoint.restore(path, like, partial=True)
         self.step, self.opt_state = state["step"], state["opt_state"]
-        self.variables[self.trained] = state[self.trained]
+        self.params |= state[self._key]
 
-    def export(self, folder: pathlib.Path, dtype: str) -> None:
-        if self.trained == "params":
-            return self.source.export(folder, self.variables["params"], self.opt_state, dtype)
-        # Read again in float32, so that the adapters join a base that has all of its bits.
-        base, adapters = self.source.load(self.zero, jnp.float32), self.variables["lora"]
-        merged = jax.jit(self._merged, donate_argnums=0)(base, adapters)
-        self.source.export(folder, merged, None, dtype)
+    def export(self, output: pathlib.Path, dtype: str) -> None:
+        args, adapter = self.args, output / "adapter"
+        if not args.lora:
+            return self.source.export(output / "model", self.params, self.opt_state, dtype)
+        weights.save_adapter(
+            adapter,
+            trained(self.params),
+            names=adapter_tensor_of,
+            alpha=args.lora,
+            base_model=args.model,
+            overwrite=True,
+        )
+        # Adapters join the base that they learnt to correct, or else one that has all of its bits.
+        base = self.params["base"] if args.quantize else self.source.load(self.zero, jnp.float32)
+        self.source.export(output / "model", base, None, dtype, adapter)
 
-    def _merged(self, base: Any, adapters: Any) -> Any:
-        return self.zero.shard(llama.merge_lora(*_unpadded((base, adapters))))
+
+def trained(params: dict[str, Any]) -> dict[str, Any]:
+    return {key: x for key, x in params.items() if key != "base"}
 
 
-def _unpadded(tree: Any) -> Any:
-    def is_padded(x: Any) -> bool:
-        return isinstance(x, zero_jax.Padded)
-
-    def trim(x: Any) -> jax.Array:
-        return x.array[tuple(map(slice, x.shape))] if is_padded(x) else x
-
-    return jax.tree.map(trim, tree, is_leaf=is_padded)
+def native_dtype() -> str:
+    """GPUs before Ampere, such as the T4, have no bfloat16 matmul."""
+    capability = getattr(jax.devices()[0], "compute_capability", "")
+    return "float16" if re.match(r"[1-7]\.", capability) else "bfloat16"
 
 
 def _abstract(x: Any) -> Any:
@@ -130,8 +151,11 @@ def split(ids: np.ndarray, batch: int, context: int) -> tuple[np.ndarray, np.nda
 def settings_of(source: Pretrained, ids: np.ndarray, args: argparse.Namespace) -> dict[str, Any]:
     """What has to stay the same for a resumed run to be the same run."""
     options = ("lora", "batch", "context", "learning_rate", "seed")
+    base = f" in {args.dtype}" * (args.dtype != "bfloat16") + f" as {args.quantize}" * bool(
+        args.quantize
+    )
     return {
-        "--model": source.fingerprint(),
+        "--model": source.fingerprint() + base,
         "--text": f"{len(ids)} tokens, hash {hashlib.sha256(ids.tobytes()).hexdigest()[:12]}",
         **{f"--{name.replace('_', '-')}": getattr(args, name) for name in options},
     }
@@ -153,7 +177,7 @@ def finetune(args: argparse.Namespace) -> None:
     saved, exported = args.output / "checkpoint", args.output / "model"
     if args.resume and not saved.exists():
         raise ValueError(f"There is no run to resume in {args.output}. Leave out --resume.")
-    if not args.resume and (saved.exists() or exported.exists()):
+    if not args.resume and any(x.exists() for x in (saved, exported, args.output / "adapter")):
         raise ValueError(f"{args.output} holds a run. Pass --resume, or choose another --output.")
     zero = zero_jax.Zero(stage=3, pad=True)  # Padding lets any number of devices share the model.
     if args.batch % zero.mesh.size:
@@ -170,8 +194,8 @@ def finetune(args: argparse.Namespace) -> None:
     run = Run(zero, source, args)
     if args.resume:
         run.restore(saved)
-    shapes = jax.eval_shape(_unpadded, run.variables[run.trained])
-    count = sum(x.size for x in jax.tree.leaves(shapes))
+    leaves = jax.tree.leaves(trained(run.params), lambda x: isinstance(x, zero_jax.Padded))
+    count = sum(math.prod(x.shape) for x in leaves)
     print(f"{count:,} weights and {len(train):,} tokens to train, on {zero.mesh.size} devices")
     print(f"step {run.step:>5}{'':22}validation loss {run.loss_on(validation):.3f}", flush=True)
 
@@ -191,8 +215,10 @@ def finetune(args: argparse.Namespace) -> None:
                 )
                 losses.clear()
     if skipped := int(zero_jax.metrics(run.opt_state).skipped):
-        print(f"{skipped} steps had non-finite gradients and were skipped. Lower --learning-rate.")
-    run.export(exported, args.export_dtype)
+        is_scaled = args.dtype == "float16"
+        advice = "A few are, as the loss scale settles." if is_scaled else "Lower --learning-rate."
+        print(f"{skipped} steps had non-finite gradients and were skipped. {advice}")
+    run.export(args.output, args.export_dtype)
     print(f"Exported in {args.export_dtype} to {exported}")
 
 
@@ -224,6 +250,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             metavar="N",
             help=f"{meaning}; default: {default}",
         )
+    add("--quantize", choices=["int8", "int4", "nf4"], help="the frozen base's layers, with --lora")
+    add("--dtype", choices=["bfloat16", "float16"], help="default: bfloat16, or float16 on a T4")
     add("--learning-rate", type=float, metavar="RATE", help="default: 1e-4, or 1e-3 with --lora")
     add(
         "--export-dtype",
@@ -232,6 +260,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         help="default: %(default)s",
     )
     args = parser.parse_args(argv)
+    if args.quantize and not args.lora:
+        parser.error("--quantize freezes the weights, so it needs adapters, as in --lora 8")
+    args.dtype = args.dtype or native_dtype()
     if args.learning_rate is None:
         args.learning_rate = 1e-3 if args.lora else 1e-4
     if not 0 < args.learning_rate < np.inf:

@@ -123,11 +123,3 @@ class Llama(nn.Module):
         """The mean cross-entropy, in nats, of each token given those before it."""
         logits = self.apply(variables, tokens[:, :-1])
         return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
-
-
-def merge_lora(params: Any, lora: Any) -> Any:
-    """Returns params that compute what `params` and their adapters do. The sums are float32."""
-    if "kernel" in params:
-        update = jnp.matmul(lora["a"], lora["b"], precision="highest")
-        return {"kernel": params["kernel"].astype(jnp.float32) + update}
-    return {k: merge_lora(x, lora[k]) if k in lora else x for k, x in params.items()}

@@ -48,6 +48,13 @@ def tensor_of(path: tuple[Any, ...], leaf: Any) -> weights.Tensor:
     return weights.Tensor(f"model.{module}.weight")
 
 
+def adapter_tensor_of(path: tuple[Any, ...], leaf: Any) -> weights.Tensor:
+    """Where PEFT keeps each leaf of `Llama`'s "lora" collection."""
+    module, factor = ".".join(path[1:-1]), path[-1].upper()
+    layers = (f"base_model.model.model.layers.{i}" for i in range(leaf.shape[0]))
+    return weights.Tensor([f"{x}.{module}.lora_{factor}.weight" for x in layers], axes=(2, 1))
+
+
 @dataclasses.dataclass(frozen=True)
 class Pretrained:
     """A model's folder, and what its `config.json` says.
@@ -133,20 +140,31 @@ class Pretrained:
             )
         return ids
 
-    def load(self, zero: zero_jax.Zero, dtype: Any) -> Any:
+    def load(self, zero: zero_jax.Zero, dtype: Any, quantize: str | None = None) -> Any:
         """Returns the params in shards. No host or device holds the whole model on the way."""
         shapes = jax.eval_shape(Llama(self.config).init, jax.random.key(0), jnp.zeros((1, 1), int))
         # The rotary table follows from the config, and a tied output layer is the embedding.
         ignore = ["*.rotary_emb.inv_freq", *[_HEAD] * self.config.tied]
         like = zero.shard(shapes["params"], dtype)
-        return weights.load(self.folder, like, names=self._tensor_of, ignore=ignore)
+        return weights.load(
+            self.folder, like, names=self._tensor_of, ignore=ignore, quantize=quantize
+        )
 
     def load_masters(self, opt_state: Any, params: Any) -> Any:
         return weights.load_masters(self.folder, opt_state, params, names=self._tensor_of)
 
-    def export(self, folder: pathlib.Path, params: Any, opt_state: Any, dtype: str) -> None:
+    def export(
+        self,
+        folder: pathlib.Path,
+        params: Any,
+        opt_state: Any,
+        dtype: str,
+        adapter: pathlib.Path | None = None,
+    ) -> None:
         """Writes a folder that Transformers can load, replacing any model there."""
-        weights.save(folder, params, opt_state, names=tensor_of, dtype=dtype, overwrite=True)
+        weights.save(
+            folder, params, opt_state, names=tensor_of, adapter=adapter, dtype=dtype, overwrite=True
+        )
         changed = {"dtype": dtype, "torch_dtype": dtype, "tie_word_embeddings": self.config.tied}
         settings = self.settings | changed
         settings.pop("transformers_weights", None)

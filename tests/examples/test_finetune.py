@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from helpers import assert_close, assert_same_bits, mesh, normal
 from pretrained import ModelError, Pretrained
+from quantization import rounded
 from safetensors.numpy import load_file, save_file
 from tiny_llama import (
     HEADS,
@@ -267,9 +268,33 @@ def test_lora_changes_each_kernel_by_its_rank_and_nothing_else(run):
             assert_same_bits(exported[name], before)
 
     assert run("--steps=12", "--lora=3", "--resume", "--export-dtype=bfloat16") == [last]
-    rounded = {name: x.astype(jnp.bfloat16) for name, x in exported.items()}
-    assert_same_bits(load_file("out/model/model.safetensors"), rounded)
+    narrow = {name: x.astype(jnp.bfloat16) for name, x in exported.items()}
+    assert_same_bits(load_file("out/model/model.safetensors"), narrow)
     assert Pretrained.open("out/model").settings["dtype"] == "bfloat16"
+
+
+def test_qlora_in_float16_exports_its_adapter_and_their_sum_with_the_quantized_base(run, capsys):
+    options = "--steps=16", "--lora=3", "--quantize=nf4", "--dtype=float16"
+    first, last = run(*options)
+    adapter, merged = load_file("out/adapter/adapter_model.safetensors"), dict(TENSORS)
+    base = dict(TENSORS)
+    for name in (name for name in TENSORS if "proj" in name):
+        # No dimension has a whole block, so blocks lie along the longer one.
+        weight = TENSORS[name].astype(np.float16)
+        base[name] = rounded(weight, "nf4", int(weight.shape[1] >= weight.shape[0]))
+        a, b = (adapter[f"base_model.model.{name[:-6]}lora_{x}.weight"] for x in "AB")
+        merged[name] = base[name] + b @ a
+    assert last < first / 2
+    assert [first, last] == pytest.approx([*map(reference_loss, (base, merged))], abs=0.005)
+    assert_close(load_file("out/model/model.safetensors"), merged, rtol=2**-11)
+    assert_refused(run, capsys, "as nf4, not .* as int4", *options, "--resume", "--quantize=int4")
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [("7.5", "float16"), ("10.0", "bfloat16")])
+def test_a_gpu_without_bfloat16_gets_float16(monkeypatch, capability, dtype):
+    gpu = types.SimpleNamespace(compute_capability=capability)
+    monkeypatch.setattr(jax, "devices", lambda: [gpu])
+    assert finetune.native_dtype() == dtype
 
 
 @pytest.mark.parametrize(
@@ -286,6 +311,7 @@ def test_lora_changes_each_kernel_by_its_rank_and_nothing_else(run):
         ({}, ["--text=tiny/tokenizer.json"], "tokenizer.json is JSON"),
         ({}, ["--context=120"], "has 240 tokens.*at least 242"),
         ({}, ["--batch=8"], "multiple of the 3 devices"),
+        ({}, ["--quantize=nf4"], "needs adapters, as in --lora 8"),
         ({}, ["--resume"], "no run to resume in out"),
     ],
 )

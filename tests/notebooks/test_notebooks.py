@@ -107,18 +107,31 @@ def stand_in(tmp_path):
     return folder
 
 
-@pytest.mark.parametrize(("chips", "devices"), [(0, EIGHT), (1, "1 x cpu")])
-def test_finetune(tmp_path, stand_in, chips, devices):
+QLORA_ON_A_T4 = [
+    ("choices", "LORA = 0", "LORA = 4"),
+    ("choices", "QUANTIZE = None", 'QUANTIZE = "nf4"'),
+    ("devices", '"compute_capability", ""', '"compute_capability", "7.5"'),
+    ("model", "1e-3", "3e-2"),
+]
+
+
+@pytest.mark.parametrize(
+    ("chips", "devices", "choices"), [(0, EIGHT, []), (1, "1 x cpu", QLORA_ON_A_T4)]
+)
+def test_finetune(tmp_path, stand_in, chips, devices, choices):
     edits = [
         ("choices", 'f"HuggingFaceTB/SmolLM2-{size}-Instruct"', repr(str(stand_in))),
         ("choices", 'TEXT = ""', 'TEXT = "text.txt"'),
         ("choices", "(100, 512, 48) if chips else (10, 32, 12)", "40, 32, 6"),
         ("model", "1e-4", "1e-2"),
+        *choices,
     ]
     tokens = np.random.default_rng(0).integers(16, size=(2, 12))
     append = (
         f"tokens = np.array({tokens.tolist()})\n"
-        "np.save('logits', jax.jit(model.apply)(zero.unshard(params), tokens))\n"
+        "is_weight = lambda x: hasattr(x, 'shape')\n"
+        "decoded = jax.tree.map(np.asarray, zero.unshard(params), is_leaf=is_weight)\n"
+        "np.save('logits', jax.jit(model.apply)(decoded, tokens))\n"
         "print('kinds:', sorted({x.sharding.memory_kind for x in jax.tree.leaves(opt_state)}))"
     )
     notebook = run(FINETUNE, tmp_path, chips, edits, append)
@@ -130,6 +143,7 @@ def test_finetune(tmp_path, stand_in, chips, devices):
     assert text.count(sentence) == 1  # Generated after training, and not before.
     assert len(plots(notebook)) == 2
     assert "Warning" not in printed(notebook, "stderr")
+    assert (tmp_path / "finetuned/adapter/adapter_config.json").exists() == bool(choices)
 
     # The example's Llama has been compared with Transformers. It must read the export alike.
     exported = Pretrained.open(str(tmp_path / "finetuned"))

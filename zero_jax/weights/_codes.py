@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from zero_jax._core.disk_array import AbstractDiskArray, is_on_disk
 from zero_jax._core.encodings import encoding_of
 from zero_jax._core.memory import to_device
 from zero_jax._core.mesh import Axes, as_names
@@ -39,8 +40,12 @@ def described(weight: Any, format: str, layer_axis: int | None = None) -> Quanti
     def placed(x: jax.ShapeDtypeStruct) -> Any:
         counts = map(axes.size, entries)
         padded = tuple(-(-size // n) * n for size, n in zip(x.shape, counts, strict=True))
-        array = x.update(shape=padded, sharding=sharding.update(spec=axes.spec(entries)))
-        return array if padded == x.shape else Padded(array, x.shape)
+        at = sharding.update(spec=axes.spec(entries))
+        if is_on_disk(array):
+            own: Any = AbstractDiskArray(padded, x.dtype, at, array.offload_dir)
+        else:
+            own = x.update(shape=padded, sharding=at)
+        return own if padded == x.shape else Padded(own, x.shape)
 
     return jax.tree.map(placed, plain)
 

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import safetensors
 
+from zero_jax._core.disk_array import is_on_disk, zeros_like
 from zero_jax._core.padding import trim_to
 from zero_jax._core.trees import has_devices
 from zero_jax.weights._dtypes import BY_CODE, cast
@@ -26,6 +27,8 @@ def read_like(like: Any, arrangement: Arrangement, headers: Mapping[str, Header]
 
 def assemble(like: Any, read: Callable[[Box], np.ndarray]) -> Any:
     """Makes an array that lies as `like` does, from a function that reads any part of it."""
+    if is_on_disk(like):
+        return zeros_like(like).fill(lambda box: read(tuple(range(x.start, x.stop) for x in box)))
     if not has_devices(like):
         array = read(tuple(map(range, like.shape)))
         return jax.device_put(array) if isinstance(like, jax.ShapeDtypeStruct) else array
