@@ -7,6 +7,7 @@ import os
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from zero_jax._core.chips import GPUS
 from zero_jax._core.quantized import FORMATS
 from zero_jax._core.units import BYTES, COUNTS, quantity
 from zero_jax._deepspeed import Settings, read_settings
@@ -89,6 +90,8 @@ def _plan(args: argparse.Namespace) -> plans.Plan:
         f"By formula, for {weights}, {reduce_dtype or 'float32'} gradients and {moments} "
         "float32 moments. Activations come on top: zero_jax.plan compiles your step to find them."
     )
+    if dtype == "bfloat16" and target.chip in GPUS and GPUS[target.chip].capability < (8, 0):
+        note += f" A {target.chip} has no bfloat16 matmul, so --dtype float16 suits it better."
     plan = plans.of(target, sum(sizes), candidates, note)
     return adapters.advised(plan, target, source, dtype, rank, args.quantize, adapters.FLAGS)
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import kernels
 
-from check_hardware import agreement, costs, workload
+from check_hardware import agreement, costs, one_chip, workload
 from check_hardware.machine import Machine
 from check_hardware.results import Report, Result, Status
 from check_hardware.runner import Check, Failure, Worker
@@ -25,6 +25,13 @@ SETTINGS: dict[str, workload.Setting] = {
     "offload optimizer": {"stage": 3, "offload": "optimizer", **_AS_WRITTEN},
     "offload all": {"stage": 3, "offload": "all", **_AS_WRITTEN},
 }
+# Each with its micro-batches.
+STEPS: dict[str, tuple[workload.Setting, int]] = {
+    "no offload": (SETTINGS["stage 3"], 1),
+    "offload optimizer": (SETTINGS["offload optimizer"], 1),
+    "offload all, 2 micro-batches": (SETTINGS["offload all"], 2),
+    "offload to disk": (SETTINGS["offload all"] | {"offload": "disk"}, 1),
+}
 
 
 def checks_for(machine: Machine) -> list[Check]:
@@ -33,9 +40,10 @@ def checks_for(machine: Machine) -> list[Check]:
     def check(name: str, fn: Callable[..., Result], *args: Any) -> Check:
         return Check(name, functools.partial(fn, machine, *args))
 
+    # Ballast cannot undo the peak of a TPU's reservation, and needs room on a GPU.
+    fresh = not machine.is_cpu and (machine.platform == "tpu" or not machine.is_roomy)
+
     def memory(*names: str) -> list[Check]:
-        # Ballast cannot undo the peak of a TPU's reservation, and needs room on a GPU.
-        fresh = not machine.is_cpu and (machine.platform == "tpu" or not machine.is_roomy)
         found = [check(f"memory: {name}", costs.memory, SETTINGS[name]) for name in names]
         return [x._replace(fresh=fresh) for x in found]
 
@@ -54,8 +62,12 @@ def checks_for(machine: Machine) -> list[Check]:
         *(check(f"numbers: {name}", agreement.training, x) for name, x in SETTINGS.items()),
         check("numbers: bfloat16, 2 micro-batches", agreement.training, stage_3, "bfloat16", 2),
         check("numbers: activations under a budget", agreement.budget),
+        *(check(f"step: {name}", one_chip.training, *x) for name, x in STEPS.items()),
+        check("step: LoRA on nf4", one_chip.qlora, "nf4", stage_3),
+        check("step: LoRA on int8, offloaded", one_chip.qlora, "int8", SETTINGS["offload all"]),
         *(check(f"numbers: {f}, {name}", agreement.codec, f, name) for f, name in codecs),
         *memory("stage 3", "offload optimizer", "offload all"),
+        check("memory: offload at two depths", one_chip.depth)._replace(fresh=fresh),
         *speed("stage 3"),
         *(check(f"speed: {f}, {name}", costs.codec_time, f, name) for f, name in codecs),
     ]

@@ -25,24 +25,20 @@ STEPS, MAX_NORM = 3, 0.5
 EXACT, ROUNDED = 3e-4, 5e-2
 
 
-def _optimizer(clip: Callable[[float], Any]) -> optax.GradientTransformation:
+def optimizer(clip: Callable[[float], Any]) -> optax.GradientTransformation:
     # So large an epsilon keeps Adam from blowing up the rounding of gradients near zero.
     return optax.chain(clip(MAX_NORM), optax.adamw(1e-2, eps=1e-2))
 
 
-def _observed(losses: Any, norms: Any, masters: Any, moments: Any) -> dict[str, Any]:
-    changes = jax.tree.map(np.subtract, masters, workload.weights(PROBLEM))
-    return {
-        "losses": np.array(losses),
-        "gradient norms": np.array(norms),
-        "updates": changes,
-        "moments": jax.device_get(optax.tree_utils.tree_get(moments, "mu")),
-    }
+def observed(history: Any, masters: Any, start: Any, moments: Any) -> dict[str, Any]:
+    """`history` has the loss and the gradient's norm of each step."""
+    losses, norms = np.array(history).T
+    changes = jax.tree.map(np.subtract, masters, start)
+    return {"losses": losses, "gradient norms": norms, "updates": changes, "moments": moments}
 
 
-@functools.cache
-def _reference(devices: int) -> dict[str, Any]:
-    tx, loss_fn = _optimizer(optax.clip_by_global_norm), workload.model(PROBLEM, "float32").loss
+def on_the_cpu(loss_fn: Callable[..., Any], start: Any, devices: int) -> dict[str, Any]:
+    tx = optimizer(optax.clip_by_global_norm)
 
     @jax.jit
     def step(params: Any, state: Any, tokens: jax.Array) -> Any:
@@ -52,18 +48,23 @@ def _reference(devices: int) -> dict[str, Any]:
 
     cpu, history = jax.devices("cpu")[0], []
     with jax.default_device(cpu):
-        params = jax.device_put(workload.weights(PROBLEM), cpu)
+        params = jax.device_put(start, cpu)
         state = jax.device_put(tx.init(params), cpu)
         for i in range(STEPS):
             params, state, figures = step(params, state, workload.tokens(PROBLEM, devices, i))
             history.append(figures)
-    losses, norms = np.array(jax.device_get(history)).T
-    return _observed(losses, norms, jax.device_get(params), state)
+    history, params, state = jax.device_get((history, params, state))
+    return observed(history, params, start, optax.tree.get(state, "mu"))
+
+
+@functools.cache
+def _reference(devices: int) -> dict[str, Any]:
+    return on_the_cpu(workload.model(PROBLEM, "float32").loss, workload.weights(PROBLEM), devices)
 
 
 def program(zero: zero_jax.Zero, dtype: str, microbatches: int) -> tuple[Any, Any]:
     """Returns the function that makes the optimizer's state, and the step."""
-    tx = zero.optimizer(_optimizer(zero_jax.clip_by_global_norm))
+    tx = zero.optimizer(optimizer(zero_jax.clip_by_global_norm))
     grad_fn = zero.value_and_grad(workload.model(PROBLEM, dtype).loss, microbatches=microbatches)
 
     def step(params: Any, state: Any, tokens: jax.Array) -> Any:
@@ -91,19 +92,34 @@ def training(
     if dtype not in ("float32", machine.dtype):
         return Result("skipped", f"{machine.kind} has no {dtype} matmuls")
     zero = zero_jax.Zero(**setting, pad=setting["stage"] == 3)
-    init, step = program(zero, dtype, microbatches)
+    limit = EXACT if dtype == "float32" and not zero.quantize_weights else ROUNDED
     params = zero.shard(workload.weights(PROBLEM), dtype)
-    state, losses, norms = init(params), [], []
+    return compared(machine, zero, *program(zero, dtype, microbatches), params, limit)
+
+
+def on_the_devices(
+    machine: Machine, zero: zero_jax.Zero, init: Any, step: Any, params: Any
+) -> tuple[Any, Any, list[tuple[float, float]]]:
+    state, history = init(params), []
     for i in range(STEPS):
         tokens = zero.shard_batch(workload.tokens(PROBLEM, machine.count, i))
         params, state, loss = jax.block_until_ready(step(params, state, tokens))
-        losses.append(float(loss))
-        norms.append(float(zero_jax.metrics(state).grad_norm))
-    whole = zero.unshard(state)
-    masters = zero.unshard(zero_jax.master_params(state, params))
-    errors = _errors(_observed(losses, norms, masters, whole.inner), _reference(machine.count))
+        history.append((float(loss), float(zero_jax.metrics(state).grad_norm)))
+    return params, state, history
 
-    limit = EXACT if dtype == "float32" and not zero.quantize_weights else ROUNDED
+
+def compared(
+    machine: Machine, zero: zero_jax.Zero, init: Any, step: Any, params: Any, limit: float
+) -> Result:
+    params, state, history = on_the_devices(machine, zero, init, step, params)
+    state, params = zero.unshard((state, params))
+    masters, moments = zero_jax.master_params(state, params), optax.tree.get(state.inner, "mu")
+    actual = observed(history, masters, workload.weights(PROBLEM), moments)
+    return judged(actual, _reference(machine.count), limit)
+
+
+def judged(actual: dict[str, Any], expected: dict[str, Any], limit: float) -> Result:
+    errors = _errors(actual, expected)
     name, worst = list(errors.items())[np.argmax(list(errors.values()))]
     summary = f"error {worst:.1e} in the {name}, limit {limit:.0e}"
     return Result.judged(worst <= limit, summary, errors | {"limit": limit})

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -20,11 +21,20 @@ SHARE, SLACK = 0.15, 64 * MIB
 REPEATS = 5
 
 
+def with_zero(zero: zero_jax.Zero, loss_fn: Any) -> tuple[Any, Any]:
+    step = zero.step(loss_fn, zero.optimizer(with_jax.clipped_adamw()))
+    return step.init, step
+
+
+def plain_jit(zero: zero_jax.Zero, loss_fn: Any) -> tuple[Any, Any]:
+    init, step = with_jax.plain_jit(zero, loss_fn)
+    return init, jax.jit(step, donate_argnums=(0, 1))
+
+
 @functools.cache
 def program(machine: Machine, zero: zero_jax.Zero, build: Any) -> tuple[Any, Any]:
-    """The `init` of the optimizer and the step of a contender in `side_by_side`."""
-    init, step = build(zero, workload.model(machine.problem, machine.dtype).loss)
-    return init, jax.jit(step, donate_argnums=(0, 1))
+    """The `init` of the optimizer and the step of one of those two contenders."""
+    return build(zero, workload.model(machine.problem, machine.dtype).loss)
 
 
 class Training:
@@ -66,22 +76,22 @@ def planned(machine: Machine, setting: workload.Setting, target: str | None = No
     return found.candidates[0]
 
 
-def _allocator() -> dict[str, int]:
+def allocator() -> dict[str, int]:
     gc.collect()
     return jax.devices()[0].memory_stats() or {}
 
 
-def _peak_of_a_step(training: Training, others: int) -> int:
+def peak_of(step: Callable[[], Any], others: int) -> int:
     """The allocator's peak cannot be reset, and compiling or an earlier check may have set it.
 
     So ballast fills the device up to that mark, and the step then sets a new one.
     """
-    before = _allocator()
+    before = allocator()
     gap = np.zeros((before["peak_bytes_in_use"] - before["bytes_in_use"]) // 4 + 1, np.float32)
     ballast = jax.block_until_ready(jax.device_put(gap, jax.devices()[0]))
-    others += _allocator()["bytes_in_use"] - before["bytes_in_use"]
-    jax.block_until_ready(training.step())
-    after = _allocator()
+    others += allocator()["bytes_in_use"] - before["bytes_in_use"]
+    jax.block_until_ready(step())
+    after = allocator()
     ballast.delete()
     # A TPU keeps a program's temporaries in a reservation, apart from the arrays.
     return after["peak_bytes_in_use"] + after.get("peak_bytes_reserved", 0) - others
@@ -89,9 +99,9 @@ def _peak_of_a_step(training: Training, others: int) -> int:
 
 def memory(machine: Machine, setting: workload.Setting) -> Result:
     plan = planned(machine, setting)
-    others = _allocator().get("bytes_in_use")
-    training = Training(machine, setting, with_jax.with_zero)
-    peak = None if others is None else _peak_of_a_step(training, others)
+    others = allocator().get("bytes_in_use")
+    training = Training(machine, setting, with_zero)
+    peak = None if others is None else peak_of(training.step, others)
     state, planned_state = training.resident_bytes(), plan.parts["params"] + plan.parts["optimizer"]
 
     agrees = abs(state - planned_state) <= 0.01 * planned_state + 1024
@@ -101,7 +111,7 @@ def memory(machine: Machine, setting: workload.Setting) -> Result:
     else:
         agrees &= abs(peak - plan.peak) <= SHARE * plan.peak + SLACK
         summary += f"peak {peak / MIB:,.0f} MiB, planned {plan.peak / MIB:,.0f}"
-    figures = {"state": state, "peak": peak, "planned": plan.parts, "allocator": _allocator()}
+    figures = {"state": state, "peak": peak, "planned": plan.parts, "allocator": allocator()}
     return Result.judged(agrees, summary, figures)
 
 
@@ -112,8 +122,8 @@ def _timed(machine: Machine, setting: workload.Setting, build: Any) -> tuple[flo
 
 
 def step_time(machine: Machine, setting: workload.Setting) -> Result:
-    ours, loss = _timed(machine, setting, with_jax.with_zero)
-    plain, plain_loss = _timed(machine, setting | {"offload": None}, with_jax.plain_jit)
+    ours, loss = _timed(machine, setting, with_zero)
+    plain, plain_loss = _timed(machine, setting | {"offload": None}, plain_jit)
     figures = {"seconds": ours, "plain_seconds": plain, "loss": loss, "plain_loss": plain_loss}
     if not abs(loss - plain_loss) <= 0.01 * plain_loss:
         return Result("failed", f"loss {loss:.3f}, and {plain_loss:.3f} with plain jit", figures)

@@ -13,7 +13,7 @@ from side_by_side.problem import Problem
 import pallas_kernels
 
 _PACKAGES = re.compile("jax(lib)?$|jax-|flax|optax|libtpu|numpy|nvidia-(nccl|cudnn|cuda-runtime)")
-_VARIABLES = re.compile("XLA_FLAGS|XLA_PYTHON_CLIENT_|JAX_PLATFORMS|LIBTPU_INIT_ARGS")
+_VARIABLES = re.compile("XLA_(FLAGS|PYTHON_CLIENT_|CLIENT_|PJRT_)|JAX_PLATFORMS|LIBTPU_INIT_ARGS")
 
 
 @dataclasses.dataclass(frozen=True)

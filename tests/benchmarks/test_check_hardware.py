@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 import types
 
@@ -16,7 +17,7 @@ import kernels
 import numpy as np
 import pytest
 from check_hardware import __main__ as command
-from check_hardware import agreement, costs, runner
+from check_hardware import agreement, costs, one_chip, runner
 from check_hardware.machine import Machine
 from check_hardware.results import Report, Result
 from check_hardware.runner import Check
@@ -207,6 +208,36 @@ def test_a_wrong_gradient_fails(monkeypatch, factor):
     assert agreement.training(CPU, {"stage": 2, "mesh": mesh(data=2)}).status == "failed"
 
 
+def test_a_step_on_disk_passes_and_leaves_no_file(monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    found = one_chip.training(CPU, {"stage": 3, "offload": "disk", "mesh": mesh(data=2)})
+    assert (found.status, list(tmp_path.iterdir())) == ("passed", [])
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1, "passed"), (1.01, "failed")])
+def test_a_base_that_the_devices_decode_wrongly_fails(monkeypatch, factor, status):
+    def spoil(path, x):
+        return x * factor if jax.tree_util.keystr(path).endswith("scales") else x
+
+    shard = zero_jax.Zero.shard
+    monkeypatch.setattr(
+        zero_jax.Zero, "shard", lambda zero, tree: shard(zero, jax.tree.map_with_path(spoil, tree))
+    )
+    assert one_chip.qlora(CPU, "nf4", {"stage": 3, "mesh": mesh(data=2)}).status == status
+
+
+def test_a_peak_that_grows_with_depth_fails(monkeypatch):
+    """On a stand-in for the allocator. The step runs at one depth, to spare a compile."""
+    assert one_chip.depth(CPU).status == "skipped"
+    monkeypatch.setattr(costs, "allocator", lambda: {"bytes_in_use": 0, "peak_bytes_in_use": 0})
+    monkeypatch.setattr(costs, "peak_of", lambda step, _: step())
+    assert one_chip._peak(CPU, 2) == pytest.approx(np.log(CPU.problem.vocabulary), rel=0.02)
+    a_layer = 128 * (4 * 128 + 3 * 256)
+    for bytes_a_weight, status in [(0.1, "passed"), (2, "failed")]:
+        monkeypatch.setattr(one_chip, "_peak", lambda _, n, x=bytes_a_weight: x * n * a_layer)
+        assert one_chip.depth(CPU).status == status
+
+
 def _with_codes(change):
     return lambda q: dataclasses.replace(q, values=change(q.values))
 
@@ -287,7 +318,7 @@ def test_the_peak_is_the_steps_own_and_must_match_the_plan(
 
     plan = types.SimpleNamespace(parts={"params": 20 * MIB, "optimizer": 80 * MIB}, peak=400 * MIB)
     monkeypatch.setattr(costs, "planned", lambda *_: plan)
-    monkeypatch.setattr(costs, "_allocator", use)
+    monkeypatch.setattr(costs, "allocator", use)
     monkeypatch.setattr(costs, "Training", Training)
     monkeypatch.setattr(jax, "device_put", device_put)
     result = costs.memory(H100, {"stage": 3})

@@ -8,12 +8,11 @@ import jax.numpy as jnp
 import kernels
 import pytest
 import targets
-from check_hardware import agreement, costs, workload
+from check_hardware import agreement, costs, one_chip, workload
 from check_hardware.__main__ import SETTINGS
 from check_hardware.machine import Machine
-from side_by_side import with_jax
 
-from zero_jax import Zero
+from zero_jax import Zero, report
 
 H100 = Machine("gpu", "NVIDIA H100 80GB HBM3", 1, 60 * 2**30, kernels="gpu")
 QUANTIZED = {"stage": 3, "quantize_weights": "int8", "quantize_grads": "int8", "kernels": "gpu"}
@@ -47,11 +46,22 @@ def test_float32_is_compared_without_tf32(count, setting):
 def test_the_measured_step_is_the_planned_one(count, name):
     machine = dataclasses.replace(H100, count=count)
     zero = Zero(mesh=mesh(count), **SETTINGS[name], reduce_dtype=machine.dtype)
-    program = costs.program(machine, zero, with_jax.with_zero)
+    program = costs.program(machine, zero, costs.with_zero)
     stats = compiled(zero, machine.problem, machine.dtype, *program).memory_analysis()
     plan = costs.planned(machine, SETTINGS[name], f"{count}xH100")
     assert stats.argument_size_in_bytes + stats.temp_size_in_bytes == pytest.approx(plan.peak, 0.02)
     assert 4 * costs.SLACK < plan.peak < 4 * 2**30
+
+
+def test_the_peak_under_offload_stays_within_its_limit_at_both_depths():
+    zero, peaks = Zero(mesh=mesh(1), **one_chip.OFFLOAD_ALL), []
+    for layers in one_chip.DEPTHS:
+        problem = one_chip.problem_at(H100, layers)
+        step = one_chip.offloaded_step(zero, problem, H100.dtype)
+        params = zero.shard(workload.shapes(problem), H100.dtype)
+        batch = zero.shard_batch(jax.ShapeDtypeStruct((1, problem.length + 1), jnp.int32))
+        peaks.append(report(zero, step, params, step.init(params), batch).memory.peak)
+    assert peaks[1] - peaks[0] < one_chip.most_growth(H100) / 2
 
 
 @pytest.mark.parametrize("format", kernels.FORMATS)

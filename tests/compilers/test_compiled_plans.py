@@ -7,6 +7,8 @@ import pytest
 import targets
 
 from zero_jax import Zero, estimate, plan, report
+from zero_jax._core.chips import memory_of
+from zero_jax._planning.candidates import ON_DISK
 
 WIDTH, LAYERS = 1024, 4
 STACKS = [jax.ShapeDtypeStruct((LAYERS, WIDTH, WIDTH), jnp.bfloat16)] * 2
@@ -25,7 +27,19 @@ def rows(count):
 
 
 @pytest.mark.parametrize(
-    "name", ["v4-16", "v5e-1", "v5e-16", "v5p-16", "v6e-8", "8xH100", "16xH100", "2xA100", "8xB200"]
+    "name",
+    [
+        "v4-16",
+        "v5e-1",
+        "v5e-16",
+        "v5p-16",
+        "v6e-8",
+        "tpu7x-8",
+        "8xH100",
+        "16xH100",
+        "2xA100",
+        "8xB200",
+    ],
 )
 def test_plan_agrees_with_the_formula(name):
     devices = targets.need(name).count
@@ -38,6 +52,47 @@ def test_plan_agrees_with_the_formula(name):
     # Some TPUs all-reduce so small a gradient, which makes four passes of the three.
     sent, three_passes = sum(candidate.traffic.values()), sum(expected.traffic.values())
     assert sent in [pytest.approx(three_passes * n / 3, rel=0.05) for n in (3, 4)]
+
+
+@pytest.mark.parametrize("chip", ["T4", "L4", "A10G", "RTX3090", "RTX4090", "A100-40GB"])
+def test_a_share_is_raised_only_if_needed_and_auto_then_has_the_plans_budget(chip, monkeypatch):
+    target = targets.need(chip)
+    params = {"table": rows(target.memory // (2 * WIDTH)), "trained": rows(WIDTH)}
+    tokens = jax.ShapeDtypeStruct((8,), jnp.int32)
+
+    def loss(params, tokens):
+        return (params["table"][tokens] @ params["trained"]).astype(jnp.float32).mean()
+
+    options = {"batch": tokens, "settings": [{"stage": 0}], "wrt": "trained"}
+    found = plan(params, loss, optax.sgd(1.0), chip, **options)
+    best = found.recommended
+    assert found.memory == memory_of(target.mesh()) < best.peak <= best.memory
+    for name, value in best.environment.items():
+        monkeypatch.setenv(name, value)
+    assert memory_of(target.mesh()) == best.memory
+
+
+def test_the_formula_for_offload_is_near_the_compiler_and_the_disk_is_labelled():
+    targets.need("L4")
+    stacks = [jax.ShapeDtypeStruct((32, WIDTH, WIDTH), jnp.bfloat16)] * 2
+    settings = [{"stage": 3, "offload": "all"}, ON_DISK]
+    host, disk = plan(
+        stacks, loss, optax.adam(1.0), "L4", batch=rows(8), settings=settings
+    ).candidates
+    weights = 64 * WIDTH**2
+    assert host.host == disk.disk == pytest.approx(18 * weights, rel=0.02)
+    assert (host.disk, disk.host, host.peak) == (0, 0, disk.peak)
+    assert host.peak < 4 * weights  # The gradients alone would be that.
+    assert "standing for the disk" in disk.note
+
+
+def test_a_t4_is_told_that_it_has_no_bfloat16_attention():
+    def attention(w, x):
+        return jax.nn.dot_product_attention(*[(x @ w).reshape(1, -1, 8, 128)] * 3).sum()
+
+    targets.need("T4")
+    with pytest.raises(ValueError, match="Tesla T4 has no bfloat16 matmul"):
+        plan(rows(WIDTH), attention, optax.sgd(1.0), "T4", batch=rows(8))
 
 
 def test_activations_that_do_not_fit():

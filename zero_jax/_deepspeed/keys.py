@@ -117,7 +117,9 @@ ZERO_IGNORED = {
 }
 
 ZERO_REFUSED = {
-    "zero_quantized_nontrainable_weights": "Frozen weights are stored unquantized. Remove it.",
+    "zero_quantized_nontrainable_weights": (
+        'Remove it, and load the frozen weights with zero_jax.weights.load(..., quantize="int8").'
+    ),
     "zeropp_loco_param": "Quantized gradients have no error feedback. Remove it.",
 }
 

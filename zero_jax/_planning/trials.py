@@ -1,8 +1,9 @@
 """Compiles a job with one setting, and sees whether it fits."""
 
 import dataclasses
+import functools
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax.sharding import Mesh
@@ -14,14 +15,15 @@ from zero_jax._planning import formula
 from zero_jax._planning.candidates import Candidate, Figures, Setting
 from zero_jax._planning.jobs import Job
 from zero_jax._planning.lengths import longest_sequence
-from zero_jax._planning.reports import report
+from zero_jax._planning.reports import Report, report
 from zero_jax._planning.targets import Target
 from zero_jax._zero import Zero
 
 _OUT_OF_MEMORY = re.compile(r"(Used |temporaries \()([\d.]+)([KMGT])")
 
 
-class Trial(NamedTuple):
+@dataclasses.dataclass
+class Trial:
     """What all the settings of a plan share. `is_limited` is whether "auto" sets a budget."""
 
     job: Job
@@ -29,11 +31,15 @@ class Trial(NamedTuple):
     is_limited: bool
     compiler_options: dict[str, Any] | None
 
+    def __post_init__(self) -> None:
+        self._report = functools.cache(self._compile)
+        self._longest = functools.cache(functools.partial(longest_sequence, self.job))
+
     def zero(self, setting: Setting, target: Target) -> Zero:
         options = dict(setting.options)
         if target.missing_compiler and "kernels" in options:  # The mesh is only a stand-in.
             pallas_kernels.check_implementation(options.pop("kernels"), target)
-        if self._follows_memory(setting) and target.memory:
+        if options.get("activation_memory", "auto") == "auto" and self.is_limited and target.memory:
             options["activation_memory"] = DeviceMemory(target.memory)
         return Zero(mesh=self.mesh, **options)
 
@@ -42,30 +48,33 @@ class Trial(NamedTuple):
         estimate = setting.figures(model, target, self.job.microbatches)
         figures = self._figures(setting, estimate, target)
         if figures.exceed(target) and (raised := target.raised):
-            # A budget follows the memory, and the program that runs follows the budget.
-            is_same = figures.source == "compiler" and not self._follows_memory(setting)
-            more = figures if is_same else self._figures(setting, estimate, raised)
+            more = self._figures(setting, estimate, raised)  # "auto" makes it another program.
             if not more.exceed(raised):
                 figures, target = more, raised
         found = setting.candidate(figures, target, self.job.loop)
         if not _state_fits(estimate, target):
             return found
         backend = BACKENDS.get(target.platform, Backend())
-        longest = longest_sequence(self.job, self.zero(setting, target), backend)
+        longest = self._longest(_in_memory(self.zero(setting, target)), backend)
         return dataclasses.replace(found, longest=longest)
 
-    def _follows_memory(self, setting: Setting) -> bool:
-        return self.is_limited and setting.options.get("activation_memory", "auto") == "auto"
+    def _compile(self, zero: Zero) -> Report:
+        step, args = self.job.step(zero)
+        return report(zero, step, *args, compiler_options=self.compiler_options)
 
     def _figures(self, setting: Setting, estimate: Figures, target: Target) -> Figures:
         """The compiler's, unless it is missing or the arguments alone do not fit."""
         if target.missing_compiler or not _state_fits(estimate, target):
             return estimate
         zero = self.zero(setting, target)
-        step, args = self.job.step(zero)
         try:
-            found = report(zero, step, *args, compiler_options=self.compiler_options)
+            found = self._report(_in_memory(zero))
         except jax.errors.JaxRuntimeError as error:
+            if "ALG_DOT_BF16" in str(error):
+                raise ValueError(
+                    f"{target.device_kind} has no bfloat16 matmul, and the model asks for one, as "
+                    "`jax.nn.dot_product_attention` does. Compute in float16 or float32."
+                ) from error
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
             return _refused(estimate, str(error))
@@ -76,9 +85,19 @@ class Trial(NamedTuple):
         offloaded = found.memory.host + found.memory.host_temporaries
         if target.platform == "cpu":  # Its compiler has one memory for all temporaries.
             offloaded = max(offloaded, estimate.host + estimate.disk)
-        host, disk = (0, offloaded) if found.is_on_disk else (offloaded, 0)
+        if zero.offload == "disk":
+            notes.append("It was compiled with host memory standing for the disk.")
+        host, disk = (0, offloaded) if zero.offload == "disk" else (offloaded, 0)
         note = " ".join(filter(None, notes))
         return Figures(found._parts, host, disk, found.traffic, "compiler", note)
+
+
+def _in_memory(zero: Zero) -> Zero:
+    """A step on disk is planned as the same program, with host memory standing for the files."""
+    if zero.offload != "disk":
+        return zero
+    offload = "all" if zero.stage == 3 else "optimizer"
+    return dataclasses.replace(zero, offload=offload, offload_dir=None)
 
 
 def _state_fits(estimate: Figures, target: Target) -> bool:
