@@ -29,6 +29,7 @@ from zero_jax._sharding.layout import Partitioner, Specs
 from zero_jax._sharding.ulysses import ulysses
 from zero_jax._sharding.zeropp import CommConfig
 from zero_jax._step.api import Step
+from zero_jax._step.apply import reading_files
 
 DTypeRule = DTypeLike | Callable[[Path, Any], DTypeLike | None] | None
 
@@ -256,12 +257,14 @@ class Zero:
         """Returns `fn(params, *args)` with each weight gathered only where it is used.
 
         Call the result under `jit`. `jax.grad` and `nnx.grad` can differentiate it, and return
-        gradients that were reduced in `reduce_dtype` and then cast to the params' dtypes.
+        gradients that were reduced in `reduce_dtype` and then cast to the params' dtypes. With
+        params on disk, call it without `jit`: it compiles itself.
 
         Args:
           fn: A function of the params, or of an nnx module, whose updates are kept.
         """
-        return apply(self._partitioner, self.reduce_dtype, self._comm, self._budget, fn)
+        applied = apply(self._partitioner, self.reduce_dtype, self._comm, self._budget, fn)
+        return reading_files(applied, self.offload_dir) if self.offload_dir else applied
 
     def value_and_grad(
         self,

@@ -101,6 +101,6 @@ def test_plan_compiles_its_default_settings(target, settings):
         batch=jax.ShapeDtypeStruct((16, WIDTH), jnp.bfloat16),
     )
     assert [(c.source, c.fits) for c in found.candidates] == [("compiler", True)] * settings
-    assert [c.host for c in found.candidates] == [0] * (settings - 2) + [12 * share, 14 * share]
+    assert [c.host for c in found.candidates] == [0] * (settings - 2) + [16 * share, 18 * share]
     assert found.candidates[-2].peak < found.candidates[0].peak - 8 * share
     assert found.candidates[-1].parts["params"] == 0

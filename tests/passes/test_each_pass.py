@@ -254,7 +254,7 @@ def test_stream_offloaded_state():
     host = zero._partitioner._offloaded(zero._partitioner.by_shape(shape))
     types = list(map(jax.typeof, (moment, gradient)))
     before = jax.make_jaxpr(lambda m, g: 0.9 * m + g)(gradient, gradient)
-    context = UpdateContext(types, 0, None, Offloaded({0: host}, [host], {0: 0}))
+    context = UpdateContext(types, 0, None, Offloaded({0: host}, [host], {0: 0}, 2**14))
     after = _passes.stream_offloaded_state(before, context)
     check_jaxpr(after.jaxpr)
     assert [eqn.primitive.name for eqn in after.eqns] == ["zero_sliced"]

@@ -70,9 +70,11 @@ def on_device(program):
 
 
 def traced(loss, weights, devices=1, offload="all", inner=ADAMW, explicit=False, **options):
-    zero = backends.on("gpu", Zero(3, mesh(explicit, data=devices), offload=offload))
+    zero = backends.on("gpu", Zero(3, mesh(explicit, data=devices), offload=offload, pad=True))
     step, params = zero.step(loss, zero.optimizer(inner), **options), zero.shard(weights)
-    return step.trace(params, step.init(params), zero.shard_batch(X)).jaxpr
+    return step.trace(
+        params, step.init(params), zero.shard_batch(X.update(shape=(80, WIDTH)))
+    ).jaxpr
 
 
 @pytest.mark.parametrize(
@@ -82,13 +84,15 @@ def traced(loss, weights, devices=1, offload="all", inner=ADAMW, explicit=False,
         ("checkpointed", {"devices": 8, "microbatches": 2, "explicit": True}),
         ("iterated", {"microbatches": 2}),
         ("indexed", {"devices": 2}),
+        ("scanned", {"devices": 5, "microbatches": 2}),
+        ("indexed", {"devices": 5}),
         ("logged", {}),
         ("scanned", {"inner": optax.lamb(1e-3)}),
     ],
 )
 def test_no_whole_stack_comes_to_the_device(name, options):
     shapes = on_device(traced(LOSSES[name], STACK, **options))
-    assert STACK.shape not in shapes
+    assert not any(len(shape) == 3 and shape[0] == LAYERS and shape[1] >= WIDTH for shape in shapes)
     assert STACK.shape[1:] in shapes
 
 

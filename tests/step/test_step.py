@@ -14,6 +14,7 @@ from helpers import assert_close, assert_same_bits, layout, mesh, normal, train_
 
 import zero_jax
 from zero_jax import Zero, metrics
+from zero_jax._sharding import sliced
 
 # The first three are streamed in slices. No device count divides the table's sizes.
 PARAMS = {
@@ -26,7 +27,7 @@ PARAMS = {
 }
 OPTIMIZERS = {"adamw": optax.adamw(0.01), "sgd": optax.sgd(0.1, 0.9), "lamb": optax.lamb(0.01)}
 BATCHES = [
-    {"ids": np.arange(32) * 31 + i, "scale": np.full(32, scale, np.float32)}
+    {"ids": np.arange(80) * 12 + i, "scale": np.full(80, scale, np.float32)}
     for i, scale in enumerate((1, np.nan, 2))
 ]
 
@@ -74,6 +75,7 @@ def case(*values, long=False, **options):
         case("gpu", 8, "adamw", 1, stage=3, offload="all", pad=True),
         case("cpu", 8, "sgd", 2, stage=3, offload="disk", long=True),
         case("gpu", 8, "sgd", 2, stage=3, offload="all", explicit=True, long=True),
+        case("gpu", 5, "sgd", 2, stage=3, offload="all", pad=True, long=True),
         case("tpu", 8, "sgd", 2, stage=3, offload="all", long=True),
         case("gpu", 8, "lamb", 2, stage=1, offload="optimizer", long=True),
         case("cpu", 8, "sgd", 1, stage=0, offload="optimizer", explicit=True, long=True),
@@ -159,6 +161,18 @@ def test_a_stack_that_a_python_loop_indexes(platform, offload, microbatches, tmp
     params, _, _ = step(params, step.init(params), zero.shard_batch(X))
     grads = jax.jit(jax.grad(indexed))(weights, X)
     assert_close(jax.tree.map(np.subtract, weights, zero.unshard(params)), grads, 1e-4)
+
+
+def test_the_sum_of_offloaded_gradients_starts_from_unwritten_memory(monkeypatch):
+    """As it does on a GPU, whose compiler only allocates a stack that is written by layers."""
+
+    def unwritten(layout, dtype):
+        return jax.device_put(jnp.full(layout.shape, jnp.nan, dtype), jax.memory.Space.Host)
+
+    monkeypatch.setattr(sliced, "zeros", unwritten)
+    zero, fn = Zero(3, mesh(data=1), offload="optimizer"), lambda p, x: linear(p, x)[0]
+    _, grads = jax.jit(zero.value_and_grad(fn, microbatches=2))(zero.shard(LINEAR), X)
+    assert_close(grads, jax.grad(fn)(LINEAR, X))
 
 
 def test_a_new_number_does_not_trace_it_again():
@@ -260,3 +274,12 @@ def test_what_it_cannot_run_is_refused_by_its_cause(tmp_path):
     on_disk = Zero(2, offload="disk", offload_dir=tmp_path)
     with pytest.raises(ValueError, match=r"zero\.step"):
         on_disk.optimizer(optax.adam(1.0)).init(on_disk.shard(LINEAR))
+
+
+def test_params_on_disk_can_be_evaluated(tmp_path):
+    zero = Zero(3, offload="disk", offload_dir=tmp_path)
+    params, evaluate = zero.shard(LINEAR), zero.apply(linear)
+    for factor in (1.0, 2.0):
+        assert_close(evaluate(params, zero.shard_batch(X), factor), linear(LINEAR, X, factor))
+    with pytest.raises(TypeError, match=r"zero\.step"):
+        zero.value_and_grad(linear, has_aux=True)(params, X)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from zero_jax._core.disk_array import DiskArray
 from zero_jax._core.padding import Padded
 from zero_jax._core.stored import is_stored
 from zero_jax._core.trees import Path, PyTree, flatten, is_array, plain_key
@@ -84,6 +85,11 @@ class Differentiation:
         @functools.wraps(self.fn)
         def differentiated(params: PyTree, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
             call, watching = Call(params, args, kwargs), witnesses()
+            if any(isinstance(leaf.array, DiskArray) for leaf in call.leaves):
+                raise TypeError(
+                    'With offload="disk" the gradients are in files too, and only `zero.step` '
+                    "can take them. Use `step = zero.step(loss_fn, tx)`."
+                )
             chosen = select(params, call.weights.leaves, wrt)
             run, execution, traced = self._trace(call, chosen)
             is_eager = not any(

@@ -13,7 +13,7 @@ from jax.interpreters.ad import zeros_like_aval
 from zero_jax import _passes
 from zero_jax._core.memory import Tier, is_offloaded, move, to_device
 from zero_jax._core.padding import Shape, pad_to, trim_to
-from zero_jax._core.stored import decode, encode_like, is_stored, with_array
+from zero_jax._core.stored import array_of, decode, encode_like, is_stored, with_array
 from zero_jax._core.trees import Leaf, Role
 from zero_jax._grad.budget import Budget, activation_context
 from zero_jax._grad.tracing import Call, Program, Traced, type_of
@@ -154,11 +154,18 @@ class Execution:
         axes, n_weights = self.reader.axes, len(self.weights)
         arrays = axes.enter(inputs[:n_weights])
         with axes.auto_mode():
-            pairs = zip(arrays, self.weights, strict=True)
-            arrays = [self.reader.place(_decoded(x), w.storage.value_layout.spec) for x, w in pairs]
+            pairs = zip(map(self._decoded, range(n_weights), arrays), self.weights, strict=True)
+            arrays = [self.reader.place(x, w.storage.value_layout.spec) for x, w in pairs]
         if self.program.typed:
             return arrays + inputs[n_weights:], consts
         return arrays + axes.enter(inputs[n_weights:]), axes.enter(consts)
+
+    def _decoded(self, i: int, weight: Any) -> jax.Array:
+        """Host memory cannot be trimmed, so an offloaded weight keeps its padding until its use."""
+        is_lazy = self.at_use and not self.program.typed and i not in self.program.replaces.values()
+        if not is_stored(weight) or (is_lazy and is_offloaded(array_of(weight))):
+            return array_of(weight)
+        return decode(jax.tree.map(to_device, weight))
 
     def forward(
         self, inputs: list[Any], consts: list[Any], varying: Sequence[int] = ()
@@ -324,11 +331,6 @@ class Execution:
             return layout.unpadded().leave(x)
         # Within the caller's `jit` uneven shards are fine, and spare the optimizer a gather.
         return axes.constrain(x, layout.spec)
-
-
-def _decoded(weight: Any) -> jax.Array:
-    """Host memory cannot be trimmed, so an offloaded weight with padding is fetched at once."""
-    return decode(jax.tree.map(to_device, weight)) if is_stored(weight) else weight
 
 
 def _weight_type(leaf: Leaf, layout: Layout) -> jax.ShapeDtypeStruct:

@@ -43,6 +43,7 @@ from zero_jax._optim.unsharded import Operands, Unsharded, true_types
 from zero_jax._optim.weights import Weight, shards_of, weights_of
 from zero_jax._passes.overlap.buckets import Buckets
 from zero_jax._passes.update.context import Offloaded, UpdateContext
+from zero_jax._passes.update.offload import slice_size
 from zero_jax._sharding import collectives
 from zero_jax._sharding.fetched import unfetched
 from zero_jax._sharding.layout import Layout, Partitioner
@@ -90,7 +91,9 @@ class ShardedOptimizer:
         def create(params: PyTree) -> list[jax.Array]:
             arrays = self._axes.enter(jax.tree.leaves(params))
             with self._axes.auto_mode():
-                arrays, context = self._context(arrays, [x.stored for x in weights], layouts, {})
+                arrays, context = self._context(
+                    weights, arrays, [x.stored for x in weights], layouts, {}
+                )
                 program = jax.make_jaxpr(fresh)(*_on_device(arrays))
                 arrays = evaluate(_passes.run(_passes.INIT, program, context), arrays)
             return [layout.leave(x) for x, layout in zip(arrays, layouts, strict=True)]
@@ -207,7 +210,7 @@ class ShardedOptimizer:
                 for i in replaced
                 if results_at[i] == inputs_at[i] and program.out_avals[i].dtype == arrays[i].dtype
             }
-            arrays, context = self._context(arrays, inputs_at, results_at, overwrites)
+            arrays, context = self._context(weights, arrays, inputs_at, results_at, overwrites)
             norm = n + [leaf.path for leaf in flatten(new)[0]].index(("grad_norm",))
             program = _passes.run(_passes.UPDATE, program, context._replace(grad_norm=norm))
             if not context.offloaded:
@@ -227,6 +230,7 @@ class ShardedOptimizer:
 
     def _context(
         self,
+        weights: tuple[Weight, ...],
         arrays: Sequence[Any],
         inputs: Sequence[Layout],
         outputs: Sequence[Layout],
@@ -244,7 +248,9 @@ class ShardedOptimizer:
             for o, i in overwrites.items()
             if tier_of(arrays[i]) is outputs[o].tier and arrays[i].shape == outputs[o].padded_shape
         }
-        offloaded = Offloaded(streamed, outputs, in_place) if self.partitioner.offload else None
+        offloaded = None
+        if self.partitioner.offload:
+            offloaded = Offloaded(streamed, outputs, in_place, slice_size(x.state for x in weights))
         types = list(map(jax.typeof, arrays))
         return arrays, UpdateContext(types, 0, self.partitioner.by_shape, offloaded)
 

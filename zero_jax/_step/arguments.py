@@ -45,6 +45,16 @@ class Arguments(Graphs):
         """The params, `args` and `kwargs` with these arrays, and with new nnx objects."""
         return self.merge(self._pure_with(arrays))[0]
 
+    def changed_in(self, after: "Arguments", before: Mapping[int, Any]) -> dict[int, Any]:
+        """The arrays that a function has replaced in what `rebuild` made of `before`."""
+        if after.structure != self.structure:
+            raise ValueError(
+                "The function added or removed an attribute of an nnx object, so each call would "
+                "have another model. Take what it sows with `nnx.pop` inside the function, and "
+                "return that."
+            )
+        return {i: x for i, x in after.arrays.items() if x is not before[i]}
+
     def updated(self, changed: Mapping[int, Any]) -> PyTree:
         """Gives the nnx objects their `changed` arrays, and returns the params with theirs."""
         parts = self._treedef.flatten_up_to(self._pure_with(self.arrays | dict(changed)))

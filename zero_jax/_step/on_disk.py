@@ -52,7 +52,7 @@ def signature(args: Sequence[Any]) -> Hashable:
     """Equal for arguments on which a function traces alike."""
     if is_traced(args):
         raise TypeError(
-            'With offload="disk" a step reads and writes files as it runs, so it cannot be called '
+            'With offload="disk" this reads and writes files as it runs, so it cannot be called '
             "within `jit` or `scan`. Call it as it is: it compiles itself."
         )
     leaves, structure = jax.tree.flatten(abstract(args))

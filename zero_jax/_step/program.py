@@ -95,8 +95,8 @@ class Program:
         chosen = [i for i, path in enumerate(paths) if path in varied]
         scale = None if state.loss_scale is None else state.loss_scale.scale
         result, grads = self._differentiation.for_update(call, chosen, scale)
-        after = self._after(params, args, kwargs)
-        changed = {i: x for i, x in after.arrays.items() if x is not before[i]}
+        after = Arguments(params, args, kwargs)
+        changed = self._arguments.changed_in(after, before)
         by_path = {paths[i]: gradient for i, gradient in grads.items()}
         weights = selection.trained_part(params, after.pure[0])
         leaves, structure = flatten(weights)
@@ -108,16 +108,6 @@ class Program:
             at, is_clean = selection.positions[path], jnp.isfinite(new.grad_norm)
             changed[at] = jnp.where(is_clean, by_path[path], before[at])
         return changed, new, result
-
-    def _after(self, params: PyTree, args: Any, kwargs: Any) -> Arguments:
-        after = Arguments(params, args, kwargs)
-        if after.structure != self._arguments.structure:
-            raise ValueError(
-                "The loss function added or removed an attribute of an nnx object, so each step "
-                "would have another model. Take what it sows with `nnx.pop` inside the function, "
-                "and return that as `aux`."
-            )
-        return after
 
     def _shardings(self, results: Any, *operands: Any) -> list[Any]:
         """Where each result lies, if it is one of the params or of the state."""

@@ -109,7 +109,7 @@ class Accumulation:
             (loss, sums, state), (index, share, is_first, batch) = carry, xs
             args, closure = self._operands(inputs, consts, index, batch | state, totals)
             # A micro-batch of padding alone has the loss 0/0, and multiplying by zero keeps a NaN.
-            counts = share != 0
+            counts, has_sums = share != 0, index > 0
             outputs, grads = execution.backward(
                 args,
                 closure,
@@ -122,7 +122,7 @@ class Accumulation:
             sums = {
                 i: _larger(sums[i], grads[i], counts, is_first)
                 if i in self.statistics
-                else _stored_sum(sums[i], execution.padded(i, grads[i]), counts)
+                else _stored_sum(sums[i], has_sums, execution.padded(i, grads[i]), counts)
                 if execution.is_stored(i)
                 else sums[i] + jnp.where(counts, grads[i], 0)
                 for i in chosen
@@ -249,9 +249,14 @@ def _reduced(
     return reader.in_auto_mode(run, [weight, per_device], [storage.layout.spec])[0]
 
 
-def _stored_sum(old: jax.Array, new: jax.Array, counts: jax.Array) -> jax.Array:
-    """With no call in it, which would hide from `store_gradients` that it is elementwise."""
-    return move(to_device(old) + lax.select(counts, new, lax.full_like(new, 0)), Tier.HOST)
+def _stored_sum(old: jax.Array, is_set: jax.Array, new: jax.Array, counts: jax.Array) -> jax.Array:
+    """XLA leaves unfilled a stack of zeros on the host whose layers are written one by one.
+
+    There is no call here, which would hide from `store_gradients` that all is elementwise.
+    """
+    zeros = lax.full_like(new, 0)
+    total = lax.select(is_set, to_device(old), zeros) + lax.select(counts, new, zeros)
+    return move(total, Tier.HOST)
 
 
 def _larger(old: jax.Array, new: jax.Array, counts: jax.Array, is_first: jax.Array) -> jax.Array:

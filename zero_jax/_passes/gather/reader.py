@@ -15,6 +15,7 @@ from jax.sharding import PartitionSpec
 
 from zero_jax._core.memory import to_device
 from zero_jax._core.mesh import Axes
+from zero_jax._core.padding import trim_to
 from zero_jax._jaxpr import compat
 from zero_jax._passes.gather.lazy import (
     Lazy,
@@ -86,7 +87,7 @@ class Reader:
         """A weight whose gradient, once reduced, flows on into `value`."""
         if not jnp.issubdtype(value.dtype, jnp.inexact):
             return lazy_weight(value, None, storage)
-        sink = to_device(value).astype(self.grad_dtype(value.dtype))
+        sink = _fetched(value, storage).astype(self.grad_dtype(value.dtype))
         if compat.has_new_remat():
             # It runs a read's forward rule even if only an outer derivative needs the value.
             return lazy_weight(value, jnp.copy(sink), storage)
@@ -115,18 +116,16 @@ class Reader:
         if op.call is None:
             value, sink = view.operands[:2]
             # Constrained first, or the compiler may cast after a gather of its own.
-            value = self.axes.constrain(to_device(value), storage.value_layout.spec).astype(
+            value = self.axes.constrain(_fetched(value, storage), storage.value_layout.spec).astype(
                 storage.wire
             )
         else:
             pairs = [self.shards(x) if is_lazy(x) else (x, x) for x in view.operands]
+            sink = None
             if is_offloaded_layer(view):
-                value, sink = (
-                    to_device(_host_slice(view)).reshape(op.shape).astype(storage.wire),
-                    None,
-                )
+                value = _fetched_layer(view).astype(storage.wire)
             else:
-                value, sink = op.call(*(value for value, _ in pairs))[op.output], None
+                value = op.call(*(value for value, _ in pairs))[op.output]
             weights = [is_lazy(x) for x in view.operands]
             if any(h is not None for (_, h), lazy in zip(pairs, weights, strict=True) if lazy):
                 sinks = [
@@ -213,12 +212,22 @@ class Reader:
         return self.weight(self.place(self.untyped(x), storage.value_layout.spec), storage)
 
 
-def _host_slice(layer: Lazy) -> jax.Array:
-    call, stack = layer.op.call, layer.operands[0].operands[0]
+def _fetched(value: jax.Array, storage: Storage) -> jax.Array:
+    return trim_to(to_device(value), storage.layout.shape)
+
+
+def _fetched_layer(layer: Lazy) -> jax.Array:
+    call, stack = layer.op.call, layer.operands[0]
     assert call
-    if call.primitive is lax.unstack_p:
-        return lax.index_in_dim(stack, layer.op.output)
-    return call(stack, *layer.operands[1:])[0]
+    if call.primitive is lax.dynamic_slice_p:
+        value = lax.dynamic_index_in_dim(
+            stack.operands[0], layer.operands[1], allow_negative_indices=False
+        )
+    else:
+        is_slice = call.primitive is lax.slice_p
+        index = dict(call.params)["start_indices"][0] if is_slice else layer.op.output
+        value = lax.index_in_dim(stack.operands[0], index)
+    return trim_to(to_device(value), (1, *stack.op.shape[1:])).reshape(layer.op.shape)
 
 
 def _map_devices(op: Callable[..., Any], operands: Sequence[Any], mapped: Sequence[bool]) -> Any:

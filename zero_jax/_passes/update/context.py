@@ -13,11 +13,13 @@ class Offloaded(NamedTuple):
       inputs: The layout of each offloaded input, by position.
       outputs: The layout of every output.
       overwrites: For an output, the input whose memory it may take.
+      slice_size: The most elements of an array that are on the device at once.
     """
 
     inputs: Mapping[int, Layout]
     outputs: Sequence[Layout]
     overwrites: Mapping[int, int]
+    slice_size: int
 
 
 class UpdateContext(NamedTuple):

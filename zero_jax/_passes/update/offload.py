@@ -25,8 +25,17 @@ from zero_jax._passes.update.context import Offloaded, UpdateContext
 from zero_jax._sharding.layout import Layout
 from zero_jax._sharding.sliced import SLICE, Elementwise, shard_shape, sliced
 
-# A slice is about this share of all that is offloaded, unless that makes a loop of tiny ones.
-_SLICE_SHARE, _SMALLEST_SLICE = 1 / 256, 2**14
+# A slice is about this share of all weights, unless that makes a loop of tiny ones.
+_SLICE_SHARE, _SMALLEST_SLICE = 1 / 64, 2**14
+
+
+def slice_size(weights: Iterable[Layout]) -> int:
+    """The same for making a state as for updating it.
+
+    If one program did both, XLA would drop zeros that were stored whole and updated in slices.
+    """
+    share = _SLICE_SHARE * sum(math.prod(shard_shape(layout)) for layout in weights)
+    return int(min(max(share, _SMALLEST_SLICE), SLICE))
 
 
 def stream_offloaded_state(program: ClosedJaxpr, context: UpdateContext) -> ClosedJaxpr:
@@ -67,9 +76,6 @@ class _Stream(Graph):
             if isinstance(atom, Var):
                 self._note_output(i, atom, layout)
         self._jobs = {job.total or job.value: job for job in self._pending if job.output is None}
-        layouts = [x for x in (*offloaded.inputs.values(), *offloaded.outputs) if x.is_offloaded]
-        share = _SLICE_SHARE * sum(math.prod(shard_shape(x)) for x in layouts)
-        self._size = int(min(max(share, _SMALLEST_SLICE), SLICE))
 
     def _note(self, eqn: JaxprEqn) -> None:
         lazy = {x: self._lazy[x] for x in variables(eqn.invars) if x in self._lazy}
@@ -197,7 +203,9 @@ class _Stream(Graph):
             tuple(var and roots.index(var) for var in map(self._target, arrays)),  # type: ignore[misc]
         )
         self._wait_for_last([var for var in roots if self._is_read_in_place(var, layout)], layout)
-        results = sliced(function, [self._operand(var, layout) for var in roots], self._size)
+        results = sliced(
+            function, [self._operand(var, layout) for var in roots], self._offloaded.slice_size
+        )
         places = []
         for job, x in zip(jobs, results, strict=True):
             del self._pending[job]
