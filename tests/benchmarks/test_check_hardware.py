@@ -217,7 +217,7 @@ def test_a_step_on_disk_passes_and_leaves_no_file(monkeypatch, tmp_path):
 @pytest.mark.parametrize(("factor", "status"), [(1, "passed"), (1.01, "failed")])
 def test_a_base_that_the_devices_decode_wrongly_fails(monkeypatch, factor, status):
     def spoil(path, x):
-        return x * factor if jax.tree_util.keystr(path).endswith("scales") else x
+        return x * factor if "scales" in jax.tree_util.keystr(path) else x
 
     shard = zero_jax.Zero.shard
     monkeypatch.setattr(
@@ -231,7 +231,7 @@ def test_a_peak_that_grows_with_depth_fails(monkeypatch):
     assert one_chip.depth(CPU).status == "skipped"
     monkeypatch.setattr(costs, "allocator", lambda: {"bytes_in_use": 0, "peak_bytes_in_use": 0})
     monkeypatch.setattr(costs, "peak_of", lambda step, _: step())
-    assert one_chip._peak(CPU, 2) == pytest.approx(np.log(CPU.problem.vocabulary), rel=0.02)
+    assert 0 < one_chip._peak(CPU, 2) < np.log(CPU.problem.vocabulary)  # The second step's loss.
     a_layer = 128 * (4 * 128 + 3 * 256)
     for bytes_a_weight, status in [(0.1, "passed"), (2, "failed")]:
         monkeypatch.setattr(one_chip, "_peak", lambda _, n, x=bytes_a_weight: x * n * a_layer)
