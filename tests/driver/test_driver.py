@@ -363,6 +363,33 @@ def test_a_failure_halfway_leaves_no_write_and_nothing_half_updated(bench, monke
         driver(*args)
 
 
+def test_a_failure_before_the_first_overwrite_costs_no_state(bench, monkeypatch):
+    x = random(8, WIDTH)
+
+    def fn(x, y):
+        grad = store(to_device(x) ** 2)
+        return *bench.elementwise(jnp.subtract, x.shape, 0, (Tier.HOST,), (0,), x, grad), y + 1
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    args = bench.on_disk(x, ROWS), bench.on_device(x[0, 0])
+    driver = bench.driver(fn, args, [ROWS, WHOLE], [0, 1])
+    with monkeypatch.context() as patch:
+        spy(patch, DiskShard, "write", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            driver(*args)
+    close(driver(*args), [x - x**2, x[0, 0] + 1])
+
+
+def test_an_array_of_another_mesh_is_read_as_it_was_written(bench):
+    x, other = random(8, WIDTH), Bench(bench.folder)
+    other.mesh = jax.make_mesh((2, 2), ("copy", "data"), (AxisType.Auto,) * 2)
+    array = other.on_disk(x, ROWS)
+    like = (bench.on_disk(x, ROWS),)
+    close(bench.driver(lambda x: store(to_device(x) * 2), like, [ROWS], [0])(array), [2 * x])
+
+
 def test_temporaries_are_removed_and_a_lack_of_room_for_them_costs_no_state(bench, monkeypatch):
     x = random(8, WIDTH)
 

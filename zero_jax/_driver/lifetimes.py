@@ -15,7 +15,7 @@ def slots_of(task: Task) -> list[Slot]:
     return [*task.inputs, *task.outputs] if isinstance(task, Launch) else [task.slot]
 
 
-def donate_slots(tasks: Sequence[Task], kept: Collection[Slot]) -> None:
+def donate_slots(tasks: Sequence[Task], kept: Collection[Slot | File]) -> None:
     """Has each launch donate the inputs that it is the last to use, if results fit in them."""
     last = {slot: task for task in tasks for slot in slots_of(task)}
     # The disk may still be reading from one of these, and on the CPU XLA would copy the others.
@@ -33,7 +33,7 @@ def donate_slots(tasks: Sequence[Task], kept: Collection[Slot]) -> None:
 
 
 def share_files(
-    tasks: Sequence[Task], arguments: Collection[File], kept: Collection[File]
+    tasks: Sequence[Task], arguments: Collection[File], kept: Collection[Slot | File]
 ) -> dict[File, File]:
     """For each outermost file, the first of those whose space it takes over.
 
@@ -76,7 +76,7 @@ def share_files(
     return homes
 
 
-def releases(tasks: Sequence[Task], kept: Collection[Slot]) -> list[list[Slot]]:
+def releases(tasks: Sequence[Task], kept: Collection[Slot | File]) -> list[list[Slot]]:
     """For each task, the slots that no later one uses."""
     last = {slot: time for time, task in enumerate(tasks) for slot in slots_of(task)}
     found: list[list[Slot]] = [[] for _ in tasks]

@@ -33,7 +33,7 @@ class Unroller:
     def __init__(self, schedule: Schedule, on_disk: Shardings, results: Shardings):
         self._schedule, self._on_disk, self._results = schedule, on_disk, results
         self._stages: dict[Jaxpr, Stages] = {}
-        self._programs: dict[JaxprEqn, Program] = {}  # By the first equation of their segments.
+        self._programs: dict[int, Program] = {}  # By the ids of their segments.
 
     def run(self, jaxpr: Jaxpr, args: Sequence[Value]) -> list[Value]:
         """`args` begin with the constants."""
@@ -117,10 +117,11 @@ class Unroller:
             run = functools.partial(_evaluate, segment)
             return Program(run, *types, self._schedule.mesh, shardings, effects)
 
-        if (first := segment.eqns[0]) not in self._programs:
+        if id(segment) not in self._programs:
             shardings = tuple(map(sharding, segment.outputs))
-            self._programs[first] = self._schedule.program((signature(*segment), shardings), make)
-        return self._programs[first]
+            key = signature(*segment), shardings
+            self._programs[id(segment)] = self._schedule.program(key, make)
+        return self._programs[id(segment)]
 
 
 def _evaluate(segment: Segment, *args: Any) -> list[Any]:
