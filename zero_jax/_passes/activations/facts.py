@@ -14,7 +14,7 @@ from zero_jax._core.mesh import Names, as_names
 from zero_jax._core.quantized import dequantize_p
 from zero_jax._jaxpr.analysis import Analysis
 from zero_jax._jaxpr.dimensions import sharding_map
-from zero_jax._jaxpr.interpret import aval_of, shape_of
+from zero_jax._jaxpr.interpret import aval_of, has_derivative, shape_of
 from zero_jax._jaxpr.subjaxprs import Construct, construct_of
 
 
@@ -67,10 +67,6 @@ def has_symbolic_shapes(jaxpr: ClosedJaxpr) -> bool:
 
 def is_floating(var: Var) -> bool:
     return jnp.issubdtype(getattr(var.aval, "dtype", bool), jnp.inexact)
-
-
-def has_derivative(eqn: JaxprEqn, output: int = 0) -> bool:
-    return eqn.primitive is not lax.stop_gradient_p and is_floating(eqn.outvars[output])
 
 
 class Inference(Analysis[Facts]):

@@ -3,17 +3,15 @@
 import collections
 import dataclasses
 import functools
-import os
-import sysconfig
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import jax
 from jax.extend import source_info_util
 from jax.extend.core import Var
 
 from zero_jax._core.units import size
+from zero_jax._jaxpr.frames import INSTALLED, user_frame
 from zero_jax._jaxpr.interpret import aval_of
 from zero_jax._jaxpr.primitives import MATMULS, operation_of
 from zero_jax._jaxpr.subjaxprs import Construct, construct_of
@@ -24,11 +22,6 @@ from zero_jax._passes.activations.outline import Block
 from zero_jax._passes.activations.program import Node, Program
 
 _LARGEST = 5
-_LIBRARIES = (
-    *(sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib")),
-    *(str(path) + os.sep for path in (Path(__file__).parents[2], Path(jax.__file__).parent)),
-    "<frozen",
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -172,7 +165,6 @@ def _source(node: Node | None) -> str:
     if node is None:
         return "an argument"
     for eqn in (node.eqn, *node.callers):
-        for frame in getattr(eqn.source_info.traceback, "frames", ()):
-            if not frame.file_name.startswith(_LIBRARIES):
-                return f"{Path(frame.file_name).name}:{frame.line_num} ({frame.function_name})"
+        if frame := user_frame(eqn, INSTALLED):
+            return f"{Path(frame.file_name).name}:{frame.line_num} ({frame.function_name})"
     return source_info_util.summarize(node.eqn.source_info)

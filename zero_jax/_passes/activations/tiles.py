@@ -14,19 +14,11 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from zero_jax._jaxpr.factors import Cut
+from zero_jax._jaxpr.primitives import COMBINERS
 from zero_jax._jaxpr.slicing import Axis, Slice, Slicer, has_backward_rule
 
 # An equation, and the position of an operand.
 Use = tuple[JaxprEqn, int]
-
-_COMBINERS: dict[Any, Callable[..., jax.Array]] = {
-    lax.dot_general_p: jnp.sum,
-    lax.reduce_sum_p: jnp.sum,
-    lax.reduce_max_p: jnp.max,
-    lax.reduce_min_p: jnp.min,
-    lax.reduce_and_p: lambda x, axis: lax.reduce_and(x, [axis]),
-    lax.reduce_or_p: lambda x, axis: lax.reduce_or(x, [axis]),
-}
 
 
 class Stages:
@@ -181,7 +173,7 @@ class Tiler(NamedTuple):
         def joined(var: Var, stack: jax.Array) -> jax.Array:
             eqn = stages.producer[var]
             if factors[eqn].reduces:
-                return _COMBINERS[eqn.primitive](stack, axis=0).astype(stack.dtype)
+                return COMBINERS[eqn.primitive](stack, axis=0).astype(stack.dtype)
             cut = stages.cut_of(var)
             return _from_tiles(stack, cut, length, size) if cut else stack[0]
 
@@ -195,7 +187,7 @@ class Tiler(NamedTuple):
                 continue
             pairs = list(zip(operands, factor.operands, strict=True))
             # The padding repeats a real entry, which changes a sum and no other reduction.
-            if factor.reduces and _COMBINERS[eqn.primitive] is jnp.sum:
+            if factor.reduces and COMBINERS[eqn.primitive] is jnp.sum:
                 operands = [_masked(x, cut, valid, jnp.zeros_like(x)) for x, cut in pairs]
             elif has_backward_rule(eqn):
                 operands = [_masked(x, cut, valid, lax.stop_gradient(x)) for x, cut in pairs]

@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, primitives
 
+from zero_jax._jaxpr.graph import Graph
 from zero_jax._jaxpr.interpret import shape_of
 from zero_jax._jaxpr.rewrite import Atom, Region, variables
 from zero_jax._jaxpr.subjaxprs import bodies, equations_in
@@ -126,7 +127,7 @@ class _Flow:
 
     def __init__(self, jaxpr: Jaxpr):
         used = {x for eqn in jaxpr.eqns for x in variables(eqn.invars)}
-        self._producers = {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
+        self._producers = Graph(jaxpr.eqns).producer
         self.readers: dict[Var, list[JaxprEqn]] = collections.defaultdict(list)
         for eqn in jaxpr.eqns:
             if eqn.primitive is not primitives.get_p or eqn.outvars[0] in used:

@@ -3,10 +3,8 @@
 It does so when the kernel is lowered. Only then is the platform known, and that the kernel is used.
 """
 
-import os
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn, Primitive
@@ -14,11 +12,9 @@ from jax.interpreters import ad, batching, mlir
 
 from zero_jax._core.backend import BACKENDS
 from zero_jax._core.mesh import Axes
+from zero_jax._jaxpr.frames import user_frame
 from zero_jax._jaxpr.subjaxprs import CUSTOM_DERIVATIVES, bodies, construct_of
-from zero_jax._passes.kernels.find import JAX_FOLDER
 from zero_jax._passes.kernels.placement import Rows
-
-_LIBRARIES = JAX_FOLDER, f"{Path(__file__).parents[2]}{os.sep}"
 
 
 class Site(NamedTuple):
@@ -52,9 +48,8 @@ def refuse(x: Any, reason: str, sites: Sequence[Site], axes: Axes) -> Any:
 
 
 def _line_of(eqn: JaxprEqn) -> str | None:
-    frames: Sequence[Any] = eqn.source_info.traceback.frames if eqn.source_info.traceback else ()
-    own = (x for x in frames if not x.file_name.startswith(_LIBRARIES))
-    return next((f"{x.file_name}:{x.line_num}" for x in own), None)
+    frame = user_frame(eqn)
+    return frame and f"{frame.file_name}:{frame.line_num}"
 
 
 def _specs(rows: Sequence[Rows], axes: Axes, default: int | None) -> str:
