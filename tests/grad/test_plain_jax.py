@@ -1,5 +1,7 @@
 """A function means under `zero.value_and_grad` what it means under `jax.value_and_grad`."""
 
+import importlib
+
 import flax.linen as nn
 import hlo
 import jax
@@ -408,20 +410,31 @@ def test_max_pooling_along_a_sharded_sequence(around):
     assert_close(actual, jax.value_and_grad(loss)(w, x))
 
 
+def test_max_pooling_across_rows_under_checkify():
+    def loss(p, x):
+        return jnp.sum(nn.max_pool(x @ p["w"], (2,), padding="SAME") * X)
+
+    zero = Zero(3, MESH)
+    checked = jax.jit(checkify.checkify(zero.value_and_grad(loss)))
+    _, result = checked(zero.shard(PARAMS), zero.shard_batch(X))
+    assert_close(result, jax.value_and_grad(loss)(PARAMS, X))
+
+
 def test_max_pooling_across_rows_in_a_rule_with_symbolic_zeros():
     layer = with_zeros(jnp.sin, lambda x: nn.max_pool(x, (2,), padding="SAME"))
     check(lambda p, x: jnp.sum(layer(x @ p["w"]) * X))
 
 
-@pytest.mark.parametrize("parts", [1, 2])
-def test_a_rule_with_symbolic_zeros_that_plain_jax_has_traced_before(parts):
-    layer = jax.jit(with_zeros(jnp.sin, jnp.tanh))
+@pytest.mark.parametrize(("parts", "cached"), [(1, jax.checkpoint), (2, jax.jit)])
+def test_a_rule_with_symbolic_zeros_that_plain_jax_has_traced_before(parts, cached):
+    importlib.import_module("jax.experimental.pallas")  # Rules are then searched for kernels.
+    layer = cached(with_zeros(jnp.sin, jnp.tanh))
 
-    def loss(p, x):
+    def loss(p, x, key):
         return jnp.mean(layer(x @ layer(p["w"])) ** 2)
 
-    jax.eval_shape(jax.grad(loss), PARAMS, X[: len(X) // parts])
-    check(loss, microbatches=parts)
+    jax.eval_shape(jax.grad(loss), PARAMS, X[: len(X) // parts], None)
+    check(loss, jax.random.PRNGKey(0), microbatches=parts)
 
 
 def test_a_strided_weight_beside_a_pool_is_gathered_at_use():

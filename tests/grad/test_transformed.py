@@ -47,7 +47,10 @@ def check(transform, zero=ZERO):
     assert_close(actual, jax.jit(transform(model))(PARAMS, X))
 
 
-@pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.parametrize(
+    "name",
+    [x if x.endswith("of grad") else pytest.param(x, marks=pytest.mark.long) for x in TRANSFORMS],
+)
 def test_a_transformation_around_apply(name):
     check(TRANSFORMS[name])
 
@@ -59,6 +62,7 @@ def test_with_other_settings(name, zero):
     check(TRANSFORMS[name], zero)
 
 
+@pytest.mark.long
 def test_forward_mode_over_value_and_grad():
     def product(grad_fn, p, x):
         return jax.jit(lambda p, x: along(lambda p: grad_fn(p, x), p))(p, x)

@@ -88,6 +88,20 @@ def with_optimized_remat(norm):
     return outer
 
 
+def with_symbolic_zeros(norm):
+    def forward(x, g, unused):
+        assert not unused.perturbed
+        return (plain_norm(x.value, g.value), x.value), (x.value, g.value)
+
+    def backward(xs, cotangents):
+        assert isinstance(cotangents[1], jax.custom_derivatives.SymbolicZero)
+        return *jax.vjp(norm, *xs)[1](cotangents[0]), None
+
+    outer = jax.custom_vjp(lambda x, g, _: (plain_norm(x, g), x))
+    outer.defvjp(forward, backward, symbolic_zeros=True)
+    return lambda x, g: outer(x, g, 1.0)[0]
+
+
 PLACES = {
     "remat of jit": lambda f: jax.checkpoint(jax.jit(f)),
     "scan": lambda f: lambda x, g: lax.scan(lambda h, _: (f(h + x, g), None), 0 * x, length=2)[0],
@@ -96,6 +110,7 @@ PLACES = {
     "custom_jvp": in_custom_jvp,
     "backward rule": only_in_the_backward_rule,
     "optimize_remat": with_optimized_remat,
+    "symbolic zeros": with_symbolic_zeros,
 }
 
 

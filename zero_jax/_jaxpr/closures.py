@@ -13,7 +13,7 @@ import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, set_current_trace, take_current_trace
 
 from zero_jax._jaxpr import compat
-from zero_jax._jaxpr.backward import differentiable, partly
+from zero_jax._jaxpr.backward import differentiable, is_fragile, partly
 from zero_jax._jaxpr.interpret import bind, evaluate, interpret, reinterpret, source_of
 from zero_jax._jaxpr.rewrite import types_of, variables
 from zero_jax._jaxpr.subjaxprs import CUSTOM_DERIVATIVES, Construct, bodies, construct_of
@@ -116,7 +116,7 @@ class _Converter:
     def has_closure(self, eqn: JaxprEqn) -> bool:
         if construct_of(eqn) in self._transparent:
             return any(map(self.has_closure, bodies(eqn)[0].jaxpr.jaxpr.eqns))
-        if _may_have_rule(eqn) and eqn not in self._rules:
+        if _may_have_closure(eqn) and eqn not in self._rules:
             self._rules[eqn] = self._rules_with_closure(eqn)
         return self._rules.get(eqn) is not None
 
@@ -137,7 +137,9 @@ class _Converter:
         return rules if any(isinstance(x, jax.core.Tracer) for x in rules.closure) else None
 
 
-def _may_have_rule(eqn: JaxprEqn) -> bool:
+def _may_have_closure(eqn: JaxprEqn) -> bool:
+    if is_fragile(eqn) and compat.has_been_differentiated(eqn):
+        return False  # It comes from an earlier trace, and so has nothing of this one.
     return construct_of(eqn) in CUSTOM_DERIVATIVES or compat.is_batched_custom_vjp(eqn)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax.extend import linear_util
 from jax.extend.core import ClosedJaxpr, Effect, Jaxpr, JaxprEqn, take_current_trace
 
 
@@ -23,6 +24,14 @@ def is_batched_custom_vjp(eqn: JaxprEqn) -> bool:
     """Under `jax_custom_vjp3`, older JAX has `vmap` wrap the call in an operation of its own."""
     inner = getattr(hijax_operation(eqn), "prim", None)
     return jax.__version_info__ < (0, 11) and type(inner).__name__ == "CustomVJPTraced"
+
+
+def has_been_differentiated(custom_vjp: JaxprEqn) -> bool:
+    """Whether JAX keeps the structure of its residuals. A hijax operation never does."""
+    try:
+        return "out_trees" in custom_vjp.params and bool(custom_vjp.params["out_trees"]())
+    except linear_util.StoreException:
+        return False
 
 
 def closure_size(custom_derivative: JaxprEqn) -> int:

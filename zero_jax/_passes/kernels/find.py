@@ -1,13 +1,13 @@
 """Finds the kernels that the compiler would have to partition, without importing Pallas."""
 
 import functools
-import os
 import sys
 from collections.abc import Iterator
 
-import jax
 from jax.extend.core import Jaxpr, JaxprEqn
 
+from zero_jax._jaxpr.backward import is_fragile
+from zero_jax._jaxpr.frames import JAX_FOLDER
 from zero_jax._jaxpr.primitives import operation_of
 from zero_jax._jaxpr.subjaxprs import (
     CUSTOM_DERIVATIVES,
@@ -18,7 +18,6 @@ from zero_jax._jaxpr.subjaxprs import (
 )
 from zero_jax._passes.kernels.derivatives import Rules
 
-JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _KERNELS = ("pallas_call", "core_map", "mpmd_map")
 # What is within these already runs on one device's arrays.
 _PARTITIONED = ("shard_map", "custom_partitioning")
@@ -51,6 +50,8 @@ class Finder:
             return True
         if construct_of(eqn) not in CUSTOM_DERIVATIVES or not bodies(eqn) or _is_jaxs_own(eqn):
             return False
+        if is_fragile(eqn):  # Its rule can be read only once it is differentiated.
+            return True
         try:
             traced = self.rules(eqn).jaxprs()
         except Exception:  # The rule may never be needed. If it is, it raises this again.
