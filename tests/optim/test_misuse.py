@@ -349,6 +349,19 @@ def test_the_scale_is_checked_in_another_program(name, scale):
     assert_close(updates, optax.tree.scale(-1, jax.grad(loss)(START, X)))
 
 
+def test_outside_jit_the_values_tell_which_gradient_is_passed():
+    zero = Zero(3)
+    tx, params = zero.optimizer(optax.sgd(1.0), loss_scale=1024.0), zero.shard(START)
+    state, unscaled = tx.init(params), zero.value_and_grad(loss)(params, X)[1]
+    expected = optax.tree.scale(-1, jax.grad(loss)(START, X))
+    assert_close(tx.update(optax.tree.scale(1024, unscaled), state, params)[0], expected)
+    assert_close(
+        tx.update(zero.value_and_grad(scaled)(params, X, 1024)[1], state, params)[0], expected
+    )
+    with pytest.raises(ValueError, match="not multiplied"):
+        tx.update(optax.tree.cast(unscaled, jnp.bfloat16), state, params)
+
+
 def test_the_gradients_of_other_params_do_not_count():
     zero = Zero(3)
     tx = zero.optimizer(optax.sgd(1.0), loss_scale="dynamic")

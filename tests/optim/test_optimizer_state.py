@@ -366,14 +366,35 @@ def test_a_plain_restore_into_the_state_of_other_params_is_refused(restore, tmp_
         update(params, restore(other, own, tmp_path / "other"), params)
 
 
-def test_sizes_that_a_step_could_not_see_are_left_for_the_next():
+def test_sizes_that_a_step_could_not_see_skip_it_and_are_left_for_the_next():
     zero = Zero(1)
     tx, params = zero.optimizer(optax.adam(0.1)), zero.shard(np.ones((53, 3), np.float32))
     own, other = tx.init(params), tx.init(params[:50])
-    step = jax.jit(lambda sizes: tx.update(params, own._replace(sizes=sizes), params)[1])
-    state = jax.block_until_ready(step(other.sizes))
+    step = jax.jit(lambda sizes: tx.update(params, own._replace(sizes=sizes), params))
+    updates, state = jax.block_until_ready(step(other.sizes))
+    assert not updates.any() and not optax.tree.get(state.inner, "mu").any()
+    assert step(own.sizes)[0].all()
     with pytest.raises(ValueError, match=r"\(50, 3\) in this state"):
         jax.jit(tx.update)(params, state, params)
+
+
+@jax.jit
+def delayed(x):
+    """Returns `x`, which takes the device a while."""
+    busy = jax.lax.fori_loop(0, 10**6, lambda _, y: jnp.sin(y), 1.0 + x.sum())
+    return jnp.where(busy < 2, x, 0)
+
+
+def test_a_restore_that_is_still_under_way_is_waited_for_but_no_step_is():
+    zero = Zero(1)
+    tx, params = zero.optimizer(optax.adam(0.1)), zero.shard(np.ones((53, 3), np.float32))
+    own, other = tx.init(params), tx.init(params[:50])
+    update = jax.jit(lambda state: tx.update(params, state, params)[1])
+    with pytest.raises(ValueError, match=r"\(50, 3\) in this state"):
+        update(own._replace(sizes=delayed(other.sizes)))
+    stepped = update(own)._replace(sizes=delayed(own.sizes))
+    jax.tree.leaves(stepped)
+    assert not stepped.sizes.is_ready()
 
 
 def test_nnx_refuses_a_state_that_is_restored_in_place():

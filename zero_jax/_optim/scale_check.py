@@ -6,9 +6,10 @@ host, or write a fixed one as a number. So a gradient is refused only if nothing
 scale multiplies it.
 """
 
+import collections
 import graphlib
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +18,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Primitive, Var
 
+from zero_jax._core.memory import to_device
 from zero_jax._core.padding import Shape
 from zero_jax._core.trees import Leaf, Path, PyTree, flatten, is_inexact
 from zero_jax._jaxpr.analysis import Analysis
@@ -34,6 +36,8 @@ _ENTRIES = named("dynamic_slice gather slice split unstack")
 _POWERS = named("exp2 pow shift_left")
 # A fixed scale may have been folded into another constant, such as one over a batch size.
 _LEAST_FOLDED = 4.0
+# How much a cast to bfloat16 may change a norm.
+_ROUNDING = 2.0**-8
 
 # A param's last key and shape. The keys before it depend on what holds the params.
 _Key = tuple[Path, Shape]
@@ -47,17 +51,29 @@ class ScaleCheck:
         self._first = (rule.initial if isinstance(rule, DynamicLossScale) else rule) or 1
         # For each program that `witness` saw: its params, and those with unscaled gradients.
         self._seen: set[tuple[frozenset[_Key], frozenset[_Key]]] = set()
+        # The norms of the last unscaled gradients that were taken outside `jit`.
+        self._last: dict[_Key, list[float]] = {}
 
     @property
     def is_needed(self) -> bool:
         return self._first > 1
 
-    def witness(self, grads: PyTree, params: PyTree) -> None:
-        """Notes gradients as they are traced, for an update that is in another program."""
+    def witness(self, grads: PyTree, params: PyTree) -> Callable[[PyTree], None]:
+        """Notes gradients as they are traced, for an update that is in another program.
+
+        The function that it returns takes them once the call is over, when they may have values.
+        """
         # Outside `jit`, a dynamic scale of any size may be a constant of this program.
-        if found := self._are_scaled(grads, params, min(self._first, _LEAST_FOLDED)):
-            unscaled = [leaf for leaf in flatten(grads)[0] if found.get(leaf.path) is False]
-            self._seen.add((_keys(flatten(grads)[0]), _keys(unscaled)))
+        found = self._are_scaled(grads, params, min(self._first, _LEAST_FOLDED))
+        unscaled = _keys(leaf for leaf in flatten(grads)[0] if found.get(leaf.path) is False)
+        if found:
+            self._seen.add((_keys(flatten(grads)[0]), unscaled))
+
+        def measure(values: PyTree) -> None:
+            if unscaled and not _is_traced(values):
+                self._last = _norms(values, unscaled)
+
+        return measure
 
     def __call__(self, state: PyTree, grads: PyTree, params: PyTree) -> None:
         """Raises if `grads` are not multiples of the loss scale in `state`."""
@@ -80,12 +96,26 @@ class ScaleCheck:
             found = self._are_scaled(*arguments, least, scale)
             if own := [found[leaf.path] for leaf in leaves if leaf.path in found]:
                 return not all(own)
+        if is_dynamic and not isinstance(scale, jax.core.Tracer) and scale < _LEAST_FOLDED:
+            return False
+        growth = self._growth(grads)
+        if growth.size and np.allclose(growth, 1, rtol=_ROUNDING):
+            return True
+        if growth.size and np.all(growth >= math.sqrt(self._first if _is_traced(scale) else scale)):
+            return False  # They have been scaled since.
         # A gradient without the scale may serve another end, so one with it settles the matter.
         keys = _keys(leaves)
         verdicts = [keys & unscaled for known, unscaled in self._seen if keys <= known]
-        if not (verdicts and all(verdicts)):
-            return False
-        return not is_dynamic or isinstance(scale, jax.core.Tracer) or scale >= _LEAST_FOLDED
+        return bool(verdicts) and all(verdicts)
+
+    def _growth(self, grads: PyTree) -> np.ndarray:
+        """How many times as large gradients are as the last unscaled ones, if both are at hand."""
+        if not self._last or _is_traced(grads):
+            return np.empty(0)
+        pairs = (
+            zip(x, self._last[key], strict=False) for key, x in _norms(grads, self._last).items()
+        )
+        return np.array([new / old for each in pairs for new, old in each if 0 < old < math.inf])
 
     def _are_scaled(
         self, grads: PyTree, params: PyTree, least: float, scale: Any = None
@@ -114,6 +144,20 @@ class ScaleCheck:
 
 def _keys(leaves: Iterable[Leaf]) -> frozenset[_Key]:
     return frozenset((leaf.path[-1:], leaf.shape) for leaf in leaves if is_inexact(leaf.value))
+
+
+def _norms(grads: PyTree, keys: Container[_Key]) -> dict[_Key, list[float]]:
+    norms = collections.defaultdict(list)
+    # An optimizer may be traced, as by `cond`, on gradients that it closes over.
+    with jax.ensure_compile_time_eval(), jax.transfer_guard_device_to_host("allow"):
+        for leaf in flatten(grads)[0]:
+            if is_inexact(leaf.value) and (key := (leaf.path[-1:], leaf.shape)) in keys:
+                norms[key].append(float(jnp.abs(to_device(leaf.array)).sum(dtype=jnp.float32)))
+    return dict(norms)
+
+
+def _is_traced(tree: PyTree) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
 
 
 class _Fact(NamedTuple):

@@ -1,7 +1,8 @@
 """The states of the library's optax transformations. Their leaves are plain arrays."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -68,6 +69,9 @@ class SkipNonfiniteState(NamedTuple):
     loss_scale: LossScaleState | None
 
 
+_compared = operator.attrgetter("sizes", "rules", "model_specs")
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Static:
     """What a `ZeroState` keeps in its pytree structure. None is unknown, and matches anything.
@@ -76,16 +80,18 @@ class _Static:
       sizes: The values of its `sizes`, which `jit` hides. 50 rows and 53 may both be padded to 56.
       rules: Which of Adam's look-alikes it is for, such as "scale_by_yogi".
       model_specs: The path, the shape and the spec of each tensor-parallel weight or moment.
+      is_computed: Whether a traced program returned it. Unlike the rest, this is never compared.
     """
 
     sizes: tuple[int, ...] | None = None
     rules: tuple[str, ...] | None = None
     model_specs: tuple[Any, ...] | None = None
+    is_computed: bool = False
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Static) and all(
             a is None or b is None or a == b
-            for a, b in zip(vars(self).values(), vars(other).values(), strict=True)
+            for a, b in zip(_compared(self), _compared(other), strict=True)
         )
 
     def __hash__(self) -> int:
@@ -130,11 +136,15 @@ def _flatten_with_keys(state: ZeroState) -> tuple[list[Any], _Static]:
 def _current_static(state: ZeroState) -> _Static:
     """Takes in `sizes` that a restore has put into the structure of another state.
 
-    Flattening is the last that the host sees of a state before `jit` hides its values. It does not
-    wait for the device, so `keeping_foreign_sizes` preserves what is not there yet.
+    Flattening is the last that the host sees of a state before `jit` hides its values. It waits for
+    a restore, but never for a step. What it misses, `has_foreign_sizes` sees on the device.
     """
     static, sizes = state._static, strip_variables(state.sizes)
-    if not _is_at_hand(sizes) or sizes.ndim != 1 or sizes.dtype != np.int32:
+    if isinstance(sizes, jax.core.Tracer | jax.ShapeDtypeStruct):
+        return dataclasses.replace(static, is_computed=isinstance(sizes, jax.core.Tracer))
+    # nnx puts each step's results into the Variables of the first state.
+    may_wait = not static.is_computed and sizes is state.sizes
+    if not _is_at_hand(sizes, may_wait) or sizes.ndim != 1 or sizes.dtype != np.int32:
         return static
     with jax.transfer_guard_device_to_host("allow"):
         values = tuple(np.asarray(sizes).tolist())
@@ -146,10 +156,11 @@ def _current_static(state: ZeroState) -> _Static:
     return dataclasses.replace(static, sizes=values) if fits else static
 
 
-def _is_at_hand(x: Any) -> bool:
-    if isinstance(x, jax.core.Tracer) or not hasattr(x, "is_ready"):
+def _is_at_hand(x: Any, may_wait: bool) -> bool:
+    if not hasattr(x, "is_ready"):
         return isinstance(x, np.ndarray)
-    return not x.is_deleted() and (x.is_fully_replicated or x.is_fully_addressable) and x.is_ready()
+    is_local = not x.is_deleted() and (x.is_fully_replicated or x.is_fully_addressable)
+    return is_local and (may_wait or x.is_ready())
 
 
 def _unflatten(static: _Static, fields: Iterable[Any]) -> ZeroState:
@@ -172,14 +183,32 @@ def record_sizes(inner: PyTree, master: PyTree) -> np.ndarray:
     return np.array([*sizes, 0], np.int32)  # Never empty, since Orbax cannot store that.
 
 
+def has_foreign_sizes(state: ZeroState, padded: Sequence[Any], devices: int) -> Any:
+    """Whether a state at its true shapes has the `sizes` of other params, which pad alike.
+
+    Args:
+      state: The state, trimmed to the shapes of the params at hand.
+      padded: Its arrays as they are stored.
+      devices: The number of devices, which is more than any padding.
+    """
+    sizes, true = strip_variables(state.sizes), record_sizes(state.inner, state.master)
+    if sizes.shape != true.shape or sizes.dtype != true.dtype:
+        return False
+    stored = jax.tree.unflatten(jax.tree.structure(state), padded)
+    return _fit(sizes, stored, devices) & (sizes != true).any()
+
+
+def _fit(sizes: jax.Array, padded: ZeroState, devices: int) -> jax.Array:
+    padding = record_sizes(padded.inner, padded.master) - sizes
+    return sizes.any() & ((padding >= 0) & (padding < devices)).all()
+
+
 def keeping_foreign_sizes(new: ZeroState, old: ZeroState, devices: int) -> ZeroState:
     """Leaves in `new`, which is padded, any `sizes` of other params, for a later step to refuse."""
     sizes = strip_variables(old.sizes)
     if sizes.shape != new.sizes.shape or sizes.dtype != new.sizes.dtype:
         return new
-    padding = record_sizes(new.inner, new.master) - sizes
-    fits = sizes.any() & ((padding >= 0) & (padding < devices)).all()
-    return new._replace(sizes=jnp.where(fits, sizes, new.sizes))
+    return new._replace(sizes=jnp.where(_fit(sizes, new, devices), sizes, new.sizes))
 
 
 def with_static_sizes(state: ZeroState, sizes: np.ndarray | None = None) -> ZeroState:
