@@ -33,8 +33,8 @@ def step_of(zero: zero_jax.Zero, model: llama.Llama, **options: Any) -> Any:
 
 def training(machine: Machine, setting: workload.Setting, microbatches: int = 1) -> Result:
     with tempfile.TemporaryDirectory() as folder:
-        files = {"offload_dir": folder} if setting.get("offload") == "disk" else {}
-        zero = zero_jax.Zero(**setting, **files, pad=True)
+        offload_dir = folder if setting.get("offload") == "disk" else None
+        zero = zero_jax.Zero(**setting, offload_dir=offload_dir, pad=True)
         step = step_of(zero, workload.model(PROBLEM, "float32"), microbatches=microbatches)
         params = zero.shard(workload.weights(PROBLEM))
         return agreement.compared(machine, zero, step.init, step, params, agreement.EXACT)

@@ -16,6 +16,7 @@ from safetensors.numpy import save_file
 import zero_jax
 from zero_jax import Zero, report, weights
 from zero_jax._cli import main
+from zero_jax._planning import counts
 
 GIB = 2**30
 SHARE, POOL = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
@@ -55,6 +56,7 @@ def model_file(tmp_path):
         ("8B --target 1xT4 --lora 16 --quantize nf4", {"stage": 0}, {}),
         ("8B --target v5e-1 --lora 16 --quantize int8", {"stage": 0}, {}),
         ("70B --target 2xRTX4090 --lora 16 --quantize nf4", {"stage": 3}, {SHARE: "0.95"}),
+        ("70B --target 1xT4 --lora 16 --quantize nf4", {"offload": "all"}, {}),
         ("3B --target 1xH100", {"stage": 0}, {}),
         ("4B --target 1xH100", {"stage": 0}, {SHARE: "0.95"}),
         ("3B --target 1xL4", {"offload": "optimizer"}, {}),
@@ -84,6 +86,21 @@ def test_one_who_must_offload_hears_of_qlora(cli, target):
     best = cli(f"8B --target {target} {flags} --json")["recommended"]
     assert best["peak"] / GIB == pytest.approx(float(size), abs=0.005)
     assert "Nothing fits" not in text and "--lora" not in cli(f"100M --target {target}")
+
+
+def test_where_nothing_fits_it_names_what_would(cli):
+    text = " ".join(cli("405B --target 1xT4").split())
+    assert re.search('Nothing fits. With offload="all".* --lora 16 --quantize nf4 holds', text)
+    assert cli("405B --target 1xT4 --lora 16 --quantize nf4 --json")["recommended"]["fits"]
+
+
+@pytest.mark.parametrize("name", ["model.layers.{}.mlp.w1", "Block_{}/fc1/kernel", "layers/w1"])
+def test_two_layers_are_on_the_device_however_they_are_named(name):
+    stack = {name: (10, 128, 128)}
+    shapes = {name.format(i): (128, 128) for i in range(10)} if "{}" in name else stack
+    shapes |= {f"{name}x": shape for name, shape in shapes.items()}
+    model = counts.of(shapes, jnp.bfloat16, 2, 4, "nf4")
+    assert (model.params_at_once, model.grads_at_once) == pytest.approx((0.2, 0.2), rel=0.2)
 
 
 def test_a_share_that_is_set_already_counts_and_keeps_its_name(cli, monkeypatch):

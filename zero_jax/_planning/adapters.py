@@ -6,12 +6,17 @@ from typing import Any
 
 from zero_jax._core.units import size
 from zero_jax._planning import counts
-from zero_jax._planning.candidates import Setting
+from zero_jax._planning.candidates import ON_DISK, Setting
 from zero_jax._planning.plans import Plan
-from zero_jax._planning.recipes import Loop
+from zero_jax._planning.recipes import Loop, Options
 from zero_jax._planning.targets import Target
 
 _RANK = 16
+_WAYS: list[tuple[Options, str]] = [
+    ({"stage": 3}, "no offload"),
+    ({"stage": 3, "offload": "all"}, 'offload="all"'),
+    (ON_DISK, 'offload="disk"'),
+]
 # How to ask for each, by the format of the base.
 FLAGS = {None: "--lora {rank}", "nf4": "--lora {rank} --quantize nf4"}
 KEYWORDS = {
@@ -32,16 +37,20 @@ def advised(
     """`rank` and `format` are those that the plan is for already, if any."""
     if plan.memory is None or plan._fits_without_offload or format in ("int4", "nf4"):
         return plan
-    found = []
-    for other in ["nf4"] if rank else [None, "nf4"]:
-        try:
-            model = counts.of(source, dtype, 2, rank or _RANK, other)
-        except counts.NoMatrices:
-            return plan
-        best = Setting.of({"stage": 3}, target.sizes).by_formula(model, target, Loop())
-        if best.fits:
-            found.append(f"{spellings[other].format(rank=rank or _RANK)} holds {size(best.peak)}")
-    if not found:
+    formats, rank = ["nf4"] if rank else [None, "nf4"], rank or _RANK
+    try:
+        models = {x: counts.of(source, dtype, 2, rank, x) for x in formats}
+    except counts.NoMatrices:
         return plan
-    advice = f"With no offload, and before activations, {', and '.join(found)} on each device."
-    return dataclasses.replace(plan, advice=advice)
+    for options, how in _WAYS:
+        setting = Setting.of(options, target.sizes)
+        tried = {x: setting.by_formula(model, target, Loop()) for x, model in models.items()}
+        found = [
+            f"{spellings[x].format(rank=rank)} holds {size(candidate.peak)}"
+            for x, candidate in tried.items()
+            if candidate.fits
+        ]
+        if found:
+            advice = f"With {how}, and before activations, {', and '.join(found)} on each device."
+            return dataclasses.replace(plan, advice=advice)
+    return plan

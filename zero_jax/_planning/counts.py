@@ -18,6 +18,8 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 # One layer is in use while the next is fetched, or the last one's gradients leave.
 _LAYERS_AT_ONCE = 2
+# As in "layers.3." or "Dense_0/", and not in "w1" or "nf4_codes".
+_INDEX = re.compile(r"(?<![a-zA-Z\d])\d+(?=[./]|$)")
 
 
 class NoMatrices(ValueError):
@@ -105,11 +107,11 @@ def _llama(width: int) -> Shapes:
 
 
 def _share_at_once(weights: Sequence[Leaf], size: Callable[[Leaf], int]) -> float:
-    """A layer is what has one number in its path, a slice of all stacks, or else one weight."""
+    """A layer is what has one index in its path, a slice of all stacks, or else one weight."""
     layers: dict[str, float] = collections.defaultdict(float)
     for leaf in weights:
-        if number := re.search(r"\d+", leaf.name):
-            layers[leaf.name[: number.end()]] += size(leaf)
+        if number := _INDEX.search(leaf.name):
+            layers[number[0]] += size(leaf)
         elif len(leaf.shape) > 2:
             layers["stacks"] += size(leaf) / max(leaf.shape[0], 1)
         else:

@@ -141,7 +141,10 @@ def of(target: Target, n_params: float, candidates: list[Candidate], note: str) 
         if any(c.memory != target.memory for c in candidates):
             note += " A size under `fits` is for a larger share, which the recipe then sets."
     elif not target.platform and target.memory:
-        note += " Name a target to count JAX's limits on a GPU's memory and on pinned memory."
+        note += (
+            " On a GPU, XLA_PYTHON_CLIENT_MEM_FRACTION and XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB limit "
+            "what JAX may use. Name a target to have those counted."
+        )
     return Plan(
         target.name,
         target.sizes,
