@@ -15,12 +15,14 @@ from zero_jax import _cli
 from zero_jax._optim import state
 from zero_jax._passes.gather import fallbacks
 from zero_jax._planning import leaves, memory, plans, traffic
+from zero_jax._step.api import Step
 from zero_jax.checkpoint import _saving
 
 PAGE = pathlib.Path(__file__).with_name("api.md")
 PACKAGES = (zero_jax, zero_jax.checkpoint, zero_jax.weights, pallas_kernels)
 # Users get these from calls, and never import or build them.
 RESULTS = (
+    Step,
     plans.Candidate,
     leaves.LeafReport,
     fallbacks.Fallback,

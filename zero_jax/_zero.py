@@ -64,9 +64,9 @@ class Zero:
       quantize_grads: `"int8"` or `"int4"`: the format in which gradients travel, rounded without
         bias and summed in float32 (qgZ). Only a sum over the fast axes crosses the slow ones.
       kernels: The `implementation` of `pallas_kernels` for those two options.
-      offload: `"optimizer"` keeps masters and moments in pinned host memory, and streams them
-        through the device in each update. `"all"` does so with stage-3 params too. `"disk"`
-        keeps all of these in files, and needs `step`.
+      offload: `"optimizer"` keeps masters, moments and gradients in pinned host memory, and streams
+        them through the device. `"all"` does so with stage-3 params too. `"disk"` keeps all of
+        these in files, and needs `step`.
       offload_dir: The folder for `offload="disk"`, on a fast local disk. Runs may share it.
       activation_memory: What a device may spend on the temporaries of `value_and_grad` and
         `apply`, gradients included. Activations are recomputed, tiled and offloaded until they fit.

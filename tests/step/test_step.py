@@ -23,7 +23,9 @@ PARAMS = {
     "into": normal(2, 127, 128, scale=0.1),
     "gains": 1 + normal(3, 3, 128, scale=0.1),
     "bias": normal(4, 128),
-    "gain": np.float32(2),
+    "gain": np.float32([2]),
+    "offset": np.float32(1),
+    "empty": np.zeros((0, 4), np.float32),
 }
 OPTIMIZERS = {"adamw": optax.adamw(0.01), "sgd": optax.sgd(0.1, 0.9), "lamb": optax.lamb(0.01)}
 BATCHES = [
@@ -38,7 +40,7 @@ def loss(p, batch):
 
     x = (p["table"][batch["ids"]] * batch["scale"][:, None]) @ p["into"] + p["bias"]
     x, _ = jax.lax.scan(jax.checkpoint(layer), x, (p["stack"], p["gains"]))
-    return jnp.mean(jnp.sin(x @ p["into"].T)) * p["gain"]
+    return jnp.mean(jnp.sin(x @ p["into"].T + p["offset"])) * p["gain"][0] + p["empty"].sum()
 
 
 def clipped(name):

@@ -24,8 +24,9 @@ from zero_jax._sharding.fetched import fetched
 from zero_jax._sharding.layout import Partitioner
 from zero_jax._sharding.zeropp import CommConfig
 
-# Is shown the gradients and the params while they are traced.
-Witness = Callable[[PyTree, PyTree], None]
+# Is shown the gradients and the params while they are traced. Outside `jit`, what it returns is
+# shown the gradients' values.
+Witness = Callable[[PyTree, PyTree], Callable[[PyTree], None]]
 
 
 def apply(
@@ -111,10 +112,13 @@ class Differentiation:
                 for i in filter(execution.is_stored, chosen):
                     grads[i] = fetched(grads[i], functools.partial(execution.fetch_gradient, i))
                 for witness in watching:
-                    witness(call.weights.rebuild(grads), inputs[: len(grads)])
+                    measures.append(witness(call.weights.rebuild(grads), inputs[: len(grads)]))
                 return outputs, grads
 
+            measures: list[Callable[[PyTree], None]] = []
             outputs, grads = (jax.jit(shown) if watching and is_eager else shown)(*traced.operands)
+            for measure in measures:
+                measure(call.weights.rebuild(grads))
             paths = {call.weights.leaves[i].path for i in chosen}
             return traced.finish(outputs), part_of(params, call.weights.rebuild(grads), paths)
 

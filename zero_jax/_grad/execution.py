@@ -218,7 +218,8 @@ class Execution:
     def is_stored(self, i: int) -> bool:
         """Whether a weight's gradient is offloaded."""
         weight = self.weights[i]
-        return self.stores and bool(weight.gradient.shape) and not weight.is_buffer
+        shape = weight.gradient.shape
+        return self.stores and bool(shape) and 0 not in shape and not weight.is_buffer
 
     def zero_sum(self, i: int, unreduced: bool) -> jax.Array:
         """Zeros to which the gradients of micro-batches are added."""

@@ -34,6 +34,7 @@ from zero_jax._optim.retracing import ExtraArgs, Retracer
 from zero_jax._optim.scale_check import ScaleCheck
 from zero_jax._optim.state import (
     ZeroState,
+    has_foreign_sizes,
     keeping_foreign_sizes,
     with_model_specs,
     with_static,
@@ -190,7 +191,10 @@ class ShardedOptimizer:
             trimmed = [axes.constrain(trim_to(x, at.shape), at.spec) for x, at in pairs]
             current = jax.tree.unflatten(jax.tree.structure(abstract), trimmed)
             params, grads = params_def.unflatten(arrays[:n]), grads_def.unflatten(arrays[end:])
-            results, new = self._step(result, weights, grads, current, params, extras.merge(traced))
+            skips = has_foreign_sizes(current, arrays[n:end], axes.mesh.size)
+            results, new = self._step(
+                result, weights, grads, current, params, extras.merge(traced), skips
+            )
             new_layouts.extend(self._state_layouts(weights, true_types(new)))
             new = jax.tree.unflatten(jax.tree.structure(new), _stored(new, new_layouts))
             return results, keeping_foreign_sizes(new, current, axes.mesh.size)
@@ -240,7 +244,10 @@ class ShardedOptimizer:
         streamed = {
             i: layout
             for i, (x, layout) in enumerate(zip(arrays, inputs, strict=True))
-            if self.partitioner.offload and is_offloaded(x) and x.shape == layout.padded_shape
+            if self.partitioner.offload
+            and is_offloaded(x)
+            and x.shape == layout.padded_shape
+            and x.size
         }
         arrays = [x if i in streamed else to_device(x) for i, x in enumerate(arrays)]
         in_place = {
@@ -262,6 +269,7 @@ class ShardedOptimizer:
         state: ZeroState,
         params: PyTree,
         extra_args: dict[str, Any],
+        skips: Any,
     ) -> tuple[list[jax.Array], ZeroState]:
         """One update on arrays that are on the device, with the state at its true shapes."""
         shards, treedef = flatten_arrays(shards_of(params, weights))
@@ -285,7 +293,7 @@ class ShardedOptimizer:
         wide = [_widen(g, by_bits) if is_inexact(g) else g for g in grads]
         # Plain sums can be taken slice by slice, as offloaded arrays pass through the device.
         count = plain_sum if self.partitioner.offload else global_sum
-        norm = global_norm(grads, plain_sum if per_example else count)
+        norm = jnp.where(skips, jnp.inf, global_norm(grads, plain_sum if per_example else count))
         tree = treedef.unflatten(shards)
         grads_def = jax.tree.structure(tree if len(wide) == len(shards) else tree.fast)
         update = self._plain.update_fn(params, count, lambda _: norm)

@@ -16,7 +16,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from zero_jax._core.quantized import dequantize_p
 from zero_jax._jaxpr.dimensions import sharding_map
-from zero_jax._jaxpr.interpret import touches_refs
+from zero_jax._jaxpr.interpret import has_derivative, touches_refs
 from zero_jax._jaxpr.primitives import MATMULS, MOVEMENT, POINTWISE, named, operation_of
 from zero_jax._jaxpr.rewrite import Atom, inlinable_body, types_of, variables
 from zero_jax._jaxpr.slicing import Slicer
@@ -31,7 +31,7 @@ from zero_jax._jaxpr.subjaxprs import (
     params_of,
 )
 from zero_jax._passes.activations.early_slices import sliced_early
-from zero_jax._passes.activations.facts import Facts, Inference, elements, has_derivative
+from zero_jax._passes.activations.facts import Facts, Inference, elements
 from zero_jax._passes.activations.spellings import respelled
 
 _FUSIBLE = POINTWISE | MOVEMENT | named("iota pad rev tile") | {dequantize_p}

@@ -100,7 +100,8 @@ def _fetched_stacks(eqn: JaxprEqn) -> list[int]:
 
 def _with_fetches_paced(region: Region) -> Region:
     progress, writer = _Progress(region), Writer()
-    routes = {eqn: progress.source(eqn.invars[0], True) for eqn in region.eqns if is_fetch(eqn)}
+    fetches = filter(is_fetch, region.eqns)
+    routes = {eqn: progress.source(x, True) for eqn in fetches for x in variables(eqn.invars)}
     # What the program itself has stored, or slices by a loop's index, is paced by that.
     weights = [x for x, (source, _) in routes.items() if source not in progress.producer]
     buckets = _buckets(weights)

@@ -73,7 +73,8 @@ class _Stream(Graph):
         for eqn in jaxpr.eqns:
             self._note(eqn)
         for i, (atom, layout) in enumerate(zip(jaxpr.outvars, offloaded.outputs, strict=True)):
-            if isinstance(atom, Var):
+            # XLA fails on a `shard_map` of empty arrays.
+            if isinstance(atom, Var) and math.prod(layout.shape):
                 self._note_output(i, atom, layout)
         self._jobs = {job.total or job.value: job for job in self._pending if job.output is None}
 
@@ -123,7 +124,8 @@ class _Stream(Graph):
         """Groups the jobs that read or overwrite the same offloaded arrays."""
         groups: list[tuple[set[Var], list[_Job]]] = []
         for job in self._pending:
-            roots = {*self._expression([job])[1], self._target(job)} & self._stored.keys()
+            touched = *self._expression([job])[1], self._target(job)
+            roots = {var for var in touched if var and var in self._stored}
             joined = [x for x in groups if x[0] & roots and _are_alike(x[1][0].layout, job.layout)]
             groups = [x for x in groups if all(x is not other for other in joined)]
             jobs = [job for _, jobs in joined for job in jobs]
