@@ -1,7 +1,7 @@
 """`zero.optimizer`: master weights and skipping, with every array in its ZeRO layout."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,11 +11,10 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr
 
 from zero_jax import _passes
-from zero_jax._core.memory import Tier, is_offloaded, tier_of, to_device
+from zero_jax._core.memory import to_device
 from zero_jax._core.padding import pad_to, trim_to
 from zero_jax._core.stored import decode, is_stored
 from zero_jax._core.trees import (
-    Leaf,
     PyTree,
     flatten,
     flatten_arrays,
@@ -29,6 +28,7 @@ from zero_jax._optim import loss_scaling
 from zero_jax._optim.chain_check import check_comes_last, check_wrappers
 from zero_jax._optim.checks import check_transform, params_to_update, state_mismatch, state_refusal
 from zero_jax._optim.clipping import global_norm, plain_sum, widen
+from zero_jax._optim.offloading import device_types, update_context, with_frozen_zeros
 from zero_jax._optim.rescale_check import RescaleCheck
 from zero_jax._optim.retracing import ExtraArgs, Retracer
 from zero_jax._optim.scale_check import ScaleCheck
@@ -43,8 +43,6 @@ from zero_jax._optim.state import (
 from zero_jax._optim.unsharded import Operands, Unsharded, true_types
 from zero_jax._optim.weights import Weight, shards_of, weights_of
 from zero_jax._passes.overlap.buckets import Buckets
-from zero_jax._passes.update.context import Offloaded, UpdateContext
-from zero_jax._passes.update.offload import slice_size
 from zero_jax._sharding import collectives
 from zero_jax._sharding.fetched import unfetched
 from zero_jax._sharding.layout import Layout, Partitioner
@@ -92,10 +90,10 @@ class ShardedOptimizer:
         def create(params: PyTree) -> list[jax.Array]:
             arrays = self._axes.enter(jax.tree.leaves(params))
             with self._axes.auto_mode():
-                arrays, context = self._context(
-                    weights, arrays, [x.stored for x in weights], layouts, {}
+                arrays, context = update_context(
+                    self.partitioner, weights, arrays, [x.stored for x in weights], layouts, {}
                 )
-                program = jax.make_jaxpr(fresh)(*_on_device(arrays))
+                program = jax.make_jaxpr(fresh)(*device_types(arrays))
                 arrays = evaluate(_passes.run(_passes.INIT, program, context), arrays)
             return [layout.leave(x) for x, layout in zip(arrays, layouts, strict=True)]
 
@@ -110,7 +108,7 @@ class ShardedOptimizer:
         self, grads: PyTree, state: ZeroState, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, ZeroState]:
         self._refuse_disk()
-        grads = _with_frozen_zeros(grads, params)
+        grads = with_frozen_zeros(grads, params)
         params = params_to_update(grads, params)
         if not isinstance(state, ZeroState):
             raise TypeError(
@@ -201,7 +199,7 @@ class ShardedOptimizer:
 
         new_layouts: list[Layout] = []
         with axes.auto_mode():
-            program, (_, new) = jax.make_jaxpr(step, return_shape=True)(*_on_device(arrays))
+            program, (_, new) = jax.make_jaxpr(step, return_shape=True)(*device_types(arrays))
             same_form = flatten_arrays(new)[1] == flatten_arrays(abstract)[1]
             stored = [weight.stored for weight in weights]
             results_at = [*stored, *new_layouts]
@@ -214,7 +212,9 @@ class ShardedOptimizer:
                 for i in replaced
                 if results_at[i] == inputs_at[i] and program.out_avals[i].dtype == arrays[i].dtype
             }
-            arrays, context = self._context(weights, arrays, inputs_at, results_at, overwrites)
+            arrays, context = update_context(
+                self.partitioner, weights, arrays, inputs_at, results_at, overwrites
+            )
             norm = n + [leaf.path for leaf in flatten(new)[0]].index(("grad_norm",))
             program = _passes.run(_passes.UPDATE, program, context._replace(grad_norm=norm))
             if not context.offloaded:
@@ -231,35 +231,6 @@ class ShardedOptimizer:
         new_state = jax.tree.unflatten(state_def, results[n:])
         new_state = with_static(new_state, rules=rules, model_specs=state._static.model_specs)
         return params_def.unflatten(results[:n]), new_state
-
-    def _context(
-        self,
-        weights: tuple[Weight, ...],
-        arrays: Sequence[Any],
-        inputs: Sequence[Layout],
-        outputs: Sequence[Layout],
-        overwrites: Mapping[int, int],
-    ) -> tuple[list[Any], UpdateContext]:
-        """Describes a program. Of its `arrays`, it fetches those that cannot be streamed."""
-        streamed = {
-            i: layout
-            for i, (x, layout) in enumerate(zip(arrays, inputs, strict=True))
-            if self.partitioner.offload
-            and is_offloaded(x)
-            and x.shape == layout.padded_shape
-            and x.size
-        }
-        arrays = [x if i in streamed else to_device(x) for i, x in enumerate(arrays)]
-        in_place = {
-            o: i
-            for o, i in overwrites.items()
-            if tier_of(arrays[i]) is outputs[o].tier and arrays[i].shape == outputs[o].padded_shape
-        }
-        offloaded = None
-        if self.partitioner.offload:
-            offloaded = Offloaded(streamed, outputs, in_place, slice_size(x.state for x in weights))
-        types = list(map(jax.typeof, arrays))
-        return arrays, UpdateContext(types, 0, self.partitioner.by_shape, offloaded)
 
     def _step(
         self,
@@ -309,24 +280,6 @@ class ShardedOptimizer:
 def _stored(state: ZeroState, layouts: list[Layout]) -> list[jax.Array]:
     pairs = zip(jax.tree.leaves(state), layouts, strict=True)
     return [pad_to(x, layout.padded_shape) for x, layout in pairs]
-
-
-def _on_device(arrays: Sequence[Any]) -> list[Any]:
-    return [jax.typeof(x).update(memory_space=Tier.DEVICE.value) for x in arrays]
-
-
-def _with_frozen_zeros(grads: PyTree, params: PyTree) -> PyTree:
-    """`value_and_grad` gives an offloaded weight that it leaves out a scalar zero."""
-    shapes = {x.path: x for x in flatten(params)[0] if is_offloaded(x.array)}
-    leaves, treedef = flatten(grads)
-
-    def expanded(grad: Leaf) -> Any:
-        param = shapes.get(grad.path) or shapes.get(grad.path[:-1])  # Within a `Padded`.
-        if param is None or not is_inexact(grad.value) or grad.shape:
-            return grad.value
-        return jnp.broadcast_to(grad.value, param.array.shape)
-
-    return treedef.unflatten(map(expanded, leaves)) if shapes else grads
 
 
 def _widen(grad: jax.Array, by_bits: bool) -> jax.Array:

@@ -77,7 +77,7 @@ def sliced(function: Elementwise, operands: Sequence[Any], size: int = SLICE) ->
 
 
 def zeros(layout: Layout, dtype: np.dtype) -> jax.Array:
-    """An offloaded array of zeros, which is never whole on a device. In Auto mode."""
+    """Offloaded zeros, which are never whole on a device. In Auto mode."""
     fill = jax.make_jaxpr(lambda: jnp.zeros((), dtype))()
     return sliced(Elementwise(fill, layout, (layout.tier,), (None,)), [])[0]
 
