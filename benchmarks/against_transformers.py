@@ -11,6 +11,8 @@ import tempfile
 from typing import Any
 
 sys.path.append(str(pathlib.Path(__file__).parents[1] / "examples"))
+# This folder goes last, since its `kernels` would hide the package that Transformers imports.
+sys.path.sort(key=lambda x: pathlib.Path(x).resolve() == pathlib.Path(__file__).resolve().parent)
 
 import corpus
 import jax

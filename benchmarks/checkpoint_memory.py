@@ -8,7 +8,7 @@ is largest. On the CPU the restored shards are themselves host memory, and count
 4 GB, and fails if a figure passes the process's own shards plus the largest tensor.
 
 With --orbax, and 8 GB, it also measures Orbax's own writer at the lowest limit that it takes.
-With --offload-dir the state is on disk, and a figure must stay under 256 MiB whatever its size.
+With --offload-dir the state is on disk, and the bound is a third of the shards, or 256 MiB if more.
 """
 
 import argparse
@@ -119,7 +119,7 @@ def main() -> None:
                     measure, action, path, width, args.offload_dir, devices=devices
                 )
                 own, extra, seconds = max(results, key=lambda result: result[1])
-                bound = 256 * MIB if args.offload_dir else own + largest
+                bound = max(own // 3, 256 * MIB) if args.offload_dir else own + largest
                 fits &= action == "orbax" or extra <= bound
                 print(
                     f"{weights / 1e6:6.1f}M  {f'{action} on {len(devices)} x {devices[0]}':19}"

@@ -4,13 +4,15 @@
 
 Each contender is a fresh process with one CPU device, bfloat16 params, AdamW and clipping. It fails
 unless the process with its state on disk peaks under a third of that state, has the losses of the
-run in memory, and updates within 1.5 times the time to read and write the update's bytes.
+run in memory, and updates within 1.5 times the time that the disk takes for the update's bytes.
 
-The update lasts from the first read of a gradient or of the optimizer's state until the step has
-returned. After each step the same process reads and overwrites as many bytes, in plain files.
+An update lasts from the first read of a gradient or of the optimizer's state until the step has
+returned. After each step the same process reads and overwrites as many bytes in one plain file. In
+"cached" steps the page cache may serve both. In "evicted" steps both start with their files out of
+it, and end when all that they wrote is on the disk, as with a state that is larger than memory.
 
-It needs Linux, 12 GB of memory for the run in memory, and 16 GB of disk. With --deepspeed it also
-runs DeepSpeed's offload to the CPU, which needs the `peers` group and a C++ compiler.
+It needs Linux, an idle machine, 12 GB of memory and 14 GB of disk. With --deepspeed it also runs
+DeepSpeed's offload to the CPU, which needs the `peers` group and a C++ compiler.
 """
 
 import argparse
@@ -44,16 +46,31 @@ def counter(file: str, field: str) -> int:
     return int(re.findall(rf"{field}:\s*(\d+)", pathlib.Path("/proc/self", file).read_text())[0])
 
 
-def evict(folder: pathlib.Path) -> None:
-    """Has a folder's files written out, and dropped from the page cache."""
+def bytes_from_disk() -> int:
+    return counter("io", "\nread_bytes")
+
+
+def modes(args: argparse.Namespace) -> list[str]:
+    return ["compiling", *["cached"] * args.steps, *["evicted"] * args.steps]
+
+
+def median(figures: Figures, name: str, mode: str = "cached") -> float:
+    return statistics.median(x.get(name, math.nan) for x in figures["steps"] if x["mode"] == mode)
+
+
+def flush(folder: pathlib.Path, evict: bool = False) -> float:
+    """Has a folder's files written out, and returns the seconds that this took."""
+    start = time.perf_counter()
     for path in filter(pathlib.Path.is_file, folder.rglob("*")):
         with open(path, "rb") as file:
             os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            if evict:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return time.perf_counter() - start
 
 
 class PlainFile:
-    """As large as all that a step keeps on disk, so that the page cache has as much to hold."""
+    """As large as the optimizer's state. Further reads wrap around, and may be cached."""
 
     def __init__(self, path: pathlib.Path, size: int):
         self.path, self.blocks, self.buffer = path, size // BLOCK, bytearray(os.urandom(BLOCK))
@@ -112,29 +129,31 @@ def with_zero_jax(problem: Problem, args: argparse.Namespace, folder: pathlib.Pa
     log: list[tuple[float, str, Any, int]] = []
     if on_disk:
         record_transfers(log)
-        plain = PlainFile(folder / "plain", sum(x.nbytes for x in jax.tree.leaves((params, state))))
-    steps = []
-    for i in range(args.steps):
-        if on_disk and args.cold:
-            evict(folder)
+        plain = PlainFile(folder / "plain", sum(x.nbytes for x in jax.tree.leaves(state)))
+    steps: list[Figures] = []
+    for i, mode in enumerate(modes(args)):
+        flush(folder, evict=mode == "evicted")
         log.clear()
         weights = {id(x) for array in jax.tree.leaves(params) for x in getattr(array, "shards", ())}
-        from_disk, start = counter("io", "\nread_bytes"), time.perf_counter()
+        before, start = bytes_from_disk(), time.perf_counter()
         params, state, loss = jax.block_until_ready(step(params, state, problem.tokens(i, 0)))
         end = time.perf_counter()
-        steps.append({"loss": float(loss), "step": end - start})
-        if on_disk:
-            first = next(t for t, name, shard, _ in log if name == "read" and shard not in weights)
-            read, written = (
-                sum(size for t, name, _, size in log if t >= first and name == kind)
-                for kind in ("read", "write")
-            )
-            from_disk = counter("io", "\nread_bytes") - from_disk
-            steps[-1] |= {"update": end - first, "read": read, "written": written}
-            # Neither is to pay for writing out what the other has left in the page cache.
-            evict(folder) if args.cold else os.sync()
-            steps[-1] |= {"from_disk": from_disk, "plain": plain.seconds(read, written)}
-            os.sync()
+        steps.append({"mode": mode, "loss": float(loss), "step": end - start})
+        if not on_disk:
+            continue
+        first = next(t for t, name, shard, _ in log if name == "read" and shard not in weights)
+        read, written = (
+            sum(size for t, name, _, size in log if t >= first and name == kind)
+            for kind in ("read", "write")
+        )
+        flushes, between = [flush(folder)], bytes_from_disk()
+        steps[-1] |= {"update": end - first, "plain": plain.seconds(read, written)}
+        flushes.append(flush(folder))
+        if mode == "evicted":
+            steps[-1]["update"] += flushes[0]
+            steps[-1]["plain"] += flushes[1]
+        steps[-1] |= {"read": read, "written": written, "missed": between - before}
+        steps[-1]["plain missed"] = bytes_from_disk() - between
     return {"steps": steps}
 
 
@@ -170,14 +189,16 @@ def with_deepspeed(problem: Problem, args: argparse.Namespace, folder: pathlib.P
     model, *_ = deepspeed.initialize(model=with_torch.Llama(problem), config=config)
     pathlib.Path("/proc/self/clear_refs").write_text("5")  # It has made the model in memory.
     steps = []
-    for i in range(args.steps):
+    for i, mode in enumerate(modes(args)):
         start = time.perf_counter()
         loss = model(torch.from_numpy(problem.tokens(i, 0)).long())
         model.backward(loss)
         first = time.perf_counter()
         model.step()
         end = time.perf_counter()
-        steps.append({"loss": loss.item(), "step": end - start, "update": end - first})
+        steps.append(
+            {"mode": mode, "loss": loss.item(), "step": end - start, "update": end - first}
+        )
     return {"steps": steps}
 
 
@@ -206,16 +227,13 @@ def measure(contender: str, cap: int) -> Figures:
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (cap, cap)),
     )
     figures = json.loads(output)
-    losses = [step["loss"] for step in figures["steps"]]
-    timed = figures["steps"][1:]  # The first compiles.
-    medians = {name: statistics.median(step[name] for step in timed) for name in timed[0]}
-    update = f"{medians['update']:10.1f}" if "update" in medians else " " * 10
     print(
-        f"{contender:15}{figures['peak'] / GB:9.2f}{medians['step']:10.1f}{update}  ",
-        *(f"{loss:.6f}" for loss in losses),
+        f"{contender:10}{figures['peak'] / GB:11.2f}{median(figures, 'step'):10.1f}"
+        f"{median(figures, 'update'):12.1f} ",
+        *(f"{step['loss']:.5f}" for step in figures["steps"]),
         flush=True,
     )
-    return figures | medians | {"losses": losses}
+    return figures
 
 
 def main() -> None:
@@ -225,8 +243,7 @@ def main() -> None:
     parser.add_argument("--width", type=int, default=1024)
     parser.add_argument("--vocabulary", type=int, default=32000)
     parser.add_argument("--tokens", type=int, default=32)
-    parser.add_argument("--steps", type=int, default=4)
-    parser.add_argument("--cold", action="store_true", help="evict the files before each timing")
+    parser.add_argument("--steps", type=int, default=3, help="of each kind")
     parser.add_argument("--deepspeed", action="store_true")
     parser.add_argument("--contender", help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -238,26 +255,26 @@ def main() -> None:
     weights = sum(map(math.prod, problem.shapes().values()))
     state = weights * STATE_BYTES_PER_WEIGHT
     print(f"{weights / 1e6:.0f}M weights, whose state is {state / GB:.2f} GB")
-    print("Contender      Peak (GB)  Step (s)  Update (s)  Losses")
+    print("Contender   Peak (GB)  Step (s)  Update (s)  Losses")
     floor = 2 * 10**9  # Threads reserve memory that they never touch.
     disk = measure("disk", max(state // 2, floor))
     memory = measure("memory", 3 * state + floor)
     if args.deepspeed:
         measure("DeepSpeed", 3 * state + 2 * floor)
-    ratios = [step["update"] / step["plain"] for step in disk["steps"][1:]]
-    pairs = zip(disk["losses"], memory["losses"], strict=True)
-    share, gap = disk["peak"] / state, max(abs(x / y - 1) for x, y in pairs)
-    print(
-        f"The peak is {share:.2f} of the state. Losses differ by at most {gap:.1e} of themselves."
-    )
-    print(
-        f"An update reads {disk['read'] / GB:.2f} GB and writes {disk['written'] / GB:.2f} GB, "
-        f"which takes {disk['plain']:.1f} s in a plain file. Ratios:",
-        *(f"{ratio:.2f}" for ratio in ratios),
-    )
-    print(f"Of all that a step read, {disk['from_disk'] / GB:.2f} GB missed the page cache.")
-    # A loss is the mean of terms with bfloat16's rounding, which depends on what XLA fuses.
-    if share >= 1 / 3 or gap > 2**-10 or statistics.median(ratios) > 1.5:
+    pairs = zip(disk["steps"], memory["steps"], strict=True)
+    share, gap = disk["peak"] / state, max(abs(x["loss"] / y["loss"] - 1) for x, y in pairs)
+    print(f"The peak is {share:.2f} of the state. Losses differ by up to {gap:.1e} of themselves.")
+    read, written = (median(disk, name) / GB for name in ("read", "written"))
+    print(f"An update reads {read:.2f} GB and writes {written:.2f} GB.")
+    print("Step     Update (s)  Plain file (s)  Ratio  From the disk: step, plain file (GB)")
+    for step in disk["steps"][1:]:
+        step["ratio"] = step["update"] / step["plain"]
+        print(
+            f"{step['mode']:9}{step['update']:10.1f}{step['plain']:16.1f}{step['ratio']:7.2f}"
+            f"{step['missed'] / GB:21.2f}{step['plain missed'] / GB:12.2f}"
+        )
+    # Activations are rounded to bfloat16 where XLA does not fuse, and so where a program ends.
+    if share >= 1 / 3 or gap > 2**-10 or median(disk, "ratio", "evicted") > 1.5:
         sys.exit("A target was missed.")
 
 

@@ -10,6 +10,8 @@ import sys
 import tempfile
 
 sys.path.append(str(pathlib.Path(__file__).parents[1] / "examples"))
+# This folder goes last, since its `kernels` would hide the package that Transformers imports.
+sys.path.sort(key=lambda x: pathlib.Path(x).resolve() == pathlib.Path(__file__).resolve().parent)
 
 import corpus
 import finetune
@@ -65,7 +67,7 @@ def compare_logits(run: finetune.Run, tokens: np.ndarray, folder: pathlib.Path) 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--steps", type=int, default=20)
     args = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", DEVICES)

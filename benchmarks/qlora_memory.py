@@ -47,7 +47,7 @@ class Case(NamedTuple):
 
 CASES = {
     "t4": Case("8B", 4096, "1xT4", "float16"),
-    "pair": Case("70B", 2048, "2xRTX4090", share=0.95, offload="optimizer"),
+    "pair": Case("70B", 2048, "2xRTX4090", share=0.95),
     "pair-offloaded": Case("70B", 2048, "2xRTX4090", offload="all"),
 }
 
@@ -73,7 +73,8 @@ def measure(case: Case) -> bool:
     found = zero_jax.report(zero, step, *args, strict=True)
     memory = found.memory
     assert target.memory
-    sizes = target.memory, memory.peak, memory.temporaries, memory.host, sum(found.traffic.values())
+    host = memory.host + memory.host_temporaries
+    sizes = target.memory, memory.peak, memory.temporaries, host, sum(found.traffic.values())
     print(
         f"{case.model:6}{case.tokens:6} {case.target:10}{case.share:6.0%} {case.offload or '':10}"
         + "".join(f"{n / GIB:12.2f}" for n in sizes),

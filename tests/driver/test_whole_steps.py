@@ -1,7 +1,9 @@
 """Steps with their state on disk, against plain JAX and optax on one device."""
 
 import functools
+import math
 
+import backends
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +15,7 @@ from helpers import assert_close, mesh, normal
 from zero_jax import Zero
 from zero_jax._core import disk_shard
 from zero_jax._core.disk_array import DiskArray
+from zero_jax._core.memory import Tier, tier_of
 from zero_jax._driver import lifetimes, programs, stages
 
 LAYERS, WIDTH = 4, 32
@@ -129,18 +132,39 @@ def test_two_processes_with_one_folder(tmp_path):
         check(found, "sgd", True)
 
 
-def test_no_program_sees_a_whole_stack(tmp_path, monkeypatch):
-    """Not of the weights, of their gradients, or of the optimizer's state."""
-    use_small_bounds(monkeypatch.setattr)
-    original, sizes = programs.Program.__call__, set()
+@pytest.fixture
+def types(monkeypatch):
+    """Collects the shape and the memory of each array that a program takes or returns."""
+    original, found = programs.Program.__call__, set()
 
     def call(program, args, donated):
         results, done = original(program, args, donated)
-        sizes.update(x.shape for x in (*args, *results))
+        found.update((x.shape, tier_of(x)) for x in (*args, *results))
         return results, done
 
     monkeypatch.setattr(programs.Program, "__call__", call)
+    return found
+
+
+def test_no_program_sees_a_whole_stack(tmp_path, monkeypatch, types):
+    """Not of the weights, of their gradients, or of the optimizer's state."""
+    use_small_bounds(monkeypatch.setattr)
     zero = Zero(3, mesh=mesh(data=1), offload="disk", offload_dir=tmp_path, min_size=0)
     check(train(zero, "adamw", True, 2), "adamw", True)
-    assert LAYER["up"] in sizes
-    assert not sizes & {STACK["up"].shape, STACK["down"].shape}
+    assert (LAYER["up"], Tier.DEVICE) in types
+    assert not {shape for shape, _ in types} & {STACK["up"].shape, STACK["down"].shape}
+
+
+@pytest.mark.long
+def test_offloaded_activations_are_never_joined(tmp_path, types):
+    def deep(stack, x):
+        return jnp.mean(jax.lax.scan(lambda x, w: (x + jnp.tanh(x @ w), None), x, stack)[0] ** 2)
+
+    stack, x = normal(0, 32, WIDTH, WIDTH, scale=0.1), normal(1, 512, WIDTH)
+    options = {"offload": "disk", "offload_dir": tmp_path, "activation_memory": 16 * x.nbytes}
+    zero = backends.on("gpu", Zero(3, mesh=mesh(data=1), **options))
+    step, params = zero.step(deep, zero.optimizer(optax.sgd(1.0))), zero.shard(stack)
+    params, _, _ = step(params, step.init(params), x)
+    assert_close(stack - zero.unshard(params), jax.jit(jax.grad(deep))(stack, x), 1e-4)
+    assert (x.shape, Tier.HOST) in types
+    assert max(math.prod(shape) for shape, _ in types) == x.size

@@ -117,3 +117,25 @@ def test_an_outer_scan_keeps_no_weights_for_each_iteration():
     w, xs = ZERO.shard(normal(0, 256, 256)), normal(1, 32, 2, 256)
     compiled = jax.jit(jax.grad(loss)).lower(w, xs).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 6 * w.nbytes
+
+
+@pytest.mark.parametrize(
+    ("offload", "parts", "mode"),
+    [
+        ("optimizer", 1, "reverse"),
+        pytest.param("optimizer", 2, "reverse", marks=pytest.mark.long),
+        pytest.param("optimizer", 2, "forward", marks=pytest.mark.long),
+        pytest.param("all", 2, "reverse", marks=pytest.mark.long),
+        pytest.param("all", 1, "forward", marks=pytest.mark.long),
+    ],
+)
+def test_derivatives_of_gradients_that_are_offloaded(offload, parts, mode):
+    def derivative(grad_fn, p):
+        def size(x):
+            return jnp.sum(grad_fn(p, x)[1]["stack"] ** 2)
+
+        return jax.jit(jax.grad(size) if mode == "reverse" else lambda x: along(size, x))(X)
+
+    zero = Zero(3, mesh(data=2), offload=offload)
+    actual = derivative(zero.value_and_grad(model, microbatches=parts), zero.shard(PARAMS))
+    assert_close(actual, derivative(jax.value_and_grad(model), PARAMS))

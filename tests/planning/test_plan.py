@@ -15,7 +15,7 @@ from helpers import device_bytes, mesh
 
 import zero_jax
 from zero_jax import Zero, estimate, plan
-from zero_jax._planning import steps, targets
+from zero_jax._planning import steps, targets, trials
 
 
 def shaped(*shape, dtype=jnp.bfloat16):
@@ -191,6 +191,13 @@ def test_a_step_is_planned_with_its_own_setting_first(no_compilers):
     )
     with pytest.raises(TypeError, match="The step has its own wrt"):
         plan(params, step, batch=shaped(8, 1024), wrt="base")
+
+
+def test_the_longest_row_is_no_shorter_than_one_that_compiled_and_fits(monkeypatch):
+    monkeypatch.setattr(trials, "longest_sequence", lambda *_: 0)
+    options = {"batch": shaped(8, 17, dtype=jnp.int32), "settings": [{"stage": 0}], "memory": 1e9}
+    found = plan(shaped(8, 8), lambda w, x: w[x].sum(), optax.sgd(1.0), **options)
+    assert found.recommended.longest == 16
 
 
 def test_an_integer_among_the_arguments_may_be_a_size():

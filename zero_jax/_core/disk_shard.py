@@ -118,10 +118,10 @@ class DiskShard:
         bits, futures = self._as_bits(out, box), []
         for chunk, in_shard, in_box in tiles_met(box, self._chunk):
             if chunk not in self._written:
-                bits[(*in_box, ...)] = 0
+                bits[in_box] = 0
                 continue
             self._wait_for(chunk, reads_too=False)
-            target = ts.array(bits[(*in_box, ...)], copy=False, write=True, context=_context())
+            target = ts.array(bits[in_box or ...], copy=False, write=True, context=_context())
             futures.append(target.write(self._store[in_shard]).commit)
             self._busy[chunk].append((futures[-1], False))
         return Pending(futures, out, self._unreadable)
@@ -136,7 +136,7 @@ class DiskShard:
             if chunk in self._written:
                 self._prepare_to_overwrite(chunk, in_shard)
             write = self._store[in_shard].write(
-                bits[(*in_box, ...)], can_reference_source_data_indefinitely=True
+                bits[in_box or ...], can_reference_source_data_indefinitely=True
             )
             futures.append(write.commit)
             futures[-1].force()

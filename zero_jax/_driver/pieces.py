@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding
 from zero_jax._core.disk_boxes import Shape, shape_of
 from zero_jax._core.memory import Tier
 from zero_jax._driver.programs import Program, plain_type, signature
-from zero_jax._driver.schedule import Schedule, Value, piece_type, pieces_of
+from zero_jax._driver.schedule import Schedule, Value, pieces_of
 from zero_jax._driver.tasks import File, Slot, Write
 from zero_jax._sharding.sliced import Elementwise, _valid
 
@@ -57,24 +57,22 @@ def schedule_pieces(
             results[i], buffers[i] = arrays[target], target
     whole = tuple(i for i, x in enumerate(arrays) if isinstance(x, Slot) and x.type.shape)
     sums = [schedule.constant(0, x.dtype) for x in body.out_avals[n:]]
-    files = list(results)
     # Weights of different shapes share a program wherever their pieces are alike.
-    key = signature(body.jaxpr.invars, body.eqns, body.jaxpr.outvars), tuple(map(id, body.consts))
-    key += (layout.spec, layout.even or layout)
+    equations = signature(body.jaxpr.invars, body.eqns, body.jaxpr.outvars)
+    key = equations, tuple(map(id, body.consts)), sharding, layout.even or layout
 
     for box in boxes:
         form = _Form(shape_of(box), whole if in_pieces else (), tuple(buffers))
         start = schedule.constant([part.start for part in box], np.int32)
         inputs = [x if isinstance(x, Slot) else schedule.read(x, box) for x in arrays]
         inputs = [start, *sums, *inputs]
-        out_types = [x.type if isinstance(x, Slot) else piece_type(x, box) for x in files]
         in_types = tuple(x.type for x in inputs)
-        make = functools.partial(_program, function, form, in_types, out_types)
+        make = functools.partial(_program, function, form, in_types)
         outputs = schedule.launch(schedule.program((key, form, in_types), make), inputs)
         sums = outputs[n:]
         for i, (tier, at) in enumerate(zip(function.tiers, buffers, strict=True)):
             if tier is Tier.HOST:
-                schedule.tasks.append(Write(files[i], box, outputs[i]))
+                schedule.tasks.append(Write(results[i], box, outputs[i]))
                 continue
             results[i] = outputs[i]
             if at is not None:
@@ -82,10 +80,8 @@ def schedule_pieces(
     return [*results, *sums]
 
 
-def _program(
-    function: Elementwise, form: _Form, in_types: Sequence[Any], out_types: Sequence[Any]
-) -> Program:
-    layout, n_sums = function.layout, len(function.jaxpr.out_avals) - len(out_types)
+def _program(function: Elementwise, form: _Form, in_types: Sequence[Any]) -> Program:
+    layout, n_sums = function.layout, len(function.jaxpr.out_avals) - len(function.tiers)
     mesh, names = layout.axes.auto_mesh, sum(layout.entries, ())
     shard = NamedSharding(mesh, layout.spec).shard_shape(layout.padded_shape)
 
@@ -104,11 +100,10 @@ def _program(
         return [*results, *(x + term for x, term in zip(sums, terms, strict=True))]
 
     in_specs = jax.P(), *(layout.spec if x.shape else jax.P() for x in in_types[1:])
-    out_specs = [layout.spec] * len(out_types) + [jax.P()] * n_sums
+    out_specs = [layout.spec] * len(function.tiers) + [jax.P()] * n_sums
     return Program(
         layout.axes.per_device(local, in_specs, out_specs),
         in_types,
-        [*out_types, *in_types[1 : 1 + n_sums]],
         mesh,
         [NamedSharding(mesh, spec) for spec in out_specs],
     )

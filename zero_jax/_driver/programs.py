@@ -8,11 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Effect, Jaxpr, JaxprEqn, Literal, Primitive, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from jax.interpreters import mlir
 from jax.sharding import Mesh, NamedSharding
 
 from zero_jax._core.memory import Tier
+from zero_jax._jaxpr.composite import Composite
+from zero_jax._jaxpr.interpret import evaluate
 from zero_jax._jaxpr.rewrite import Atom
 
 
@@ -36,17 +38,16 @@ class Program:
         self,
         fn: Callable[..., Sequence[Any]],
         in_types: Sequence[Any],
-        out_types: Sequence[Any],
         mesh: Mesh,
         out_shardings: Sequence[NamedSharding | None] | None = None,
-        effects: frozenset[Effect] = frozenset(),
     ):
-        self.fn, self.in_types, self.effects = fn, tuple(in_types), effects
-        self.out_types = tuple(map(plain, out_types))
-        shardings = list(out_shardings or [None] * len(out_types))
+        jaxpr = jax.make_jaxpr(fn)(*in_types)
+        self.out_types = tuple(map(plain, jaxpr.out_avals))
+        shardings = list(out_shardings or [None] * len(self.out_types))
 
         def launch(*args: Any) -> tuple[list[jax.Array], jax.Array]:
-            return program_p.bind(*args, program=self), jnp.zeros((), jnp.int32)
+            results = program_p.bind(*args, jaxpr=jaxpr, out_types=self.out_types)
+            return results, jnp.zeros((), jnp.int32)
 
         placed = shardings, NamedSharding(mesh, jax.P())
         self._jitted = functools.cache(
@@ -64,16 +65,16 @@ class Program:
             return self._jitted(donated)(*args)
 
 
-def _lower(ctx: Any, *args: Any, program: Program) -> Any:
-    retyped = ctx.replace(avals_in=program.in_types)
-    results = mlir.lower_fun(program.fn)(retyped, *args)
+def _lower(ctx: Any, *args: Any, jaxpr: ClosedJaxpr, **_: Any) -> Any:
+    retyped = ctx.replace(avals_in=jaxpr.in_avals)
+    results = mlir.lower_fun(lambda *xs: evaluate(jaxpr, xs))(retyped, *args)
     ctx.set_tokens_out(retyped.tokens_out)
     return results
 
 
-program_p = Primitive("zero_program")
-program_p.multiple_results = True
-program_p.def_effectful_abstract_eval(lambda *_, program: (program.out_types, program.effects))
+# `jit` leaves results in host memory only if it finds a transfer in the jaxprs of its equations.
+program_p = Composite("zero_program")
+program_p.def_effectful_abstract_eval(lambda *_, jaxpr, out_types: (out_types, jaxpr.effects))
 mlir.register_lowering(program_p, _lower)
 
 
@@ -95,7 +96,7 @@ def signature(inputs: Sequence[Var], eqns: Sequence[JaxprEqn], results: Sequence
     return types, tuple(map(equation, eqns)), tuple(map(operand, results))
 
 
-def _key(param: Any) -> Hashable:
+def _key(param: Any) -> Any:
     if isinstance(param, ClosedJaxpr | Jaxpr):
         jaxpr, consts = (param.jaxpr, param.consts) if hasattr(param, "consts") else (param, ())
         inputs = [*jaxpr.constvars, *jaxpr.invars]

@@ -35,7 +35,7 @@ def pieces_of(shard_shape: Sequence[int]) -> list[Box]:
     return tiles(tuple(shard_shape), piece_shape(tuple(shard_shape)))
 
 
-def piece_type(file: File, box: Box) -> Any:
+def _piece_type(file: File, box: Box) -> Any:
     """The type of the array whose shards are one box of each of a file's."""
     counts = (whole // part for whole, part in zip(file.shape, file.shard_shape, strict=True))
     return plain_type([n * size for n, size in zip(counts, shape_of(box), strict=True)], file.dtype)
@@ -70,9 +70,7 @@ class Schedule:
         types = tuple(x.type for x in inputs)
 
         def make() -> Program:
-            return Program(
-                lambda *xs: [fn(out_type, *xs)], types, [out_type], self.mesh, [sharding]
-            )
+            return Program(lambda *xs: [fn(out_type, *xs)], types, self.mesh, [sharding])
 
         return self.launch(self.program((fn, types, out_type, sharding), make), inputs)[0]
 
@@ -97,7 +95,7 @@ class Schedule:
         return self.apply(_moved, [slot], slot.type, sharding)
 
     def read(self, file: File, box: Box) -> Slot:
-        self.tasks.append(Read(file, box, Slot(piece_type(file, box))))
+        self.tasks.append(Read(file, box, Slot(_piece_type(file, box))))
         return self.tasks[-1].slot  # type: ignore[union-attr]
 
     def in_memory(self, value: Value, tier: Tier = Tier.DEVICE) -> Slot:

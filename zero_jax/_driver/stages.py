@@ -105,7 +105,9 @@ def cut(jaxpr: Jaxpr, on_disk: Shardings) -> Stages:
     source: dict[Var, Var] = {}
     eqns = []
     for eqn in jaxpr.eqns:
-        if _passes_on(eqn) and _touches(eqn, on_disk):
+        # A hint on a stack of activations would have its layers joined.
+        stays_on_host = all(map(in_host, (*eqn.invars, *eqn.outvars)))
+        if _passes_on(eqn) and (stays_on_host or _touches(eqn, on_disk)):
             (operand,), (result,) = variables(eqn.invars), eqn.outvars
             moves[operand].append(result)
             source[result] = operand

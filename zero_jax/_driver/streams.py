@@ -5,6 +5,7 @@ TensorStore's threads do the work, and one Python thread gives the orders.
 
 import collections
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -35,7 +36,7 @@ class Streams:
         self._array_of = array_of
         self._to_read = collections.deque(reads)
         self._reading: collections.deque[list[Pending[np.ndarray]]] = collections.deque()
-        self._to_write: collections.deque[tuple[Write, list[jax.Array]]] = collections.deque()
+        self._to_write: collections.deque[tuple[Write, list[Any]]] = collections.deque()
         self._writing: collections.deque[tuple[list[Pending[None]], int]] = collections.deque()
         self._ahead = self._behind = self._written = 0
 
@@ -97,10 +98,10 @@ class Streams:
 
     def abandon(self) -> None:
         """Starts nothing more, and waits for what is under way."""
-        for transfer in (*self._reading, *(pendings for pendings, _ in self._writing)):
-            for pending in transfer:
-                with contextlib.suppress(OSError):
-                    pending.result()
+        started: list[Any] = [*self._reading, *(pendings for pendings, _ in self._writing)]
+        for pending in itertools.chain(*started):
+            with contextlib.suppress(OSError):
+                pending.result()
 
     def _start_read(self) -> None:
         task, _ = self._to_read.popleft()

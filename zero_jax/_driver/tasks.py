@@ -42,7 +42,7 @@ class File:
     def shard_bytes(self) -> int:
         return math.prod(self.shard_shape) * self.dtype.itemsize
 
-    def is_sharded_as(self, sharding: NamedSharding) -> bool:
+    def is_sharded_as(self, sharding: Any) -> bool:
         return self.sharding.is_equivalent_to(sharding, len(self.shape))
 
     @property

@@ -112,10 +112,8 @@ class Unroller:
             return next(stored, self._results.get(var))
 
         def make() -> Program:
-            effects = frozenset(effect for eqn in segment.eqns for effect in eqn.effects)
-            types = types_of(segment.inputs), types_of(segment.outputs)
             run = functools.partial(_evaluate, segment)
-            return Program(run, *types, self._schedule.mesh, shardings, effects)
+            return Program(run, types_of(segment.inputs), self._schedule.mesh, shardings)
 
         if id(segment) not in self._programs:
             shardings = tuple(map(sharding, segment.outputs))

@@ -138,4 +138,5 @@ def _make_by_rows(
 
 def _local_size(x: DiskArray) -> int:
     """The elements in one process, on average, so that all processes choose alike."""
-    return max(x.size // len({device.process_index for device in x.sharding.device_set}), 1)
+    devices: set[Any] = x.sharding.device_set
+    return max(x.size // len({device.process_index for device in devices}), 1)

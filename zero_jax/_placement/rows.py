@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -94,7 +94,7 @@ def _of_scan(eqn: JaxprEqn, length: int) -> Factor | None:
     return Factor(operands, (Cut(0),) * len(eqn.outvars))
 
 
-def _params(eqn: JaxprEqn, factor: Factor, operands: list[Any], count: int) -> Mapping[str, Any]:
+def _params(eqn: JaxprEqn, factor: Factor, operands: list[Any], count: int) -> dict[str, Any]:
     if eqn.primitive is lax.scan_p:
         return eqn.params | {"length": count}
     assert factor.results[0]

@@ -23,13 +23,16 @@ from zero_jax._zero import Zero
 LENGTHS = [(4 + quarter) * 2**power for power in range(5, 22) for quarter in range(4)] + [2**24]
 
 
+def given_length(job: Job) -> int | None:
+    """The tokens in a row of the batch, if it has any. One more may be the last label."""
+    arrays = [x for x in jax.tree.leaves(job.batch) if is_array(x) and x.ndim == 2]
+    return next((x.shape[1] // 2 * 2 for x in arrays if jnp.issubdtype(x.dtype, jnp.integer)), None)
+
+
 def longest_sequence(job: Job, zero: Zero, backend: Backend) -> int | None:
     """The last of `LENGTHS` that fits, or 0. None if there are no tokens, or is no limit."""
-    arrays = [x for x in jax.tree.leaves(job.batch) if is_array(x) and x.ndim > 1]
-    tokens = [x for x in arrays if x.ndim == 2 and jnp.issubdtype(x.dtype, jnp.integer)]
-    if not tokens or zero._budget is None or not zero._budget.has_limit:
+    if (given := given_length(job)) is None or zero._budget is None or not zero._budget.has_limit:
         return None
-    given = tokens[0].shape[1] // 2 * 2  # One more token may be the last label.
     fits = functools.cache(functools.partial(_fits, job, zero, backend, given))
     # A model with a table of positions fails beyond it, and another may take one length only.
     count = bisect.bisect(LENGTHS, False, key=lambda length: not fits(length))

@@ -14,7 +14,7 @@ from zero_jax._grad.budget import DeviceMemory
 from zero_jax._planning import formula
 from zero_jax._planning.candidates import Candidate, Figures, Setting
 from zero_jax._planning.jobs import Job
-from zero_jax._planning.lengths import longest_sequence
+from zero_jax._planning.lengths import given_length, longest_sequence
 from zero_jax._planning.reports import Report, report
 from zero_jax._planning.targets import Target
 from zero_jax._zero import Zero
@@ -56,6 +56,10 @@ class Trial:
             return found
         backend = BACKENDS.get(target.platform, Backend())
         longest = self._longest(_in_memory(self.zero(setting, target)), backend)
+        if longest is not None and found.fits and found.source == "compiler":
+            longest = max(
+                longest, given_length(self.job) or 0
+            )  # The compiler outranks an estimate.
         return dataclasses.replace(found, longest=longest)
 
     def _compile(self, zero: Zero) -> Report:

@@ -26,7 +26,7 @@ from zero_jax.checkpoint._matching import check_fits
 
 _LARGE_BYTES = 1 << 18
 _CHECKED_AT_ONCE = 4
-_BYTES_FOR_DISK = 1 << 24
+_BYTES_FOR_DISK = 1 << 22  # More at once would stay in the heaps of TensorStore's threads.
 
 
 def restore(directory: Location, tree: PyTree, partial: bool) -> PyTree:

@@ -125,7 +125,7 @@ def _start_copying(x: Any, shape: Shape, turn: int) -> Shards:
 
 def _frozen(x: DiskArray, turn: int) -> list[tuple[_blocks.Index, DiskShard]]:
     """The processes that repeat a shard take turns, from one array to the next."""
-    places = x.sharding.devices_indices_map(x.shape)
+    places: Any = x.sharding.devices_indices_map(x.shape)
     mine = []
     for index, shard, devices in zip(x.indices, x.shards, x.devices, strict=True):
         holders = sorted({d.process_index for d, at in places.items() if at == places[devices[0]]})
@@ -136,7 +136,7 @@ def _frozen(x: DiskArray, turn: int) -> list[tuple[_blocks.Index, DiskShard]]:
     return mine
 
 
-def _in_memory(array: Shards) -> Iterator[tuple[_blocks.Index, np.ndarray]]:
+def _in_memory(array: Shards) -> Iterator[tuple[_blocks.Index, Any]]:
     """Yields each shard, or one that is on disk band by band."""
     for index, data in array.data:
         if not isinstance(data, DiskShard):
