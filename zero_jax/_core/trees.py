@@ -64,7 +64,12 @@ class Leaf:
     @property
     def is_setting(self) -> bool:
         """Whether it is a module's Python number, such as a dropout rate, and so no weight."""
-        return self.in_module and self.box is None and is_number(self.value)
+        return self.is_attribute and is_number(self.value)
+
+    @property
+    def is_attribute(self) -> bool:
+        """Whether a module holds it bare, with no box to tell a weight from anything else."""
+        return self.in_module and self.box is None
 
     @property
     def name(self) -> str:

@@ -19,7 +19,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from zero_jax._core.memory import is_offloaded
-from zero_jax._core.trees import Path, PyTree, flatten, is_array, path_name
+from zero_jax._core.trees import Leaf, Path, PyTree, flatten, is_array, path_name
 from zero_jax._jaxpr.interpret import interpret
 from zero_jax._jaxpr.subjaxprs import callee
 from zero_jax._optim.checks import params_to_update
@@ -29,6 +29,8 @@ from zero_jax._optim.clipping import needs_master
 _REWRITING = ("lookahead", "mechanize", "sam", "schedule_free")
 # These choose between its updates and arrays on the device, and JAX cannot if the memories differ.
 _BRANCHING = ("MultiSteps", "apply_if_finite", "conditionally_mask", "conditionally_transform")
+# These choose between its updates and arrays like the gradients, so the dtypes must agree.
+_LIKE_GRADIENTS = ("apply_if_finite", "conditionally_mask", "conditionally_transform")
 _NONLINEAR = (lax.min_p, lax.max_p, lax.clamp_p, lax.sqrt_p, lax.rsqrt_p, lax.sign_p)
 _CHANGED, _PARAM = -1, -2
 
@@ -48,6 +50,18 @@ def check_wrappers(params: PyTree, name: str) -> None:
                 f'optax\'s {wrapper} cannot go around {name} with offload="all", since it makes '
                 f"updates on the device, and JAX cannot add those to params on the host. {fix}"
             )
+        if wrapper in _LIKE_GRADIENTS:
+            dtypes = {x.path: x.array.dtype for x in flatten(params)[0] if _has_narrow_update(x)}
+            for x in flatten(frame.f_locals.get("updates"))[0]:
+                if x.path in dtypes and x.array.dtype != dtypes[x.path]:
+                    raise ValueError(
+                        f"optax's {wrapper} cannot go around {name} here: {x.name!r} has a "
+                        f"{x.array.dtype} gradient and a {dtypes[x.path]} update. {fix}"
+                    )
+
+
+def _has_narrow_update(leaf: Leaf) -> bool:
+    return leaf.is_attribute and needs_master(leaf.value)
 
 
 def check_comes_last(state: PyTree, params: PyTree, name: str) -> None:

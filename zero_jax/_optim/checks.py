@@ -6,7 +6,18 @@ from typing import Any
 import jax
 import optax
 
-from zero_jax._core.trees import PyTree, check_same_leaves, first_mismatch, has_devices, shapes_of
+from zero_jax._core.trees import (
+    PyTree,
+    check_same_leaves,
+    first_mismatch,
+    flatten,
+    has_devices,
+    is_array,
+    is_inexact,
+    is_numeric,
+    is_typed_key,
+    shapes_of,
+)
 from zero_jax._optim.state import ZeroState, known_shapes
 from zero_jax._sharding.layout import Layout
 
@@ -20,6 +31,35 @@ def check_transform(tx: Any) -> optax.GradientTransformation:
     return tx
 
 
+def params_to_init(params: PyTree) -> PyTree:
+    """Puts None for the functions and settings of modules, as their gradients have it.
+
+    A tree of nothing but numbers is left alone, since `jit` may yet make arrays of them.
+    """
+    leaves, treedef = flatten(params)
+    if all(is_numeric(x.value) for x in leaves if x.is_attribute):
+        return params
+    return treedef.unflatten(
+        None if x.is_attribute and not is_array(x.value) else x.value for x in leaves
+    )
+
+
+def without_frozen(grads: PyTree, params: PyTree) -> PyTree:
+    """Drops the zeros of integers that `params` leaves out, and of keys, which cannot be added."""
+    absent = _paths_of_none(params)
+
+    def kept(path: Any, grad: Any) -> Any:
+        is_frozen = is_array(grad) and not is_inexact(grad)
+        return None if is_frozen and (path in absent or is_typed_key(grad)) else grad
+
+    return jax.tree.map_with_path(kept, grads)
+
+
+def _paths_of_none(tree: PyTree) -> set[Any]:
+    leaves = jax.tree.leaves_with_path(tree, is_leaf=lambda x: x is None)
+    return {path for path, leaf in leaves if leaf is None}
+
+
 def params_to_update(grads: PyTree, params: PyTree) -> PyTree:
     """Returns `params` with None where `grads` has None, or raises if the two do not match."""
     if params is None:
@@ -28,8 +68,7 @@ def params_to_update(grads: PyTree, params: PyTree) -> PyTree:
             "`tx.update(grads, opt_state, params)`."
         )
     # Equinox's loops pass the whole model, with its settings and functions, as the params.
-    paths = jax.tree.leaves_with_path(grads, is_leaf=lambda x: x is None)
-    if absent := {path for path, grad in paths if grad is None}:
+    if absent := _paths_of_none(grads):
         params = jax.tree.map_with_path(lambda path, p: None if path in absent else p, params)
     fix = "Pass the gradients of the very tree that you pass as params."
     if not are_per_example(grads, params):
@@ -74,11 +113,20 @@ def state_mismatch(state: ZeroState, expected: ZeroState, layouts: Sequence[Layo
     ) or first_mismatch(shapes, "this state", wanted, "a new one")
 
 
+def widened_param(state: ZeroState, params: PyTree) -> str | None:
+    """Describes a param that has a master in `state`, and is too wide to need one."""
+    masters = shapes_of(state.master)
+    for x in flatten(params)[0]:
+        if x.path in masters and is_inexact(x.value) and x.value.dtype.itemsize >= 4:
+            return f"{x.name!r} had a 16-bit dtype at `init`, and is now {x.value.dtype}"
+    return None
+
+
 def state_refusal(cause: str) -> ValueError:
     return ValueError(
         f"The optimizer state does not match the params: {cause}. Call this optimizer's `init` "
         "on the params that you train, after any cast. Add updates with `optax.apply_updates`, "
-        "which keeps the params' dtypes."
+        "which keeps the params' dtypes, as `param + update` may not."
     )
 
 

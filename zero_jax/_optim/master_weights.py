@@ -22,7 +22,9 @@ from zero_jax._optim.checks import (
     are_per_example,
     check_transform,
     differentiated,
+    params_to_init,
     params_to_update,
+    without_frozen,
 )
 from zero_jax._optim.clipping import GlobalSum, needs_master, plain_sum, widen
 from zero_jax._optim.rescale_check import RescaleCheck
@@ -38,6 +40,7 @@ def master_weights(tx: optax.GradientTransformation) -> optax.GradientTransforma
 
     `tx` sees float32 params and gradients, so its moments and hyperparameters are float32 too.
     The updates are float32, and `optax.apply_updates` turns each param into its master, rounded.
+    The bare arrays of a module get updates of their own dtype, so that `param + update` does too.
     Float32 params are their own masters, and integer params are frozen.
 
     A param that no longer equals its rounded master was changed elsewhere, say by loading weights,
@@ -62,7 +65,7 @@ def master_weights(tx: optax.GradientTransformation) -> optax.GradientTransforma
 
     def update(grads: PyTree, state: PyTree, params: PyTree = None, **extra_args: Any) -> Any:
         check_comes_last(state, params, "master_weights")
-        updates, new = tx.update(grads, state, params, **extra_args)
+        updates, new = tx.update(without_frozen(grads, params), state, params, **extra_args)
         return check_rescale(state, params, updates, new), new
 
     return optax.GradientTransformationExtraArgs(tx.init, update)
@@ -75,7 +78,7 @@ def with_masters(
     tx = optax.with_extra_args_support(check_transform(tx))
 
     def init(params: PyTree) -> MasterWeightsState:
-        params = jax.tree.map(jnp.asarray, params)
+        params = jax.tree.map(jnp.asarray, params_to_init(params))
         master = jax.tree.map(lambda p: widen(p) if needs_master(p) else _NONE, params)
         # Widened anew: some optimizers keep the params, and one buffer cannot be donated twice.
         inner = tx.init(jax.tree.map(lambda p: widen(p) if is_inexact(p) else _NONE, params))
@@ -100,9 +103,10 @@ def with_masters(
         steps, inner = tx.update(wide_grads, state.inner, treedef.unflatten(masters), **extra_args)
         if are_per_example(grads, params):
             _check_examples_are_combined(steps, treedef.unflatten(masters))
-        moves = [
-            _move(*x) for x in zip(visible, masters, treedef.flatten_up_to(steps), strict=True)
-        ]
+        # Libraries of such modules add an update with a bare `+`, which takes the wider dtype.
+        narrow = [leaf.is_attribute for leaf in flatten(params)[0]]
+        steps = treedef.flatten_up_to(steps)
+        moves = [_move(*x) for x in zip(visible, masters, steps, narrow, strict=True)]
         stale = [_is_stale(p, m) for p, m in zip(visible, kept, strict=True) if is_inexact(p)]
         resynced = global_sum(stale) if any(map(needs_master, visible)) else jnp.float32(0)
         return treedef.unflatten(update for update, _ in moves), MasterWeightsState(
@@ -172,12 +176,14 @@ def _is_stale(param: jax.Array, master: Any) -> jax.Array:
     return _round(master, param.dtype) != widen(param)
 
 
-def _move(param: jax.Array, master: Any, step: Any) -> tuple[jax.Array, Any]:
+def _move(param: jax.Array, master: Any, step: Any, narrow: bool) -> tuple[jax.Array, Any]:
     """Returns the update that takes a param to its new, rounded master, and that master."""
     if master is _NONE:
         return jnp.zeros_like(param), _NONE
     if not needs_master(param):
         return _as(step, param.dtype), _NONE
+    if narrow:
+        return _narrow_move(param, master, _as(step, jnp.float32))
     master = _stepped(param, master, _as(step, jnp.float32))
     return _distance(param, master), master
 
@@ -195,6 +201,18 @@ def _stepped(param: jax.Array, master: jax.Array, step: jax.Array) -> jax.Array:
     # it, so that the next step does not mistake the difference for a change made elsewhere.
     landed = _round(widen(param) + (target - widen(param)), param.dtype)
     return lax.select(landed == target, master, landed)
+
+
+@_traced_once
+def _narrow_move(
+    param: jax.Array, master: jax.Array, step: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Rounding leaves the update exact, unless the weight halves, doubles or changes its sign."""
+    master = master + step
+    update = _round(_distance(param, master), param.dtype)
+    landed = _round(widen(param) + update, param.dtype)
+    hit = landed == _round(master, param.dtype)
+    return update.astype(param.dtype), lax.select(hit, master, landed)
 
 
 def _round(x: jax.Array, dtype: Any) -> jax.Array:

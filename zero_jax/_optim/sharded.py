@@ -26,7 +26,15 @@ from zero_jax._jaxpr.composite import call_with_shard_maps_unchecked
 from zero_jax._jaxpr.interpret import evaluate
 from zero_jax._optim import loss_scaling
 from zero_jax._optim.chain_check import check_comes_last, check_wrappers
-from zero_jax._optim.checks import check_transform, params_to_update, state_mismatch, state_refusal
+from zero_jax._optim.checks import (
+    check_transform,
+    params_to_init,
+    params_to_update,
+    state_mismatch,
+    state_refusal,
+    widened_param,
+    without_frozen,
+)
 from zero_jax._optim.clipping import global_norm, plain_sum, widen
 from zero_jax._optim.offloading import device_types, update_context, with_frozen_zeros
 from zero_jax._optim.rescale_check import RescaleCheck
@@ -66,7 +74,9 @@ class ShardedOptimizer:
     def init(self, params: PyTree) -> ZeroState:
         if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(params)):
             self._refuse_disk()
-        params = jax.tree.map(lambda x: x if is_array(x) else jnp.asarray(x), params)
+        params = jax.tree.map(
+            lambda x: x if is_array(x) else jnp.asarray(x), params_to_init(params)
+        )
         check_wrappers(params, "zero.optimizer")
         create, layouts, finish = self.initializer(params)
         return finish(jax.jit(create, out_shardings=[x.sharding for x in layouts])(params))
@@ -108,7 +118,7 @@ class ShardedOptimizer:
         self, grads: PyTree, state: ZeroState, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, ZeroState]:
         self._refuse_disk()
-        grads = with_frozen_zeros(grads, params)
+        grads = with_frozen_zeros(without_frozen(grads, params), params)
         params = params_to_update(grads, params)
         if not isinstance(state, ZeroState):
             raise TypeError(
@@ -160,7 +170,7 @@ class ShardedOptimizer:
         while cause := state_mismatch(state, expected, self._state_layouts(weights, expected)):
             causes.append(cause)
             if len(causes) > _FORMING_STEPS:
-                raise state_refusal(causes[0])
+                raise state_refusal(widened_param(state, operands.params) or causes[0])
             _, expected = self._plain.trace(extras, operands._replace(state=expected))
         pairs = zip(jax.tree.leaves(expected), jax.tree.leaves(true_types(state)), strict=True)
         types = (own.update(shape=like.shape) for like, own in pairs)

@@ -25,7 +25,7 @@ class Weight(NamedTuple):
         """Brings the weight's update from the layout of its state to its own."""
         if not self._is_gathered or not is_inexact(shard):
             return pad_to(step, param.shape)
-        if not needs_master(shard):
+        if not needs_master(shard) or step.dtype == shard.dtype:
             return collectives.gather(step, self.state)
         # The new weights take half the bytes of a float32 update.
         new, old = (
