@@ -6,14 +6,12 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
-
 from zero_jax._core.units import size
 from zero_jax._grad.microbatches.rules import RuleNote
 from zero_jax._jaxpr.subjaxprs import notes_in
 from zero_jax._passes.activations.summary import Activations
 from zero_jax._passes.gather.fallbacks import Fallback, GatheredAtUse
-from zero_jax._planning import leaves, routes, traffic
+from zero_jax._planning import jitting, leaves, routes, traffic
 from zero_jax._planning.activations import activation_sections
 from zero_jax._planning.display import Result, Table, by_axis
 from zero_jax._planning.memory import Memory
@@ -149,8 +147,8 @@ def report(
 
     Args:
       zero: The `Zero` that the step uses.
-      step: What `zero.step` returns, or a function under `jax.jit` or `nnx.jit`. Any other is put
-        under `jax.jit`.
+      step: What `zero.step` returns, or a function under `jax.jit`, `nnx.jit` or another library's
+        wrapper of `jit`. Any other is put under `jax.jit`, with what is no array or number static.
       *args: Its arguments, which may be abstract. The first with floating-point arrays is taken
         to be or to hold the params.
       strict: Whether to raise a `ValueError` if any weight falls back from gather at use.
@@ -173,7 +171,6 @@ def report(
         raise ValueError(
             "The step is that of a Zero with other options. Pass the one that made it."
         )
-    jitted: Any = step if hasattr(step, "trace") else jax.jit(step)
     named = [*zip(_argument_names(step), args, strict=False), *kwargs.items()]
     first = next((i for i, (_, tree) in enumerate(named) if leaves.may_be_params(tree)), 0)
     arrays = [
@@ -181,7 +178,7 @@ def report(
         for i, (name, tree) in enumerate(named)
         for leaf in leaves.describe(zero._partitioner, name, tree, first=i == first)
     ]
-    traced = jitted.trace(*args, **kwargs)
+    traced = jitting.trace(step, args, kwargs)
     jaxpr = getattr(traced, "traced", traced).jaxpr
     fallbacks = _fallbacks(zero, jaxpr, arrays)
     if strict and fallbacks:
@@ -192,7 +189,7 @@ def report(
             f"Weights fell back from gather at use. {causes}. The numbers are still right. Rewrite "
             "those uses, or drop strict=True."
         )
-    compiled = traced.lower().compile(compiler_options)
+    compiled = jitting.lower(step, traced).compile(compiler_options)
     compiled, sizes = getattr(compiled, "compiled", compiled), dict(zero.mesh.shape)
     found = traffic.collectives(compiled.as_text(), sizes)
     total = routes.sum_by_axis((c.traffic for c in found), sizes)
