@@ -19,7 +19,7 @@ def save(path: str | os.PathLike[str], tree: PyTree, *, overwrite: bool = False)
     Args:
       path: A new or empty directory.
       tree: Any tree of arrays, random keys, Python numbers and strings: params, optimizer state, a
-        `TrainState`, nnx modules and optimizers.
+        `TrainState`, nnx modules and optimizers. A function that a module holds is not saved.
       overwrite: Whether to replace a checkpoint at `path`. It stays until the new one is whole.
 
     Raises:

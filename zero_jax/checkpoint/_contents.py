@@ -1,6 +1,7 @@
 """A tree as a checkpoint sees it: leaves by name, with their true shapes."""
 
 import dataclasses
+import enum
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -43,7 +44,8 @@ class Contents:
 
     def __init__(self, tree: PyTree):
         self._graphs = Graphs(tree)
-        leaves, self._treedef = flatten(self._graphs.pure)
+        self._all, self._treedef = flatten(self._graphs.pure)
+        leaves = [leaf for leaf in self._all if not _is_code(leaf)]
         self._leaves = {_name(leaf.path): leaf for leaf in leaves}
         if len(self._leaves) < len(leaves):
             twice = next(x for x in leaves if self._leaves[_name(x.path)] is not x)
@@ -83,7 +85,10 @@ class Contents:
 
     def rebuild(self, values: Mapping[str, Any]) -> PyTree:
         """Returns a new tree like the original, with these values."""
-        leaves = [with_array(leaf.value, values[name]) for name, leaf in self._leaves.items()]
+        leaves = [
+            leaf.value if _is_code(leaf) else with_array(leaf.value, values[_name(leaf.path)])
+            for leaf in self._all
+        ]
         return self._graphs.merge(self._treedef.unflatten(leaves))[0]
 
 
@@ -98,6 +103,13 @@ def _name(path: Path) -> str:
     """Escapes keys, so that `{"a/b": x}` and `{"a": {"b": x}}` differ."""
     keys = (str(key).replace("%", "%25").replace("/", "%2F") or "%" for key in path)
     return path_name(tuple(keys))
+
+
+def _is_code(leaf: Leaf) -> bool:
+    """Such as a module's activation function. Like a static field, it comes from `like`."""
+    x = leaf.value
+    is_marker = type(x).__bases__ == (object,) and getattr(x, "__dict__", None) == {}
+    return leaf.is_attribute and (callable(x) or is_marker or isinstance(x, np.dtype | enum.Enum))
 
 
 def _checked(leaf: Leaf) -> Any:
