@@ -74,7 +74,7 @@ def shard(partitioner: Partitioner, tree: PyTree, dtype: Any) -> PyTree:
     graphs = Graphs(tree)
     check_states_belong(tree, graphs.pure)
     pure = trimmed(graphs.pure, keep=functools.partial(_is_padded_for, partitioner))
-    arrays = ArraysOf(pure, is_numeric)
+    arrays = ArraysOf(jax.tree.map(_unwrapped, pure, is_leaf=is_stored), is_numeric)
     leaves = [leaf for leaf in arrays.leaves if not leaf.is_setting]
     plans = _plan(partitioner, leaves, dtype)
     check_same_everywhere(
@@ -154,6 +154,11 @@ def unshard(tree: PyTree) -> PyTree:
     check_all_call("unshard", jax.tree.leaves(graphs.pure))
     host = decode_all(jax.tree.map(to_numpy, graphs.pure))
     return graphs.merge(trimmed(host))[0]
+
+
+def _unwrapped(x: Any) -> Any:
+    """The array in another library's variable, which would otherwise pass through unsharded."""
+    return x.__jax_array__() if not is_numeric(x) and hasattr(type(x), "__jax_array__") else x
 
 
 def _is_padded_for(partitioner: Partitioner, sizes: Any) -> bool:
