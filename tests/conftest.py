@@ -19,6 +19,8 @@ jax.config.update(
     "jax_compilation_cache_dir", str(pathlib.Path(__file__).parents[1] / ".cache/jax")
 )
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+# Importing Keras writes its settings to a file, and reads the user's own.
+os.environ["KERAS_HOME"] = str(pathlib.Path(__file__).parents[1] / ".cache/keras")
 
 
 def pytest_addoption(parser):

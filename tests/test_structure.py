@@ -14,7 +14,7 @@ from source import EXTRAS, GROUPS, MODULES, PYPROJECT, imports_of, modules_in, r
 
 DEPENDENCIES = PYPROJECT["project"]["dependencies"]
 # Where the name to import is not the name to install.
-DISTRIBUTIONS = {"orbax": "orbax-checkpoint"}
+DISTRIBUTIONS = {"haiku": "dm-haiku", "orbax": "orbax-checkpoint", "yaml": "pyyaml"}
 
 
 def test_no_module_imports_from_the_init_of_a_package_that_holds_it():
