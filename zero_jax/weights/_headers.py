@@ -56,6 +56,12 @@ def _entry_point(path: pathlib.Path) -> pathlib.Path:
                 f"{path} has neither {SINGLE_FILE} nor {INDEX_FILE} to choose among "
                 f"{[file.name for file in found]}. Pass one file, or restore a sharded set's index."
             )
+    if (path / "zero_to_fp32.py").exists() or any(path.glob("*_optim_states.pt")):
+        raise FileNotFoundError(
+            f"{path} holds a DeepSpeed checkpoint, whose pickles are never opened. Convert it with "
+            "the script that was saved with it, `python zero_to_fp32.py . OUT "
+            "--safe_serialization`, and pass OUT."
+        )
     pickled = any(file.suffix in (".bin", ".pt", ".pth", ".ckpt") for file in path.iterdir())
     advice = "Pickled weights are never opened: convert them." if pickled else "Check the path."
     raise FileNotFoundError(f"{path} holds no {SUFFIX} file. {advice}")

@@ -4,7 +4,7 @@ import contextlib
 import difflib
 import fnmatch
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -69,7 +69,7 @@ def load(
     arrays = ArraysOf(graphs.pure)
     together = failing_together(arrays.leaves)
     with LOCK, together(), _opened(path) as headers:
-        arrangements = arrange(arrays.leaves, names)
+        arrangements = [x.among(headers) for x in arrange(arrays.leaves, names)]
         _check_stored(path, arrangements, headers)
         _check_used(path, arrangements, headers, [ignore] if isinstance(ignore, str) else ignore)
         _check_abstract(arrays.leaves, arrangements)
@@ -104,7 +104,7 @@ def load_masters(
     together = failing_together(leaves)
     with LOCK, together(), _opened(path) as headers:
         masters = find_masters(opt_state, leaves, "params")
-        arrangements = arrange(leaves, names)
+        arrangements = [x.among(headers) for x in arrange(leaves, names)]
         _check_stored(path, arrangements, headers)
         arrangements = [x for x in arrangements if x.leaf.path in masters]
         _on_device.check_concrete([x.leaf for x in arrangements], "params")
@@ -159,7 +159,7 @@ def _check_stored(
 ) -> None:
     wanted = {name for x in arrangements for name in x.names}
     for arrangement in arrangements:
-        for name in arrangement.names:
+        for name in (*arrangement.names, *arrangement.tied):
             if name in headers:
                 _check_fits(name, headers[name], arrangement)
                 continue
@@ -199,20 +199,28 @@ def _check_fits(name: str, header: Header, arrangement: Arrangement) -> None:
 def _check_used(
     path: PathLike,
     arrangements: Sequence[Arrangement],
-    stored: Iterable[str],
+    headers: Mapping[str, Header],
     ignore: Sequence[str],
 ) -> None:
     """A deeper model's file has every tensor that a shallower one asks for."""
     unused = sorted(
         name
-        for name in set(stored).difference(*(x.names for x in arrangements))
+        for name in set(headers).difference(*(x.names + x.tied for x in arrangements))
         if not any(name == pattern or fnmatch.fnmatchcase(name, pattern) for pattern in ignore)
     )
     if unused:
+        shape = headers[unused[0]].shape
+        alike = [x.names[0] for x in arrangements if x.tensor_shape == shape]
         raise ValueError(
             f"The model has no leaf for {len(unused)} of the tensors in {local_path(path)}, such "
             f"as {unused[:3]}. Check that these are the weights of this model, or list what it "
             "does not need in `ignore`."
+            + (
+                f" If it is tied to {alike[0]!r}, have `names` return "
+                f"Tensor({alike[0]!r}, tied={unused[0]!r})."
+                if len(unused) == len(alike) == 1
+                else ""
+            )
         )
 
 

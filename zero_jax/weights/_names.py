@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from flax import nnx
@@ -21,16 +21,20 @@ class Tensor:
       axes: For each dimension of the tensor, the leaf's axis that it is, or a tuple of axes to
         merge into it. The axis of a stack's layers is left out. By default the axes keep their
         order, and layers are on the first.
+      tied: Other names that a file may have for the same weight. A load takes any of them, and
+        raises if two differ. An export writes only `name`.
 
     Examples:
       >>> linear = zero_jax.weights.Tensor("fc.weight", axes=(1, 0))
       >>> convolution = zero_jax.weights.Tensor("conv.weight", axes=(3, 2, 0, 1))
       >>> heads = zero_jax.weights.Tensor("q.weight", axes=((1, 2), 0))  # [in, heads, size]
       >>> scanned = zero_jax.weights.Tensor([f"{i}.fc.weight" for i in range(12)], axes=(2, 1))
+      >>> embedding = zero_jax.weights.Tensor("embed.weight", tied="lm_head.weight")
     """
 
     name: str | Sequence[str]
     axes: Sequence[int | Sequence[int]] | None = None
+    tied: str | Sequence[str] = ()
 
 
 NameRule = Callable[[Path, Any], str | Tensor | None]
@@ -45,12 +49,21 @@ class Arrangement:
       names: Its tensor, or one for each layer.
       groups: For each dimension of such a tensor, the leaf's axes that are merged into it.
       layer_axis: The leaf's axis that runs over `names`, if it is a stack.
+      tied: Other names of its tensor.
     """
 
     leaf: Leaf
     names: tuple[str, ...]
     groups: tuple[tuple[int, ...], ...]
     layer_axis: int | None
+    tied: tuple[str, ...] = ()
+
+    def among(self, stored: Container[str]) -> "Arrangement":
+        """Keeps, of a tied weight's names, those that a file has."""
+        found = [name for name in (*self.names, *self.tied) if name in stored]
+        if not self.tied or not found:
+            return self
+        return dataclasses.replace(self, names=(found[0],), tied=tuple(found[1:]))
 
     @property
     def order(self) -> tuple[int, ...]:
@@ -70,8 +83,8 @@ def whole_weights(leaves: Sequence[Leaf]) -> list[Leaf]:
         if not leaf.encoding or not leaf.encoding.is_decoded:
             whole.append(leaf)
         elif leaf.path[-1] != "scales":
-            changes = {"path": leaf.path[:-1], "value": leaf.encoding.node, "encoding": None}
-            whole.append(dataclasses.replace(leaf, **changes))
+            path, node = leaf.path[:-1], leaf.encoding.node
+            whole.append(dataclasses.replace(leaf, path=path, value=node, encoding=None))
     return whole
 
 
@@ -136,6 +149,11 @@ def _checked(leaf: Leaf, returned: Any) -> Arrangement:
     names: tuple[Any, ...] = tuple(tensor.name) if stacked else (tensor.name,)
     if not all(isinstance(name, str) for name in names):
         raise refusal("A Tensor's name is a string, or a list of strings for a stack of layers.")
+    tied: tuple[Any, ...] = (
+        tuple(tensor.tied) if isinstance(tensor.tied, list | tuple) else (tensor.tied,)
+    )
+    if not all(isinstance(name, str) for name in tied) or (tied and stacked):
+        raise refusal("`tied` is a name or a list of names, of a weight that is not a stack.")
     rank = len(leaf.shape)
     axes = range(stacked, rank) if tensor.axes is None else tensor.axes
     groups = tuple(tuple(group) if isinstance(group, Sequence) else (group,) for group in axes)
@@ -146,4 +164,4 @@ def _checked(leaf: Leaf, returned: Any) -> Arrangement:
         raise refusal(f"`axes` must have each of {list(range(rank))} once{but}.")
     if stacked and len(names) != leaf.shape[unused[0]]:
         raise refusal(f"Give one name for each of the {leaf.shape[unused[0]]} layers.")
-    return Arrangement(leaf, names, groups, unused[0] if stacked else None)
+    return Arrangement(leaf, names, groups, unused[0] if stacked else None, tied)

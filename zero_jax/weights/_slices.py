@@ -62,7 +62,17 @@ def read_box(
         layers = box[arrangement.layer_axis]
     for i, layer in enumerate(layers):
         name = arrangement.names[layer]
-        view[i] = cast(_read_slice(headers[name], name, box, arrangement), dtype, name)
+        values = _read_slice(headers[name], name, box, arrangement)
+        for other in arrangement.tied:
+            copy = _read_slice(headers[other], other, box, arrangement)
+            if not np.array_equal(values, copy, equal_nan=True):
+                raise ValueError(
+                    f"{other!r} differs from {name!r} in {headers[other].file}, so they were not "
+                    f"tied in the model that was saved. Untie {arrangement.leaf.name!r}, and give "
+                    "each tensor a leaf."
+                )
+        view[i] = cast(values, dtype, name)
+        del values  # Before the next layer is read.
     return shard
 
 
