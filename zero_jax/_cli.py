@@ -51,7 +51,7 @@ def add_plan_arguments(command: argparse.ArgumentParser) -> None:
     add("--host-memory", metavar="MEMORY", help="for each device; default: 256GiB")
     add("--lora", type=int, metavar="RANK", help="freeze the weights, and train adapters")
     add("--quantize", choices=list(FORMATS), help="the format of the frozen weights")
-    add("--deepspeed", metavar="CONFIG", help="a DeepSpeed config to plan for")
+    add("--deepspeed", metavar="CONFIG", help="a DeepSpeed config, or Accelerate's for DeepSpeed")
     add("--dtype", choices=_DTYPES, help="of the weights; default: bfloat16")
     add("--reduce-dtype", choices=_DTYPES, help="of gradients; default: float32")
     add("--json", action="store_true", help="print JSON")
@@ -140,7 +140,7 @@ def _read_config(args: argparse.Namespace, devices: int) -> Settings:
     dtype = args.dtype or "bfloat16"
     keywords = {"bf16": dtype == "bfloat16", "fp16": dtype == "float16"}
     schedule = {"lr": 1e-3, "warmup_max_lr": 1e-3, "total_num_steps": 10**9}
-    values = load(args.deepspeed)
+    values, _ = load(args.deepspeed)
     if not {"train_batch_size", "train_micro_batch_size_per_gpu"} & set(values):
         values["train_micro_batch_size_per_gpu"] = 1
     config = read_settings(values, devices, keywords | schedule)

@@ -153,16 +153,11 @@ def test_refused(read, message):
         read(REFUSED[message])
 
 
-ACCELERATE = {
-    "compute_environment": "LOCAL_MACHINE",
-    "deepspeed_config": {"gradient_accumulation_steps": 2, "zero_stage": 3},
-    "distributed_type": "DEEPSPEED",
-}
 FOREIGN_TEXT = [
     (
         "compute_environment: LOCAL_MACHINE\ndeepspeed_config:\n  offload_param_device: cpu\n"
         "  zero_stage: 3\ndowncast_bf16: 'no'\ntpu_env: []\n",
-        "a config of Accelerate's.*deepspeed_config_file",
+        "a config of Accelerate's.*no distributed_type",
     ),
     ("train_batch_size: 32\nzero_optimization:  # All.\n\n  stage: 3\n", "looks like YAML"),
     ("train_batch_size: 32\ntensorboard:\n  enabled: true\n  stage: 3\n", "looks like YAML"),
@@ -173,8 +168,7 @@ FOREIGN_TEXT = [
     ("[zero_optimization]\nstage = 3\n", "looks like TOML"),
 ]
 FOREIGN = [
-    (ACCELERATE, "a config of Accelerate's"),
-    (ACCELERATE["deepspeed_config"], "a config of Accelerate's"),
+    ({"gradient_accumulation_steps": 2, "zero_stage": 3}, "a config of Accelerate's"),
     (
         {"model_type": "qwen", "hidden_size": 8, "vocab_size": 9, "bf16": True},
         "a model's config.json, not a DeepSpeed config",

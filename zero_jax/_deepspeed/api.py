@@ -91,7 +91,8 @@ def from_deepspeed(
     Every key is used, listed in `.ignored` with the reason, or refused.
 
     Args:
-      config: The path of a `ds_config.json`, or its contents as a dict.
+      config: The path of a `ds_config.json` or of Accelerate's YAML for DeepSpeed, or the contents
+        of either as a dict.
       mesh: As for `Zero`. Every axis is data-parallel, slowest interconnect first, unless it is
         named `"model"`, `"tensor"` or `"tp"`. MiCS and hpZ regroup the devices if no axes fit
         their sizes, so read the mesh back from `.zero.mesh`.

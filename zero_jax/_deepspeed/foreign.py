@@ -11,12 +11,6 @@ from typing import Any
 
 from zero_jax._deepspeed import auto, keys
 
-_ACCELERATE = (
-    "This is a config of Accelerate's, not of DeepSpeed's. Pass the JSON file that its "
-    "deepspeed_config_file names. If there is none, write its settings under DeepSpeed's keys, as "
-    'in {"zero_optimization": {"stage": 3}, "bf16": {"enabled": true}}.'
-)
-_ACCELERATE_KEYS = {"compute_environment", "distributed_type", "zero_stage"}
 # The keys that only a DeepSpeed config has, and the names that other tools keep its path under.
 _SIGNS = {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu"}
 _OF_ZERO = {"stage", "offload_optimizer", "offload_param"}
@@ -30,8 +24,6 @@ _YAML = re.compile(rf"---|-\s.*|{_NAME}:\n{_NAME}:(\s.*)?")
 def check_syntax(text: str) -> None:
     """Raises for YAML or TOML. Hjson would flatten what YAML nests by indentation."""
     lines = [line for line in (x.partition("#")[0].strip() for x in text.split("\n")) if line]
-    if any(line.partition(":")[0] in _ACCELERATE_KEYS for line in lines):
-        raise ValueError(_ACCELERATE)
     # Within braces, the parser's own errors say more.
     lines = list(itertools.takewhile(lambda line: not line.startswith(("{", "/*")), lines))
     for name, pattern, pieces in [
@@ -55,8 +47,6 @@ def check_keys(config: dict[str, Any]) -> None:
                 f"DeepSpeed's keys belong at the top, and {key} is within {'.'.join(path)!r}. Pass "
                 "that part alone, or check the braces."
             )
-    if _ACCELERATE_KEYS & set(config):
-        raise ValueError(_ACCELERATE)
     for key in (key for key in _POINTERS if isinstance(config.get(key), str)):
         raise ValueError(
             f"This is not a DeepSpeed config, but its {key!r} names one. Pass {config[key]!r}."

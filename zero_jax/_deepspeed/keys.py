@@ -1,7 +1,7 @@
 """DeepSpeed's keys that have no counterpart here: why each is ignored, or what to do instead."""
 
 
-def _each(reason: str, keys: str) -> dict[str, str]:
+def each(reason: str, keys: str) -> dict[str, str]:
     return dict.fromkeys(keys.split(), reason)
 
 
@@ -41,18 +41,18 @@ READ = (
 )
 
 IGNORED = {
-    **_each(
+    **each(
         "Logging and profiling are up to your loop. See zero_jax.metrics and jax.profiler.",
         "steps_per_print wall_clock_breakdown memory_breakdown dump_state log_level timers "
         "flops_profiler comms_logger tensorboard wandb comet csv_monitor",
     ),
-    **_each(
+    **each(
         "It changes the order of the reduction and the division, and not the mean.",
         "prescale_gradients gradient_predivide_factor",
     ),
-    **_each(_COLLECTIVES, "disable_allgather allgather_size seq_parallel_communication_data_type"),
-    **_each(_CHECKPOINTS, "checkpoint datastates nebula"),
-    **_each(
+    **each(_COLLECTIVES, "disable_allgather allgather_size seq_parallel_communication_data_type"),
+    **each(_CHECKPOINTS, "checkpoint datastates nebula"),
+    **each(
         _PYTORCH,
         "compile graph_harvesting autotuning hybrid_engine disable_python_gc vocabulary_size "
         "managed_gradient_accumulation use_data_before_expert_parallelism",
@@ -67,14 +67,14 @@ IGNORED = {
 }
 
 REFUSED = {
-    **_each(
+    **each(
         'Enable "bf16" or "fp16", or keep float32 params and set the dtype of each Flax layer.',
         "amp torch_autocast",
     ),
-    **_each(
+    **each(
         "Remove it, and choose the data in your own loop.", "curriculum_learning data_efficiency"
     ),
-    **_each(
+    **each(
         "Remove it, and build that into the model.",
         "compression_training quantize_training quantization weight_quantization eigenvalue "
         "sparse_attention progressive_layer_drop",
@@ -85,7 +85,7 @@ REFUSED = {
 }
 
 ZERO_IGNORED = {
-    **_each(
+    **each(
         _COLLECTIVES,
         "reduce_bucket_size allgather_bucket_size overlap_comm reduce_scatter allgather_partitions "
         "use_multi_rank_bucket_allreduce contiguous_gradients parameter_alignment "
@@ -102,13 +102,13 @@ ZERO_IGNORED = {
         "gather_16bit_weights_on_model_save gather_fp16_weights_on_model_save",
     ),
     "sub_group_size": "XLA fuses the update, and offload picks its own slices.",
-    **_each(
+    **each(
         _STREAMING,
         "round_robin_gradients retain_gpu_grad_partition_until_step cpu_offload_use_pin_memory "
         "save_muon_momentum_buffer_in_memory reflow",
     ),
-    **_each(_CHECKPOINTS, "load_from_fp32_weights elastic_checkpoint pipeline_loading_checkpoint"),
-    **_each(
+    **each(_CHECKPOINTS, "load_from_fp32_weights elastic_checkpoint pipeline_loading_checkpoint"),
+    **each(
         _PYTORCH,
         "ignore_unused_parameters memory_efficient_linear override_module_apply legacy_stage1 "
         "log_trace_cache_warnings enable_sanity_checks",
@@ -127,17 +127,17 @@ _OFFLOAD_TUNING = (
     "pin_memory buffer_count buffer_size max_in_cpu pipeline pipeline_read pipeline_write "
     "fast_init super_offload cpuadam_cores_perc"
 )
-OFFLOAD_IGNORED = _each(_STREAMING, _OFFLOAD_TUNING)
-DISK_IGNORED = _each(
+OFFLOAD_IGNORED = each(_STREAMING, _OFFLOAD_TUNING)
+DISK_IGNORED = each(
     "It tunes offload. Here the library sizes its buffers, and always overlaps I/O with compute.",
     _OFFLOAD_TUNING,
 )
 
 BF16_IGNORED = {
-    **_each("A non-finite gradient always skips the step.", "check_grad_overflow check_overflow"),
+    **each("A non-finite gradient always skips the step.", "check_grad_overflow check_overflow"),
     "immediate_grad_update": _PYTORCH,
 }
-BF16_REFUSED = _each(_MASTERS, "bf16_master_weights_and_grads bf16_optimizer_states")
+BF16_REFUSED = each(_MASTERS, "bf16_master_weights_and_grads bf16_optimizer_states")
 
 FP16_IGNORED = {"auto_cast": "Inputs are not cast. Cast them yourself, or set the layers' dtype."}
 FP16_REFUSED = {"fp16_master_weights_and_grads": _MASTERS}
@@ -146,10 +146,10 @@ DATA_TYPES_REFUSED = {
     "keep_in_fp32_modules": "Remove it, and give zero.init or zero.shard a rule as dtype=.",
 }
 
-OPTIMIZER_IGNORED = _each(_KERNELS, "foreach fused capturable differentiable set_grad_none")
+OPTIMIZER_IGNORED = each(_KERNELS, "foreach fused capturable differentiable set_grad_none")
 OPTIMIZER_REFUSED = {
     "max_grad_norm": "Use gradient_clipping, as DeepSpeed asks too.",
-    **_each(
+    **each(
         "Remove the optimizer section, and pass an optax transformation as optimizer=.",
         "amsgrad maximize dampening per_head_muon",
     ),

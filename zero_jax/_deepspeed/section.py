@@ -134,7 +134,7 @@ class Section:
         homes |= {
             theirs: key for theirs, key in auto.FROM_TRANSFORMERS.items() if key in self._known
         }
-        for key in (key for key in self._values if key not in self._known):
+        for key in self.unread():
             name, match = self.name(key), homes.get(key) or auto.closest(key, self._known)
             hint = f" Did you mean {match}?" if match else ""
             slip = auto.closest(key, self._known - set(self._values), cutoff=0.8)
@@ -145,6 +145,9 @@ class Section:
             else:
                 keys = ", ".join(sorted(self._known - self._unused))
                 raise ValueError(f"Unknown key {name!r}.{hint or f' Expected one of {keys}.'}")
+
+    def unread(self) -> list[str]:
+        return [key for key in self._values if key not in self._known]
 
     def names(self) -> list[str]:
         """The full names of the keys that have been asked for."""

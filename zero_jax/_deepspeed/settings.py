@@ -50,7 +50,7 @@ def read_settings(
       devices: How many devices split the batch.
       keywords: The values for "auto", by the names that `from_deepspeed` takes.
     """
-    values = files.load(config)
+    values, launch = files.load(config)
     if values.get("gradient_clipping", 0) is None:
         raise ValueError("gradient_clipping is null. Write 0 for none. Without the key it is 1.0.")
     root = Section(values, auto.Keywords(keywords or {}), {})
@@ -64,7 +64,8 @@ def read_settings(
     scheduler, lr = schedules.read(root, optimizer)
     root.close(lenient=True, elsewhere=zero_keys)
     root.keywords.check()
-    ignored = dict(sorted(root.ignored.items())) | root.keywords.unused()
+    ignored = launch.all_ignored(root.ignored, devices) if launch else root.ignored
+    ignored = dict(sorted(ignored.items())) | root.keywords.unused()
     return Settings(sizes, shards, dtypes, max_norm, optimizer, scheduler, lr, ignored)
 
 
