@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import json
 import math
+import types
 
 import jax
 import pytest
@@ -12,9 +13,15 @@ from jax.experimental import mesh_utils
 import zero_jax
 from zero_jax import Zero, host_mesh
 from zero_jax._cli import main
-from zero_jax._planning import plans, targets
+from zero_jax._planning import candidates, recipes, targets
 
-KINDS = {"v4": "TPU v4", "v5e": "TPU v5 lite", "v5p": "TPU v5", "v6e": "TPU v6 lite"}
+KINDS = {
+    "v4": "TPU v4",
+    "v5e": "TPU v5 lite",
+    "v5p": "TPU v5",
+    "v6e": "TPU v6 lite",
+    "tpu7x": "TPU7x",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +34,8 @@ class Device:
     coords: tuple = ()
     core_on_chip: int = 0
 
+    client = types.SimpleNamespace(process_index=lambda: 0)
+
     def memory_stats(self):
         return {"bytes_limit": 2**36}
 
@@ -37,9 +46,10 @@ def gpus(machines, per_process=8):
 
 def tpus(chip, topology, slices=1):
     x, y, z = [*map(int, topology.split("x")), 1][:3]
-    places = itertools.product(range(slices), range(z), range(y), range(x))
+    cores = range(targets.TPUS[chip].devices)
+    places = itertools.product(range(slices), range(z), range(y), range(x), cores)
     return [
-        Device(i, i // 4, place[0], "tpu", KINDS[chip], place[:0:-1])
+        Device(i, i // (4 * len(cores)), place[0], "tpu", KINDS[chip], place[3:0:-1], place[4])
         for i, place in enumerate(places)
     ]
 
@@ -77,8 +87,8 @@ def pasted(code):
 
 
 def printed_for(target, sizes):
-    options = plans.Setting.of({"stage": 3}, sizes).options
-    return pasted(plans._code(options, target.with_sizes(sizes)))
+    options = candidates.Setting.of({"stage": 3}, sizes).options
+    return pasted(recipes.zero_code(options, target.with_sizes(sizes)))
 
 
 @pytest.mark.parametrize("cluster", CLUSTERS)
@@ -134,11 +144,12 @@ def test_the_printed_mesh_is_the_planned_one_and_keeps_hosts_together(run_on, cl
 
 @pytest.mark.parametrize("chip", targets.TPUS)
 def test_the_printed_mesh_builds_on_every_tpu_slice(run_on, chip):
-    for count, topology in targets.TPUS[chip].slices.items():
+    for chips, topology in targets.TPUS[chip].slices.items():
         run_on(devices := tpus(chip, topology))
+        count = len(devices)
         shapes = [{"data": count // n, "model": n} for n in (2, 4, 8) if n <= count <= 512]
         for sizes in ({"data": count}, *shapes):
-            mesh = printed_for(targets.named(f"{count}x{chip}"), sizes)
+            mesh = printed_for(targets.named(f"{chips}x{chip}"), sizes)
             assert (dict(mesh.shape), set(mesh.devices.flat)) == (sizes, set(devices))
 
 

@@ -15,7 +15,7 @@ from jax.extend.core import check_jaxpr, jaxpr_as_fun
 from jaxprs import does, waits
 
 from zero_jax import Zero, _passes
-from zero_jax._core.memory import Tier, tier_of
+from zero_jax._core.memory import Tier, move, tier_of, to_device
 from zero_jax._jaxpr import compat
 from zero_jax._jaxpr.subjaxprs import equations_in, notes_in
 from zero_jax._passes.activations.context import ActivationContext, WeightBytes
@@ -168,6 +168,51 @@ def test_prefetch_activations(scan):
     elif not compat.has_new_remat():  # That one puts no barrier before a fetch.
         # Of the backward pass's matmuls, two for each layer, a fetch does not wait for the last.
         assert waits(after.jaxpr, "device_put", "dot_general")[4:] == [3, 3, 5, 7]
+
+
+def on_host(w):
+    return jax.device_put(w, AXES.sharding(jax.P(), Tier.HOST))
+
+
+def with_stored_gradients(weights, x):
+    """Each layer's gradient, last first, and then all the stores."""
+    grads = jax.grad(lambda ws: functools.reduce(lambda x, w: jnp.tanh(x @ w), ws, x).sum())(
+        weights
+    )
+    return [move(g, Tier.HOST) for g in grads]
+
+
+def test_store_gradients():
+    def fn(stack, x):
+        grad = jax.grad(lambda w: lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, w)[0].sum())
+        return move(grad(stack), Tier.HOST)
+
+    before, after = rewritten(_passes.store_gradients, fn, np.stack(WEIGHTS), X, context=True)
+
+    def stacks_on_the_device(jaxpr):
+        results = (x.aval for eqn in jaxpr.eqns for x in eqn.outvars)
+        return sum(x.shape == (4, 16, 16) and x.memory_space == Tier.DEVICE.value for x in results)
+
+    assert (stacks_on_the_device(before), stacks_on_the_device(after)) == (1, 0)
+
+
+def test_prefetch_weights():
+    def fn(weights, x):
+        return functools.reduce(lambda x, w: jnp.tanh(x @ to_device(w)), weights, x)
+
+    weights = list(map(on_host, WEIGHTS))
+    before, after = rewritten(_passes.prefetch_weights, fn, weights, X, context=AXES.backend)
+    assert waits(before, "device_put", "dot_general") == [0, 0, 0, 0]
+    assert sorted(waits(after, "device_put", "dot_general")) == [0, 0, 1, 2]
+
+
+def test_pace_stores():
+    stored = _passes.store_gradients(jax.make_jaxpr(with_stored_gradients)(WEIGHTS, X), True)
+    paced = _passes.pace_stores(stored, AXES.backend)
+    check_jaxpr(paced.jaxpr)
+    assert_close(run(paced, WEIGHTS, X), run(stored, WEIGHTS, X))
+    assert max(waits(stored.jaxpr, "dot_general", "device_put")) == 0
+    assert max(waits(paced.jaxpr, "dot_general", "device_put")) == 2
 
 
 def layer(x, w):

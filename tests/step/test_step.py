@@ -135,7 +135,7 @@ def test_frozen_leaves_have_no_state_and_are_not_copied(offload):
     step, params = zero.step(linear, tx, has_aux=True, wrt="lora"), zero.shard(LINEAR)
     state, base = step.init(params), params["base"]
     assert [x.shape for x in jax.tree.leaves((state.inner, state.master))] == [(16, 8)]
-    assert step.trained(params) == [("lora",)]
+    assert step._trained(params) == [("lora",)]
     params, _, result = step(params, state, X, 3.0, squared=True)
     expected, grads = jax.value_and_grad(linear, has_aux=True)(LINEAR, X, 3.0, squared=True)
     assert params["base"] is base

@@ -108,7 +108,12 @@ class Differentiation:
                 ]
 
             def shown(inputs: list[Any], consts: list[Any]) -> Any:
-                outputs, grads = _execute(with_zeros, execution, (inputs, consts))
+                for_grad = functools.partial(
+                    with_zeros, dataclasses.replace(execution, is_differentiated=True)
+                )
+                outputs, grads = _execute(
+                    with_zeros, execution, (inputs, consts), for_grad if stores else None
+                )
                 for i in filter(execution.is_stored, chosen):
                     grads[i] = fetched(grads[i], functools.partial(execution.fetch_gradient, i))
                 for witness in watching:
@@ -156,8 +161,11 @@ class Differentiation:
             n_consts = len(consts)
             inputs, consts = execution.enter(inputs, [*consts, *scale])
             consts, (seed,) = consts[:n_consts], consts[n_consts:] or [1]
+            # JAX gives the tangents of what a loop keeps on the host the wrong types.
+            stores = execution.stores and execution.at_use and not execution.is_differentiated
             with execution.mode():
-                outputs, grads = backward(execution, inputs, consts, chosen, seed)
+                inner = dataclasses.replace(execution, stores=stores)
+                outputs, grads = backward(inner, inputs, consts, chosen, seed)
             return execution.leave(outputs), execution.leave_gradients(grads)
 
         return (

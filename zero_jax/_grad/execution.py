@@ -51,7 +51,8 @@ class Execution:
     """A program with a layout for each weight and batch dimensions for each other input.
 
     Under `jit`, call `enter`, then `forward` or `backward` within `mode`, then `leave`. Without
-    `at_use`, the program runs as plain JAX would run it. With `stores`, gradients are offloaded.
+    `at_use`, the program runs as plain JAX would run it. With `stores`, gradients are offloaded,
+    though only at the end if the caller takes their derivative (`is_differentiated`).
     """
 
     partitioner: Partitioner
@@ -62,6 +63,7 @@ class Execution:
     budget: Budget | None
     at_use: bool = True
     stores: bool = False
+    is_differentiated: bool = False
 
     @classmethod
     def of(
@@ -298,7 +300,8 @@ class Execution:
             if not self.is_stored(i):
                 return self._store(self.reader.untyped(x), weight, weight.gradient)
             with self.mode():
-                x = x if is_offloaded(x) else move(self.padded(i, x), Tier.HOST)
+                store = _offload_with_vjp if self.is_differentiated else _offload
+                x = x if is_offloaded(x) else store(self.padded(i, x))
             return x if self.program.typed else self.reader.axes.leave(x, weight.gradient.spec)
 
         return {i: hand_back(i, x) for i, x in grads.items()}
@@ -332,6 +335,15 @@ class Execution:
             return layout.unpadded().leave(x)
         # Within the caller's `jit` uneven shards are fine, and spare the optimizer a gather.
         return axes.constrain(x, layout.spec)
+
+
+def _offload(x: jax.Array) -> jax.Array:
+    return move(x, Tier.HOST)
+
+
+# JAX's own rule leaves the cotangent on the host.
+_offload_with_vjp = jax.custom_vjp(_offload)
+_offload_with_vjp.defvjp(lambda x: (_offload(x), None), lambda _, g: (to_device(g),))
 
 
 def _weight_type(leaf: Leaf, layout: Layout) -> jax.ShapeDtypeStruct:

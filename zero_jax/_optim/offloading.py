@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from zero_jax._core.memory import Tier, is_offloaded, tier_of, to_device
-from zero_jax._core.trees import Leaf, PyTree, flatten, is_inexact
+from zero_jax._core.trees import Leaf, PyTree, flatten, is_array
 from zero_jax._optim.weights import Weight
 from zero_jax._passes.update.context import Offloaded, UpdateContext
 from zero_jax._passes.update.offload import slice_size
@@ -52,7 +52,7 @@ def with_frozen_zeros(grads: PyTree, params: PyTree) -> PyTree:
 
     def expanded(grad: Leaf) -> Any:
         param = shapes.get(grad.path) or shapes.get(grad.path[:-1])  # Within a `Padded`.
-        if param is None or not is_inexact(grad.value) or grad.shape:
+        if param is None or not is_array(grad.value) or grad.shape:
             return grad.value
         return jnp.broadcast_to(grad.value, param.array.shape)
 

@@ -57,7 +57,7 @@ class Job:
             raise ValueError("params holds no weights. Pass what jax.eval_shape(model.init) gives.")
         step = training.on(zero)
         state_bytes = sum(map(counts.nbytes, ArraysOf(step.init(placed)).leaves))
-        model = counts.of_leaves(weights, set(step.trained(placed)), state_bytes)
+        model = counts.of_leaves(weights, set(step._trained(placed)), state_bytes)
         scale = {} if training.loss_scale is None else {"loss_scale": training.loss_scale}
         loop = Loop(dtype, optimizer=scale, step=training.options, args=bool(args))
         return cls(_abstract(placed), _abstract(batch), _abstract(args), training, loop, model)

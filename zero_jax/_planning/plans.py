@@ -35,7 +35,7 @@ class Plan(Result):
     n_params: int
     candidates: list[Candidate]
     note: str
-    host_memory: int
+    host_memory: int = 0
     advice: str = ""
 
     @property

@@ -64,7 +64,7 @@ class Step:
         """Lowers a call, for a look at its memory and its collectives."""
         return self.trace(params, opt_state, *args, **kwargs).lower()
 
-    def trained(self, params: PyTree) -> list[Path]:
+    def _trained(self, params: PyTree) -> list[Path]:
         """The paths of the leaves that the optimizer updates."""
         return Selection(params, Arguments(params, (), {}), self._wrt).trained
 
