@@ -107,9 +107,10 @@ def _name(path: Path) -> str:
 
 def _is_code(leaf: Leaf) -> bool:
     """Such as a module's activation function. Like a static field, it comes from `like`."""
-    x = leaf.value
+    if not leaf.is_attribute or is_numeric(x := leaf.value):
+        return False
     is_marker = type(x).__bases__ == (object,) and getattr(x, "__dict__", None) == {}
-    return leaf.is_attribute and (callable(x) or is_marker or isinstance(x, np.dtype | enum.Enum))
+    return callable(x) or is_marker or isinstance(x, np.dtype | enum.Enum)
 
 
 def _checked(leaf: Leaf) -> Any:
