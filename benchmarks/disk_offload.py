@@ -12,10 +12,11 @@ returned. After each step the same process reads and overwrites as many bytes in
 it, and end when all that they wrote is on the disk, as with a state that is larger than memory.
 
 It needs Linux, an idle machine, 12 GB of memory and 14 GB of disk. With --deepspeed it also runs
-DeepSpeed's offload to the CPU, which needs the `peers` group and a C++ compiler.
+DeepSpeed's offload to the CPU, which needs a C++ compiler and a Python with the `peers` group.
 """
 
 import argparse
+import dataclasses
 import json
 import math
 import os
@@ -112,9 +113,11 @@ def with_zero_jax(problem: Problem, args: argparse.Namespace, folder: pathlib.Pa
 
     on_disk, heads = args.contender == "disk", problem.width // settings.HEAD_SIZE
     sizes = problem.vocabulary, problem.layers, problem.width, problem.hidden, heads, heads
-    model = llama.Llama(
-        llama.Config(*sizes, settings.HEAD_SIZE, settings.FREQUENCIES, settings.NORM_EPSILON, False)
+    config = llama.Config(
+        *sizes, settings.HEAD_SIZE, settings.FREQUENCIES, settings.NORM_EPSILON, False
     )
+    # Activations in bfloat16 would turn the last bit of a weight into a thousandth of the loss.
+    model = llama.Llama(dataclasses.replace(config, dtype=jnp.float32))
     zero = Zero(3, offload="disk", offload_dir=folder / "state") if on_disk else Zero(3)
     params = zero.init(model.init, jax.random.key(0), problem.tokens(0, 0), dtype=jnp.bfloat16)
     adamw = optax.adamw(
@@ -211,18 +214,18 @@ def work(problem: Problem, args: argparse.Namespace) -> None:
         json.dump(figures | {"peak": 1024 * counter("status", "VmHWM")}, answer)
 
 
-def measure(contender: str, cap: int) -> Figures:
+def measure(contender: str, cap: int, python: str = sys.executable) -> Figures:
     environment = os.environ | {
         "JAX_PLATFORMS": "cpu",
         "DS_ACCELERATOR": "cpu",
         "TORCHDYNAMO_DISABLE": "1",
         "GLOO_SOCKET_IFNAME": "lo",
-        "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]),  # ninja
+        "PATH": os.pathsep.join([os.path.dirname(python), os.environ["PATH"]]),  # ninja
         **dict.fromkeys(("RANK", "LOCAL_RANK"), "0"),
         **dict.fromkeys(("WORLD_SIZE", "LOCAL_SIZE"), "1"),
     }
     output = subprocess.check_output(
-        [sys.executable, *sys.argv, "--contender", contender],
+        [python, *sys.argv, "--contender", contender],
         env=environment,
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (cap, cap)),
     )
@@ -244,7 +247,7 @@ def main() -> None:
     parser.add_argument("--vocabulary", type=int, default=32000)
     parser.add_argument("--tokens", type=int, default=32)
     parser.add_argument("--steps", type=int, default=3, help="of each kind")
-    parser.add_argument("--deepspeed", action="store_true")
+    parser.add_argument("--deepspeed", nargs="?", const=sys.executable, metavar="PYTHON")
     parser.add_argument("--contender", help=argparse.SUPPRESS)
     args = parser.parse_args()
     problem = Problem(
@@ -260,7 +263,7 @@ def main() -> None:
     disk = measure("disk", max(state // 2, floor))
     memory = measure("memory", 3 * state + floor)
     if args.deepspeed:
-        measure("DeepSpeed", 3 * state + 2 * floor)
+        measure("DeepSpeed", 3 * state + 2 * floor, args.deepspeed)
     pairs = zip(disk["steps"], memory["steps"], strict=True)
     share, gap = disk["peak"] / state, max(abs(x["loss"] / y["loss"] - 1) for x, y in pairs)
     print(f"The peak is {share:.2f} of the state. Losses differ by up to {gap:.1e} of themselves.")
@@ -273,8 +276,7 @@ def main() -> None:
             f"{step['mode']:9}{step['update']:10.1f}{step['plain']:16.1f}{step['ratio']:7.2f}"
             f"{step['missed'] / GB:21.2f}{step['plain missed'] / GB:12.2f}"
         )
-    # Activations are rounded to bfloat16 where XLA does not fuse, and so where a program ends.
-    if share >= 1 / 3 or gap > 2**-10 or median(disk, "ratio", "evicted") > 1.5:
+    if share >= 1 / 3 or gap > 1e-4 or median(disk, "ratio", "evicted") > 1.5:
         sys.exit("A target was missed.")
 
 

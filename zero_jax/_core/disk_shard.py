@@ -1,5 +1,6 @@
 """One shard of an array, as a Zarr array whose chunks are files."""
 
+import concurrent.futures
 import contextlib
 import functools
 import itertools
@@ -82,13 +83,27 @@ def _context() -> ts.Context:
     return ts.Context(
         {
             "file_io_sync": False,
-            # Each write makes a new file and renames it, on which `frozen` relies.
+            # Each of its writes makes a new file and renames it, on which `frozen` relies.
             "file_io_locking": {"mode": "none"},
             "file_io_mode": {"mode": "memmap"},  # One copy fewer.
             "file_io_concurrency": {"limit": 4},
             "data_copy_concurrency": {"limit": 4},
         }
     )
+
+
+@functools.cache
+def _writers() -> concurrent.futures.Executor:
+    return concurrent.futures.ThreadPoolExecutor(4, "zero_jax_disk")
+
+
+def _overwrite(chunk: pathlib.Path, bits: np.ndarray) -> None:
+    """TensorStore can only replace a file, which takes several times as long.
+
+    A chunk is its elements in row-major order, and any padding comes last.
+    """
+    with open(chunk, "r+b") as file:
+        file.write(np.ascontiguousarray(bits).data)
 
 
 class DiskShard:
@@ -133,13 +148,7 @@ class DiskShard:
         bits, futures = self._as_bits(np.asarray(data, order="C"), box), []
         for chunk, in_shard, in_box in tiles_met(box, self._chunk):
             self._wait_for(chunk, reads_too=True)
-            if chunk in self._written:
-                self._prepare_to_overwrite(chunk, in_shard)
-            write = self._store[in_shard].write(
-                bits[in_box or ...], can_reference_source_data_indefinitely=True
-            )
-            futures.append(write.commit)
-            futures[-1].force()
+            futures.append(self._start_write(chunk, in_shard, bits[in_box or ...]))
             self._busy[chunk].append((futures[-1], True))
             self._written.add(chunk)
             for copy in self._copies:
@@ -173,17 +182,20 @@ class DiskShard:
         copy._promise()
         return copy
 
-    def _prepare_to_overwrite(self, chunk: Shape, part: Box) -> None:
-        sizes = zip(chunk, self._chunk, self.shape, strict=True)
-        is_whole = shape_of(part) == tuple(min(step, size - i * step) for i, step, size in sizes)
-        file = self._path / _file_name(chunk)
-        try:
-            if is_whole:
-                file.unlink()  # ext4 writes a file out at once if it is renamed over another.
-            else:
+    def _start_write(self, chunk: Shape, part: Box, bits: np.ndarray) -> Any:
+        if chunk in self._written:
+            sizes = zip(chunk, self._chunk, self.shape, strict=True)
+            is_whole = shape_of(part) == tuple(min(step, n - i * step) for i, step, n in sizes)
+            file = self._path / _file_name(chunk)
+            if is_whole and not any(chunk in copy._shared for copy in self._copies):
+                return _writers().submit(_overwrite, file, bits)
+            try:
                 file.stat()  # TensorStore would take the rest of a missing chunk for zeros.
-        except OSError as error:
-            raise self._unwritable(error) from error
+            except OSError as error:
+                raise self._unwritable(error) from error
+        write = self._store[part].write(bits, can_reference_source_data_indefinitely=True).commit
+        write.force()
+        return write
 
     def _promise(self) -> None:
         """Tells the folder how much more of the disk this shard may come to take."""
@@ -281,6 +293,8 @@ def _cause(error: Exception) -> str:
     """TensorStore's messages end in a long description of the array."""
     if code := re.search(r"os_error_code='(\d+)'", str(error)):
         return os.strerror(int(code[1]))
+    if isinstance(error, OSError) and error.strerror and not isinstance(error, FileNotFoundError):
+        return error.strerror
     if isinstance(error, FileNotFoundError) or str(error).startswith("NOT_FOUND"):
         return "one of its files has been removed"
     return re.split(r" \[(source locations|tensorstore_spec)", str(error))[0]

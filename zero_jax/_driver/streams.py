@@ -1,6 +1,6 @@
 """Reads ahead of the devices and writes behind them, within a bound on the bytes in between.
 
-TensorStore's threads do the work, and one Python thread gives the orders.
+Other threads do the work, and one Python thread gives the orders.
 """
 
 import collections
