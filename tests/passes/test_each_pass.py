@@ -2,6 +2,7 @@
 
 import functools
 
+import experts
 import fused
 import jax
 import jax.numpy as jnp
@@ -67,6 +68,16 @@ def at_use(*more_types, **options):
     types = [*map(jax.typeof, (W, X)), *more_types]
     weights = {0: Storage(LAYOUT, F32, replicated=False, names=("w",))}
     return GatherContext(Reader(AXES, F32, False), types, weights, [{}, {0: 0}], [0], **options)
+
+
+def test_route_within_devices():
+    def sorted_lengths(jaxpr):
+        sorts = (x for x in equations_in(jaxpr) if x.primitive is lax.sort_p)
+        return {x.invars[0].aval.shape[-1] for x in sorts}
+
+    args = experts.params(), normal(0, 8, 3, experts.WIDTH)
+    before, after = rewritten(_passes.route_within_devices, experts.by_scatter, *args, context=AXES)
+    assert (sorted_lengths(before), sorted_lengths(after)) == ({48}, {6})
 
 
 def test_kernels_on_rows():

@@ -227,3 +227,14 @@ def test_wrt_takes_an_nnx_filter():
     expected = nnx.grad(loss, argnums=nnx.DiffState(0, nnx.LoRAParam))(reference, X)
     assert jax.tree.structure(grads) == jax.tree.structure(expected)
     assert_close(grads, expected)
+
+
+def test_indices_among_the_params_leave_the_batch_where_it_is():
+    def loss(p, x):
+        return jnp.mean(jnp.tanh((x @ p["w"])[:, p["order"]] + jnp.arange(8)))
+
+    zero, x = Zero(3), normal(1, 512, 16)
+    params = {"w": normal(0, 16, 8), "order": np.arange(8)[::-1].copy()}
+    step, args = jax.jit(zero.value_and_grad(loss)), (zero.shard(params), zero.shard_batch(x))
+    assert_close(step(*args)[1]["w"], jax.grad(lambda w: loss(params | {"w": w}, x))(params["w"]))
+    assert sum(hlo.traffic(step.lower(*args).compile()).values()) < 2 * params["w"].nbytes

@@ -15,7 +15,8 @@ from zero_jax._core.padding import Padded
 from zero_jax._core.stored import is_stored
 from zero_jax._core.trees import Path, PyTree, flatten, is_array, plain_key
 from zero_jax._grad.budget import Budget
-from zero_jax._grad.execution import Execution, trace
+from zero_jax._grad.execution import Execution
+from zero_jax._grad.inputs import trace
 from zero_jax._grad.microbatches import Accumulation, check_whole_batch
 from zero_jax._grad.scheduled import scheduled
 from zero_jax._grad.tracing import Call, Traced
@@ -41,19 +42,27 @@ def apply(
         traced = trace(partitioner, fn, Call(params, args, kwargs))
 
         def run(
-            execution: Execution, inputs: list[Any], consts: list[Any], varied: Sequence[int] = ()
+            execution: Execution,
+            inputs: list[Any],
+            consts: list[Any],
+            varied: Sequence[int] = (),
+            reread: Collection[int] = (),
         ) -> dict[int, Any]:
             inputs, consts = execution.enter(inputs, consts)
             with execution.mode():
-                outputs = execution.fitted(varied, has_aux=False).forward(inputs, consts)
+                fitted = execution.fitted(varied, has_aux=False, reread=reread)
+                if reread:
+                    fitted, inputs, consts = fitted.with_weights_kept(inputs, consts)
+                outputs = fitted.forward(inputs, consts)
             return execution.leave(outputs)
 
         execution = Execution.of(partitioner, reduce_dtype, comm, budget, traced)
+        forward = functools.partial(run, reread=(reread := execution.reread()))
         # What fits a forward pass may not fit the derivative that a caller takes of it.
         for_grad = functools.partial(run, execution, varied=execution.trainable)
-        has_limit = budget is not None and budget.has_limit
+        differs = bool(reread) or (budget is not None and budget.has_limit)
         return traced.finish(
-            _execute(run, execution, traced.operands, for_grad if has_limit else None)
+            _execute(forward, execution, traced.operands, for_grad if differs else None)
         )
 
     return applied
@@ -158,9 +167,8 @@ class Differentiation:
             backward = accumulation.run
 
         def run(execution: Execution, inputs: list[Any], consts: list[Any], *scale: Any) -> Any:
-            n_consts = len(consts)
-            inputs, consts = execution.enter(inputs, [*consts, *scale])
-            consts, (seed,) = consts[:n_consts], consts[n_consts:] or [1]
+            inputs, consts = execution.enter(inputs, consts)
+            (seed,) = (scale if execution.program.typed else partitioner.axes.enter(scale)) or [1]
             # JAX gives the tangents of what a loop keeps on the host the wrong types.
             stores = execution.stores and execution.at_use and not execution.is_differentiated
             with execution.mode():
@@ -178,7 +186,7 @@ class Differentiation:
 def _backward(
     execution: Execution, inputs: list[Any], consts: list[Any], chosen: Sequence[int], scale: Any
 ) -> Any:
-    execution, inputs = execution.fitted(chosen).with_weights_kept(inputs)
+    execution, inputs, consts = execution.fitted(chosen).with_weights_kept(inputs, consts)
     return execution.backward(inputs, consts, chosen, scale=scale)
 
 

@@ -1,7 +1,7 @@
 """`activation_memory`: what a call may spend on temporaries, and what its weights take of that."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,43 +50,42 @@ def activation_context(
     budget: Budget,
     partitioner: Partitioner,
     program: Program,
-    weights: Sequence[Weight],
+    weights: Mapping[int, Weight],
     batch_dims: Sequence[BatchDims],
     reduce_dtype: np.dtype,
     chosen: Sequence[int],
     repeats: int,
     unreduced: bool,
     stores: bool,
+    reread: Collection[int],
 ) -> ActivationContext:
     """Describes a call that differentiates the weights `chosen`, in `repeats` micro-batches.
 
-    With `stores`, gradients leave the device as they appear.
+    With `stores`, gradients leave the device as they appear. Weights go by their position.
     """
     axes, first = partitioner.axes, program.n_consts
     facts = [_data_facts(axes, dims) for dims in batch_dims]
     limit, is_sure = budget.explicit, True
     if budget.device is not None:
         left = budget.device - _argument_bytes(axes, program, weights, facts, repeats)
-        state = _optimizer_bytes(partitioner, [weights[i] for i in chosen] or weights)
+        trained = [weights[i] for i in chosen] or [x for x in weights.values() if not x.is_frozen]
+        state = _optimizer_bytes(partitioner, trained)
         # A state that cannot be there is not: the model is only served, or its optimizer is small.
         is_sure = state < left
         limit = max(int(_SHARE * (left - state * is_sure)), 0)
-    sizes, changed, ahead = {}, set(program.replaces.values()), 0
+    sizes, changed, ahead = {}, {first + i for i in program.replaces.values()}, 0
     # An embedding and a head. Any other matrix is gone before the next but one.
     matrices = (i for i in chosen if len(weights[i].gradient.shape) <= 2)
     largest = sorted(matrices, key=lambda i: _count(weights[i].gradient))[-2:]
-    for i, weight in enumerate(weights):
+    for i, weight in weights.items():
         if weight.is_buffer:
             continue
         storage, whole, varies = weight.storage, weight.gradient.replicated(), i in chosen
-        facts[first + i] = Facts(
-            sharded_as(whole.spec), weights=frozenset([first + i]), varies=varies
-        )
+        facts[i] = Facts(sharded_as(whole.spec), weights=frozenset([i]), varies=varies)
         is_sharded, is_offloaded = storage.value_layout.dim is not None, weight.stored.is_offloaded
         # Gathered whole, a quantized stack would be rounded in other blocks.
-        may_keep = (
-            is_sure and is_sharded and not (is_offloaded or storage.comm.weights or i in changed)
-        )
+        may_keep = i in reread or (is_sure and is_sharded and not is_offloaded)
+        may_keep &= not (storage.comm.weights or i in changed)
         gradient = _count(whole if unreduced else weight.gradient) * reduce_dtype.itemsize
         layers = whole.shape[0] if len(whole.shape) > 2 else 0
         if stores and i not in largest:
@@ -95,7 +94,7 @@ def activation_context(
             ahead += _count(weight.stored) * storage.wire.itemsize // layers
         is_copied = is_sharded or is_offloaded or storage.wire == np.uint8  # Codes are decoded.
         kept = _count(whole) * storage.wire.itemsize
-        sizes[first + i] = WeightBytes(is_copied, gradient * varies, kept * may_keep)
+        sizes[i] = WeightBytes(is_copied, gradient * varies, kept * may_keep, i in reread)
     sums = sum(x.gradient for x in sizes.values()) * (repeats > 1)
     return ActivationContext(
         axes,
@@ -116,14 +115,20 @@ def _data_facts(axes: Axes, dims: BatchDims) -> Facts:
 
 
 def _argument_bytes(
-    axes: Axes, program: Program, weights: Sequence[Weight], facts: Sequence[Facts], repeats: int
+    axes: Axes,
+    program: Program,
+    weights: Mapping[int, Weight],
+    facts: Sequence[Facts],
+    repeats: int,
 ) -> int:
     """What the params, the whole batch and the call's other arrays take of a device."""
     total = sum(
-        _count(x.stored) * x.storage.wire.itemsize for x in weights if not x.stored.is_offloaded
+        _count(x.stored) * x.storage.wire.itemsize
+        for x in weights.values()
+        if not x.stored.is_offloaded
     )
     for i, (var, known) in enumerate(zip(program.jaxpr.jaxpr.invars, facts, strict=True)):
-        if not 0 <= i - program.n_consts < len(weights):
+        if i not in weights:
             share = repeats / axes.size(tuple(dict(known.sharded))) if known.sharded else 1
             total += int(share * elements(var) * itemsize(var.aval))
     return total

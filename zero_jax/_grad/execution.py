@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,38 +13,26 @@ from jax.interpreters.ad import zeros_like_aval
 
 from zero_jax import _passes
 from zero_jax._core.memory import Tier, is_offloaded, move, to_device
-from zero_jax._core.padding import Shape, pad_to, trim_to
+from zero_jax._core.padding import pad_to, trim_to
 from zero_jax._core.stored import array_of, decode, encode_like, is_stored, with_array
-from zero_jax._core.trees import Leaf, Role
+from zero_jax._core.trees import Role
 from zero_jax._grad.budget import Budget, activation_context
-from zero_jax._grad.tracing import Call, Program, Traced, type_of
+from zero_jax._grad.inputs import batch_dims_of_inputs
+from zero_jax._grad.tracing import Program, Traced
 from zero_jax._grad.weight import Weight
-from zero_jax._grad.wrt import is_statistic
 from zero_jax._jaxpr.interpret import evaluate, shape_of
 from zero_jax._passes.activations.facts import has_symbolic_shapes
 from zero_jax._passes.activations.spare import kept_weights
 from zero_jax._passes.gather.at_use import GatherContext
-from zero_jax._passes.gather.batch import BatchDims, batch_dims_of_outputs, seed_batch_dims
+from zero_jax._passes.gather.batch import BatchDims, batch_dims_of_outputs
 from zero_jax._passes.gather.consume import shard_by_batch
 from zero_jax._passes.gather.lazy import Storage
 from zero_jax._passes.gather.pools import with_pools_guarded
 from zero_jax._passes.gather.reader import Reader
+from zero_jax._passes.gather.reads import reread
 from zero_jax._sharding import sliced
 from zero_jax._sharding.layout import Layout, Partitioner
 from zero_jax._sharding.zeropp import CommConfig
-
-
-def trace(
-    partitioner: Partitioner,
-    fn: Callable[..., Any],
-    call: Call,
-    shapes: Mapping[int, Shape] | None = None,
-) -> Traced:
-    """Traces `fn`, with `shapes` in place of the shapes of some inputs."""
-    types = [_weight_type(leaf, partitioner.state(leaf)) for leaf in call.weights.leaves]
-    for i, leaf in enumerate(call.leaves[len(types) :], len(types)):
-        types.append(type_of(leaf, (shapes or {}).get(i)))
-    return call.trace(fn, partitioner.axes, types)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,13 +41,15 @@ class Execution:
 
     Under `jit`, call `enter`, then `forward` or `backward` within `mode`, then `leave`. Without
     `at_use`, the program runs as plain JAX would run it. With `stores`, gradients are offloaded,
-    though only at the end if the caller takes their derivative (`is_differentiated`).
+    though only at the end if the caller takes their derivative (`is_differentiated`). `weights` are
+    the params, and `frozen` are the weights among its other operands, by position.
     """
 
     partitioner: Partitioner
     program: Program
     reader: Reader
     weights: list[Weight]
+    frozen: dict[int, Weight]
     batch_dims: list[BatchDims]
     budget: Budget | None
     at_use: bool = True
@@ -76,30 +67,27 @@ class Execution:
     ) -> "Execution":
         axes, program = partitioner.axes, traced.program
 
-        def weight(leaf: Leaf) -> Weight:
-            layout, kept, dtype = (
-                partitioner.state(leaf),
-                partitioner.stored(leaf),
-                type_of(leaf).dtype,
+        weight = functools.partial(Weight.of, typed=program.typed)
+        # Another collection may hold a mask, a table or a cache, which must not be rounded.
+        exact = comm.unquantized()
+        weights = [
+            weight(
+                x,
+                partitioner.state(x),
+                partitioner.stored(x),
+                comm if x.role is Role.PARAM else exact,
             )
-            # Another collection may hold a mask, a table or a cache, which must not be rounded.
-            own_comm = comm if leaf.role is Role.PARAM else comm.unquantized()
-            storage = Storage(
-                layout.unpadded() if program.typed else layout,
-                dtype,
-                replicated=kept.dim is None,
-                comm=own_comm.for_leaf(layout.shape, dtype),
-                names=(leaf.name,),
-            )
-            like = jax.tree.map(jax.typeof, leaf.value) if is_stored(leaf.value) else None
-            is_buffer = leaf.role is Role.BUFFER or is_statistic(leaf)
-            return Weight(storage, kept, layout, like, is_buffer, is_statistic(leaf))
-
-        weights = list(map(weight, traced.call.weights.leaves))
-        reader = Reader(axes, reduce_dtype, program.typed)
-        return cls(
-            partitioner, program, reader, weights, _batch_dims(traced, len(axes.splits)), budget
+            for x in traced.call.weights.leaves
+        ]
+        frozen = {
+            i: weight(x, layout, layout, exact)._replace(is_frozen=True)
+            for i, (x, layout) in traced.frozen.items()
+        }
+        reader, dims = (
+            Reader(axes, reduce_dtype, program.typed),
+            batch_dims_of_inputs(traced, len(axes.splits)),
         )
+        return cls(partitioner, program, reader, weights, frozen, dims, budget)
 
     def with_program(self, program: Program) -> "Execution":
         """Runs a program with the same inputs, and perhaps more that have no rows."""
@@ -110,6 +98,25 @@ class Execution:
     def trainable(self) -> list[int]:
         return [i for i, x in enumerate(self.weights) if x.is_trainable]
 
+    @property
+    def by_position(self) -> dict[int, Weight]:
+        """Every weight, by its position among the constants and the inputs."""
+        return dict(enumerate(self.weights, self.program.n_consts)) | self.frozen
+
+    def reread(self) -> set[int]:
+        """The positions of the weights that a forward pass would gather again and again."""
+        weights = {i: x for i, x in self.by_position.items() if not x.is_buffer}
+        if self.budget is None or has_symbolic_shapes(self.program.jaxpr):
+            return set()
+        # Offloading says that the device is small, so it takes a known limit to overrule that.
+        may_fetch = self.budget.has_limit and not self.partitioner.offload_dir
+        able = {
+            i
+            for i, x in weights.items()
+            if (may_fetch if x.stored.is_offloaded else x.stored.dim is not None)
+        }
+        return able and able & reread(self.program.jaxpr, weights)
+
     def fitted(
         self,
         chosen: Sequence[int] = (),
@@ -117,50 +124,64 @@ class Execution:
         unreduced: bool = False,
         *,
         has_aux: bool = True,
+        reread: Collection[int] = (),
     ) -> "Execution":
-        """Fits the program's activations, and the gradients of `chosen`, into the budget."""
-        if self.budget is None or not self.at_use or has_symbolic_shapes(self.program.jaxpr):
+        """Fits the program's activations, and the gradients of `chosen`, into the budget.
+
+        What is left of it goes to the weights that are `reread`.
+        """
+        if not self.at_use or has_symbolic_shapes(jaxpr := self.program.jaxpr):
             return self
+        if not self.program.typed:
+            jaxpr = _passes.run(_passes.EXPERTS, jaxpr, self.reader.axes)
+        program = dataclasses.replace(self.program, jaxpr=jaxpr)
+        if self.budget is None:
+            return self.with_program(program)
         context = activation_context(
             self.budget,
             self.partitioner,
-            self.program,
-            self.weights,
+            program,
+            self.by_position,
             self.batch_dims,
             self.reader.reduce_dtype,
-            chosen,
+            [program.n_consts + i for i in chosen],
             repeats,
             unreduced,
             self.stores,
+            reread,
         )
-        jaxpr = _passes.run(
-            _passes.ACTIVATIONS, self.program.jaxpr, context._replace(has_aux=has_aux)
-        )
-        return self.with_program(dataclasses.replace(self.program, jaxpr=jaxpr))
+        jaxpr = _passes.run(_passes.ACTIVATIONS, jaxpr, context._replace(has_aux=has_aux))
+        return self.with_program(dataclasses.replace(program, jaxpr=jaxpr))
 
-    def with_weights_kept(self, inputs: list[Any]) -> tuple["Execution", list[Any]]:
+    def with_weights_kept(
+        self, inputs: list[Any], consts: list[Any]
+    ) -> tuple["Execution", list[Any], list[Any]]:
         """Gathers the weights for which a fitted program has room, to read them as at stage 2."""
-        inputs, weights = list(inputs), list(self.weights)
+        operands, weights, first = [*consts, *inputs], self.by_position, len(consts)
         for i in kept_weights(self.program.jaxpr):
-            i -= self.program.n_consts
             storage = weights[i].storage
-            inputs[i] = self.reader.gathered(inputs[i], storage)
+            operands[i] = self.reader.gathered(operands[i], storage)
             weights[i] = weights[i]._replace(storage=dataclasses.replace(storage, replicated=True))
-        return dataclasses.replace(self, weights=weights), inputs
+        params = [weights.pop(first + i) for i in range(len(self.weights))]
+        kept = dataclasses.replace(self, weights=params, frozen=weights)
+        return kept, operands[first:], operands[:first]
 
     def mode(self) -> contextlib.AbstractContextManager[Any]:
         return self.reader.axes.mode(self.program.typed)
 
     def enter(self, inputs: list[Any], consts: list[Any]) -> tuple[list[Any], list[Any]]:
         """Retypes the operands as the program was traced, and removes their padding."""
-        axes, n_weights = self.reader.axes, len(self.weights)
-        arrays = axes.enter(inputs[:n_weights])
-        with axes.auto_mode():
-            pairs = zip(map(self._decoded, range(n_weights), arrays), self.weights, strict=True)
-            arrays = [self.reader.place(x, w.storage.value_layout.spec) for x, w in pairs]
-        if self.program.typed:
-            return arrays + inputs[n_weights:], consts
-        return arrays + axes.enter(inputs[n_weights:]), axes.enter(consts)
+        axes, weights, first = self.reader.axes, self.by_position, len(consts)
+        operands = [*consts, *inputs]
+        for i, x in enumerate(operands):
+            if i in weights:
+                x = axes.enter(x)
+                with axes.auto_mode():
+                    x = self._decoded(i - first, x)
+                    operands[i] = self.reader.place(x, weights[i].storage.value_layout.spec)
+            elif not self.program.typed:
+                operands[i] = axes.enter(x)
+        return operands[first:], operands[:first]
 
     def _decoded(self, i: int, weight: Any) -> jax.Array:
         """Host memory cannot be trimmed, so an offloaded weight keeps its padding until its use."""
@@ -264,12 +285,14 @@ class Execution:
         context = GatherContext(
             self.reader,
             types=list(map(jax.typeof, args)),
-            weights={first + i: self._storage(i, unreduced) for i in lazy},
+            weights={first + i: self._storage(i, unreduced) for i in lazy}
+            | {i: x.storage for i, x in self.frozen.items()},
             batch_dims=self.batch_dims,
             outputs=wanted,
             sinks=None if sinks is None else [first + i for i in sinks],
             varying=[first + i for i in varying],
-            offloaded=self.partitioner.offloads_params,
+            offloaded=any(x.stored.is_offloaded for x in self.by_position.values()),
+            frozen=self.frozen.keys(),
         )
         outputs = evaluate(_passes.run(_passes.MODEL, jaxpr, context), args)
         return dict(zip(wanted, outputs, strict=True))
@@ -344,26 +367,3 @@ def _offload(x: jax.Array) -> jax.Array:
 # JAX's own rule leaves the cotangent on the host.
 _offload_with_vjp = jax.custom_vjp(_offload)
 _offload_with_vjp.defvjp(lambda x: (_offload(x), None), lambda _, g: (to_device(g),))
-
-
-def _weight_type(leaf: Leaf, layout: Layout) -> jax.ShapeDtypeStruct:
-    """A model sees its weights without ZeRO's sharding."""
-    own, mesh = type_of(leaf), layout.axes.mesh
-    if not layout.axes.explicit:
-        return own
-    spec = layout.axes.type_spec(layout.replicated().spec)
-    return own.update(sharding=jax.NamedSharding(mesh.abstract_mesh, spec))
-
-
-def _batch_dims(traced: Traced, splits: int) -> list[BatchDims]:
-    """Seeds the batch dimensions of the jaxpr's inputs. The batch may be in a closure, too."""
-    types, n_consts = traced.program.jaxpr.in_avals, len(traced.consts)
-    n_weights, scalar = len(traced.call.weights.leaves), jax.ShapeDtypeStruct((), np.int32)
-    remaining = iter(types[n_consts + n_weights :])
-    # An nnx Variable is state, not data.
-    data = [
-        [t if leaf.box is None else scalar for leaf, t in zip(part.leaves, remaining, strict=False)]
-        for part in traced.call.arguments
-    ]
-    *arguments, closure = seed_batch_dims([*data, types[:n_consts]], splits)
-    return [*closure, *[{}] * n_weights, *(dims for argument in arguments for dims in argument)]

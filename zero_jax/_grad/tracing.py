@@ -7,14 +7,16 @@ from typing import Any
 import jax
 import numpy as np
 from flax import nnx
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from zero_jax._core.mesh import Axes
 from zero_jax._core.quantized import dequantize_all
 from zero_jax._core.trees import ArraysOf, Graphs, Leaf, PyTree, is_array, numbers_as_arrays
 from zero_jax._jaxpr import closures, compat
 from zero_jax._jaxpr.analysis import forwarded
-from zero_jax._jaxpr.interpret import shape_of
+from zero_jax._jaxpr.interpret import bind_with_source, interpret, reinterpret, shape_of
+from zero_jax._jaxpr.subjaxprs import bodies, constants_in
+from zero_jax._sharding.layout import Layout
 
 _CONTEXT = "zero_jax"  # The tag under which nnx matches the traced objects with the caller's.
 
@@ -133,9 +135,8 @@ class Call:
         n_args = len(rest) - len(self._keywords)
         kwargs = dict(zip(self._keywords, rest[n_args:], strict=True))
         with nnx.merge_context(_CONTEXT, True) as context:
-            return self._graphs.merge(
-                (dequantize_all(params), tuple(rest[:n_args]), kwargs), context.merge
-            )
+            pure = params, tuple(rest[:n_args]), kwargs
+            return self._graphs.merge(dequantize_all(pure), context.merge)
 
     def _split(self) -> nnx.State:
         with nnx.split_context(_CONTEXT) as context:
@@ -201,6 +202,7 @@ class Traced:
       result: What it returned, with abstract arrays.
       changes: What it did to nnx Variables.
       structure: The graph of the nnx objects and the paths of their state, if it changed those.
+      frozen: The weights among the constants and the later arguments, by position in the jaxpr.
     """
 
     call: Call
@@ -209,6 +211,7 @@ class Traced:
     result: Graphs
     changes: list[Change]
     structure: Any
+    frozen: Mapping[int, tuple[Leaf, Layout]] = dataclasses.field(default_factory=dict)
 
     @property
     def operands(self) -> tuple[list[Any], list[Any]]:
@@ -220,7 +223,25 @@ class Traced:
         closed = jax.make_jaxpr(fn)(*lifted, *self.program.jaxpr.in_avals)
         consts, jaxpr = [*closed.consts, *lifted, *self.consts], compat.consts_as_inputs(closed)
         program = dataclasses.replace(self.program, jaxpr=jaxpr, n_consts=len(consts))
-        return dataclasses.replace(self, program=program, consts=consts)
+        frozen = {i + len(consts) - len(self.consts): x for i, x in self.frozen.items()}
+        return dataclasses.replace(self, program=program, consts=consts, frozen=frozen)
+
+    def with_constants_lifted(self, wanted: Callable[[Any], bool]) -> "Traced":
+        """Makes constants of the call of some arrays that are literals, or those of inner calls."""
+        found = {id(x): x for x in constants_in(self.program.jaxpr) if wanted(x)}
+
+        def lifted(*args: Any) -> list[Any]:
+            inputs = dict(zip(found, args, strict=False))
+
+            def step(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+                operands = [inputs.get(id(x), x) for x in operands]
+                if any(id(x) in found for body in bodies(eqn) for x in constants_in(body.jaxpr)):
+                    return reinterpret(eqn, operands, step)
+                return bind_with_source(eqn, operands)
+
+            return interpret(self.program.jaxpr, args[len(found) :], step)
+
+        return self.retraced(lifted, list(found.values())) if found else self
 
     def finish(self, outputs: Mapping[int, Any]) -> PyTree:
         """Updates the caller's nnx objects, and returns what the function returned."""

@@ -51,15 +51,18 @@ def _predicate(wrt: Any, leaves: Sequence[Leaf]) -> Any:
         raise TypeError(
             f"wrt takes the filter itself, such as wrt={wrt.filter!r}, not a DiffState."
         )
-    if isinstance(wrt, Mapping) or _is_sequence_of_booleans(wrt):
+    if isinstance(wrt, Mapping) or _is_tree_of_booleans(wrt):
         return _mask_predicate(wrt, leaves)
     if isinstance(wrt, list | tuple):
         return nnx.Any(*(_predicate(part, leaves) for part in wrt))
     return nnx.filterlib.to_predicate(wrt)
 
 
-def _is_sequence_of_booleans(wrt: Any) -> bool:
-    return isinstance(wrt, list | tuple) and all(type(x) is bool for x in jax.tree.leaves(wrt))
+def _is_tree_of_booleans(wrt: Any) -> bool:
+    """One with the structure of a module is callable, and so looks like a predicate."""
+    flags = jax.tree.leaves(wrt)
+    is_tree = isinstance(wrt, list | tuple) or (flags and flags[0] is not wrt)
+    return bool(is_tree) and all(type(x) is bool for x in flags)
 
 
 def _mask_predicate(mask: PyTree, leaves: Sequence[Leaf]) -> Any:

@@ -7,7 +7,7 @@ answer costs traffic, never correctness.
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax import lax
@@ -17,6 +17,10 @@ from zero_jax._jaxpr.interpret import shape_of
 from zero_jax._jaxpr.primitives import ELEMENTWISE, REDUCTIONS, Operation, named, operation_of
 
 DimensionMap = list[int | None]
+
+# `[rows, k]` by `[groups, k, n]`, and the same with a leading dimension of blocks for the rows.
+RAGGED_ROWS = lax.RaggedDotDimensionNumbers((((1,), (1,)), ((), ())), (0,), (0,))
+RAGGED_BLOCKS = lax.RaggedDotDimensionNumbers((((2,), (1,)), ((), ())), (1,), (0,))
 
 
 class DimensionRule(NamedTuple):
@@ -58,6 +62,25 @@ def sharding_map(eqn: JaxprEqn, operand: int, output: int = 0) -> DimensionMap:
 def divisible_dims(eqn: JaxprEqn) -> list[int]:
     dims = _RULES.get(operation_of(eqn), _DEFAULT).divisible(eqn)
     return [dim for dim in dims if dim is not None]
+
+
+def is_plain_ragged_dot(eqn: JaxprEqn) -> bool:
+    """Whether it is what `lax.ragged_dot` makes."""
+    return _is_ragged(eqn, RAGGED_ROWS, [2, 3, 1])
+
+
+def _is_ragged(eqn: JaxprEqn, numbers: Any, ranks: list[int]) -> bool:
+    has_ranks = [len(shape_of(x)) for x in eqn.invars] == ranks
+    is_whole = has_ranks and eqn.params.get("group_offset") is None
+    return is_whole and eqn.params.get("ragged_dot_dimension_numbers") == numbers
+
+
+def _ragged_dot(eqn: JaxprEqn, operand: int) -> Sequence[int | None]:
+    if _is_ragged(eqn, RAGGED_BLOCKS, [3, 3, 2]):
+        return ([0, 1, None], [None, None, 2], [0, None])[operand]
+    if is_plain_ragged_dot(eqn):
+        return ([0, None], [None, None, 1], [None])[operand]
+    return _dims(eqn, operand)
 
 
 def _differ_by_one(a: int, b: int) -> bool:
@@ -128,6 +151,9 @@ _RULES: dict[Operation, DimensionRule] = {
     **dict.fromkeys(ELEMENTWISE, DimensionRule(_dims, _outputs_but)),
     **dict.fromkeys(REDUCTIONS, _dropping("axes")),
     lax.dot_general_p: DimensionRule(_dot, _outputs_but),
+    "ragged_dot_general": DimensionRule(
+        _ragged_dot, lambda eqn: [0] * _is_ragged(eqn, RAGGED_BLOCKS, [3, 3, 2])
+    ),
     lax.conv_general_dilated_p: DimensionRule(_convolution, lambda eqn: dimension_map(eqn, 0)),
     lax.gather_p: DimensionRule(
         _gather, lambda eqn: _outputs_but(eqn, *eqn.params["dimension_numbers"].offset_dims)

@@ -11,6 +11,7 @@ from jax.extend.core import ClosedJaxpr, check_jaxpr
 
 from zero_jax._passes.activations.fit import fit_activations
 from zero_jax._passes.activations.ulysses import split_attention_by_heads
+from zero_jax._passes.experts.within_devices import route_within_devices
 from zero_jax._passes.gather.at_use import gather_at_use
 from zero_jax._passes.kernels.on_rows import kernels_on_rows
 from zero_jax._passes.offload.pacing import pace_stores, prefetch_weights
@@ -30,6 +31,7 @@ from zero_jax._passes.update.shard_matmuls import shard_matmuls
 Context = TypeVar("Context")
 
 # On the user's function, before it is differentiated.
+EXPERTS = (route_within_devices,)
 ACTIVATIONS = (split_attention_by_heads, fit_activations)
 MODEL = (kernels_on_rows, gather_at_use)
 # On the forward and backward passes together, when the order of all uses of weights is known.

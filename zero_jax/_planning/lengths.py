@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from zero_jax._core.backend import Backend
 from zero_jax._core.trees import is_array
 from zero_jax._grad.api import checked_loss
-from zero_jax._grad.execution import Execution, trace
+from zero_jax._grad.execution import Execution
+from zero_jax._grad.inputs import trace
 from zero_jax._grad.tracing import Call
 from zero_jax._grad.wrt import select
 from zero_jax._jaxpr.subjaxprs import notes_in

@@ -40,6 +40,8 @@ class Report(Result):
         `.offloaded` to meet its `.budget`, the `.extra_flops`, and the `.largest` tensors left.
       is_on_disk: Whether what is offloaded lies in files. The figures are then those of the same
         step as one program, with host memory standing for the disk.
+      frozen: The whole size of the weights that a later argument or a closure gave, and that are
+        gathered at use too.
     """
 
     leaves: list[leaves.LeafReport]
@@ -50,6 +52,7 @@ class Report(Result):
     accumulation: Sequence[str] = ()
     activations: Sequence[Activations] = ()
     is_on_disk: bool = False
+    frozen: int = 0
 
     @property
     def overlap(self) -> float:
@@ -100,6 +103,7 @@ class Report(Result):
             )
         if not all(c.exact for c in self.collectives):
             summary += " A count with ? takes each branch, and a loop of unknown length, once."
+        frozen = f"{size(self.frozen)} of frozen weights outside the params are gathered at use."
         return [
             Table(
                 "Arguments", ("array", "type", "axes", "a device", "whole because"), "<<<><", arrays
@@ -107,6 +111,7 @@ class Report(Result):
             Table("Fell back from gather at use", ("weights", "in", "effect"), "<<<", fallbacks)
             if fallbacks
             else "Nothing fell back from gather at use.",
+            *[frozen] * bool(self.frozen),
             *self.accumulation,
             *(section for x in self.activations for section in activation_sections(x)),
             Table(
@@ -207,6 +212,7 @@ def report(
         rules,
         notes_in(jaxpr, Activations),
         zero.offload == "disk",
+        max((note.frozen for note in notes_in(jaxpr, GatheredAtUse)), default=0),
     )
 
 

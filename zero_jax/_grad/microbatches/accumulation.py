@@ -11,7 +11,8 @@ from jax import lax
 
 from zero_jax._core.memory import Tier, move, to_device
 from zero_jax._core.trees import ArraysOf, PyTree, is_inexact, is_key
-from zero_jax._grad.execution import Execution, trace
+from zero_jax._grad.execution import Execution
+from zero_jax._grad.inputs import trace
 from zero_jax._grad.microbatches import keys, split
 from zero_jax._grad.microbatches.derivatives import with_added_gradients_shared
 from zero_jax._grad.microbatches.rules import Rule, RuleNote, Totals, mean_rule, whole_batch_rule
@@ -73,6 +74,7 @@ class Accumulation:
 
         shapes = split.microbatch_shapes(call, axes, count, _single_keys(call, replicated))
         micro = traced(shapes)
+        split.warn_of_undivided_rows(micro, shapes, count)
         at_full_size = replicated() if weight is None else None
         with axes.mode(micro.program.typed):
             statistics = find_statistics(micro, chosen, shapes)
@@ -103,7 +105,7 @@ class Accumulation:
         replaces = self.rule.program.replaces
         unreduced = execution.partitioner.stage < 2 and not execution.stores
         execution = execution.with_program(self.rule.program).fitted(chosen, self.count, unreduced)
-        execution, inputs = execution.with_weights_kept(inputs)
+        execution, inputs, consts = execution.with_weights_kept(inputs, consts)
 
         def step(carry: Any, xs: Any) -> tuple[Any, dict[int, Any]]:
             (loss, sums, state), (index, share, is_first, batch) = carry, xs

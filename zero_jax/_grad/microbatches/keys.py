@@ -14,9 +14,9 @@ from zero_jax._grad.microbatches.facts import COPIES
 from zero_jax._grad.tracing import Traced
 from zero_jax._jaxpr.analysis import Sources
 from zero_jax._jaxpr.backward import backward_pass
-from zero_jax._jaxpr.interpret import aval_of, bind, interpret, reinterpret
+from zero_jax._jaxpr.interpret import aval_of
 from zero_jax._jaxpr.primitives import Operation, named, operation_of
-from zero_jax._jaxpr.subjaxprs import CUSTOM_DERIVATIVES, bodies, constants_in, construct_of
+from zero_jax._jaxpr.subjaxprs import CUSTOM_DERIVATIVES, construct_of
 
 # What makes an old-style key of another, and from how many of its operands, or None for all.
 _KEEPS_BITS: dict[Operation, int | None] = {
@@ -102,26 +102,6 @@ class _Uses(Sources):
 
 def with_inner_keys_as_constants(traced: Traced) -> Traced:
     """Lifts what may be keys out of the constants of inner calls, such as a `jit`'s closure."""
-    jaxpr = traced.program.jaxpr
-    found = {id(x): x for x in _inner_constants(jaxpr)}
-    if not found:
-        return traced
-
-    def lifted(*args: Any) -> list[Any]:
-        inputs = dict(zip(found, args, strict=False))
-
-        def step(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
-            operands = [inputs.get(id(x), x) for x in operands]
-            if any(_inner_constants(body.jaxpr) for body in bodies(eqn)):
-                return reinterpret(eqn, operands, step)
-            return bind(eqn, operands)
-
-        return interpret(traced.program.jaxpr, args[len(found) :], step)
-
-    return traced.retraced(lifted, list(found.values()))
-
-
-def _inner_constants(jaxpr: ClosedJaxpr) -> list[Any]:
-    return [
-        x for x in constants_in(jaxpr) if is_array(x) and (is_typed_key(x) or may_be_old_style(x))
-    ]
+    return traced.with_constants_lifted(
+        lambda x: is_array(x) and (is_typed_key(x) or may_be_old_style(x))
+    )

@@ -3,7 +3,7 @@
 import functools
 import math
 import warnings
-from collections.abc import Container
+from collections.abc import Container, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jax import lax
 from zero_jax._core.mesh import Axes, Names
 from zero_jax._core.padding import Shape
 from zero_jax._core.trees import Leaf, is_key, is_typed_key, is_variable
-from zero_jax._grad.tracing import Call
+from zero_jax._grad.tracing import Call, Traced
 from zero_jax._sharding.batch import batch_entries, check_batch_divides
 
 
@@ -33,7 +33,7 @@ def microbatch_shapes(call: Call, axes: Axes, count: int, keys: Container[int]) 
 
     `keys` are the inputs that the function uses as random keys. A single one has no rows.
     """
-    batch, others = _data(call, keys)
+    batch = _data(call, keys)[0]
     if not batch:
         raise ValueError(
             f"microbatches={count} needs a batch to divide, but the argument after the params "
@@ -48,14 +48,20 @@ def microbatch_shapes(call: Call, axes: Axes, count: int, keys: Container[int]) 
         )
     for leaf in batch.values():
         check_batch_divides(leaf, axes, microbatches=count)
-    for leaf in (leaf for leaf in others.values() if leaf.shape[0] in sizes):
-        warnings.warn(
-            f"An argument after the batch has shape {leaf.shape}, with as many rows as the "
-            "batch, but only the batch is divided into micro-batches. If it has an entry for "
-            "each example, put it in the batch: fn(params, (x, y)).",
-            stacklevel=4,
-        )
     return {i: (leaf.shape[0] // count, *leaf.shape[1:]) for i, leaf in batch.items()}
+
+
+def warn_of_undivided_rows(traced: Traced, shapes: Mapping[int, Shape], count: int) -> None:
+    rows, weights = next(iter(shapes.values()))[0] * count, traced.frozen.values()
+    for leaf in _data(traced.call, ())[1].values():
+        is_weight = any(leaf is weight for weight, _ in weights)
+        if leaf.shape[0] == rows and not is_weight and not is_key(leaf.value):
+            warnings.warn(
+                f"An argument after the batch has shape {leaf.shape}, with as many rows as the "
+                "batch, but only the batch is divided into micro-batches. If it has an entry for "
+                "each example, put it in the batch: fn(params, (x, y)).",
+                stacklevel=4,
+            )
 
 
 def _data(call: Call, keys: Container[int]) -> tuple[dict[int, Leaf], dict[int, Leaf]]:

@@ -16,11 +16,13 @@ class WeightBytes(NamedTuple):
       is_gathered: Whether each use makes a whole copy, from shards or from the host.
       gradient: The bytes of its reduced gradient, or 0 if it has none.
       whole: The bytes that it takes if it is gathered once for the step, or 0 if it may not be.
+      is_reread: Whether a forward pass reads it many times, as in sampling.
     """
 
     is_gathered: bool
     gradient: int
     whole: int = 0
+    is_reread: bool = False
 
 
 class ActivationContext(NamedTuple):

@@ -174,7 +174,7 @@ class Costs:
         scratch = {key: n for key, n in peak.buffers.items() if key not in saved}
         sums = {(x, Role.COPY): n for x, n in self.operations.cotangents(scope.captured).items()}
         carry = {(x, Role.COPY): size(x) for x, at in ports if x and at.role is PortKind.CARRY}
-        held = self.operations.gathers(scope.captured)
+        held = self.operations.gathers(self.operations.held_by(node, scope.captured))
         weights = self.operations.weights_in(node.reads)
         return combined(steps, length)._replace(
             saved=saved, scratch=added(scratch, sums, carry, held), weights=weights

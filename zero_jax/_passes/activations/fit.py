@@ -1,6 +1,8 @@
 """The pass `fit_activations`, which recomputes, tiles and offloads until a budget is met."""
 
 import dataclasses
+import functools
+from collections.abc import Hashable
 
 import jax
 from jax.extend.core import ClosedJaxpr
@@ -14,7 +16,7 @@ from zero_jax._passes.activations.operations import Operations
 from zero_jax._passes.activations.outline import Outline
 from zero_jax._passes.activations.program import Program
 from zero_jax._passes.activations.search import search
-from zero_jax._passes.activations.spare import weights_to_keep
+from zero_jax._passes.activations.spare import KeptWeights, weights_to_keep
 from zero_jax._passes.activations.summary import summarize
 
 # The compiler cannot pack buffers without gaps.
@@ -23,8 +25,11 @@ _PACKED = 0.9
 
 def fit_activations(jaxpr: ClosedJaxpr, context: ActivationContext) -> ClosedJaxpr:
     """Leaves a program that fits as it is. Either way, its outputs carry an `Activations`."""
-    if context.budget is None or not jaxpr.out_avals:
+    if not jaxpr.out_avals:
         return jaxpr
+    if context.budget is None:
+        reread = tuple(i for i, x in context.weights.items() if x.is_reread and x.whole)
+        return _annotated(jaxpr, None, KeptWeights(reread)) if reread else jaxpr
     costs = Costs(Outline(Operations(Program(jaxpr, context.facts, context.has_aux), context)))
     choice, target = Choice(), int(_PACKED * context.budget)
     if costs.of(choice).peak.bytes + context.reserved > context.budget:
@@ -39,11 +44,12 @@ def fit_activations(jaxpr: ClosedJaxpr, context: ActivationContext) -> ClosedJax
     kept = weights_to_keep(costs.operations, target - summary.estimate)
     size = sum(context.weights[i].whole for i in kept.positions)
     summary = dataclasses.replace(summary, kept=size, estimate=summary.estimate + size)
+    return _annotated(jaxpr, None if choice == Choice() else Emitter(costs, choice), summary, kept)
 
+
+def _annotated(jaxpr: ClosedJaxpr, emitter: Emitter | None, *notes: Hashable) -> ClosedJaxpr:
     def run(*args: jax.Array) -> list[jax.Array]:
-        first, *rest = (
-            evaluate(jaxpr, args) if choice == Choice() else Emitter(costs, choice)(*args)
-        )
-        return [annotate(annotate(first, summary), kept), *rest]
+        first, *rest = emitter(*args) if emitter else evaluate(jaxpr, args)
+        return [functools.reduce(annotate, notes, first), *rest]
 
     return jax.make_jaxpr(run)(*jaxpr.in_avals)

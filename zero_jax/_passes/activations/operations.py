@@ -12,11 +12,12 @@ from jax.extend.core import JaxprEqn, Var, primitives
 from zero_jax._jaxpr.interpret import shape_of
 from zero_jax._jaxpr.primitives import HINTS, MATMULS, MOVEMENT, REDUCTIONS, named, operation_of
 from zero_jax._jaxpr.rewrite import Atom, variables
-from zero_jax._jaxpr.subjaxprs import CUSTOM_DERIVATIVES, Construct, construct_of
+from zero_jax._jaxpr.subjaxprs import CONTROL_FLOW, CUSTOM_DERIVATIVES, Construct, construct_of
 from zero_jax._passes.activations.context import ActivationContext
 from zero_jax._passes.activations.facts import elements, is_floating, itemsize
 from zero_jax._passes.activations.liveness import Buffers, Cost, Role
 from zero_jax._passes.activations.program import Node, Program
+from zero_jax._passes.policy import MATRICES_IN_A_LAYER
 
 # Their derivatives read no floating-point value.
 _LINEAR = (MOVEMENT | HINTS) | named(
@@ -89,6 +90,17 @@ class Operations:
                 found[x, Role.GRADIENT] = self.size(x) + self.count(x) * unreduced
         return found
 
+    def held_by(self, node: Node, reads: list[Var]) -> list[Var]:
+        """A loop around the whole model, as in sampling, gathers a layer at a time."""
+        if construct_of(node.eqn) not in CONTROL_FLOW:
+            return reads
+        inner = [x for scope in node.scopes for x in scope.nodes]
+        has_loop = any(
+            construct_of(x.eqn) in CONTROL_FLOW and self.weights_in(x.reads) for x in inner
+        )
+        matrices = sum(self.is_weight(x) and len(shape_of(x)) > 1 for x in reads)
+        return [] if has_loop or matrices > MATRICES_IN_A_LAYER else reads
+
     def _count(self, var: Var) -> int:
         names = tuple(name for name, _ in self.program.facts[var].sharded)
         return math.ceil(elements(var) * self.scale.get(var, 1) / self.context.axes.size(names))
@@ -131,7 +143,8 @@ class Operations:
 
     def _scratch(self, node: Node) -> Buffers:
         is_whole = not node.is_copy and not self._looks_up_in_shards(node)
-        scratch = self.gathers(node.reads, self._usual_weight) if is_whole else {}
+        reads = self.held_by(node, node.reads)
+        scratch = self.gathers(reads, self._usual_weight) if is_whole else {}
         if self._is_loop(node):
             scratch[node.writes[0], Role.LIVE] = _HASH_COPIES * self.size(node.writes[0])
         if not node.is_fusible and operation_of(node.eqn) not in REDUCTIONS:

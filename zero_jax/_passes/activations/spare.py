@@ -1,5 +1,6 @@
 """Spends spare memory on weights that are gathered once for the whole step, as at stage 2."""
 
+import math
 from typing import NamedTuple
 
 from jax.extend.core import ClosedJaxpr
@@ -25,7 +26,8 @@ def kept_weights(fitted: ClosedJaxpr) -> tuple[int, ...]:
 def weights_to_keep(operations: Operations, spare: int) -> KeptWeights:
     """Takes those that matmuls would gather more bytes of. A lookup may send only its rows."""
     context, program = operations.context, operations.program
-    sent: dict[int, float] = {}  # How many times its own size.
+    # How many times its own size.
+    sent = {i: math.inf for i, x in context.weights.items() if x.is_reread}
     for scope, _ in program.root.runs() if context.has_backward else ():
         matmuls = (node for node in scope.nodes if operation_of(node.eqn) in MATMULS)
         for var in (x for node in matmuls for x in node.reads):

@@ -1,6 +1,6 @@
 """The pass `gather_at_use`, which interprets a program with its weights left ungathered."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -29,6 +29,7 @@ class GatherContext(NamedTuple):
       sinks: The weights that have a gradient sink. If None, each weight's gradient is its own.
       varying: Within a loop, the inputs that change, so that the gathers stay inside it.
       offloaded: Whether the weights are in host memory.
+      frozen: The weights that lie outside the params.
     """
 
     reader: Reader
@@ -39,6 +40,7 @@ class GatherContext(NamedTuple):
     sinks: Sequence[int] | None = None
     varying: Sequence[int] = ()
     offloaded: bool = False
+    frozen: Collection[int] = ()
 
 
 def gather_at_use(program: ClosedJaxpr, context: GatherContext) -> ClosedJaxpr:
@@ -67,7 +69,8 @@ def gather_at_use(program: ClosedJaxpr, context: GatherContext) -> ClosedJaxpr:
             interpreter.materialize(values[i].data, program.out_avals[i], None)
             for i in context.outputs
         ]
-        note = GatheredAtUse(tuple(dict.fromkeys(interpreter.fallbacks)))
+        frozen = sum(args[i].nbytes for i in context.frozen)
+        note = GatheredAtUse(tuple(dict.fromkeys(interpreter.fallbacks)), frozen)
         # A function that only writes to refs has no output to carry the note.
         return [annotate(x, note) for x in outputs or [0.0]][: len(outputs)]
 

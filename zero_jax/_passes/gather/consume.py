@@ -11,8 +11,8 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from zero_jax._core.mesh import Axes, Names
-from zero_jax._jaxpr.dimensions import dimension_map, divisible_dims
-from zero_jax._jaxpr.interpret import shape_of
+from zero_jax._jaxpr.dimensions import RAGGED_BLOCKS, RAGGED_ROWS, dimension_map, divisible_dims
+from zero_jax._jaxpr.interpret import Op, shape_of
 from zero_jax._passes.gather.batch import BatchDims
 from zero_jax._passes.gather.lazy import Lazy, LazyTreeDef, is_lazy
 from zero_jax._passes.gather.reader import Reader
@@ -80,14 +80,16 @@ def _consume(reader: Reader, consumer: ConsumerSpec, *operands: Any) -> jax.Arra
     # XLA fails on a `shard_map` whose operands are all empty, as one in the derivative would be.
     is_empty = any(0 in x.shape for x in (*consumer.operands, consumer.result))
     if is_empty or not any(consumer.result.entries):
-        return consumer.op(*reader.evaluate(operands, GatherMode.REPLICATED))[0]
+        return _call(consumer.op, reader.evaluate(operands, GatherMode.REPLICATED))
     if shortcut := shortcut_for(reader, consumer, operands):
         return shortcut(reader, consumer, operands)
     weights = [is_lazy(x) for x in operands]
 
     def local(*parts: jax.Array) -> jax.Array:
         triples = zip(parts, consumer.operands, weights, strict=True)
-        return consumer.op(*(_own_part(x[0], c, axes) if lazy else x for x, c, lazy in triples))[0]
+        return _call(
+            consumer.op, [_own_part(x[0], c, axes) if lazy else x for x, c, lazy in triples]
+        )
 
     in_specs = tuple(
         axes.spec([axes.data] if lazy else c.entries)
@@ -95,6 +97,17 @@ def _consume(reader: Reader, consumer: ConsumerSpec, *operands: Any) -> jax.Arra
     )
     per_device = axes.per_data_device(local, in_specs, axes.spec(consumer.result.entries))
     return per_device(*reader.evaluate(operands, GatherMode.PER_DEVICE))
+
+
+def _call(op: Op, operands: Sequence[Any]) -> jax.Array:
+    """Compilers have their kernels for a `ragged_dot` of one block."""
+    if (
+        dict(op.params).get("ragged_dot_dimension_numbers") == RAGGED_BLOCKS
+        and len(operands[0]) == 1
+    ):
+        (rows,), weights, (sizes,) = operands
+        return op.updated(ragged_dot_dimension_numbers=RAGGED_ROWS)(rows, weights, sizes)[0][None]
+    return op(*operands)[0]
 
 
 def _unbroadcast(node: Lazy, sharding: OperandSharding) -> Lazy:

@@ -26,6 +26,12 @@ class Fallback:
 
 
 class GatheredAtUse(NamedTuple):
-    """The note on each output of `gather_at_use`. Without one, no weight is known to be so."""
+    """The note on each output of `gather_at_use`. Without one, no weight is known to be so.
+
+    Attributes:
+      fallbacks: The uses that are left to the compiler.
+      frozen: The bytes of the weights that came from a later argument or a closure.
+    """
 
     fallbacks: tuple[Fallback, ...]
+    frozen: int = 0

@@ -19,6 +19,7 @@ from zero_jax._jaxpr.interpret import Op, aval_of, bind, interpret, shape_of, so
 from zero_jax._jaxpr.primitives import (
     ELEMENTWISE,
     HINTS,
+    MATMULS,
     MOVEMENT,
     REDUCTIONS,
     name_of,
@@ -27,13 +28,16 @@ from zero_jax._jaxpr.primitives import (
 )
 from zero_jax._jaxpr.subjaxprs import (
     Construct,
+    bodies,
     callee,
     can_retrace,
     construct_of,
+    equations_in,
 )
 from zero_jax._passes.gather import batch, consume, decoded, lazy
 from zero_jax._passes.gather.ahead import Ahead, Computed, can_shard
 from zero_jax._passes.gather.batch import BatchDims
+from zero_jax._passes.gather.custom_rules import with_reduced_gradients
 from zero_jax._passes.gather.fallbacks import Effect, Fallback
 from zero_jax._passes.gather.lazy import LazyTreeDef, is_lazy
 from zero_jax._passes.gather.lifetime import Lifetime, barrier_cotangents
@@ -42,6 +46,7 @@ from zero_jax._passes.gather.reader import Reader
 from zero_jax._passes.gather.shard_maps import bind_widened
 from zero_jax._passes.gather.specs import ConsumerSpec
 from zero_jax._passes.gather.vjp import GatherMode
+from zero_jax._passes.policy import MATRICES_IN_A_LAYER
 
 # Only operations whose derivative is linear in the gradient may be deferred, since each device
 # differentiates them with its unreduced one. A `custom_vjp` need not be, and a rounding is not.
@@ -146,11 +151,15 @@ class Interpreter:
                 not any(dims) and _is_weight_only(eqn, operands)
             ):
                 results = self._weight_only(eqn, operands, ahead)
+            elif eqn.primitive is lax.gather_p and dims[0] and not dims[1]:
+                # Indices among the params, which have no gradient, and would divide the wrong way.
+                results = self._unknown(eqn, operands, GatherMode.REPLICATED)
             elif divisible_dims(eqn):
                 return [self._consume(eqn, operands, dims)]
             else:
-                self._fall_back(operands, name_of(eqn), Effect.GATHERED)
-                results = self._unknown(eqn, operands, GatherMode.REPLICATED)
+                if not (call := self._custom_call(eqn, operands, dims)):
+                    self._fall_back(operands, name_of(eqn), Effect.GATHERED)
+                results = self._unknown(eqn, operands, GatherMode.REPLICATED, call)
         return [
             Value(x, {} if _is_weight(x) else known)
             for x, known in zip(results, batch.through(eqn, dims), strict=True)
@@ -165,8 +174,8 @@ class Interpreter:
         plan = ConsumerSpec(
             Op.of(eqn), consume.operand_shardings(eqn, result), result, spec, self.lifetime
         )
-        if eqn.primitive is lax.dot_general_p:
-            widest = max((aval_of(var).dtype for var in eqn.invars), key=lambda d: d.itemsize)
+        if operation_of(eqn) in named("dot_general ragged_dot_general"):
+            widest = max((aval_of(var).dtype for var in eqn.invars[:2]), key=lambda d: d.itemsize)
             operands = [_widened(x, widest) for x in operands]
         # The compiler reduces the gradients of these, and holds an unreduced one until it does.
         unreduced = [x for x in _closed_over(operands) if isinstance(x, jax.core.Tracer)]
@@ -176,6 +185,18 @@ class Interpreter:
             undivided = f"{name_of(eqn)}, whose result the devices cannot divide"
             self._fall_back(operands, undivided, Effect.GATHERED)
         return Value(consume.run(self.reader, plan, operands), chosen | known)
+
+    def _custom_call(
+        self, eqn: JaxprEqn, operands: list[Any], dims: list[BatchDims]
+    ) -> Callable[..., list[Any]] | None:
+        """A `custom_vjp` around at most one layer, with its weights' gradients reduced by ZeRO."""
+        is_custom = construct_of(eqn) is Construct.CUSTOM_VJP and any(dims)
+        if not is_custom or lazy.matrices(operands) > MATRICES_IN_A_LAYER:
+            return None
+        layouts = {i: self.reader.layout_of(x) for i, x in enumerate(operands) if lazy.has_sink(x)}
+        if layouts:
+            return with_reduced_gradients(self.reader, eqn, dims, layouts)
+        return lambda *operands: bind(eqn, operands)
 
     def _weight_only(self, eqn: JaxprEqn, operands: list[Any], ahead: Ahead) -> list[Any]:
         op, uneven = operation_of(eqn), not self.reader.typed
@@ -193,12 +214,19 @@ class Interpreter:
             return self._unknown(eqn, operands, GatherMode.REPLICATED)
         if op in REDUCTIONS:
             return self._unknown(eqn, operands, GatherMode.SHARDED)
-        self._fall_back(operands, name_of(eqn), Effect.COMPUTED)
+        if not _runs_on_shards(eqn):
+            self._fall_back(operands, name_of(eqn), Effect.COMPUTED)
         arrays = self._unknown(eqn, operands, GatherMode.SHARDED)
         return [self.reader.computed_weight(x, operands) if can_shard(x) else x for x in arrays]
 
-    def _unknown(self, eqn: JaxprEqn, operands: list[Any], mode: GatherMode) -> list[Any]:
-        """Runs an equation as traced, and leaves its gradient's reduction to the compiler."""
+    def _unknown(
+        self,
+        eqn: JaxprEqn,
+        operands: list[Any],
+        mode: GatherMode,
+        call: Callable[..., list[Any]] | None = None,
+    ) -> list[Any]:
+        """Runs an equation as `call`, or else as traced, and the compiler reduces its gradient."""
         is_local = _is_local(eqn) and _is_weight_only(eqn, operands)
         run: Callable[..., list[Any]] = self._replicated if is_local else bind
         operands = list(map(lazy.without_idle_sinks, operands))
@@ -206,7 +234,8 @@ class Interpreter:
             run, operands = bind_widened, [_widened(x, self.reader.reduce_dtype) for x in operands]
 
         def compute(*operands: Any) -> list[Any]:
-            return run(eqn, self._evaluate(operands, [var.aval for var in eqn.invars], mode))
+            arrays = self._evaluate(operands, [var.aval for var in eqn.invars], mode)
+            return call(*arrays) if call else run(eqn, arrays)
 
         if eqn.effects:
             return compute(*operands)
@@ -258,6 +287,15 @@ def _is_local(eqn: JaxprEqn) -> bool:
     return operation_of(eqn) in POOLS | named("fft reduce reduce_xor")
 
 
+def _runs_on_shards(eqn: JaxprEqn) -> bool:
+    """Whether it is a `custom_vjp` that needs no gather, as a straight-through rounding is."""
+    if construct_of(eqn) is not Construct.CUSTOM_VJP or not bodies(eqn):
+        return False
+    allowed = ELEMENTWISE | REDUCTIONS | named("broadcast_in_dim")
+    inner = equations_in(bodies(eqn)[0].jaxpr.jaxpr)
+    return all(operation_of(x) in allowed or construct_of(x) is Construct.CALL for x in inner)
+
+
 def _continues(eqn: JaxprEqn, values: Sequence[Value]) -> bool:
     """Whether an equation is one more elementwise step of an expression that is computed ahead."""
     computed = [x.array.size for x, _ in values if isinstance(x, Computed)]
@@ -277,7 +315,7 @@ def _reads_codebook(eqn: JaxprEqn, operands: Sequence[Any]) -> bool:
 def _is_weight_only(eqn: JaxprEqn, operands: Sequence[Any]) -> bool:
     """Whether an equation with no batch operand makes a weight, and not an activation."""
     op = operation_of(eqn)
-    if op in named("dot_general conv_general_dilated"):
+    if op in MATMULS:
         return all(is_lazy(x) and _is_pure(x) for x in operands)
     if op is lax.gather_p and is_lazy(operands[0]):
         return True

@@ -133,6 +133,12 @@ def names_in(roots: Sequence[Any]) -> tuple[str, ...]:
     return tuple(sorted({name for storage in storages if storage for name in storage.names}))
 
 
+def has_sink(root: Any) -> bool:
+    """Whether an expression reads a weight that is trained."""
+    weights = (x for x in nodes([root], into_views=True) if x.op.call is None)
+    return any(x.operands[1] is not None for x in weights)
+
+
 def without_idle_sinks(root: Any) -> Any:
     """Drops the derivative of what an expression reads only through `stop_gradient` or the like.
 

@@ -197,6 +197,12 @@ class Reader:
 
         return self.in_auto_mode(gather, [value], [storage.layout.replicated().spec])[0]
 
+    def layout_of(self, node: Lazy) -> Layout:
+        """The layout in which the gradient of an expression is best reduced."""
+        layouts = (x.op.storage.layout for x in views([node]) if x.op.storage)
+        own = Layout(self.axes, node.op.shape, ((),) * len(node.op.shape)).sharded()
+        return next((x for x in layouts if x.shape == node.op.shape), own)
+
     def computed_weight(self, x: jax.Array, sources: Sequence[Any]) -> Lazy:
         """Treats an array that was computed from the weights in `sources` as a weight itself."""
         known = [node.op.storage for node in views(sources) if node.op.storage]

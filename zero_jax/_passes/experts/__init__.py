@@ -1,0 +1,1 @@
+"""Mixtures of experts that sort their tokens and multiply them with `ragged_dot`."""
