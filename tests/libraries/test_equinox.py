@@ -285,3 +285,16 @@ def test_batch_norm_and_a_scanned_stack_give_one_devices_gradients():
     expected = eqx.filter_jit(eqx.filter_value_and_grad(loss, has_aux=True))(net, x, stats)
     assert_close(step(*args), expected)
     assert_follows_formula(zero_jax.report(ZERO, step, *args), net, 4, statistics=4 * 16)
+
+
+def test_a_filter_spec_chooses_what_is_trained():
+    model, zero = eqx.nn.MLP(8, 8, 8, 1, key=jax.random.key(0)), zero_jax.Zero(3)
+    spec = eqx.tree_at(lambda m: m.layers[0].bias, jax.tree.map(lambda _: False, model), True)
+    x = normal(0, 8, 8)
+
+    def loss(model, x):
+        return jnp.mean(jax.vmap(model)(x) ** 2)
+
+    _, grads = eqx.filter_jit(zero.value_and_grad(loss, wrt=spec))(zero.shard(model), x)
+    assert_close(grads.layers[0].bias, eqx.filter_grad(loss)(model, x).layers[0].bias)
+    assert not grads.layers[1].bias.any()

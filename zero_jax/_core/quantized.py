@@ -78,7 +78,7 @@ class Quantized:
 
     @classmethod
     def tree_unflatten(cls, static: tuple[str, int, int], arrays: tuple[Any, Any]) -> "Quantized":
-        return cls(*arrays, *static)
+        return cls(arrays[0], arrays[1], *static)
 
     @property
     def shape(self) -> Shape:

@@ -154,10 +154,11 @@ def is_by_rows(eqn: JaxprEqn) -> bool:
     """Whether a gather or a scatter reads or writes whole rows, as `x[i]` and `x.at[i]` do."""
     shape, rank = shape_of(eqn.invars[0]), len(shape_of(eqn.invars[1])) - 1
     window, numbers = tuple(range(rank, rank + len(shape) - 1)), eqn.params["dimension_numbers"]
-    if eqn.primitive is lax.gather_p:
-        rows, expected = eqn.outvars[0], lax.GatherDimensionNumbers(window, (0,), (0,))
-    else:
-        rows, expected = eqn.invars[2], lax.ScatterDimensionNumbers(window, (0,), (0,))
+    is_gather = eqn.primitive is lax.gather_p
+    rows: Atom = eqn.outvars[0] if is_gather else eqn.invars[2]
+    expected = (lax.GatherDimensionNumbers if is_gather else lax.ScatterDimensionNumbers)(
+        window, (0,), (0,)
+    )
     return numbers == expected and shape_of(rows)[rank:] == shape[1:]
 
 

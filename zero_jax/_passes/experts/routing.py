@@ -131,9 +131,13 @@ class Router:
             return self._row_by_row(eqn, operands, twins) if any(twins) else None
         taken = self._blocks.take(operands[0], indices.array, _is_unique(tokens))
         self._twins[result] = Twin(taken, indices.sort, is_fixed=idioms.is_constant(eqn.invars[0]))
-        is_sorted = self._sort_with("orders", index) is indices.sort
-        if is_sorted and self._sort_with("experts", idioms.source(eqn.invars[0])) is indices.sort:
-            indices.sort.experts.add(result)
+        sort: Sort = indices.sort
+        if (
+            self._sort_with("orders", index)
+            is sort
+            is self._sort_with("experts", idioms.source(eqn.invars[0]))
+        ):
+            sort.experts.add(result)
         return None
 
     def _scatter(self, eqn: JaxprEqn, operands: list[Any], twins: list[Any]) -> list[Any] | None:

@@ -46,7 +46,7 @@ def with_reduced_gradients(
         return None
     try:
         with eqn.ctx.manager:
-            trace = functools.partial(jax.make_jaxpr, return_shape=True)
+            trace: Any = functools.partial(jax.make_jaxpr, return_shape=True)
             forward, (_, pull_back) = trace(functools.partial(vjp_of, eqn))(types_of(eqn.invars))
             cotangents = [aval.to_tangent_aval() for aval in types_of(eqn.outvars)]
             backward, grads = trace(lambda pull, cts: pull(cts)[0])(pull_back, cotangents)
@@ -59,6 +59,7 @@ def with_reduced_gradients(
         (x, layouts[i]) for i, x in zip(positions, region.results, strict=True) if i in layouts
     ]
     inputs = dict(zip(backward.jaxpr.invars, known[count:] + known[:count], strict=True))
+    inputs |= {var: {} for var in backward.jaxpr.constvars}
     if (sums := _sums(region, inputs, wanted, reader.axes)) is None:
         return None
     pull = _reducing(reader, backward, region, sums)
@@ -108,9 +109,7 @@ def _sums(
 ) -> dict[JaxprEqn, _Sum] | None:
     """Walks back from each gradient to the equations at which the batch ends."""
     graph, sums, seen = Graph(region.eqns), {}, set()
-    for eqn in region.eqns:
-        operands = [dims.get(x, {}) if isinstance(x, Var) else {} for x in eqn.invars]
-        dims.update(zip(eqn.outvars, batch.through(eqn, operands), strict=True))
+    run_equations(region.eqns, dims, (), batch.through, lambda _: {})
     waiting: list[tuple[Any, Layout | None]] = list(gradients)
     while waiting:
         # A layout that comes from a weight's goes before a guess.

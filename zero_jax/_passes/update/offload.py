@@ -74,7 +74,7 @@ class _Stream(Graph):
             self._note(eqn)
         for i, (atom, layout) in enumerate(zip(jaxpr.outvars, offloaded.outputs, strict=True)):
             # XLA fails on a `shard_map` of empty arrays.
-            if isinstance(atom, Var) and math.prod(layout.shape):
+            if isinstance(atom, Var) and 0 not in layout.shape:
                 self._note_output(i, atom, layout)
         self._jobs = {job.total or job.value: job for job in self._pending if job.output is None}
 
