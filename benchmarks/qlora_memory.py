@@ -47,7 +47,7 @@ class Case(NamedTuple):
 
 CASES = {
     "t4": Case("8B", 4096, "1xT4", "float16"),
-    "pair": Case("70B", 2048, "2xRTX4090", share=0.95),
+    "pair": Case("70B", 2048, "2xRTX4090", share=0.95, offload="optimizer"),
     "pair-offloaded": Case("70B", 2048, "2xRTX4090", offload="all"),
 }
 

@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import json
 import math
-import types
 
 import jax
 import pytest
@@ -33,8 +32,6 @@ class Device:
     device_kind: str = "NVIDIA H100 80GB HBM3"
     coords: tuple = ()
     core_on_chip: int = 0
-
-    client = types.SimpleNamespace(process_index=lambda: 0)
 
     def memory_stats(self):
         return {"bytes_limit": 2**36}

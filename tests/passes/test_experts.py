@@ -14,12 +14,12 @@ PARAMS, X = experts.params(), normal(9, 8, 6, experts.WIDTH)
 ZERO = Zero(3, mesh(data=4))
 
 
-def check(zero, layer, params=PARAMS, **options):
+def check(zero, layer, params=PARAMS, strict=True):
     loss = experts.loss_of(layer)
-    step = jax.jit(zero.value_and_grad(loss, **options))
+    step = jax.jit(zero.value_and_grad(loss))
     args = zero.shard(params), zero.shard_batch(X)
     assert_close(step(*args), jax.jit(jax.value_and_grad(loss))(params, X), 2e-5)
-    return zero_jax.report(zero, step, *args, strict=True)
+    return zero_jax.report(zero, step, *args, strict=strict)
 
 
 def models_sent(report, params=PARAMS):
@@ -53,7 +53,8 @@ def test_the_traffic_is_the_same_for_any_number_of_tokens():
     [pytest.param(x, marks=[pytest.mark.long] * (i > 0)) for i, x in enumerate(experts.GLOBAL)],
 )
 def test_what_depends_on_the_order_of_all_tokens_sees_it(name):
-    check(ZERO, experts.GLOBAL[name])
+    fallbacks = check(ZERO, experts.GLOBAL[name], strict=False).fallbacks
+    assert any("ragged_dot" in x.operation for x in fallbacks)
 
 
 def scanned(stack, x):

@@ -23,17 +23,22 @@ def route(p, x):
     return gates / gates.sum(-1, keepdims=True), choices
 
 
-def mlp(p, rows, sizes):
+def in_tiles(rows, w, sizes):
+    padded = lax.pad(rows, 0.0, [(0, -len(rows) % 35, 0), (0, 0, 0)])
+    return lax.ragged_dot(padded, w, sizes)[: len(rows)]
+
+
+def mlp(p, rows, sizes, matmul=lax.ragged_dot):
     up = p["up"].transpose(0, 3, 1, 2).reshape(EXPERTS, WIDTH, 2 * HIDDEN)
-    both = lax.ragged_dot(rows, up, sizes).reshape(len(rows), 2, HIDDEN)
-    return lax.ragged_dot(jax.nn.relu(both[:, 0]) * jax.nn.gelu(both[:, 1]), p["down"], sizes)
+    both = matmul(rows, up, sizes).reshape(len(rows), 2, HIDDEN)
+    return matmul(jax.nn.relu(both[:, 0]) * jax.nn.gelu(both[:, 1]), p["down"], sizes)
 
 
 def combined(rows, gates):
     return jnp.einsum("btkd,btk->btd", rows.reshape(*gates.shape, WIDTH), gates)
 
 
-def by_one_hot(p, x):
+def by_one_hot(p, x, route=route):
     """Tokens by a repeated range, counts by `one_hot`, and a scale by `repeat`, as in Gemma."""
     gates, choices = route(p, x)
     tokens, order = x.reshape(-1, WIDTH), choices.ravel().argsort()
@@ -55,10 +60,11 @@ permuted.defvjp(
 
 
 def by_custom_sort(p, x, permuted=permuted):
-    """Repeated tokens, `bincount`, and a sort with its own derivative, as in MaxText."""
+    """Repeated tokens, `bincount`, padded rows and a sort with its own rule, as in MaxText."""
     gates, choices = route(p, x)
     order, tokens = jnp.argsort(jnp.ravel(choices)), jnp.repeat(x.reshape(-1, WIDTH), K, axis=0)
-    rows = mlp(p, permuted(tokens, order), jnp.bincount(jnp.ravel(choices), length=EXPERTS))
+    sizes = jnp.bincount(jnp.ravel(choices), length=EXPERTS)
+    rows = mlp(p, permuted(tokens, order), sizes, in_tiles)
     return combined(permuted(rows, jnp.argsort(order)), gates)
 
 
@@ -93,7 +99,7 @@ def never_unsorted(p, x):
 LOCAL = [by_one_hot, by_custom_sort, by_segment_sum, by_scatter, never_unsorted]
 
 
-def with_a_twist(twist):
+def with_a_twist(twist, mlp=mlp):
     """`twist(rows, sizes, order)` does what depends on the order of all tokens."""
 
     def layer(p, x):
@@ -114,6 +120,12 @@ halving.defvjp(
     lambda x, order: (x[order], order), lambda order, g: (g[jnp.argsort(order)] / 2, None)
 )
 
+
+def route_with_padding(p, x):
+    gates, choices = route(p, x)
+    return gates, jnp.where(x[..., :1] > 1, -1, choices)
+
+
 GLOBAL = {
     "capacity": with_a_twist(lambda x, n, order: (x, jnp.minimum(n, len(x) // EXPERTS), order)),
     "dropout": with_a_twist(
@@ -124,6 +136,8 @@ GLOBAL = {
     "other counts": with_a_twist(lambda x, n, order: (x, n[::-1], order)),
     "another inverse": with_a_twist(lambda x, n, order: (x, n, jnp.roll(order, 1))),
     "a neighbour": with_a_twist(lambda x, n, order: (x + x[(order + 1) % len(x)], n, order)),
+    "tokens that are not counted": lambda p, x: by_one_hot(p, x, route_with_padding),
+    "experts under remat": lambda p, x: with_a_twist(lambda *xs: xs, jax.checkpoint(mlp))(p, x),
     "another derivative": lambda p, x: by_custom_sort(p, x, halving),
 }
 

@@ -4,7 +4,8 @@ import contextlib
 import functools
 import math
 import os
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import Mesh
@@ -117,24 +118,36 @@ def memory_of(mesh: Mesh) -> int | None:
     first = mesh.devices.flat[0]
     if first.platform == "cpu":
         return None
-    if limit := _allocators_limit(mesh):
-        return limit
-    if first.device_kind in _TPU_KINDS:
-        return TPUS[_TPU_KINDS[first.device_kind]].memory
-    gpu = next((gpu for gpu in GPUS.values() if gpu.description == first.device_kind), None)
+    return _allocators_limit(mesh) or _listed_memory(first)
+
+
+def local_memory() -> int | None:
+    """As `memory_of`, for this process's devices and without a word to the others."""
+    first, *_ = devices = jax.local_devices()
+    return None if first.platform == "cpu" else _least_limit(devices) or _listed_memory(first)
+
+
+def _listed_memory(device: Any) -> int | None:
+    if device.device_kind in _TPU_KINDS:
+        return TPUS[_TPU_KINDS[device.device_kind]].memory
+    gpu = next((gpu for gpu in GPUS.values() if gpu.description == device.device_kind), None)
     return gpu.usable(gpu_share()) if gpu else None
 
 
 @functools.cache
 def _allocators_limit(mesh: Mesh) -> int | None:
+    limit, first = _least_limit(mesh.local_devices), mesh.devices.flat[0]
+    if limit is None or not mesh.is_multi_process:
+        return limit
+    return int(first_to_say(f"memory/{first.id}", str(limit)))
+
+
+def _least_limit(devices: Sequence[Any]) -> int | None:
     try:
-        limits = [(device.memory_stats() or {}).get("bytes_limit") for device in mesh.local_devices]
+        limits: list[Any] = [(device.memory_stats() or {}).get("bytes_limit") for device in devices]
     except jax.errors.JaxRuntimeError:  # The devices are only compiled for.
         return None
-    if not limits or None in limits:
-        return None
-    limit, first = _rounded(min(limits)), mesh.devices.flat[0]  # type: ignore[type-var, arg-type]
-    return int(first_to_say(f"memory/{first.id}", str(limit))) if mesh.is_multi_process else limit
+    return None if not limits or None in limits else _rounded(min(limits))
 
 
 def _rounded(limit: int) -> int:

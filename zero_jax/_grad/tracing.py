@@ -48,8 +48,13 @@ class Call:
         def attempt(*args: Any, **kwargs: Any) -> Any:
             try:
                 return fn(*args, **kwargs)
-            except Exception:
+            except Exception as error:
                 progress.append(len(compat.equations_so_far()))
+                if "memory_space" in str(error):
+                    error.add_note(
+                        "If the function closes over offloaded weights, such as a teacher's, pass "
+                        "them as an argument after the batch. They are then fetched at use."
+                    )
                 raise
 
         try:

@@ -21,7 +21,7 @@ from zero_jax._core.chips import (
     TPUS,
     Gpu,
     gpu_share,
-    memory_of,
+    local_memory,
     share_variable,
 )
 from zero_jax._core.hosts import HOST_AXES, by_host, by_slice, host_mesh
@@ -200,7 +200,7 @@ def present() -> Target:
     target = Target(
         f"{len(devices)}x{first.device_kind}",
         {"data": len(devices)},
-        memory_of(Mesh(np.array(local), "data")),
+        local_memory(),
         platform=first.platform,
         share=gpu_share() if first.platform == "gpu" else None,
     )

@@ -13,7 +13,7 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from zero_jax._jaxpr.graph import Graph
 from zero_jax._jaxpr.interpret import aval_of, is_integer, run_equations, shape_of
-from zero_jax._jaxpr.primitives import HINTS, named, operation_of
+from zero_jax._jaxpr.primitives import HINTS, MOVEMENT, named, operation_of
 from zero_jax._jaxpr.rewrite import Atom, flattened, variables
 
 _KEEP_ORDER = HINTS | named("broadcast_in_dim convert_element_type reshape squeeze stop_gradient")
@@ -63,6 +63,27 @@ class Idioms:
                     return self.index(x)
         return atom
 
+    def is_non_negative(self, atom: Atom) -> bool:
+        """Whether that follows from how it is made, as it does for the indices of `top_k`."""
+        if isinstance(atom, Literal):
+            return bool(np.all(atom.val >= 0))
+        if (eqn := self._graph.producer.get(atom)) is None or not is_integer(atom):
+            return not jnp.issubdtype(aval_of(atom).dtype, jnp.signedinteger) and is_integer(atom)
+        op, operands = operation_of(eqn), eqn.invars
+        if op in named("approx_top_k argmax argmin iota top_k"):
+            return atom is eqn.outvars[-1]
+        if op is lax.max_p:
+            return any(map(self.is_non_negative, operands))
+        if op is lax.sort_p:
+            operands = [operands[eqn.outvars.index(atom)]]
+        elif op is lax.select_n_p:
+            operands = operands[1:]
+        elif op in named("clamp dynamic_slice gather rem") or self.source(atom) is not atom:
+            operands = operands[:1]
+        elif op not in MOVEMENT | named("add div min mul"):
+            return False
+        return all(map(self.is_non_negative, operands))
+
     def compute(self, atom: Atom, given: Mapping[Var, Any]) -> np.ndarray:
         """Computes a value that depends on nothing but constants and the `given` ones."""
         eqns, _ = self._graph.backward_slice([atom], lambda x: given.keys().isdisjoint(x.outvars))
@@ -100,9 +121,12 @@ class Idioms:
         return len(shape_of(keys)) == 1 and is_integer(keys) and self.is_arange(positions)
 
     def counted(self, counts: Atom) -> Atom | None:
-        """The integers of which `counts` is the histogram, by `bincount` or a sum of `one_hot`."""
+        """The integers of which `counts` is the histogram, by `bincount` or a sum of `one_hot`.
+
+        A negative one sorts first, so it must count as 0, as in `bincount`, or be ruled out.
+        """
         while eqn := self.producer(counts := self.source(counts), "convert_element_type slice"):
-            if eqn.primitive is lax.slice_p and not _is_prefix(eqn):
+            if eqn.primitive is lax.slice_p and not (is_prefix(eqn) and len(shape_of(counts)) == 1):
                 return None
             counts = eqn.invars[0]
         if eqn := self.producer(counts, "scatter-add"):
@@ -110,7 +134,7 @@ class Idioms:
             clips = eqn.params["mode"] == lax.GatherScatterMode.CLIP
             is_plain = len(shape_of(zeros)) == 1 and is_by_rows(eqn) and not clips
             is_count = is_plain and self.is_all(zeros, 0) and self.is_all(ones, 1)
-            return self.index(indices) if is_count else None
+            return self.index(indices) if is_count and self.is_non_negative(indices) else None
         if math.prod(shape_of(counts)[:-1]) != 1:
             return None
         while eqn := self.producer(counts, "convert_element_type reduce_sum reshape"):
@@ -125,7 +149,7 @@ class Idioms:
         for keys, classes in (eqn.invars, eqn.invars[::-1]) if eqn else ():
             is_one_hot = shape_of(keys) == (*shape_of(counts)[:-1], 1) and self.is_arange(classes)
             if is_one_hot and shape_of(classes)[-1:] == shape_of(counts)[-1:]:
-                return self.source(keys)
+                return self.source(keys) if self.is_non_negative(keys) else None
         return None
 
     def repeats(self, eqn: JaxprEqn) -> Atom | None:
@@ -150,6 +174,22 @@ class Idioms:
         return found.pop() if matches(last, eqn.outvars[0]) and len(found) == 1 else None
 
 
+def pads_rows(eqn: JaxprEqn) -> bool:
+    """Whether it only appends rows, as a model does to fill the last tile of a kernel."""
+    if eqn.primitive is not lax.pad_p or not eqn.params["padding_config"]:
+        return False
+    (before, after, between), *rest = eqn.params["padding_config"]
+    return after > 0 and not any([before, between, *map(any, rest)])
+
+
+def is_prefix(eqn: JaxprEqn) -> bool:
+    """Whether it takes the first rows."""
+    if eqn.primitive is not lax.slice_p or any(eqn.params["start_indices"]):
+        return False
+    is_dense = set(eqn.params["strides"] or [1]) == {1}
+    return is_dense and shape_of(eqn.outvars[0])[1:] == shape_of(eqn.invars[0])[1:]
+
+
 def is_by_rows(eqn: JaxprEqn) -> bool:
     """Whether a gather or a scatter reads or writes whole rows, as `x[i]` and `x.at[i]` do."""
     shape, rank = shape_of(eqn.invars[0]), len(shape_of(eqn.invars[1])) - 1
@@ -170,10 +210,6 @@ def _compute(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         return operands[:1]
     result = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
     return result if eqn.primitive.multiple_results else [result]
-
-
-def _is_prefix(eqn: JaxprEqn) -> bool:
-    return eqn.params["start_indices"] == (0,) and eqn.params["strides"] in (None, (1,))
 
 
 def _signature(eqn: JaxprEqn) -> Any:

@@ -21,12 +21,19 @@ from jax.extend.core import JaxprEqn, Var
 from zero_jax._jaxpr.dimensions import is_plain_ragged_dot
 from zero_jax._jaxpr.factors import Cut
 from zero_jax._jaxpr.interpret import aval_of, bind, shape_of
+from zero_jax._jaxpr.notes import annotate
 from zero_jax._jaxpr.rewrite import Atom, variables
 from zero_jax._jaxpr.slicing import Slicer
 from zero_jax._passes.experts.blocks import Blocks
-from zero_jax._passes.experts.idioms import Idioms, is_by_rows
+from zero_jax._passes.experts.idioms import Idioms, is_by_rows, is_prefix, pads_rows
+from zero_jax._passes.gather.fallbacks import Fallback, GatheredAtUse
 
 _ROWS = Cut(0)
+_MOVED = Fallback(
+    ("experts",),
+    "ragged_dot, on rows in an order that depends on all tokens",
+    "gathered at use, and the compiler moves the tokens between devices",
+)
 
 
 @dataclasses.dataclass(eq=False)
@@ -58,21 +65,30 @@ class Twin(NamedTuple):
 
 
 class Router:
-    """Evaluates the equations of one region, in order."""
+    """Evaluates the equations of one region of a program, which may sort here or elsewhere."""
 
-    def __init__(self, eqns: Sequence[JaxprEqn], blocks: Blocks, slicer: Slicer):
+    def __init__(self, eqns: Sequence[JaxprEqn], blocks: Blocks, slicer: Slicer, has_sorts: bool):
+        self._moves_tokens = has_sorts and blocks.count > 1
         self._idioms, self._blocks, self._slicer = Idioms(eqns), blocks, slicer
         self._twins: dict[Var, Twin] = {}
+        self._padded: dict[Var, Twin] = {}  # The twins of their first rows.
         self._stable: dict[Var, Sort] = {}
         self._sorts: list[Sort] = []
 
     def step(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         twins = [self._twins.get(x) if isinstance(x, Var) else None for x in eqn.invars]
-        if is_plain_ragged_dot(eqn) and len(operands[0]) % self._blocks.count == 0:
-            return self._ragged_dot(eqn, operands, twins[0])
+        padded = next((self._padded.get(x) for x in variables(eqn.invars[:1])), None)
+        if is_plain_ragged_dot(eqn):
+            return self._ragged_dot(eqn, operands, twins[0] or padded)
         results = None
         if self._blocks.count == 1 or eqn.effects:
             pass
+        elif pads_rows(eqn) and twins[0] and twins[0].cut == _ROWS:
+            self._padded[eqn.outvars[0]] = twins[0]._replace(is_fixed=False)
+        elif padded and eqn.primitive is lax.convert_element_type_p:
+            self._padded[eqn.outvars[0]] = padded._replace(array=bind(eqn, [padded.array])[0])
+        elif padded and is_prefix(eqn) and shape_of(eqn.outvars[0]) == padded.array.shape:
+            self._twins[eqn.outvars[0]] = padded
         elif self._idioms.is_argsort(eqn):
             self._argsort(eqn, operands[0])
         elif eqn.primitive is lax.gather_p and is_by_rows(eqn):
@@ -111,8 +127,12 @@ class Router:
         if rows and rows.cut == _ROWS and self._counts(rows.sort, eqn.invars[2]):
             own = self._blocks.bincount(rows.sort.keys, len(sizes))
             twin = self._blocks.ragged_dot(eqn, rows.array, w, own)
-            self._twins[eqn.outvars[0]] = Twin(twin, rows.sort)
-        return [self._blocks.ragged_dot(eqn, x, w, self._blocks.overlaps(sizes, len(x)))]
+            known = self._twins if len(twin) == len(x) else self._padded
+            known[eqn.outvars[0]] = Twin(twin, rows.sort)
+        if len(x) % self._blocks.count:
+            return bind(eqn, operands)
+        result = self._blocks.ragged_dot(eqn, x, w, self._blocks.overlaps(sizes, len(x)))
+        return [annotate(result, GatheredAtUse((_MOVED,))) if self._moves_tokens else result]
 
     def _repeat(self, eqn: JaxprEqn, counts: Atom) -> None:
         (result,) = eqn.outvars

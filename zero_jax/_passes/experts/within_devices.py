@@ -32,6 +32,7 @@ def route_within_devices(program: ClosedJaxpr, axes: Axes) -> ClosedJaxpr:
     if not containing(is_plain_ragged_dot)(program.jaxpr):
         return program
     has_experts = containing(lambda x: is_plain_ragged_dot(x) or x.primitive is lax.top_k_p)
+    has_sorts = containing(lambda eqn: eqn.primitive is lax.sort_p)(program.jaxpr)
     blocks, slicer = Blocks(axes), Slicer()
 
     def routes(eqn: JaxprEqn) -> bool:
@@ -47,7 +48,7 @@ def route_within_devices(program: ClosedJaxpr, axes: Axes) -> ClosedJaxpr:
         body = _inlined(body, routes)
         sorts_rows = functools.partial(_only_sorts, Idioms(body.eqns), slicer)
         body = _inlined(body, lambda eqn: routes(eqn) or sorts_rows(eqn))
-        router = Router(body.eqns, blocks, slicer)
+        router = Router(body.eqns, blocks, slicer, has_sorts)
 
         def step(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
             inner = [x.jaxpr for x in bodies(eqn)]
