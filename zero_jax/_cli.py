@@ -52,14 +52,16 @@ def add_plan_arguments(command: argparse.ArgumentParser) -> None:
     add("--lora", type=int, metavar="RANK", help="freeze the weights, and train adapters")
     add("--quantize", choices=list(FORMATS), help="the format of the frozen weights")
     add("--deepspeed", metavar="CONFIG", help="a DeepSpeed config, or Accelerate's for DeepSpeed")
-    add("--dtype", choices=_DTYPES, help="of the weights; default: bfloat16")
+    add("--dtype", choices=_DTYPES, help="of the weights; default: bfloat16, or float16 for a T4")
     add("--reduce-dtype", choices=_DTYPES, help="of gradients; default: float32")
     add("--json", action="store_true", help="print JSON")
 
 
 def _plan(args: argparse.Namespace) -> plans.Plan:
     target, source, rank = _target(args), _weights(args.model), _rank(args)
-    dtype, reduce_dtype, moments, passes = args.dtype or "bfloat16", args.reduce_dtype, 2, 1
+    lacks_bf16 = target.chip in GPUS and GPUS[target.chip].capability < (8, 0)
+    dtype = args.dtype or ("float16" if lacks_bf16 else "bfloat16")
+    reduce_dtype, moments, passes = args.reduce_dtype, 2, 1
     own: dict[str, Any] = {}
     if args.deepspeed is not None:
         config = _read_config(args, target.count)
@@ -90,7 +92,7 @@ def _plan(args: argparse.Namespace) -> plans.Plan:
         f"By formula, for {weights}, {reduce_dtype or 'float32'} gradients and {moments} "
         "float32 moments. Activations come on top: zero_jax.plan compiles your step to find them."
     )
-    if dtype == "bfloat16" and target.chip in GPUS and GPUS[target.chip].capability < (8, 0):
+    if dtype == "bfloat16" and lacks_bf16:
         note += f" A {target.chip} has no bfloat16 matmul, so --dtype float16 suits it better."
     plan = plans.of(target, sum(sizes), candidates, note)
     return adapters.advised(plan, target, source, dtype, rank, args.quantize, adapters.FLAGS)

@@ -64,9 +64,8 @@ def test_the_compiler_puts_the_bytes_on_the_host(devices):
 def test_the_device_holds_a_few_layers_whatever_the_depth(
     devices, layers, is_scanned, microbatches, monkeypatch
 ):
-    monkeypatch.setattr(
-        streaming, "SLICE", WIDTH**2 // 16
-    )  # As small beside a layer as in a large model.
+    # As small beside a layer as in a large model.
+    monkeypatch.setattr(streaming, "SLICE", WIDTH**2 // 16)
     zero = Zero(3, targets.need(f"{devices}xH100").mesh(), offload="all")
     shapes = PARAMS | {"stack": jax.ShapeDtypeStruct((layers, WIDTH, WIDTH), jnp.bfloat16)}
     shapes["embedding"] = jax.ShapeDtypeStruct((1031, WIDTH), jnp.bfloat16)
@@ -79,9 +78,7 @@ def test_the_device_holds_a_few_layers_whatever_the_depth(
     )
     compiled = step.lower(params, step.init(params), zero.shard_batch(TOKENS)).compile()
     memory, a_layer = compiled.memory_analysis(), (2 + 4) * WIDTH**2
-    assert (
-        memory.temp_size_in_bytes < (5 if devices == 1 else 9) * a_layer
-    )  # With the collectives' buffers.
+    assert memory.temp_size_in_bytes < 5 * a_layer
     assert memory.argument_size_in_bytes + memory.output_size_in_bytes < WIDTH
     assert memory.host_alias_size_in_bytes == memory.host_argument_size_in_bytes
     # The host holds the gradients once, and computes nothing.

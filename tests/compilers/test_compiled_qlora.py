@@ -25,7 +25,6 @@ def test_a_llama_on_two_gpus_holds_and_sends_four_bits_a_weight():
     compiled, count = step.lower(*args).compile(), LAYERS * WIDTH * (4 * WIDTH + 3 * HIDDEN)
     base = jax.tree.leaves(args[0]["params"]["layers"])
     assert sum(x.size * x.dtype.itemsize for x in base) / count == pytest.approx(4.25 / 8, rel=0.01)
-    print(hlo.temporaries(compiled) / count, hlo.traffic(compiled), count)
     assert hlo.temporaries(compiled) < 2 * count / 4
     # The forward pass, its recomputation and the backward pass. One in 16-bit floats would be 2.
     assert 0.5 < sum(hlo.traffic(compiled).values()) / count < 2

@@ -412,14 +412,6 @@ def test_temporaries_are_removed_and_a_lack_of_room_for_them_costs_no_state(benc
     assert os.listdir(bench.folder) == []
 
 
-def test_an_array_that_is_donated_and_passed_again_is_refused(bench):
-    args = (bench.on_disk(random(8, WIDTH), ROWS),) * 2
-    driver = bench.driver(lambda x, y: store(to_device(x) + to_device(y)), args, [ROWS], [0])
-    with pytest.raises(ValueError, match="passed twice"):
-        driver(*args)
-    assert not args[0].is_deleted()
-
-
 def test_a_mutable_array_across_programs_is_refused(bench):
     def fn(x):
         total = jax.new_ref(0.0)

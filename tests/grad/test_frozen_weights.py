@@ -13,6 +13,8 @@ from helpers import assert_close, mesh, normal, whole_bytes
 
 import zero_jax
 from zero_jax import Zero
+from zero_jax._jaxpr.subjaxprs import notes_in
+from zero_jax._passes.gather.fallbacks import GatheredAtUse
 
 ZERO = Zero(3, mesh(data=4))
 WIDTH, LAYERS = 64, 12
@@ -78,18 +80,56 @@ def test_a_teacher_is_gathered_once_and_a_layer_at_a_time(way):
     assert "frozen" in str(report)
 
 
-@pytest.mark.parametrize(
-    "loss",
-    [
-        lambda w, x, edges: jnp.sum(edges @ jnp.tanh(x @ w)),
-        lambda w, x, mask: jnp.sum((x @ w) @ (x @ w).T * mask),
-        lambda w, x, y: jnp.sum((x @ w) * (y @ w)),
-    ],
-    ids=["edges", "mask", "second view"],
-)
-def test_data_is_not_taken_for_weights(loss):
-    w, x = ZERO.shard(normal(0, 32, 16)), ZERO.shard_batch(normal(1, 32, 32))
-    assert zero_jax.report(ZERO, ZERO.value_and_grad(loss), w, x, x).frozen == 0
+def cropped(x, key):
+    starts = jax.random.randint(key, (len(x),), 0, 8)
+    return jax.vmap(lambda row, i: jax.lax.dynamic_slice(jnp.tile(row, 2), (i,), (32,)))(x, starts)
+
+
+KEY = jax.random.key(0)
+WITH_DATA = {
+    "edges": lambda w, x, edges: edges @ jnp.tanh(x @ w),
+    "mask": lambda w, x, mask: (x @ w) @ (x @ w).T * mask,
+    "second view": lambda w, x, y: (x @ w) * (y @ w),
+    "targets of a contrastive loss": lambda w, x, y: x @ w @ y[:, :16].T,
+    "random crop": lambda w, x, y: cropped(x, KEY) @ w + cropped(y, KEY)[:, :16],
+    "resize": lambda w, x, y: jax.image.resize(x + y, (32, 64), "linear")[:, ::2] @ w,
+    "noisy weights": lambda w, x, y: x @ (w + jax.random.normal(KEY, w.shape)) * y[:, :16],
+    "cache by layer": lambda w, x, y: jnp.einsum("bd,lbd->bl", x @ w, y.reshape(2, 32, 16)),
+    "no matmul with a param": lambda w, x, y: x @ y * w.sum(),
+}
+
+
+@pytest.mark.parametrize("name", WITH_DATA)
+def test_data_is_not_taken_for_weights(name):
+    def loss(w, x, y):
+        return WITH_DATA[name](w, x, y).sum()
+
+    w, x, y = ZERO.shard(normal(0, 32, 16)), *(ZERO.shard_batch(normal(i, 32, 32)) for i in (1, 2))
+    assert frozen_bytes(loss, w, x, y) == 0
+
+
+def frozen_bytes(loss, *args):
+    (note,) = notes_in(jax.make_jaxpr(ZERO.value_and_grad(loss))(*args), GatheredAtUse)
+    return note.frozen
+
+
+def test_a_base_beside_adapters_and_a_backbone_before_a_head():
+    def merged(lora, x, base):
+        return jnp.tanh(x @ (base + lora[0] @ lora[1])).sum()
+
+    def probed(head, backbone, x):
+        return (model(backbone, x) @ head).sum()
+
+    base, lora = normal(0, WIDTH, 96), [normal(1, WIDTH, 4), normal(2, 4, 96)]
+    assert frozen_bytes(merged, lora, X, base) == base.nbytes
+    assert frozen_bytes(probed, lora[0], TEACHER[:2], X) == whole_bytes(TEACHER[:2])
+
+
+def test_the_params_as_their_own_reference_are_refused_before_they_are_donated():
+    step, params = ZERO.step(distil, ZERO.optimizer(optax.sgd(1.0))), ZERO.shard(STUDENT)
+    with pytest.raises(ValueError, match="passed twice"):
+        step(params, step.init(params), X, params)
+    assert_close(params, STUDENT)
 
 
 def test_a_replicated_constant_is_not_gathered():

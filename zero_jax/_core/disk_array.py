@@ -156,9 +156,9 @@ class DiskArray:
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         # No TypeError, which `jit` would replace with advice about static arguments.
         raise ValueError(
-            f"{self!r} is in files, where JAX cannot compute on it. Pass it as an argument, and not "
-            "in a closure, to a `zero.step(loss_fn, tx)`. For anything else, bring it back with "
-            '`shard` of a `Zero` without offload="disk", or to the host with `zero.unshard`.'
+            f"{self!r} is in files, where JAX cannot compute on it. Pass it as an argument, and "
+            "not in a closure, to a `zero.step(loss_fn, tx)`. For anything else, bring it back "
+            'with `shard` of a `Zero` without offload="disk", or to the host with `zero.unshard`.'
         )
 
     # `jit` and `jnp.zeros_like` only look for the first two.

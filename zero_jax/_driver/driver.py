@@ -1,6 +1,5 @@
 """Plans a program once, and runs it for each call."""
 
-import collections
 import os
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
@@ -41,7 +40,7 @@ class Driver:
 
     def __call__(self, *args: Any) -> list[Any]:
         arrays = [*self._consts, *args]
-        _check_arguments(arrays, self._donated)
+        _check_arguments(arrays)
         files = tuple(x.sharding if isinstance(x, DiskArray) else None for x in arrays)
         if files not in self._plans:
             shardings = *self._out_shardings, *(getattr(x, "sharding", None) for x in arrays)
@@ -115,10 +114,9 @@ def _run_tasks(
         take_over()
 
 
-def _check_arguments(arrays: Sequence[Any], donated: set[int]) -> None:
+def _check_arguments(arrays: Sequence[Any]) -> None:
     """Raises while all that is donated is still whole."""
-    counts = collections.Counter(map(id, arrays))
-    for i, x in enumerate(arrays):
+    for x in arrays:
         if isinstance(x, DiskArray):
             x.block_until_ready()
         elif not isinstance(x, jax.Array):
@@ -127,9 +125,4 @@ def _check_arguments(arrays: Sequence[Any], donated: set[int]) -> None:
             raise RuntimeError(
                 f"An argument of type {x.dtype}{list(x.shape)} has been deleted. A step takes over "
                 "the params and the state that it is given: use those that it returned."
-            )
-        if i in donated and counts[id(x)] > 1:
-            raise ValueError(
-                f"An array of type {x.dtype}{list(x.shape)} is passed twice, and the step "
-                "overwrites it. Pass a copy in one of the two places."
             )

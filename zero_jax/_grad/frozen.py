@@ -19,7 +19,7 @@ from zero_jax._core.stored import is_stored
 from zero_jax._core.trees import Leaf, Role, is_inexact
 from zero_jax._grad.tracing import Traced
 from zero_jax._jaxpr.interpret import shape_of
-from zero_jax._passes.gather.reads import Origin, Read, reads_of
+from zero_jax._passes.gather.reads import reads_of
 from zero_jax._sharding.layout import Layout, Partitioner
 
 
@@ -53,32 +53,26 @@ def with_frozen_weights(partitioner: Partitioner, traced: Traced) -> Traced:
 
 
 def _by_use(traced: Traced, leaves: Sequence[Leaf], groups: Sequence[int]) -> set[int]:
-    """`groups` has 0 for each leaf of the closure, 1 for the params, and so on."""
+    """Takes for data whatever is in doubt. `groups` is 0 for the closure, 1 for the params, etc."""
     params = {i for i, group in enumerate(groups) if group == 1}
     able = {i for i, x in enumerate(leaves) if i not in params and _may_be_weight(x)}
-    if not any(len(leaves[i].shape) > 1 for i in able):
-        return set()
-    reads = reads_of(traced.program.jaxpr, params)
-    certain = {i for i, x in enumerate(leaves) if isinstance(x.box, nnx.Param) or x.encoding}
-    data = set().union(*(_data_of(read, params) for read in reads)) - certain - params
-    for read in reads:  # What is left is the first layer of a model that only has frozen weights.
-        sides = [x for x in read.operands if x and not x & (params | data)]
-        if len(sides) == 2:
-            data |= min(sides, key=lambda x: (bool(x & certain), min(groups[i] or 9 for i in x)))
-    data = {i for i in data if len(leaves[i].shape) > 1 or not is_inexact(leaves[i].array)}
-    rows = {leaves[i].shape[:1] for i in data}
-    batches = {groups[i] for i in data} - {0}
-    shapes = {leaves[i].shape for i in params}
-    weights = certain & able
-    for eqn, operands, _ in reads:
-        for position, origin in enumerate(operands):
-            for i in (origin or frozenset()) & able - data:
-                # With a row for each example, it may be the edges of a graph, or cached keys.
-                is_data = leaves[i].shape[:1] in rows and leaves[i].shape not in shapes
-                is_data &= groups[i] in batches or _may_take_data(eqn, position)
-                if len(leaves[i].shape) > 1 and not is_data:
-                    weights.add(i)
-    models = {groups[i] for i in weights}
+    weights = {i for i in able if isinstance(leaves[i].box, nnx.Param) or leaves[i].encoding}
+    others = {i for i, x in enumerate(leaves) if x.shape and i not in params | weights}
+    followed = {i for i in others if len(leaves[i].shape) > 1 or i not in able}
+    if len(followed) < 2 or not followed & able:
+        return weights
+    reads = reads_of(traced.program.jaxpr, params, followed)
+    pairs = [(x.eqn, x.operands[i], x.operands[1 - i]) for x in reads for i in _weight_sides(x.eqn)]
+    # The batch is what brings its rows to a param.
+    data = {i for _, own, other in pairs if own.made_of & params for i in other.rows}
+    sizes, batches = {leaves[i].shape[0] for i in data}, {groups[i] for i in data} - {0}
+    with_rows = {i for i in followed if leaves[i].shape[0] in sizes}
+    data |= {i for i in with_rows if groups[i] in batches}
+    for eqn, own, other in pairs:
+        if other.rows & with_rows and not own.rows & with_rows and not _is_batched(eqn):
+            weights |= own.made_of & followed & able - data
+    # The rest of a model: its vectors, and its matrices that happen to have as many rows.
+    models, shapes = {groups[i] for i in weights}, {leaves[i].shape for i in params}
     return weights | {
         i
         for i in able - data
@@ -87,23 +81,18 @@ def _by_use(traced: Traced, leaves: Sequence[Leaf], groups: Sequence[int]) -> se
     }
 
 
-def _data_of(read: Read, params: set[int]) -> frozenset[int]:
-    """The inputs that meet a weight, as indices, as an image or as the other factor."""
-    (left, right), none = read.operands, frozenset[int]()
-
-    def is_param(origin: Origin) -> bool:
-        return bool(origin) and origin <= params  # type: ignore[operator]
-
-    if read.eqn.primitive is lax.gather_p:
-        return right or none
-    if read.eqn.primitive is not lax.dot_general_p or is_param(right):
-        return left or none
-    return right or none if is_param(left) else none
+def _weight_sides(eqn: JaxprEqn) -> tuple[int, ...]:
+    if eqn.primitive is lax.dot_general_p:
+        return 0, 1
+    return (0,) if eqn.primitive is lax.gather_p else (1,)
 
 
-def _may_take_data(eqn: JaxprEqn, position: int) -> bool:
-    is_dot = eqn.primitive is lax.dot_general_p
-    return is_dot and (position == 0 or bool(eqn.params["dimension_numbers"][1][0]))
+def _is_batched(eqn: JaxprEqn) -> bool:
+    """As attention to a cache is, and a lookup in each example's own array."""
+    numbers = eqn.params.get("dimension_numbers")
+    if eqn.primitive is lax.dot_general_p:
+        return bool(eqn.params["dimension_numbers"][1][0])
+    return bool(getattr(numbers, "operand_batching_dims", ()))
 
 
 def _may_be_weight(leaf: Leaf) -> bool:

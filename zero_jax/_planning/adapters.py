@@ -47,6 +47,7 @@ def advised(
         tried = {x: setting.by_formula(model, target, Loop()) for x, model in models.items()}
         found = [
             f"{spellings[x].format(rank=rank)} holds {size(candidate.peak)}"
+            + (f" and offloads {size(n)}" if (n := candidate.host + candidate.disk) else "")
             for x, candidate in tried.items()
             if candidate.fits
         ]

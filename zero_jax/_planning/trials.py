@@ -57,9 +57,8 @@ class Trial:
         backend = BACKENDS.get(target.platform, Backend())
         longest = self._longest(_in_memory(self.zero(setting, target)), backend)
         if longest is not None and found.fits and found.source == "compiler":
-            longest = max(
-                longest, given_length(self.job) or 0
-            )  # The compiler outranks an estimate.
+            # The compiler outranks an estimate.
+            longest = max(longest, given_length(self.job) or 0)
         return dataclasses.replace(found, longest=longest)
 
     def _compile(self, zero: Zero) -> Report:

@@ -1,11 +1,13 @@
 """`Step`, which takes its arguments apart, and runs the program that they call for."""
 
+import collections
 from collections.abc import Hashable
 from typing import Any
 
 import jax
 import optax
 
+from zero_jax._core.disk_array import DiskArray
 from zero_jax._core.trees import Path, PyTree
 from zero_jax._grad.api import Differentiation
 from zero_jax._optim.sharded import ShardedOptimizer
@@ -48,6 +50,7 @@ class Step:
         """Returns the new params, the new state, and what the loss function returned."""
         arguments = Arguments(params, args, kwargs)
         program, operands = self._program(params, opt_state, arguments)
+        _check_donated(operands[:2], operands[2:])
         changed, opt_state, result = program(*operands)
         return arguments.updated(changed), opt_state, result
 
@@ -89,6 +92,18 @@ class Step:
         donated = {i: kept.pop(i) for i in program.donated}
         state, scalars = without_scalars(opt_state)
         return program, (donated, state, kept, scalars)
+
+
+def _check_donated(donated: PyTree, kept: PyTree) -> None:
+    counts = collections.Counter(map(id, jax.tree.leaves((donated, kept))))
+    for x in jax.tree.leaves(donated):
+        is_buffer = isinstance(x, jax.Array | DiskArray) and not isinstance(x, jax.core.Tracer)
+        if counts[id(x)] > 1 and is_buffer:
+            raise ValueError(
+                f"An array of type {x.dtype}{list(x.shape)} is passed twice, and the step "
+                "overwrites it. Pass a copy in one of the two places, such as `zero.shard(params)` "
+                "for a reference model."
+            )
 
 
 def _optimizer_of(tx: Any, differentiation: Differentiation) -> ShardedOptimizer:

@@ -108,9 +108,10 @@ def _scan(
         has_remat = containing(lambda inner: construct_of(inner) is Construct.REMAT)(body.jaxpr)
         saves = not (has_remat or compat.has_new_remat())
         policy = jax.checkpoint_policies.everything_saveable if saves else None
-        results = checkpointed(
-            compute, barrier_cotangents(operands), policy, False, interpreter.is_enclosed
-        )
+        # The gradient of a stack is reduced within the loop, and may be offloaded there.
+        end = n_consts + n_carry
+        joined = [*barrier_cotangents(operands[:end]), *operands[end:]]
+        results = checkpointed(compute, joined, policy, False, interpreter.is_enclosed)
     else:
         results = compute(*operands)
     return [repeats.get(i, x) for i, x in enumerate(results)]
@@ -231,7 +232,7 @@ def _held(body: ClosedJaxpr, operands: Sequence[Any], skip: Container[int] = ())
         for i in weights
         if i not in uses.taken_apart
     }
-    return held if lazy.matrices([operands[i] for i in held]) <= MATRICES_IN_A_LAYER else {}
+    return held if lazy.large_matrices([operands[i] for i in held]) <= MATRICES_IN_A_LAYER else {}
 
 
 def _hoist(interpreter: Interpreter, operands: Sequence[Any], held: dict[int, Any]) -> list[Any]:
