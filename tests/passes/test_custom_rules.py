@@ -49,7 +49,26 @@ def rounded(w):
 
 rounded.defvjp(lambda w: (rounded(w), None), lambda _, g: (jnp.clip(g, -1e-3, 1e-3),))
 
+
+def by_token(x, w):
+    return jax.lax.map(lambda x: x @ w, x.swapaxes(0, 1))
+
+
+def by_columns(x, w):
+    return jax.lax.map(lambda w: x @ w, w.reshape(32, 2, 32).swapaxes(0, 1))
+
+
+def fused(x, w):
+    """A loss that takes its gradients in the forward pass."""
+    fn = jax.custom_vjp(lambda x, w: jnp.sum(by_token(x, w) ** 2) / 999)
+    fn.defvjp(jax.value_and_grad(fn.fun, (0, 1)), lambda grads, g: tuple(g * x for x in grads))
+    return fn(x, w)
+
+
 MODELS = {
+    "loop over tokens": lambda p, x: with_rule(by_token)(x, p["w"]) + p["b"],
+    "loop over columns": lambda p, x: with_rule(by_columns)(x, p["w"]) + p["b"].sum(),
+    "fused loss": lambda p, x: fused(x, p["w"]) + p["b"].sum(),
     "dense": lambda p, x: with_rule(dense)(x, p["w"], p["b"]),
     "clipped": lambda p, x: with_rule(dense, clipped)(x, p["w"], p["b"]),
     "recursive": lambda p, x: matmul(x.reshape(-1, 32), p["w"]) + p["b"],
@@ -82,12 +101,12 @@ def test_the_sum_over_devices_is_in_float32():
     assert hlo.traffic(compiled)["reduce-scatter", "f32"] == (32 * 64 + 64) * 4 / 4
 
 
-def test_a_gradient_that_comes_from_a_loop_is_reported():
-    def by_token(x, w):
-        return jax.lax.map(lambda x: x @ w, x.swapaxes(0, 1))
+def test_a_gradient_that_comes_from_a_branch_is_reported():
+    def either(x, w):
+        return jax.lax.cond(x.sum() > 0, lambda: x @ w, lambda: -x @ w)
 
     def loss(w, x):
-        return jnp.mean(with_rule(by_token)(x, w) ** 2)
+        return jnp.mean(with_rule(either)(x, w) ** 2)
 
     step, args = jax.jit(ZERO.value_and_grad(loss)), (ZERO.shard(PARAMS["w"]), ZERO.shard_batch(X))
     assert_close(step(*args), jax.value_and_grad(loss)(PARAMS["w"], X))
