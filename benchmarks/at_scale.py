@@ -34,7 +34,8 @@ def llama(size: str) -> Llama:
     layers, width, hidden, key_heads = SIZES[size]
     frequencies = tuple(1e4 ** (-2 * i / HEAD_SIZE) for i in range(HEAD_SIZE // 2))
     heads = width // HEAD_SIZE, key_heads, HEAD_SIZE
-    return Llama(Config(VOCABULARY, layers, width, hidden, *heads, frequencies, 1e-5, tied=False))
+    sizes = VOCABULARY, layers, width, hidden, *heads
+    return Llama(Config(*sizes, frequencies, 1e-5, tied=False, dtype=jnp.bfloat16))
 
 
 def annotations(mesh: jax.sharding.Mesh) -> contextlib.AbstractContextManager[None]:

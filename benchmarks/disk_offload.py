@@ -112,9 +112,8 @@ def with_zero_jax(problem: Problem, args: argparse.Namespace, folder: pathlib.Pa
 
     on_disk, heads = args.contender == "disk", problem.width // settings.HEAD_SIZE
     sizes = problem.vocabulary, problem.layers, problem.width, problem.hidden, heads, heads
-    model = llama.Llama(
-        llama.Config(*sizes, settings.HEAD_SIZE, settings.FREQUENCIES, settings.NORM_EPSILON, False)
-    )
+    rest = settings.HEAD_SIZE, settings.FREQUENCIES, settings.NORM_EPSILON
+    model = llama.Llama(llama.Config(*sizes, *rest, tied=False, dtype=jnp.bfloat16))
     zero = Zero(3, offload="disk", offload_dir=folder / "state") if on_disk else Zero(3)
     params = zero.init(model.init, jax.random.key(0), problem.tokens(0, 0), dtype=jnp.bfloat16)
     adamw = optax.adamw(

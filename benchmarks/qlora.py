@@ -24,6 +24,7 @@ import transformers
 from against_transformers import TOLERANCE, open_in_transformers
 from llama import Llama
 from pretrained import Pretrained
+from training_data import split
 
 import zero_jax
 
@@ -31,12 +32,12 @@ DEVICES, ROWS, CONTEXT, RANK = 2, 4, 64, 8
 
 
 def train(run: finetune.Run, ids: np.ndarray, steps: int) -> None:
-    tokens, held_out = finetune.split(ids, ROWS, CONTEXT)
-    losses = [run.loss_on(held_out)]
+    tokens, held_out = split(ids, ROWS, CONTEXT)
+    losses = [run.loss_on(list(held_out))]
     for step in range(steps):
         run.train_on(corpus.windows(tokens, ROWS, CONTEXT + 1, np.random.default_rng(step)))
         if run.step in (steps // 2, steps):
-            losses.append(run.loss_on(held_out))
+            losses.append(run.loss_on(list(held_out)))
     size = sum(x.nbytes for x in jax.tree.leaves(run.params["base"]))
     print(f"  a base of {size / 1e6:.0f} MB, held-out loss", *(f"{x:.3f}" for x in losses))
     assert losses[-1] < losses[0]
@@ -81,7 +82,9 @@ def main() -> None:
     settings = {"model": args.model, "lora": RANK, "learning_rate": 1e-3, "seed": 0}
     for quantize in (None, "nf4"):
         print(quantize or "bfloat16", flush=True)
-        options = argparse.Namespace(**settings, dtype="bfloat16", quantize=quantize)
+        options = argparse.Namespace(
+            **settings, dtype="bfloat16", quantize=quantize, microbatches=1
+        )
         train(run := finetune.Run(zero, source, options), ids, args.steps)
         with tempfile.TemporaryDirectory() as folder:
             compare_logits(run, ids[-ROWS * CONTEXT :].reshape(ROWS, -1), pathlib.Path(folder))

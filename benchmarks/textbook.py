@@ -22,6 +22,7 @@ LLAMA_3_8B = llama.Config(
     tuple(5e5 ** (-i / 64) for i in range(64)),
     1e-5,
     tied=False,
+    dtype=jnp.bfloat16,
 )
 
 

@@ -28,6 +28,11 @@ def python_reference() -> str:
 
 def read(path: pathlib.Path, encoding: str | None = None) -> str:
     """Reads plain text, in UTF-8 by default. A file of any other kind is refused."""
+    return plain(decoded(path, encoding), path)
+
+
+def decoded(path: pathlib.Path, encoding: str | None = None) -> str:
+    """A file's text, with the line ends of Unix."""
     try:
         text = path.read_bytes().decode(encoding or "utf-8-sig")
     except OSError as error:
@@ -46,18 +51,18 @@ def read(path: pathlib.Path, encoding: str | None = None) -> str:
             f"{path} is binary or UTF-16: it has control characters. {_EXTRACT}, or pass "
             "--encoding utf-16-le."
         )
-    text = _normalized(text)
+    # A byte-order mark can also be in the middle of files that were joined; ^Z ends DOS files.
+    return re.sub(r"\r+\n|\r", "\n", text.replace("\ufeff", "").removesuffix("\x1a"))
+
+
+def plain(text: str, path: pathlib.Path) -> str:
+    """The prose in the decoded text of `path`."""
+    # Differences that a reader cannot see would be different characters to the model.
+    text = re.sub(r"[ \t]+$", "", text.replace("\xa0", " "), flags=re.MULTILINE)
+    text = unicodedata.normalize("NFC", text).strip("\n") + "\n"
     if kind := formats.of_text(text):
         raise CorpusError(f"{path} is {kind}, and train on that plain text.")
     return text
-
-
-def _normalized(text: str) -> str:
-    # A byte-order mark can also be in the middle of files that were joined; ^Z ends DOS files.
-    text = re.sub(r"\r+\n|\r", "\n", text.replace("\ufeff", "").removesuffix("\x1a"))
-    # Differences that a reader cannot see would be different characters to the model.
-    text = re.sub(r"[ \t]+$", "", text.replace("\xa0", " "), flags=re.MULTILINE)
-    return unicodedata.normalize("NFC", text).strip("\n") + "\n"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,6 +18,8 @@ _JSON_LINE = re.compile(
           | "(?:[^"\\]|\\.?)*+(?:"|$) | '(?:[^'\\]|\\.?)*+(?:'|$) )++""",
     re.VERBOSE,
 )
+# The start of a record, whatever follows: its quotes may be curly, or left unescaped.
+_RECORD = re.compile(r'\{\s*["\u201c]\w+["\u201d]\s*:')
 _COLUMNS = re.compile(
     "role|content|messages?|conversations?|user|assistant|human|prompt|completion|instruction"
     "|input|output|response|question|answer|chosen|rejected|text"
@@ -28,7 +30,7 @@ _SAMPLE = 100_000  # Characters. A field of `csv` may be no longer than 131,072.
 def of_text(text: str) -> str | None:
     """What a text is and what to do about it, unless it is prose."""
     sample = text[:_SAMPLE]
-    if _is_json(sample):
+    if is_json(sample):
         return "JSON or JSON Lines, such as a chat or a data set. Export the text of its records"
     for delimiter in ",;\t|":
         if _is_table(sample, delimiter):
@@ -36,10 +38,10 @@ def of_text(text: str) -> str | None:
     return next((kind for start, kind in _MARKUP.items() if re.match(start, sample)), None)
 
 
-def _is_json(text: str) -> bool:
+def is_json(text: str) -> bool:
     """Goes by lines, so that a damaged file counts and a book that quotes some JSON does not."""
-    lines = [line.strip() for line in text.split("\n")]
-    data = list(filter(_JSON_LINE.fullmatch, lines))
+    lines = [line.strip() for line in text[:_SAMPLE].split("\n")]
+    data = [line for line in lines if _JSON_LINE.fullmatch(line) or _RECORD.match(line)]
     mostly = 2 * sum(map(len, data)) > sum(map(len, lines))
     return mostly and any(line.startswith(("{", "[")) for line in data)
 

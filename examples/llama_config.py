@@ -1,4 +1,4 @@
-"""Reads a Llama's `config.json` as Transformers 5 does, or refuses it by the setting at fault."""
+"""Reads a model's `config.json` as Transformers 5 does, or refuses it by the setting at fault."""
 
 import functools
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 from llama import Config
 
 # Settings that change what the model computes, with the values that the Flax model implements.
-# Each may also be absent or null. Transformers' Llama computes with no other but those read below.
+# Each may also be absent or null. Transformers computes with no other but those read below.
 _FIXED: dict[str, list[Any]] = {
     "hidden_act": ["silu", "swish"],
     "attention_bias": [False],
@@ -21,9 +21,18 @@ _FIXED: dict[str, list[Any]] = {
     "per_layer_config": [{}],
     "quantization_config": [],
     "rope_interleaved": [False],
-    "sliding_window": [],
     "transformers_weights": ["model.safetensors", "model.safetensors.index.json"],
 }
+# The kinds of model, with what Transformers takes for a setting that is absent.
+_QWEN = {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "llama": {},
+    "mistral": {"num_key_value_heads": 8, "sliding_window": 4096},
+    "qwen2": _QWEN,
+    "qwen3": _QWEN | {"head_dim": 128},
+}
+_FULL, _SLIDING = "full_attention", "sliding_attention"
+_EVERYTHING = 2**31 - 1  # The window of a layer that has none.
 # The kinds of rotary embedding, with the settings of each.
 _ROTARY = {
     "default": [],
@@ -38,20 +47,20 @@ class ModelError(ValueError):
 
 def parse(settings: dict[str, Any]) -> Config:
     """Raises a `ModelError` for what it cannot honour, and a `KeyError` for what is missing."""
-    if settings["model_type"] != "llama":
+    if (kind := settings["model_type"]) not in list(_DEFAULTS):
         raise ModelError(
-            f"This is a {settings['model_type']!r} model, and the example implements 'llama'. "
-            "Use one such as HuggingFaceTB/SmolLM2-135M-Instruct."
+            f"This is a {kind!r} model, and the example implements "
+            f"{', '.join(map(repr, _DEFAULTS))}. Use one such as "
+            "HuggingFaceTB/SmolLM2-135M-Instruct."
         )
-    settings = {key: value for key, value in settings.items() if value is not None}
+    settings = {key: x for key, x in (_DEFAULTS[kind] | settings).items() if x is not None}
     size = functools.partial(_positive, settings, int)
     layers, heads, width = map(size, ["num_hidden_layers", "num_attention_heads", "hidden_size"])
     vocabulary, head_size = size("vocab_size"), size("head_dim", width // heads)
     shared, padding = size("num_key_value_heads", heads), settings.get("pad_token_id")
-    allowed: dict[str, list[Any]] = _FIXED | {
-        "layer_types": [["full_attention"] * layers],
-        "tie_word_embeddings": [True, False],
-    }
+    allowed = _FIXED | {key: [True, False] for key in ("tie_word_embeddings", "use_sliding_window")}
+    if kind == "qwen2":  # It has its biases, whatever this says.
+        del allowed["attention_bias"]
     for key, values in allowed.items():
         if key in settings and settings[key] not in values:
             raise _unsupported(key, settings[key], " or ".join(map(repr, values or [None])))
@@ -73,7 +82,32 @@ def parse(settings: dict[str, Any]) -> Config:
         epsilon=_positive(settings, float, "rms_norm_eps", 1e-6),
         tied=settings.get("tie_word_embeddings", False),
         padding=None if padding is None else padding % vocabulary,
+        biases=kind == "qwen2",
+        head_norms=kind == "qwen3",
+        windows=_windows(settings, layers),
     )
+
+
+def _windows(settings: dict[str, Any], layers: int) -> tuple[int, ...]:
+    """Mistral's window is for every layer, and Qwen's for the later ones if it is turned on."""
+    kind, has_window = settings["model_type"], "sliding_window" in settings
+    if kind == "llama" and has_window:
+        raise _unsupported("sliding_window", settings["sliding_window"], "None for a Llama")
+    first = 0
+    if kind.startswith("qwen"):
+        has_window &= settings.get("use_sliding_window", False)
+        first = settings.get("max_window_layers", 0)
+        if type(first) is not int:
+            raise _unsupported("max_window_layers", first, "whole numbers")
+    usual = [_SLIDING if has_window and i >= first else _FULL for i in range(layers)]
+    types, known = settings.get("layer_types", usual), [_FULL, *[_SLIDING] * has_window]
+    if not (isinstance(types, list) and len(types) == layers and all(x in known for x in types)):
+        choice = " or ".join(map(repr, known))
+        raise _unsupported("layer_types", types, f"{choice} for each of its {layers} layers")
+    if _SLIDING not in types:
+        return ()
+    window = min(_positive(settings, int, "sliding_window"), _EVERYTHING)
+    return tuple(window if x == _SLIDING else _EVERYTHING for x in types)
 
 
 def _rotary(settings: dict[str, Any]) -> dict[str, Any]:

@@ -1,22 +1,24 @@
-"""A Llama model in the folder layout of Hugging Face: its config, tokenizer and weights."""
+"""A model in the folder layout of Hugging Face: its config, tokenizer and weights."""
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
 import pathlib
 import shutil
 from typing import Any
 
+import chat_template
 import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors
-import tokenizers
 from llama import Config, Llama
 from llama_config import ModelError
 from llama_config import parse as _config
+from tokenization import Tokenizer
 
 import zero_jax
 from zero_jax import weights
@@ -40,8 +42,8 @@ def tensor_of(path: tuple[Any, ...], leaf: Any) -> weights.Tensor:
     """Where Transformers keeps each of `Llama`'s params. Its kernels are transposed."""
     module, is_kernel = ".".join(path[:-1]), path[-1] == "kernel"
     if path[0] == "layers":
-        inner = module.removeprefix("layers.")
-        names = [f"model.layers.{i}.{inner}.weight" for i in range(leaf.shape[0])]
+        inner, kind = module.removeprefix("layers."), "bias" if path[-1] == "bias" else "weight"
+        names = [f"model.layers.{i}.{inner}.{kind}" for i in range(leaf.shape[0])]
         return weights.Tensor(names, axes=(2, 1) if is_kernel else None)
     if module == "lm_head":
         return weights.Tensor(_HEAD, axes=(1, 0))
@@ -101,7 +103,7 @@ class Pretrained:
 
     def _tied_as_stored(self) -> "Pretrained":
         """As in Transformers, a stored output layer overrules a config that says it is tied."""
-        stored = _stored_names(self.folder)
+        stored = _stored_dtypes(self.folder)
         if not self.config.tied or _HEAD not in stored:
             return self
         if _EMBEDDING not in stored:
@@ -123,22 +125,18 @@ class Pretrained:
                 digest.update(hashlib.file_digest(stream, "sha256").digest())
         return f"with hash {digest.hexdigest()[:12]}"
 
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.folder, self.config.vocabulary)
+
     def encode(self, text: str) -> np.ndarray:
-        file = self.folder / "tokenizer.json"
-        try:
-            settings = json.loads(file.read_bytes()) | {"truncation": None, "padding": None}
-            tokenizer: Any = tokenizers.Tokenizer.from_str(json.dumps(settings))
-        except Exception as error:  # The library raises nothing narrower.
-            raise ModelError(f"Cannot read {file}: {error}. Copy or download it again.") from error
-        if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on.
-            tokenizer = tokenizer.compile()
-        ids = np.array(tokenizer.encode(text, add_special_tokens=False).ids, np.int32)
-        if ids.max(initial=0) >= self.config.vocabulary:
-            raise ModelError(
-                f"{file} gives the id {ids.max()}, but the model has {self.config.vocabulary} "
-                "tokens. Use the model's own tokenizer."
-            )
-        return ids
+        return self.tokenizer.encode(text)
+
+    def stored_dtype(self) -> np.dtype:
+        """The narrowest dtype that keeps every bit of the weights."""
+        stored = _stored_dtypes(self.folder)
+        found = {dtype for name, dtype in stored.items() if not name.endswith("inv_freq")}
+        return jnp.dtype({("BF16",): "bfloat16", ("F16",): "float16"}.get(tuple(found), "float32"))
 
     def load(self, zero: zero_jax.Zero, dtype: Any, quantize: str | None = None) -> Any:
         """Returns the params in shards. No host or device holds the whole model on the way."""
@@ -160,8 +158,9 @@ class Pretrained:
         opt_state: Any,
         dtype: str,
         adapter: pathlib.Path | None = None,
+        template: chat_template.Template | None = None,
     ) -> None:
-        """Writes a folder that Transformers can load, replacing any model there."""
+        """Writes a folder that Transformers can load, with the `template` that was trained on."""
         weights.save(
             folder, params, opt_state, names=tensor_of, adapter=adapter, dtype=dtype, overwrite=True
         )
@@ -172,6 +171,8 @@ class Pretrained:
         for name in _COMPANIONS:
             if (self.folder / name).exists():
                 shutil.copyfile(self.folder / name, folder / name)
+        if template and list(template.sources) == ["default"]:  # It overrules any other.
+            (folder / chat_template.FILE).write_bytes(template.sources["default"].encode())
 
 
 def _download(name: str, patterns: list[str]) -> pathlib.Path:
@@ -183,10 +184,11 @@ def _download(name: str, patterns: list[str]) -> pathlib.Path:
         ) from error
 
 
-def _stored_names(folder: pathlib.Path) -> set[str]:
-    single, names = folder / "model.safetensors", set[str]()
+def _stored_dtypes(folder: pathlib.Path) -> dict[str, str]:
+    single, dtypes = folder / "model.safetensors", dict[str, str]()
     for file in [single] if single.exists() else folder.glob("*.safetensors"):
         # `weights.load` will say what is wrong with a damaged file.
         with contextlib.suppress(safetensors.SafetensorError):
-            names.update(safetensors.safe_open(file, "numpy").keys())
-    return names
+            opened = safetensors.safe_open(file, "numpy")
+            dtypes |= {name: opened.get_slice(name).get_dtype() for name in opened.keys()}  # noqa: SIM118
+    return dtypes
