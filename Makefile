@@ -4,9 +4,11 @@ VENV ?= .venv-$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
 
-# The extra that lets JAX use this machine's accelerators. Override it with ACCELERATOR=cuda, tpu or
-# nothing. 0x1ae0 is Google's PCI vendor id.
-ACCELERATOR ?= $(shell if nvidia-smi -L >/dev/null 2>&1; then echo cuda; \
+# The extra that lets JAX use this machine's accelerators. Override it with ACCELERATOR=cuda, cuda12,
+# tpu or nothing. CUDA 13 needs driver 580 and a GPU from the T4 on. 0x1ae0 is Google's PCI vendor id.
+ACCELERATOR ?= $(shell if nvidia-smi -L >/dev/null 2>&1; then \
+	nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader \
+	| awk -F, '$$1 + 0 < 580 || $$2 + 0 < 7.5 { old = 12 } END { print "cuda" old }'; \
 	elif [ -e /dev/accel0 -o -e /dev/vfio/0 ] && grep -qs 0x1ae0 /sys/bus/pci/devices/*/vendor; \
 	then echo tpu; fi)
 
@@ -35,17 +37,17 @@ test-upgrade: $(VENV)/.test
 test-sweep: $(VENV)/.test
 	$(PYTEST) -m sweep tests/grad/test_sweep.py $(ARGS)
 
-# Compiles for TPUs and an H100, and needs neither. The compilers get an environment of their own,
+# Compiles for TPUs, an H100 and a T4, and needs none. The compilers get an environment of their own,
 # because JAX loads an installed one unless it is told not to. The tests of a compiler that is not
 # installed are listed as skipped.
 COMPILERS ?= tpu gpu-compiler
 test-compilers:
 	$(MAKE) VENV=$(VENV)-compilers $(addprefix $(VENV)-compilers/.,test $(COMPILERS))
-	$(VENV)-compilers/bin/python -m pytest tests/compilers tests/notebooks/test_compiled_for_v5e.py \
+	$(VENV)-compilers/bin/python -m pytest tests/compilers tests/notebooks/test_compiled_*.py \
 		--numprocesses=2 --dist=worksteal $(ARGS)
 
 test-notebooks: $(VENV)/.test $(VENV)/.notebooks
-	$(BIN)/python -m pytest tests/notebooks $(ARGS)
+	$(BIN)/python -m pytest tests/notebooks --ignore-glob='*/test_compiled_*' $(ARGS)
 
 # Installs a copy of the checkout into clean environments, in each way that the manual gives.
 test-install: $(VENV)/.test

@@ -126,13 +126,18 @@ class Encoder:
         groups: list[list[tuple[str, str]]] = []
         for end in ends:
             before, reply = self.template.turn(messages[:end], options)
-            # The model stops at the token that ends its turn. The template writes what follows.
-            reply = re.sub(rf"({self._special})\s+$", r"\1", reply)
+            _check_is_written(messages[end - 1], before + reply)
             # Turns share a document as long as the template leaves the earlier ones as they were.
             if not groups or not before.startswith("".join(groups[-1][-1])):
                 groups.append([])
-            groups[-1].append((before, reply))
+            groups[-1].append((before, self._until_its_end(reply)))
         return [self._document(turns) for turns in groups]
+
+    def _until_its_end(self, reply: str) -> str:
+        """The model stops at the token that ends its turn. The template writes what follows."""
+        if ends := [reply.rindex(x) + len(x) for x in self.tokenizer.stops if x in reply]:
+            return reply[: max(ends)]
+        return re.sub(rf"({self._special})\s+$", r"\1", reply)  # A base model's are not listed.
 
     def _document(self, turns: list[tuple[str, str]], add_special_tokens: bool = False) -> Document:
         """The text is encoded whole, so a token across the start of a reply is the reply's."""
@@ -228,6 +233,17 @@ def _check_nothing_is_lost(template: Template, chat: list[Message], options: Rec
                 f"it has {what}, which the chat template leaves out. Remove them, or name another "
                 "template with --chat-template"
             )
+
+
+def _check_is_written(reply: Message, text: str) -> None:
+    """Some templates drop the reasoning even of the last turn. A tool call may replace the text."""
+    said = f"{reply.get('reasoning_content', '')} {reply['content']}"
+    lost = set(re.findall(r"\w+", said)) - set(re.findall(r"\w+", text))
+    if not reply.get("tool_calls") and (lost := {word for word in lost if word not in text}):
+        raise ChatError(
+            f"the chat template leaves out part of a reply, such as {min(lost)!r}. Remove that "
+            "part, or name another template with --chat-template"
+        )
 
 
 def _short(value: Any) -> str:

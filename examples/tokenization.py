@@ -50,12 +50,19 @@ class Tokenizer:
             return config
         return config | self._read("special_tokens_map.json")
 
-    @property
+    @functools.cached_property
     def named(self) -> dict[str, str]:
         """The tokens that have names, such as "eos_token"."""
         found = {name: x for name, x in self.settings.items() if name.endswith("_token")}
         found = {name: x.get("content") if isinstance(x, dict) else x for name, x in found.items()}
         return {name: x for name, x in found.items() if isinstance(x, str)}
+
+    @functools.cached_property
+    def stops(self) -> list[str]:
+        """The tokens at which Transformers stops generating."""
+        ids = np.ravel(self._read("generation_config.json").get("eos_token_id", [])).tolist()
+        end = self.named.get("eos_token")
+        return [token for token, i in self.special.items() if i in ids or token == end]
 
     def _read(self, name: str) -> dict[str, Any]:
         file = self.folder / name

@@ -5,6 +5,7 @@ import json
 import re
 import shlex
 
+import dpo
 import finetune
 import jax
 import jax.numpy as jnp
@@ -16,11 +17,12 @@ from helpers import mesh
 from jaxprs import does
 from manual import PAGES, ROOT
 from source import EXTRAS, GROUPS
-from tiny_llama import WORDS, write_model
+from tiny_llama import CHATS, PAIRS, WORDS, write_chat_model, write_lines, write_model
 
 import pallas_kernels
 from zero_jax import _cli
 
+TUNING = "python examples/finetune.py ", "python examples/dpo.py "
 COMMANDS = manual.commands(*PAGES)
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -103,7 +105,7 @@ def test_every_block_is_of_a_kind_that_runs(page):
 def test_every_shell_command_is_run_somewhere():
     """The next tests run two kinds, `tests/install` runs pip, and `.ci/run` runs make."""
     in_ci = re.findall(r"^ *(make \S+) PYTHON=\S+$", manual.text(".ci/run"), re.MULTILINE)
-    run = [*starting("zero-jax ", "python examples/finetune.py "), *in_ci]
+    run = [*starting("zero-jax ", *TUNING), *in_ci]
     assert set(COMMANDS) - {*run, *manual.commands("docs/install.md")} == set()
     assert {"make demo", "make test"} <= set(COMMANDS)
 
@@ -127,12 +129,15 @@ def test_planner_output_is_as_shown(session, capsys):
 @pytest.mark.long
 def test_finetuning_commands(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    write_model(tmp_path / "tiny")
+    write_chat_model(tmp_path / "tiny")
+    write_lines(tmp_path / "chats.jsonl", CHATS)
+    write_lines(tmp_path / "pairs.jsonl", PAIRS)
     (tmp_path / "book.txt").write_text((" ".join(WORDS) + "\n") * 200)
-    commands = starting("python examples/finetune.py ")
+    commands = starting(*TUNING)
     for command in commands:
         with jax.set_mesh(mesh(data=2)):
-            finetune.main([*shlex.split(command)[2:], "--model=./tiny"])
+            example = dpo if "dpo.py" in command else finetune
+            example.main([*shlex.split(command)[2:], "--model=./tiny"])
         losses = list(map(float, re.findall(r"validation loss (\S+)", capsys.readouterr().out)))
         assert losses[-1] < losses[0]
     assert commands

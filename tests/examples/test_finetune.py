@@ -1,6 +1,7 @@
 """The fine-tuning example, on a tiny Llama in the folder layout of Hugging Face."""
 
 import json
+import pathlib
 import re
 import shutil
 import types
@@ -12,20 +13,27 @@ import llama
 import llama_config
 import numpy as np
 import pytest
+import training_data
+import training_options
 from helpers import assert_close, assert_same_bits, mesh, normal
 from pretrained import ModelError, Pretrained
 from quantization import rounded
 from safetensors.numpy import load_file, save_file
 from tiny_llama import (
+    CHAT_TENSORS,
+    CHATS,
     HEADS,
     IDS,
-    LAYERS,
     SETTINGS,
     SIZE,
+    TEMPLATE,
     TENSORS,
     VOCABULARY,
     WIDTH,
     WORDS,
+    reference_logits,
+    write_chat_model,
+    write_lines,
     write_model,
 )
 
@@ -34,40 +42,10 @@ import zero_jax
 pytestmark = pytest.mark.long
 
 
-def reference_logits(tensors, ids):
-    """Llama on one row in float64 NumPy, straight from the file's tensors."""
-
-    def w(name):
-        return tensors[f"model.{name}.weight"].astype(np.float64)
-
-    def norm(x, name):
-        return w(name) * x / np.sqrt(np.mean(x**2, -1, keepdims=True) + 1e-2)
-
-    def heads(x, name, rotated):
-        y = (x @ w(name).T).reshape(len(ids), -1, SIZE).transpose(1, 0, 2)
-        if rotated:
-            turns = np.exp(1j * np.outer(range(len(ids)), 50.0 ** -(np.arange(0, SIZE, 2) / SIZE)))
-            z = (y[..., : SIZE // 2] + 1j * y[..., SIZE // 2 :]) * turns
-            y = np.concatenate([z.real, z.imag], -1)
-        return np.repeat(y, HEADS // len(y), axis=0)
-
-    x = w("embed_tokens")[ids]
-    for layer in (f"layers.{i}" for i in range(LAYERS)):
-        h = norm(x, f"{layer}.input_layernorm")
-        q, k, v = (heads(h, f"{layer}.self_attn.{c}_proj", rotated=c != "v") for c in "qkv")
-        scores = np.tril(np.exp(q @ k.mT / np.sqrt(SIZE)))
-        attended = np.hstack(scores / scores.sum(-1, keepdims=True) @ v)
-        x = x + attended @ w(f"{layer}.self_attn.o_proj").T
-        h = norm(x, f"{layer}.post_attention_layernorm")
-        gate, up = (h @ w(f"{layer}.mlp.{name}_proj").T for name in ("gate", "up"))
-        x = x + (gate / (1 + np.exp(-gate)) * up) @ w(f"{layer}.mlp.down_proj").T
-    return norm(x, "norm") @ tensors.get("lm_head.weight", w("embed_tokens")).T
-
-
 def reference_loss(tensors):
     """The mean loss on the batch that the example validates on."""
     losses = []
-    for row in finetune.split(IDS, 6, 8)[1][0]:
+    for row in training_data.split(IDS, 6, 8)[1][0]:
         logits = reference_logits(tensors, row[:-1])
         losses.append(np.log(np.exp(logits).sum(-1)) - logits[range(8), row[1:]])
     return np.mean(losses)
@@ -115,7 +93,7 @@ def test_the_flax_model_computes_and_exports_what_the_file_describes(
 ):
     write_model(tmp_path, stored, tie_word_embeddings=said_tied)
     source, zero = Pretrained.open(str(tmp_path)), zero_jax.Zero(3, mesh(data=1))
-    model = llama.Llama(llama.Config(**vars(source.config) | {"dtype": jnp.float32}))
+    model = llama.Llama(source.config)
     ids = np.random.default_rng(0).integers(VOCABULARY, size=(2, 9))
     params = source.load(zero, jnp.float32)
     logits = jax.jit(model.apply)({"params": params}, ids)
@@ -290,11 +268,55 @@ def test_qlora_in_float16_exports_its_adapter_and_their_sum_with_the_quantized_b
     assert_refused(run, capsys, "as nf4, not .* as int4", *options, "--resume", "--quantize=int4")
 
 
-@pytest.mark.parametrize(("capability", "dtype"), [("7.5", "float16"), ("10.0", "bfloat16")])
-def test_a_gpu_without_bfloat16_gets_float16(monkeypatch, capability, dtype):
-    gpu = types.SimpleNamespace(compute_capability=capability)
-    monkeypatch.setattr(jax, "devices", lambda: [gpu])
-    assert finetune.native_dtype() == dtype
+def test_chats_are_learnt_and_exported_with_the_template_that_was_named(run, tmp_path, capsys):
+    write_chat_model(tmp_path / "tiny", template=None)
+    write_lines(tmp_path / "chats.txt", CHATS)
+    (tmp_path / "own.jinja").write_text(TEMPLATE)
+    options = "--text=chats.txt", "--context=72", "--chat-template=own.jinja", "--dtype=float32"
+    first, last = run(*options, "--steps=12", "--microbatches=2")
+
+    def reference(tensors):
+        """The last two chats, each alone. A reply is its word and the end of the turn."""
+        losses = []
+        for word in WORDS[-2:]:
+            text = f"<|start|>user\n{word}<|end|>\n<|start|>assistant\nyes<|end|>"
+            ids = Pretrained.open("tiny").encode(text)
+            logits = reference_logits(tensors, ids[:-1])[-4:]
+            losses.append(np.log(np.exp(logits).sum(-1)) - logits[range(4), ids[-4:]])
+        return np.mean(losses)
+
+    exported = load_file("out/model/model.safetensors")
+    assert [first, last] == pytest.approx([*map(reference, (CHAT_TENSORS, exported))], abs=1e-3)
+    assert last < first / 2
+    assert (tmp_path / "out/model/chat_template.jinja").read_text() == TEMPLATE
+    (tmp_path / "own.jinja").write_text("{{ bos_token }}" + TEMPLATE)
+    assert_refused(run, capsys, "has --text 24 records, hash", *options, "--resume")
+
+
+# What version 0.1.0 printed at step 4, where it saved these, and at step 8 after it resumed them.
+@pytest.mark.parametrize(("rank", "losses"), [(0, [1.639, 0.695]), (3, [2.544, 1.952])])
+def test_a_run_of_the_released_example_resumes(run, rank, losses):
+    shutil.copytree(pathlib.Path(__file__).parents[1] / f"data/finetune_lora_{rank}", "out")
+    assert run("--resume", "--steps=8", f"--lora={rank}") == pytest.approx(losses, abs=0.005)
+
+
+def test_activations_that_overflow_float16_stop_the_run_before_it_trains(run, tmp_path, capsys):
+    write_model(tmp_path / "tiny", {k: x * 1e3 if "mlp" in k else x for k, x in TENSORS.items()})
+    assert_refused(run, capsys, "overflows float16. Use --dtype float32", "--dtype=float16")
+    assert not list(tmp_path.glob("out/*"))
+
+
+def test_the_dtype_is_one_that_the_device_has():
+    def gpu(name, capability):
+        return types.SimpleNamespace(
+            platform="gpu", device_kind=name, compute_capability=capability
+        )
+
+    t4, b200, dtype_for = gpu("Tesla T4", "7.5"), gpu("B200", "10.0"), training_options.dtype_for
+    assert (dtype_for(t4), dtype_for(b200)) == ("float16", "bfloat16")
+    assert (dtype_for(t4, "float32"), dtype_for(b200, "float16")) == ("float32", "float16")
+    with pytest.raises(ValueError, match=r"T4 has no bfloat16\. Use --dtype float16 or float32"):
+        dtype_for(t4, "bfloat16")
 
 
 @pytest.mark.parametrize(
@@ -308,9 +330,12 @@ def test_a_gpu_without_bfloat16_gets_float16(monkeypatch, capability, dtype):
         ({}, ["--model=./absent"], "folder absent does not exist"),
         ({}, ["--model=."], "Cannot read config.json"),
         ({}, ["--text=absent"], "Cannot read absent: No such file"),
-        ({}, ["--text=tiny/tokenizer.json"], "tokenizer.json is JSON"),
+        ({}, ["--text=tiny/tokenizer.json"], 'tokenizer.json, line 1: expected one of "messages"'),
         ({}, ["--context=120"], "has 240 tokens.*at least 242"),
         ({}, ["--batch=8"], "multiple of the 3 devices"),
+        ({}, ["--microbatches=4"], "3 devices times the 4 micro-batches"),
+        ({}, ["--raw"], "--raw is for JSON Lines, and book.txt is not"),
+        ({}, ["--learning-rate=0"], "must be a positive number"),
         ({}, ["--quantize=nf4"], "needs adapters, as in --lora 8"),
         ({}, ["--resume"], "no run to resume in out"),
     ],

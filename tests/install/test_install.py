@@ -1,5 +1,6 @@
 """Each way to install that the manual gives works in a clean environment, outside the checkout."""
 
+import importlib.metadata
 import json
 import os
 import pathlib
@@ -11,6 +12,7 @@ import sys
 import manual
 import pytest
 from manual import ROOT
+from source import EXTRAS
 
 ROUTES = {"checkout": "pip install .\n", "wheel": "pip wheel", "git": "git+file://"}
 BLOCKS = manual.blocks("docs/install.md", "sh")
@@ -68,6 +70,15 @@ def installed(request, tmp_path_factory):
 
 def test_every_block_of_the_page_is_a_route():
     assert len(BLOCKS) == len(ROUTES)
+
+
+def test_the_extras_for_running_and_for_compiling_bring_one_cuda_plugin():
+    """With two, JAX does not start. This goes by JAX's own metadata, and downloads neither."""
+    of_jax = "\n".join(importlib.metadata.requires("jax"))
+    for name in ("cuda", "gpu-compiler", "compilers"):
+        extras = re.search(r"jax\[(.*?)]", " ".join(EXTRAS[name]))[1].replace(",", "|")
+        plugins = re.findall(rf'(jax-\w+-plugin).*extra == "(?:{extras})"', of_jax)
+        assert plugins == ["jax-cuda13-plugin"], name
 
 
 def test_the_packages_are_complete_and_from_this_checkout(installed):

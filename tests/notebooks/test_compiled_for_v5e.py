@@ -4,13 +4,13 @@ It needs the `tpu` extra and no TPU. Pass `-rP` to see the figures.
 """
 
 import functools
-import pathlib
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cells import FINETUNE, PLUS_PLUS, replaced, sources
+from cells import FINETUNE, PLUS_PLUS
+from compiling import define_smollm2, on_chips, usual_compiler  # noqa: F401
 
 import zero_jax
 from zero_jax._planning import targets
@@ -20,50 +20,15 @@ pytestmark = pytest.mark.skipif(
     reason="not compiled for v5e: the `tpu` extra is not installed",
 )
 
-KEYS = (
-    "hidden_size",
-    "intermediate_size",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "num_hidden_layers",
-    "rope_theta",
-)
-# From the `config.json` of each model.
-SMOLLM2 = {"1.7B": (2048, 8192, 32, 32, 24, 130_000), "360M": (960, 2560, 15, 5, 32, 100_000)}
-
-
-@pytest.fixture(autouse=True)
-def usual_compiler():
-    wanted = {"jax_disable_most_optimizations": False, "jax_enable_compilation_cache": False}
-    before = {name: jax.config.values[name] for name in wanted}
-    for name, value in wanted.items():
-        jax.config.update(name, value)
-    with targets.offline():
-        yield
-    for name, value in before.items():
-        jax.config.update(name, value)
-
-
-def on_chips(path, count):
-    """Returns a notebook's cells, and its variables once it has found that many chips."""
-    cells, chips = sources(path), list(targets.named(f"v5e-{count}").mesh().devices)
-    names = {"pathlib": pathlib, "found": chips}
-    exec(replaced(cells["devices"], "in jax.devices() if", "in found if"), names)
-    return cells, names
-
 
 @pytest.mark.parametrize(
     ("chips", "default", "size"), [(8, "1.7B", "1.7B"), (1, "360M", "360M"), (1, "360M", "1.7B")]
 )
 def test_finetune_fits(chips, default, size):
-    cells, names = on_chips(FINETUNE, chips)
+    cells, names = on_chips(FINETUNE, f"v5e-{chips}")
     exec(cells["choices"], names)
     assert default in names["MODEL"]
-    names["config"] = dict(
-        zip(KEYS, SMOLLM2[size], strict=True), vocab_size=49152, rms_norm_eps=1e-5
-    )
-    names["rope"] = {}
-    exec(cells["model"], names)
+    define_smollm2(size, cells, names)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(zero_jax, "plan", functools.partial(zero_jax.plan, target=f"v5e-{chips}"))
         patch.setattr(names["plt"], "show", names["plt"].close)
@@ -95,7 +60,7 @@ def test_finetune_fits(chips, default, size):
 
 
 def test_zero_plus_plus_saves_traffic():
-    cells, names = on_chips(PLUS_PLUS, 8)
+    cells, names = on_chips(PLUS_PLUS, "v5e-8")
     names["rng"] = np.random.default_rng(0)
     exec(cells["model"], names)
     batch = jax.ShapeDtypeStruct(names["batches"].shape[1:], names["batches"].dtype)
@@ -112,7 +77,7 @@ def test_zero_plus_plus_saves_traffic():
 
 @pytest.mark.parametrize("format", ["int8", "fp8", "int4"])
 def test_kernels_and_ring_compile(format):
-    cells, names = on_chips(PLUS_PLUS, 8)
+    cells, names = on_chips(PLUS_PLUS, "v5e-8")
     exec(cells["kernels"] + "\n" + cells["ring"], names)
     assert names["can_run"]("tpu_ring", names["chips"][0])
 

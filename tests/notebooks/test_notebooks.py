@@ -1,5 +1,6 @@
 """Each notebook runs top to bottom, past the assertions in its own cells."""
 
+import dataclasses
 import json
 import pathlib
 import re
@@ -111,6 +112,7 @@ QLORA_ON_A_T4 = [
     ("choices", "LORA = 0", "LORA = 4"),
     ("choices", "QUANTIZE = None", 'QUANTIZE = "nf4"'),
     ("devices", '"compute_capability", ""', '"compute_capability", "7.5"'),
+    ("choices", " and not is_before_ampere", ""),  # So that one of the runs offloads.
     ("model", "1e-3", "3e-2"),
 ]
 
@@ -150,7 +152,8 @@ def test_finetune(tmp_path, stand_in, chips, devices, choices):
     assert len(exported.encode(sentence)) == len(WORDS)
     zero = zero_jax.Zero(0)
     params = zero.unshard(exported.load(zero, jnp.bfloat16))
-    expected = jax.jit(llama.Llama(exported.config).apply)({"params": params}, tokens)
+    model = llama.Llama(dataclasses.replace(exported.config, dtype=jnp.bfloat16))
+    expected = jax.jit(model.apply)({"params": params}, tokens)
     error = np.linalg.norm(np.load(tmp_path / "logits.npy") - expected) / np.linalg.norm(expected)
     assert error < 0.015
 
@@ -160,6 +163,7 @@ def test_finetune(tmp_path, stand_in, chips, devices, choices):
 )
 def test_finetune_suits_the_runtime(chips, size, offload):
     names = {"chips": range(chips), "devices": range(chips or 8), "pathlib": pathlib}
+    names["is_before_ampere"] = False
     exec(sources(FINETUNE)["choices"], names)
     assert names["MODEL"] == f"HuggingFaceTB/SmolLM2-{size}-Instruct"
     assert names["OFFLOAD"] == offload

@@ -15,11 +15,19 @@ CELL = sources(NOTEBOOKS[0])["setup"]
 URL = "https://example.com/you/zero_jax.git"
 EXTRAS = ("examples", "plots")
 PROJECT = f"zero_jax[{','.join(EXTRAS)}]"
-PIP = [sys.executable, "-m", "pip", "install", "--quiet", "--upgrade"]
+PIP = [sys.executable, "-m", "pip", "install", "--quiet"]
 GOOGLE, OTHER = "0x1ae0", "0x8086"
 METADATA = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 # With SOURCE unset, nothing else would hold the upgrade to the versions that work.
-(JAX_FOR_TPUS,) = (f"jax[tpu]{x[3:]}" for x in METADATA["dependencies"] if x.startswith("jax>"))
+(SUPPORTED,) = (x[3:] for x in METADATA["dependencies"] if x.startswith("jax>"))
+JAX_FOR_TPUS = f"jax[tpu]{SUPPORTED}"
+
+
+def jax_of(version, *plugins):
+    return dict.fromkeys(["jax", "jaxlib", *(f"jax-cuda{x}-plugin" for x in plugins)], version)
+
+
+COLAB_GPU, COLAB_TPU = jax_of("0.11.1", 13), jax_of("0.11.2") | {"libtpu": "0.0.50"}
 
 
 @pytest.fixture
@@ -28,7 +36,14 @@ def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     real_glob = glob.glob
 
-    def run(source="", installed=(), imported=(), vendor=OTHER, node="null", pip_error=""):
+    def run(source="", installed=(), imported=(), vendor=OTHER, node="null", pip_error="", has=()):
+        def version(name):
+            if run.calls:
+                return "new"
+            if name not in has:
+                raise importlib.metadata.PackageNotFoundError(name)
+            return has[name]
+
         machine = tmp_path / "machine"
         for name, text in [("sys/bus/pci/devices/0/vendor", f"{vendor}\n"), (f"dev/{node}", "")]:
             (machine / name).parent.mkdir(parents=True, exist_ok=True)
@@ -43,11 +58,11 @@ def run(tmp_path, monkeypatch):
             patch.setattr(subprocess, "run", pip)
             patch.setattr(glob, "glob", lambda pattern: real_glob(f"{machine}{pattern}"))
             patch.setattr(importlib.util, "find_spec", lambda name: name in installed or None)
-            patch.setattr(importlib.metadata, "version", lambda _: "new")
-            for name in ("jax", "numpy"):
+            patch.setattr(importlib.metadata, "version", version)
+            for name in ("jax", "flax", "optax", "numpy"):
                 patch.delitem(sys.modules, name, raising=False)
-            for name, version in dict(imported).items():
-                patch.setitem(sys.modules, name, types.SimpleNamespace(__version__=version))
+            for name, loaded in dict(imported).items():
+                patch.setitem(sys.modules, name, types.SimpleNamespace(__version__=loaded))
             exec(replaced(CELL, 'SOURCE = ""', f"SOURCE = {source!r}"), {})
             assert "jax" in imported or "jax" not in sys.modules
         return run.calls
@@ -78,9 +93,11 @@ def test_unset_uses_what_is_installed(run, capsys):
     assert not capsys.readouterr().out
 
 
-def test_unset_still_upgrades_jax_for_a_tpu(run):
+def test_unset_upgrades_jax_for_a_tpu_only_if_it_has_to(run):
     installed = ("zero_jax", "pallas_kernels")
-    assert run(installed=installed, vendor=GOOGLE, node="vfio/0") == [[JAX_FOR_TPUS]]
+    tpu = {"installed": installed, "vendor": GOOGLE, "node": "vfio/0"}
+    assert not run(**tpu, has=COLAB_TPU)
+    assert run(**tpu, has=COLAB_TPU | jax_of("0.7.2")) == [[JAX_FOR_TPUS]]
 
 
 @pytest.mark.parametrize("source", ["zero_jax", "zero-jax==0.1.0", "lost.whl", f"{URL}/a.whl"])
@@ -109,16 +126,40 @@ def test_wheel(run, tmp_path):
         (GOOGLE, "vfio/0", [JAX_FOR_TPUS]),
         (GOOGLE, "vfio/3", [JAX_FOR_TPUS]),
         (GOOGLE, "accel0", [JAX_FOR_TPUS]),
-        (GOOGLE, "nvidia0", ["jax[cuda]"]),
+        (GOOGLE, "nvidia0", [f"jax[cuda13]{SUPPORTED}"]),
         (GOOGLE, "vfio/vfio", []),  # Any cloud machine with Google's network card.
         (OTHER, "vfio/0", []),
     ],
 )
-def test_jax_is_upgraded_for_the_accelerator(run, vendor, node, expected):
+def test_jax_is_installed_for_the_accelerator(run, vendor, node, expected):
     assert run(URL, vendor=vendor, node=node) == [[f"{PROJECT} @ git+{URL}", *expected]]
 
 
-@pytest.mark.parametrize("name", ["jax", "numpy"])
+@pytest.mark.parametrize(
+    ("node", "has", "expected"),
+    [
+        ("nvidia0", COLAB_GPU, ["jax==0.11.1", "jaxlib==0.11.1"]),
+        ("vfio/0", COLAB_TPU, ["jax==0.11.2", "jaxlib==0.11.2"]),
+        ("null", jax_of("0.10.2"), ["jax==0.10.2", "jaxlib==0.10.2"]),
+        ("nvidia0", jax_of("0.12.1", 12), ["jax==0.12.1", "jaxlib==0.12.1"]),
+        ("nvidia0", jax_of("0.7.2", 12), [f"jax[cuda12]{SUPPORTED}"]),
+        ("nvidia0", jax_of("0.12.2", 13), [f"jax[cuda13]{SUPPORTED}"]),
+        ("nvidia0", jax_of("0.11.1", 12) | jax_of("0.12.1"), ["jax[cuda12]==0.12.1"]),
+        ("nvidia0", jax_of("0.11.1"), ["jax[cuda13]==0.11.1"]),
+        ("vfio/0", jax_of("0.11.2"), ["jax[tpu]==0.11.2"]),
+    ],
+)
+def test_a_working_jax_is_kept_and_another_keeps_its_kind_of_plugin(run, node, has, expected):
+    assert run(URL, vendor=GOOGLE, node=node, has=has) == [[f"{PROJECT} @ git+{URL}", *expected]]
+
+
+def test_two_plugins_are_refused_with_the_way_to_remove_the_stale_one(run):
+    with pytest.raises(RuntimeError, match="uninstall -y jax-cuda13-plugin jax-cuda13-pjrt"):
+        run(URL, node="nvidia0", has=COLAB_GPU | jax_of("0.12.1", 12))
+    assert not run.calls
+
+
+@pytest.mark.parametrize("name", ["jax", "flax", "numpy"])
 def test_an_old_version_in_memory_stops_the_notebook(run, name):
     with pytest.raises(
         RuntimeError, match=rf"{name} was imported before it was upgraded\. Restart"
