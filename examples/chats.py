@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 from chat_template import ChatError, Message, Template
-from corpus import CorpusError
+from corpus import CorpusError, as_seen
 from packing import Document
 from tokenization import Tokenizer
 
@@ -32,6 +32,8 @@ def read(text: str, path: pathlib.Path, convert: Callable[[Record], T]) -> dict[
 
 
 def _record(line: str) -> Record:
+    if line.lstrip().startswith("["):
+        raise ChatError("this is an array. Give each record a line, as `jq -c '.[]'` does")
     try:
         record = json.loads(line, object_pairs_hook=_fields)
         json.dumps(record, ensure_ascii=False).encode()
@@ -44,7 +46,7 @@ def _record(line: str) -> Record:
         half = error.object[error.start]
         raise ChatError(f"{half!r} is half of a character. Complete or remove it") from error
     if not isinstance(record, dict):
-        raise ChatError(f"expected an object, got {_short(record)}. Give each record a line")
+        raise ChatError(f"expected an object, got {_short(record)}")
     return record
 
 
@@ -52,7 +54,7 @@ def _fields(pairs: list[tuple[str, Any]]) -> Record:
     if len(fields := dict(pairs)) < len(pairs):
         keys = [key for key, _ in pairs]
         raise ChatError(f'an object has "{max(keys, key=keys.count)}" twice. Keep one')
-    return fields
+    return {key: as_seen(x) if isinstance(x, str) else x for key, x in fields.items()}
 
 
 class Encoder:

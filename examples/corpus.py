@@ -55,11 +55,14 @@ def decoded(path: pathlib.Path, encoding: str | None = None) -> str:
     return re.sub(r"\r+\n|\r", "\n", text.replace("\ufeff", "").removesuffix("\x1a"))
 
 
+def as_seen(text: str) -> str:
+    """Differences that a reader cannot see would be different characters to the model."""
+    return unicodedata.normalize("NFC", text.replace("\xa0", " "))
+
+
 def plain(text: str, path: pathlib.Path) -> str:
     """The prose in the decoded text of `path`."""
-    # Differences that a reader cannot see would be different characters to the model.
-    text = re.sub(r"[ \t]+$", "", text.replace("\xa0", " "), flags=re.MULTILINE)
-    text = unicodedata.normalize("NFC", text).strip("\n") + "\n"
+    text = re.sub(r"[ \t]+$", "", as_seen(text), flags=re.MULTILINE).strip("\n") + "\n"
     if kind := formats.of_text(text):
         raise CorpusError(f"{path} is {kind}, and train on that plain text.")
     return text

@@ -137,7 +137,7 @@ def test_finetuning_commands(tmp_path, monkeypatch, capsys):
     for command in commands:
         with jax.set_mesh(mesh(data=2)):
             example = dpo if "dpo.py" in command else finetune
-            example.main([*shlex.split(command)[2:], "--model=./tiny"])
+            example.main([*shlex.split(command)[2:], "--model=./tiny", "--context=40"])
         losses = list(map(float, re.findall(r"validation loss (\S+)", capsys.readouterr().out)))
         assert losses[-1] < losses[0]
     assert commands

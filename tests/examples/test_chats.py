@@ -246,10 +246,11 @@ LINES = "".join(json.dumps(x, ensure_ascii=False) + "\n" for x in RECORDS)
     [
         (LINES.replace("\n", "\r\n").encode("utf-8-sig"), None),
         (("\n" + LINES.replace("\n", " \n\t\n\n")).encode(), None),
+        (LINES.replace("\u00e9", "e\u0301").replace("\u2028 ", "\u2028\xa0").encode(), None),
         (LINES.rstrip("\n").encode(), None),
         (LINES.replace("\n", "\r\n").encode("utf-16"), "utf-16"),
     ],
-    ids=["windows", "blank lines", "no last line end", "utf-16"],
+    ids=["windows", "blank lines", "unseen", "no last line end", "utf-16"],
 )
 def test_a_file_reads_the_same_however_it_was_saved(read, data, encoding):
     clean, other = read(RECORDS), read(data, encoding=encoding)
@@ -265,7 +266,8 @@ def test_a_file_reads_the_same_however_it_was_saved(read, data, encoding):
         ('{"prompt": "Q", "completion": "A"},', "this is not JSON. Extra data"),
         ('{"prompt": "Q", "completion": "\\ud83d"}', "'.ud83d' is half of a character"),
         ('{"prompt": "Q", "prompt": "R", "completion": "A"}', 'an object has "prompt" twice'),
-        (turns("Q", "A"), "expected an object"),
+        (turns("Q", "A"), "this is an array"),
+        ('"Q"', "expected an object"),
         ({"conversations": []}, r'expected one of .* fields \["conversations"\]'),
         ({"prompt": "Q", "completion": None}, r'expected one of .* fields \["prompt"\]'),
         ({"messages": "Q"}, '"messages" should be a list of messages, got "Q"'),
@@ -296,7 +298,7 @@ def test_a_bad_line_is_named_by_its_number(read, line, message):
     ids=["curly quotes", "indented", "by its name"],
 )
 def test_damaged_chats_are_not_taken_for_prose(read, name, text):
-    with pytest.raises(corpus.CorpusError, match="line 1: this is not JSON"):
+    with pytest.raises(corpus.CorpusError, match="line 1: this is (not JSON|an array)"):
         read(text.encode(), name)
 
 
