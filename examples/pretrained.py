@@ -136,7 +136,7 @@ class Pretrained:
         """The narrowest dtype that keeps every bit of the weights."""
         stored = _stored_dtypes(self.folder)
         found = {dtype for name, dtype in stored.items() if not name.endswith("inv_freq")}
-        return jnp.dtype({("BF16",): "bfloat16", ("F16",): "float16"}.get(tuple(found), "float32"))
+        return jnp.dtype({"BF16": "bfloat16", "F16": "float16"}.get(" ".join(found), "float32"))
 
     def load(self, zero: zero_jax.Zero, dtype: Any, quantize: str | None = None) -> Any:
         """Returns the params in shards. No host or device holds the whole model on the way."""

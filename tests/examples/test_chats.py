@@ -298,7 +298,7 @@ def test_a_bad_line_is_named_by_its_number(read, line, message):
     ids=["curly quotes", "indented", "by its name"],
 )
 def test_damaged_chats_are_not_taken_for_prose(read, name, text):
-    with pytest.raises(corpus.CorpusError, match="line 1: this is (not JSON|an array)"):
+    with pytest.raises(corpus.CorpusError, match=r"line 1: this is (not JSON|an array)"):
         read(text.encode(), name)
 
 
