@@ -15,6 +15,7 @@ from arguments import whole_number
 import zero_jax
 
 WARMUP_STEPS = 10
+HAS_CPU_FLOAT16 = jax.__version_info__ >= (0, 12)  # In `dot_product_attention`.
 
 
 def parser(description: str) -> argparse.ArgumentParser:
@@ -76,8 +77,12 @@ def dtype_for(device: Any, asked: str | None = None) -> str:
     """GPUs before Ampere, such as the T4, have no bfloat16 matmul, and TPUs none in float16."""
     is_old = re.match(r"[1-7]\.", getattr(device, "compute_capability", ""))
     native = "float16" if is_old else "bfloat16"
-    if asked not in (None, native, "float32") and (is_old or device.platform == "tpu"):
-        raise ValueError(f"A {device.device_kind} has no {asked}. Use --dtype {native} or float32.")
+    has_both = device.platform == "gpu" or (device.platform == "cpu" and HAS_CPU_FLOAT16)
+    if asked not in (None, native, "float32") and (is_old or not has_both):
+        raise ValueError(
+            f"With jax {jax.__version__}, a {device.device_kind} has no {asked}. "
+            f"Use --dtype {native} or float32."
+        )
     return asked or native
 
 

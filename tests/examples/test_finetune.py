@@ -40,6 +40,7 @@ from tiny_llama import (
 import zero_jax
 
 pytestmark = pytest.mark.long
+in_float16 = pytest.mark.skipif(not training_options.HAS_CPU_FLOAT16, reason="JAX is too old")
 
 
 def reference_loss(tensors):
@@ -251,6 +252,7 @@ def test_lora_changes_each_kernel_by_its_rank_and_nothing_else(run):
     assert Pretrained.open("out/model").settings["dtype"] == "bfloat16"
 
 
+@in_float16
 def test_qlora_in_float16_exports_its_adapter_and_their_sum_with_the_quantized_base(run, capsys):
     options = "--steps=16", "--lora=3", "--quantize=nf4", "--dtype=float16"
     first, last = run(*options)
@@ -300,6 +302,7 @@ def test_a_run_of_the_released_example_resumes(run, rank, losses):
     assert run("--resume", "--steps=8", f"--lora={rank}") == pytest.approx(losses, abs=0.005)
 
 
+@in_float16
 def test_activations_that_overflow_float16_stop_the_run_before_it_trains(run, tmp_path, capsys):
     write_model(tmp_path / "tiny", {k: x * 1e3 if "mlp" in k else x for k, x in TENSORS.items()})
     assert_refused(run, capsys, "overflows float16. Use --dtype float32", "--dtype=float16")

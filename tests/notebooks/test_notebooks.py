@@ -17,6 +17,7 @@ from cells import FINETUNE, LONG, NOTEBOOKS, PLUS_PLUS, ROOT, STAGES, sources
 from kernel import plots, printed, run
 from pretrained import Pretrained, tensor_of
 from texts import NOT_PROSE
+from training_options import HAS_CPU_FLOAT16
 
 import zero_jax
 
@@ -121,6 +122,8 @@ QLORA_ON_A_T4 = [
     ("chips", "devices", "choices"), [(0, EIGHT, []), (1, "1 x cpu", QLORA_ON_A_T4)]
 )
 def test_finetune(tmp_path, stand_in, chips, devices, choices):
+    if choices and not HAS_CPU_FLOAT16:
+        pytest.skip("with this JAX, a CPU cannot stand in for a T4's float16")
     edits = [
         ("choices", 'f"HuggingFaceTB/SmolLM2-{size}-Instruct"', repr(str(stand_in))),
         ("choices", 'TEXT = ""', 'TEXT = "text.txt"'),
