@@ -153,12 +153,12 @@ def test_finetune(tmp_path, stand_in, chips, devices, choices):
     # The example's Llama has been compared with Transformers. It must read the export alike.
     exported = Pretrained.open(str(tmp_path / "finetuned"))
     assert len(exported.encode(sentence)) == len(WORDS)
-    zero = zero_jax.Zero(0)
-    params = zero.unshard(exported.load(zero, jnp.bfloat16))
-    model = llama.Llama(dataclasses.replace(exported.config, dtype=jnp.bfloat16))
+    zero, dtype = zero_jax.Zero(0), jnp.dtype(jnp.float16 if choices else jnp.bfloat16)
+    params = zero.unshard(exported.load(zero, dtype))
+    model = llama.Llama(dataclasses.replace(exported.config, dtype=dtype))
     expected = jax.jit(model.apply)({"params": params}, tokens)
     error = np.linalg.norm(np.load(tmp_path / "logits.npy") - expected) / np.linalg.norm(expected)
-    assert error < 0.015
+    assert error < (0.004 if choices else 0.015)
 
 
 @pytest.mark.parametrize(
