@@ -1,5 +1,6 @@
 """Each notebook runs top to bottom, past the assertions in its own cells."""
 
+import dataclasses
 import json
 import pathlib
 import re
@@ -16,6 +17,7 @@ from cells import FINETUNE, LONG, NOTEBOOKS, PLUS_PLUS, ROOT, STAGES, sources
 from kernel import plots, printed, run
 from pretrained import Pretrained, tensor_of
 from texts import NOT_PROSE
+from training_options import HAS_CPU_FLOAT16
 
 import zero_jax
 
@@ -111,6 +113,7 @@ QLORA_ON_A_T4 = [
     ("choices", "LORA = 0", "LORA = 4"),
     ("choices", "QUANTIZE = None", 'QUANTIZE = "nf4"'),
     ("devices", '"compute_capability", ""', '"compute_capability", "7.5"'),
+    ("choices", " and not is_before_ampere", ""),  # So that one of the runs offloads.
     ("model", "1e-3", "3e-2"),
 ]
 
@@ -119,6 +122,8 @@ QLORA_ON_A_T4 = [
     ("chips", "devices", "choices"), [(0, EIGHT, []), (1, "1 x cpu", QLORA_ON_A_T4)]
 )
 def test_finetune(tmp_path, stand_in, chips, devices, choices):
+    if choices and not HAS_CPU_FLOAT16:
+        pytest.skip("with this JAX, a CPU cannot stand in for a T4's float16")
     edits = [
         ("choices", 'f"HuggingFaceTB/SmolLM2-{size}-Instruct"', repr(str(stand_in))),
         ("choices", 'TEXT = ""', 'TEXT = "text.txt"'),
@@ -148,11 +153,12 @@ def test_finetune(tmp_path, stand_in, chips, devices, choices):
     # The example's Llama has been compared with Transformers. It must read the export alike.
     exported = Pretrained.open(str(tmp_path / "finetuned"))
     assert len(exported.encode(sentence)) == len(WORDS)
-    zero = zero_jax.Zero(0)
-    params = zero.unshard(exported.load(zero, jnp.bfloat16))
-    expected = jax.jit(llama.Llama(exported.config).apply)({"params": params}, tokens)
+    zero, dtype = zero_jax.Zero(0), jnp.dtype(jnp.float16 if choices else jnp.bfloat16)
+    params = zero.unshard(exported.load(zero, dtype))
+    model = llama.Llama(dataclasses.replace(exported.config, dtype=dtype))
+    expected = jax.jit(model.apply)({"params": params}, tokens)
     error = np.linalg.norm(np.load(tmp_path / "logits.npy") - expected) / np.linalg.norm(expected)
-    assert error < 0.015
+    assert error < (0.004 if choices else 0.015)
 
 
 @pytest.mark.parametrize(
@@ -160,6 +166,7 @@ def test_finetune(tmp_path, stand_in, chips, devices, choices):
 )
 def test_finetune_suits_the_runtime(chips, size, offload):
     names = {"chips": range(chips), "devices": range(chips or 8), "pathlib": pathlib}
+    names["is_before_ampere"] = False
     exec(sources(FINETUNE)["choices"], names)
     assert names["MODEL"] == f"HuggingFaceTB/SmolLM2-{size}-Instruct"
     assert names["OFFLOAD"] == offload
