@@ -6,6 +6,7 @@ import resource
 import shutil
 import signal
 import threading
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -262,8 +263,16 @@ def fill_the_disk_and_then_die(folder):
     state = run.train(run.start(), range(2))
     checkpoint.save(folder / "saved", state)
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, resource.RLIM_INFINITY))
-    with pytest.raises(OSError, match=r"in offload_dir .*File too large"):
+
+    def fill(array, donate=DiskArray.donate):
+        """Once the update begins to overwrite the state."""
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, resource.RLIM_INFINITY))
+        return donate(array)
+
+    with (
+        mock.patch.object(DiskArray, "donate", fill),
+        pytest.raises(OSError, match=r"in offload_dir .*File too large"),
+    ):
         run.train(state, [2])
     resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
     with pytest.raises(ValueError, match="has been deleted"):

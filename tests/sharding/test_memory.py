@@ -1,5 +1,7 @@
 """What is stored and what is sent, from real buffers and from compiled programs."""
 
+import dataclasses
+
 import hlo
 import jax
 import jax.numpy as jnp
@@ -210,6 +212,8 @@ def compile_pattern(forward, stacked, layers, differentiate=None, dtype=F32):
     )
     x = zero.shard_batch(jax.ShapeDtypeStruct((8, WIDTH), dtype))
     loss = lambda weights, x: forward(weights, x).sum()  # noqa: E731
+    if forward is decode:  # With room, it would gather once.
+        zero = dataclasses.replace(zero, activation_memory=None)
     transform = differentiate or (Zero.apply if forward is decode else Zero.value_and_grad)
     return hlo.compile_lean(transform(zero, loss), weights, x), whole_bytes(weights)
 

@@ -69,7 +69,7 @@ def _optimized(traced: ClosedJaxpr, axes: Axes, on_disk: bool) -> ClosedJaxpr | 
         rewrite = functools.partial(_passes.run, passes, context=context)
         return rewrite_bodies(_expanded(call), rewrite, lambda _: True)
 
-    if any(x.offloaded for x in notes_in(call, Activations)):
+    if not on_disk and any(x.offloaded for x in notes_in(call, Activations)):
         call = run(_passes.ACTIVATION_OFFLOAD, None)
     if stores:
         call = run(_passes.GRADIENT_OFFLOAD, not on_disk)
