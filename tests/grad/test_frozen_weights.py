@@ -184,3 +184,12 @@ def test_an_nnx_module():
     assert_close(step(*args), wanted)
     report = zero_jax.report(ZERO, step, *args, strict=True)
     assert report.frozen == whole_bytes(nnx.state(teacher))
+
+
+def test_a_teacher_under_its_own_apply_is_left_to_that():
+    def loss(student, x, teacher):
+        return jnp.mean((student(x) - ZERO.apply(nnx.Linear.__call__)(teacher, x)) ** 2)
+
+    student, teacher = (ZERO.shard(nnx.Linear(WIDTH, 8, rngs=nnx.Rngs(i))) for i in range(2))
+    traced = nnx.jit(ZERO.value_and_grad(loss)).trace(student, X, teacher)
+    assert notes_in(traced.traced.jaxpr, GatheredAtUse) == [GatheredAtUse(())]

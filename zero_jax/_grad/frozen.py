@@ -18,12 +18,14 @@ from zero_jax._core.mesh import as_names
 from zero_jax._core.stored import is_stored
 from zero_jax._core.trees import Leaf, Role, is_inexact
 from zero_jax._grad.tracing import Traced
+from zero_jax._jaxpr.composite import scheduled_p
 from zero_jax._jaxpr.interpret import shape_of
+from zero_jax._jaxpr.subjaxprs import containing
 from zero_jax._passes.gather.reads import reads_of
 from zero_jax._sharding.layout import Layout, Partitioner
 
 
-def is_surely_weight(leaf: Leaf) -> bool:
+def _is_surely_weight(leaf: Leaf) -> bool:
     is_placed = is_stored(leaf.value) or leaf.role is Role.QUANTIZED or is_offloaded(leaf.array)
     return is_placed and leaf.role is not Role.BUFFER
 
@@ -31,13 +33,15 @@ def is_surely_weight(leaf: Leaf) -> bool:
 def with_frozen_weights(partitioner: Partitioner, traced: Traced) -> Traced:
     """Notes in a traced call which of its other inputs are weights, and how each is laid out."""
     is_sharded = partitioner.stage == 3 and partitioner.axes.size(partitioner.axes.shard) > 1
-    guesses = is_sharded and not traced.program.typed
+    # A function that calls `zero.apply` itself has said which are its other weights.
+    is_nested = containing(lambda eqn: eqn.primitive is scheduled_p)(traced.program.jaxpr.jaxpr)
+    guesses = is_sharded and not (traced.program.typed or is_nested)
     traced = traced.with_constants_lifted(_is_sharded) if guesses else traced
     closure = [Leaf(("closure", i), x, Role.PARAM) for i, x in enumerate(traced.consts)]
     groups = [closure, traced.call.weights.leaves, *(x.leaves for x in traced.call.arguments)]
     leaves = [leaf for group in groups for leaf in group]
     first, end = len(closure), len(closure) + len(groups[1])
-    found = {i for i in range(end, len(leaves)) if is_surely_weight(leaves[i])}
+    found = {i for i in range(end, len(leaves)) if _is_surely_weight(leaves[i])}
     if guesses:
         found |= _by_use(traced, leaves, [g for g, group in enumerate(groups) for _ in group])
     layouts = {i: _layout(partitioner, leaves[i], groups[1]) for i in sorted(found)}
@@ -46,7 +50,7 @@ def with_frozen_weights(partitioner: Partitioner, traced: Traced) -> Traced:
     frozen = {
         i: (leaves[i], layout)
         for i, layout in layouts.items()
-        if layout.dim is not None or is_surely_weight(leaves[i])
+        if layout.dim is not None or _is_surely_weight(leaves[i])
         if i not in changed and shape_of(invars[i]) == layout.shape
     }
     return dataclasses.replace(traced, frozen=frozen)
