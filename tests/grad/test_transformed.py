@@ -1,5 +1,6 @@
 """JAX's transformations work around `zero.apply` as around the function itself."""
 
+import hlo
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -105,7 +106,7 @@ def test_the_policy_of_an_outer_remat_sees_the_matmuls():
     def matmuls(policy):
         fn = jax.checkpoint(ZERO.apply(lambda w, x: jnp.sin(x @ w).sum()), policy=policy)
         lowered = jax.jit(jax.value_and_grad(fn)).lower(PARAMS["stack"][0], X)
-        return lowered.compile().as_text().count(" dot(")
+        return lowered.compile(hlo.LEAN).as_text().count(" dot(")
 
     assert (matmuls(jax.checkpoint_policies.dots_saveable), matmuls(None)) == (2, 3)
 

@@ -139,3 +139,14 @@ def test_microbatches_and_a_second_derivative(zero):
 
     expected = size(jax.value_and_grad(loss_of("recursive")))(PARAMS, X)
     assert_close(size(zero.value_and_grad(loss_of("recursive")))(*args), expected)
+
+
+def test_a_weight_in_the_closure_of_a_rule_is_refused_as_by_jax():
+    def loss(p, x):
+        fn = jax.custom_vjp(lambda x, b: x @ p["w"] + b)
+        fn.defvjp(lambda x, b: (fn(x, b), None), lambda _, g: (None, g.sum((0, 1))))
+        return fn(x, p["b"]).sum()
+
+    for differentiate in (jax.value_and_grad, ZERO.value_and_grad):
+        with pytest.raises(Exception, match=r"(?i)closed.over|tracer"):
+            differentiate(jax.jit(loss))(PARAMS, X)

@@ -139,7 +139,7 @@ def test_the_printed_recipe_trains(cli, line, model_file, monkeypatch):
     assert cli(f"{line} --json")["recommended"]["environment"].items() <= os.environ.items()
 
     start = {
-        k: x.astype(np.float16 if "float16" in line else jnp.bfloat16) for k, x in BASE.items()
+        k: x.astype(np.float16 if '"float16"' in recipe else jnp.bfloat16) for k, x in BASE.items()
     }
     if "nf4" in line:
         start["up"] = np.asarray(weights.quantize(start, "nf4")["up"])

@@ -75,7 +75,7 @@ def test_it_prints_plots_and_converts(training):
     ("model", "expected"),
     [
         ("unknown operations", {"w": "lu"}),
-        ("nonlinear custom_vjp of a weight", {"w": "custom_vjp_call"}),
+        ("nonlinear custom_vjp of a weight", {}),
         ("a shard_map of its own", {"w": "shard_map"}),
         ("weight changed in a carry", {"w": "a carry"}),
         ("scan over an expression", {"b": "scan", "stack": "scan"}),
@@ -147,7 +147,7 @@ def test_a_loop_of_unknown_length_is_flagged():
         step = lambda x: x + jnp.abs(layers(params, x))  # noqa: E731
         return lax.while_loop(lambda x: x.sum() < 9, step, x)
 
-    zero = Zero(3)
+    zero = Zero(3, activation_memory=None)
     found = report(zero, zero.apply(decode), zero.shard({"stack": normal(0, 3, 32, 32)}), X)
     assert [(c.count, c.exact) for c in found.collectives if c.kind == "all-gather"] == [(3, False)]
     assert "3?" in str(found)

@@ -11,8 +11,8 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from zero_jax._jaxpr.backward import is_fragile, vjp_of
-from zero_jax._jaxpr.interpret import bind, evaluate
+from zero_jax._jaxpr.backward import differentiable, is_fragile, vjp_of
+from zero_jax._jaxpr.interpret import bind, evaluate, has_derivative
 from zero_jax._jaxpr.rewrite import types_of
 from zero_jax._passes.gather import batch
 from zero_jax._passes.gather.batch import BatchDims
@@ -28,7 +28,7 @@ def with_reduced_gradients(
 
     Returns None if a matrix's gradient comes from the batch in some other way, as from a kernel.
     """
-    if is_fragile(eqn) or eqn.effects or reader.typed:
+    if is_fragile(eqn) or eqn.effects or reader.typed or not _has_plain_tangents(eqn):
         return None
     try:
         with eqn.ctx.manager:
@@ -61,6 +61,14 @@ def with_reduced_gradients(
     call = jax.custom_vjp(lambda *operands: bind(eqn, operands))
     call.defvjp(run_forward, run_backward)
     return call
+
+
+def _has_plain_tangents(eqn: JaxprEqn) -> bool:
+    """Not so with fp8 statistics, or with a closure, whose derivative JAX must get to refuse."""
+    operands = [x for i, x in enumerate(eqn.invars) if i not in differentiable(eqn)]
+    results = [x for i, x in enumerate(eqn.outvars) if not has_derivative(eqn, i)]
+    tangents = (aval.to_tangent_aval() for aval in types_of([*operands, *results]))
+    return all(getattr(aval, "dtype", None) == jax.dtypes.float0 for aval in tangents)
 
 
 def _differentiated_as(program: ClosedJaxpr, fn: Callable[..., Any]) -> Callable[..., list[Any]]:
