@@ -427,6 +427,8 @@ def test_max_pooling_across_rows_in_a_rule_with_symbolic_zeros():
 
 @pytest.mark.parametrize(("parts", "cached"), [(1, jax.checkpoint), (2, jax.jit)])
 def test_a_rule_with_symbolic_zeros_that_plain_jax_has_traced_before(parts, cached):
+    if cached is jax.checkpoint and jax.config.values.get("jax_custom_vjp3"):
+        pytest.skip("plain JAX then mixes up the residuals of the two calls")
     importlib.import_module("jax.experimental.pallas")  # Rules are then searched for kernels.
     layer = cached(with_zeros(jnp.sin, jnp.tanh))
 

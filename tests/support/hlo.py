@@ -46,7 +46,9 @@ def collectives(compiled):
     def visit(name, runs):
         for x in module.computations[name].values():
             if (kind := x.opcode.removesuffix("-start")) in _KINDS:
-                for dtype, size in x.arrays:
+                # The start of an asynchronous one returns its operands too.
+                has_operands = x.opcode in ("all-gather-start", "reduce-scatter-start")
+                for dtype, size in x.arrays[len(x.arrays) // 2 * has_operands :]:
                     yield Collective(
                         kind, dtype, int(8 * size) // _bits(dtype), runs, x.group or ()
                     )

@@ -232,7 +232,7 @@ def _held(body: ClosedJaxpr, operands: Sequence[Any], skip: Container[int] = ())
         for i in weights
         if i not in uses.taken_apart
     }
-    return held if lazy.large_matrices([operands[i] for i in held]) <= MATRICES_IN_A_LAYER else {}
+    return held if lazy.matrices([operands[i] for i in held]) <= MATRICES_IN_A_LAYER else {}
 
 
 def _hoist(interpreter: Interpreter, operands: Sequence[Any], held: dict[int, Any]) -> list[Any]:

@@ -94,13 +94,6 @@ def matrices(roots: Sequence[Any]) -> int:
     return sum(is_matrix(view.op.shape) for view in views(roots))
 
 
-def large_matrices(roots: Sequence[Any]) -> int:
-    """As `matrices`, but for small ones that add up to little, such as adapters and scales."""
-    sizes = [view.size for view in views(roots) if is_matrix(view.op.shape)]
-    small = [size for size in sizes if 8 * size <= max(sizes)]
-    return len(sizes) - len(small) * (sum(small) <= max(sizes, default=0))
-
-
 def is_lazy(x: Any) -> bool:
     return isinstance(x, Lazy)
 
