@@ -214,3 +214,18 @@ def test_files_outlive_a_fork_and_last_until_the_exit(tmp_path):
     options = {"cwd": ROOT, "env": {"JAX_PLATFORMS": "cpu"}, "text": True, "timeout": 200}
     assert subprocess.check_output(command, **options) == "8\n"
     assert os.listdir(tmp_path) == []
+
+
+def test_a_copy_keeps_its_values_if_only_some_files_can_be_linked(tmp_path, monkeypatch):
+    sharding, x = jax.NamedSharding(mesh(data=1), jax.P()), normal(0, 4, 64)
+    array, links = DiskArray.zeros(x.shape, x.dtype, sharding, tmp_path), iter([os.link] * 2)
+    (shard,) = array.shards
+    shard.write(x).result()
+
+    def refuse(*_):
+        raise OSError("Too many links")
+
+    monkeypatch.setattr(os, "link", lambda *paths: next(links, refuse)(*paths))
+    frozen = shard.frozen()
+    shard.write(-x).result()
+    assert_same_bits([frozen.read().result(), shard.read().result()], [x, -x])

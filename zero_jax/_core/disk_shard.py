@@ -170,12 +170,13 @@ class DiskShard:
         copy._written, copy._shared = set(self._written), set(self._written)
         try:
             copy._path.mkdir()
-            for name in map(_file_name, self._written):
+            for chunk in self._written:
+                name = _file_name(chunk)
                 try:
                     os.link(self._path / name, copy._path / name)
                 except OSError:  # Some file systems have no hard links.
                     shutil.copyfile(self._path / name, copy._path / name)
-                    copy._shared.clear()
+                    copy._shared.discard(chunk)
         except OSError as error:
             raise self._unreadable(error) from error
         self._copies.add(copy)
