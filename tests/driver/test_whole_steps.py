@@ -2,6 +2,7 @@
 
 import functools
 import math
+import signal
 
 import backends
 import jax
@@ -168,3 +169,21 @@ def test_offloaded_activations_are_never_joined(tmp_path, types):
     assert_close(stack - zero.unshard(params), jax.jit(jax.grad(deep))(stack, x), 1e-4)
     assert (x.shape, Tier.HOST) in types
     assert max(math.prod(shape) for shape, _ in types) <= stack.size == 2 * x.size
+
+
+def test_ctrl_c_during_the_update_waits_for_the_next_step(tmp_path, monkeypatch):
+    def interrupted(array, donate=DiskArray.donate):
+        monkeypatch.undo()
+        signal.raise_signal(signal.SIGINT)
+        return donate(array)
+
+    zero, w = Zero(3, mesh=mesh(data=1), offload="disk", offload_dir=tmp_path), normal(0, 8, 8)
+    step = zero.step(lambda w, x: jnp.sum(w * x), zero.optimizer(optax.sgd(1.0)))
+    params, x, handler = zero.shard(w), normal(1, 8, 8), signal.getsignal(signal.SIGINT)
+    state = step.init(params)
+    monkeypatch.setattr(DiskArray, "donate", interrupted)
+    params, state, _ = step(params, state, x)
+    assert signal.getsignal(signal.SIGINT) is handler
+    with pytest.raises(KeyboardInterrupt):
+        step(params, state, x)
+    assert_close(zero.unshard(step(params, state, x)[0]), w - 2 * x)

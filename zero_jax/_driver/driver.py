@@ -1,5 +1,6 @@
 """Plans a program once, and runs it for each call."""
 
+import contextlib
 import os
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from zero_jax._core.disk_array import DiskArray
 from zero_jax._driver.inline import inlined
+from zero_jax._driver.interrupts import Interrupts
 from zero_jax._driver.plan import Plan, auto_mesh
 from zero_jax._driver.streams import Streams
 from zero_jax._driver.tasks import File, Launch, Read, Slot
@@ -37,8 +39,10 @@ class Driver:
         self._out_shardings, self._offload_dir = list(out_shardings), offload_dir
         self._donated = {len(self._consts) + i for i in donated}
         self._plans: dict[Hashable, Plan] = {}
+        self._interrupts = Interrupts()
 
     def __call__(self, *args: Any) -> list[Any]:
+        self._interrupts.deliver()
         arrays = [*self._consts, *args]
         _check_arguments(arrays)
         files = tuple(x.sharding if isinstance(x, DiskArray) else None for x in arrays)
@@ -49,10 +53,10 @@ class Driver:
             with jax.set_mesh(mesh):
                 plan = Plan(self._program.jaxpr, mesh, files, self._out_shardings, self._donated)
             self._plans[files] = plan
-        with jax.set_mesh(self._plans[files].mesh):
-            return self._run(self._plans[files], arrays)
+        with contextlib.ExitStack() as to_the_end, jax.set_mesh(self._plans[files].mesh):
+            return self._run(self._plans[files], arrays, to_the_end)
 
-    def _run(self, plan: Plan, args: Sequence[Any]) -> list[Any]:
+    def _run(self, plan: Plan, args: Sequence[Any], to_the_end: contextlib.ExitStack) -> list[Any]:
         env: dict[Any, Any] = dict(zip(plan.arguments, args, strict=True)) | plan.constants  # type: ignore[operator]
         # These are only promised so far, so a disk that is too small fails before any work.
         new = [x for x in dict.fromkeys(plan.homes.values()) if x not in env]
@@ -61,6 +65,8 @@ class Driver:
         streams = Streams(plan.reads, lambda file: env[plan.homes[file]])
 
         def take_over() -> None:
+            if self._donated:
+                to_the_end.enter_context(self._interrupts.deferred())
             for i in self._donated:
                 if isinstance(args[i], DiskArray | jax.Array):
                     x = plan.arguments[i]
