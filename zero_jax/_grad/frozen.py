@@ -34,8 +34,8 @@ def with_frozen_weights(partitioner: Partitioner, traced: Traced) -> Traced:
     """Notes in a traced call which of its other inputs are weights, and how each is laid out."""
     is_sharded = partitioner.stage == 3 and partitioner.axes.size(partitioner.axes.shard) > 1
     # A function that calls `zero.apply` itself has said which are its other weights.
-    is_nested = containing(lambda eqn: eqn.primitive is scheduled_p)(traced.program.jaxpr.jaxpr)
-    guesses = is_sharded and not (traced.program.typed or is_nested)
+    is_nested = containing(lambda eqn: eqn.primitive is scheduled_p)
+    guesses = is_sharded and not (traced.program.typed or is_nested(traced.program.jaxpr.jaxpr))
     traced = traced.with_constants_lifted(_is_sharded) if guesses else traced
     closure = [Leaf(("closure", i), x, Role.PARAM) for i, x in enumerate(traced.consts)]
     groups = [closure, traced.call.weights.leaves, *(x.leaves for x in traced.call.arguments)]

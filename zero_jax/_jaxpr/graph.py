@@ -2,9 +2,13 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from jax.extend.core import JaxprEqn, Var
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal, Var
 
+from zero_jax._jaxpr.primitives import HINTS, named, operation_of
 from zero_jax._jaxpr.rewrite import Atom, variables
+
+_COPIES = HINTS | named("broadcast_in_dim convert_element_type")
 
 
 class Graph:
@@ -19,6 +23,13 @@ class Graph:
 
     def last_read(self, var: Var) -> int:
         return self._last_read.get(var, -1)
+
+    def is_zero(self, atom: Atom) -> bool:
+        """Whether it is a literal zero, perhaps repeated or cast."""
+        if isinstance(atom, Literal):
+            return not np.any(atom.val)
+        eqn = self.producer.get(atom)
+        return eqn is not None and operation_of(eqn) in _COPIES and self.is_zero(eqn.invars[0])
 
     def backward_slice(
         self, results: Iterable[Atom], enters: Callable[[JaxprEqn], bool]

@@ -217,19 +217,8 @@ def _contracted(eqn: JaxprEqn, graph: Graph) -> list[dict[int, int]]:
         ]
     if eqn.primitive is lax.conv_general_dilated_p and eqn.params["feature_group_count"] == 1:
         return [{0: numbers.lhs_spec[1], 1: numbers.rhs_spec[1]}]  # type: ignore[union-attr]
-    if eqn.primitive is lax.scatter_add_p and _is_zero(eqn.invars[0], graph):
+    if eqn.primitive is lax.scatter_add_p and graph.is_zero(eqn.invars[0]):
         windows, paired = numbers.update_window_dims, numbers.scatter_indices_batching_dims  # type: ignore[union-attr]
         scattered = (d for d in range(len(shape_of(eqn.invars[2]))) if d not in windows)
         return [{1: i, 2: dim} for i, dim in enumerate(scattered) if i not in paired]
     return []
-
-
-def _is_zero(atom: Any, graph: Graph) -> bool:
-    if isinstance(atom, Literal):
-        return not shape_of(atom) and bool(atom.val == 0)
-    eqn = graph.producer.get(atom)
-    return (
-        eqn is not None
-        and eqn.primitive is lax.broadcast_in_dim_p
-        and _is_zero(eqn.invars[0], graph)
-    )

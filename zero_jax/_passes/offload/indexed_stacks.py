@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn, Var
 from jax.interpreters.ad import zeros_like_aval
 
 from zero_jax._core.memory import Tier, move
 from zero_jax._jaxpr.graph import Graph
 from zero_jax._jaxpr.interpret import aval_of, shape_of
-from zero_jax._jaxpr.primitives import HINTS, named, operation_of
+from zero_jax._jaxpr.primitives import operation_of
 from zero_jax._jaxpr.rewrite import Atom, Writer
 from zero_jax._passes.offload.moves import retrace_into
 from zero_jax._passes.offload.tails import Tail
@@ -67,17 +67,9 @@ def _layers_of(eqn: JaxprEqn | None, graph: Graph) -> dict[int, Var] | None:
     if eqn is None:
         return None
     op, params = operation_of(eqn), eqn.params
-    if op is lax.pad_p and shape_of(eqn.invars[0])[:1] == (1,) and _is_zero(eqn.invars[1], graph):
+    if op is lax.pad_p and shape_of(eqn.invars[0])[:1] == (1,) and graph.is_zero(eqn.invars[1]):
         (before, _, _), *rest = params["padding_config"]
         return {before: eqn.invars[0]} if before >= 0 and not np.any(rest) else None  # type: ignore[dict-item]
     if op is lax.stack_p and params["axis"] == 0:
-        return {i: x for i, x in enumerate(eqn.invars) if not _is_zero(x, graph)}  # type: ignore[misc]
+        return {i: x for i, x in enumerate(eqn.invars) if not graph.is_zero(x)}  # type: ignore[misc]
     return None
-
-
-def _is_zero(atom: Atom, graph: Graph) -> bool:
-    if isinstance(atom, Literal):
-        return not np.any(atom.val)
-    eqn = graph.producer.get(atom)
-    is_copy = eqn and operation_of(eqn) in HINTS | named("broadcast_in_dim convert_element_type")
-    return bool(is_copy) and _is_zero(eqn.invars[0], graph)  # type: ignore[union-attr]
