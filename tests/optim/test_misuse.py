@@ -143,6 +143,24 @@ def test_outside_jit_the_next_params_show_it(wrap, start, rate, factor):
         train(tx, params, [START] * 6, changing(lambda u: factor * u), eager)
 
 
+@pytest.mark.parametrize("factor", [0.1, 0.5, 3.0])
+def test_outside_a_jitted_update_it_costs_only_the_masters_precision(factor):
+    adam = optax.adam(0.1)
+    tx, params = zero.optimizer(adam), zero.shard(RANDOM, jnp.bfloat16)
+    update, state, plain = jax.jit(tx.update), tx.init(params), adam.init(RANDOM)
+    for grads in GRADS * 4:
+        before = optax.tree.cast(zero.unshard(params), np.float32)
+        updates, state = update(grads, state, params)
+        params = changing(lambda u: factor * u)(params, updates)
+        steps, plain = adam.update(grads, plain)
+        for name, old in before.items():
+            new, step = np.asarray(params[name], np.float32), np.asarray(steps[name])
+            # Half a unit in the last place for the master's rounding before the step, and for
+            # that after it, both times the factor. And half a unit for the sum.
+            rounding = 2.0**-8 * (factor * (abs(old) + abs(old + step)) + abs(new))
+            assert np.all(abs(new - (old + factor * step)) <= rounding)
+
+
 def editing(edit):
     return lambda params, updates: jax.tree.map(edit, optax.apply_updates(params, updates))
 
@@ -347,6 +365,86 @@ def test_the_scale_is_checked_in_another_program(name, scale):
     # The gradient above is now one that is taken for another end.
     updates = apart(zero, tx, lambda p, s: zero.value_and_grad(scaled)(p, X, s)[1], *APART[name])
     assert_close(updates, optax.tree.scale(-1, jax.grad(loss)(START, X)))
+
+
+def in_two_jits(update):
+    return jax.jit(lambda grads, *args: jax.jit(update)(grads, args[0], params=args[1]))
+
+
+@pytest.mark.parametrize("jit_update", [eager, jax.jit, in_two_jits])
+@pytest.mark.parametrize(
+    ("jit", "scale"), [(jax.jit, "dynamic"), (jax.jit, 128.0), (eager, "dynamic")]
+)
+def test_so_is_plain_jax_grad_in_another_program(jit, scale, jit_update):
+    tx = zero_jax.skip_nonfinite(optax.sgd(1.0), loss_scale=scale)
+    state, unscaled = tx.init(START), jit(jax.grad(loss))(START, X)
+    with pytest.raises(ValueError, match="not multiplied"):
+        jit_update(tx.update)(unscaled, state, START)
+    # What is made from those gradients, or beside them, is not held to account for them.
+    first = 2.0**16 if scale == "dynamic" else scale
+    for grads in (
+        jit(jax.grad(lambda p: scaled(p, X, first)))(START),
+        optax.tree.scale(first, unscaled),
+        jax.tree.map(lambda g: jnp.asarray(np.asarray(g) * first), unscaled),
+        jit(jax.grad(scaled))(START, X, metrics(state).loss_scale),
+    ):
+        updates, _ = jit_update(lambda *args, **kw: tx.update(*args, **kw))(grads, state, START)
+        assert_close(updates, optax.tree.scale(-1, unscaled))
+
+
+@pytest.mark.parametrize("jit", [eager, nnx.jit])
+def test_so_is_nnx_grad(jit):
+    model = nnx.Linear(8, 8, rngs=nnx.Rngs(0))
+    tx = optax.MultiSteps(Zero(3).optimizer(optax.sgd(1.0), loss_scale="dynamic"), 2)
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+    grads = jit(nnx.grad(lambda m, x: m(x).mean()))(model, X)
+    with pytest.raises(ValueError, match="not multiplied"):
+        jit(nnx.Optimizer.update)(optimizer, model, grads)
+
+
+def test_an_earlier_transformation_may_apply_the_scale():
+    inner = zero_jax.skip_nonfinite(optax.sgd(1.0), loss_scale=128.0)
+    tx = optax.MultiSteps(optax.chain(optax.scale(128.0), inner), 1)
+    unscaled = jax.jit(jax.grad(loss))(START, X)
+    assert_close(tx.update(unscaled, tx.init(START), START)[0], optax.tree.scale(-1, unscaled))
+
+
+def test_scaled_gradients_may_come_beside_params_that_unscaled_ones_have_moved():
+    def look_ahead(params):
+        params = optax.tree.add_scale(params, -0.1, jax.grad(loss)(params, X))
+        return params, jax.grad(scaled)(params, X, 128.0)
+
+    tx = zero_jax.skip_nonfinite(optax.sgd(1.0), loss_scale=128.0)
+    params, grads = jax.jit(look_ahead)(START)
+    updates, _ = tx.update(grads, tx.init(params), params)
+    assert_close(updates, optax.tree.scale(-1, jax.grad(loss)(params, X)))
+
+
+def test_small_gradients_pass_once_the_scale_has_been_read():
+    tx = zero_jax.skip_nonfinite(optax.sgd(1.0), loss_scale="dynamic")
+    state = tx.init(START)
+    grads = jax.grad(scaled)(START, X, state.loss_scale.scale * 2.0**-20)
+    expected = optax.tree.scale(-(2.0**-20), jax.grad(loss)(START, X))
+    assert_close(tx.update(grads, state)[0], expected)
+
+
+def test_unscaled_gradients_may_lend_their_types_or_come_from_the_same_line():
+    tx = zero_jax.skip_nonfinite(optax.sgd(1.0), loss_scale=128.0)
+    state, unscaled = tx.init(START), jax.jit(jax.grad(loss))(START, X)
+    jax.jit(tx.update).lower(unscaled, state)
+    for scales in ((128, 1), (1, 128)):
+        grads = {s: jax.jit(jax.grad(lambda p, s=s: scaled(p, X, s)))(START) for s in scales}
+        assert_close(tx.update(grads[128], state)[0], optax.tree.scale(-1, unscaled))
+
+
+@pytest.mark.parametrize("jit_update", [eager, jax.jit])
+def test_unscaled_gradients_are_refused_after_scaled_ones(jit_update):
+    zero = Zero(3)
+    tx, params = zero.optimizer(optax.sgd(1.0), loss_scale=128.0), zero.shard(START)
+    _, state = tx.update(jax.jit(gradient)(params, X, 128.0), tx.init(params), params)
+    _, unscaled = jax.jit(zero.value_and_grad(loss))(params, X)
+    with pytest.raises(ValueError, match="not multiplied"):
+        jit_update(tx.update)(unscaled, state, params)
 
 
 def test_outside_jit_the_values_tell_which_gradient_is_passed():

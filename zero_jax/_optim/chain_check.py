@@ -91,6 +91,11 @@ def check_not_clipped_first(state: PyTree, grads: PyTree, name: str) -> None:
             )
 
 
+def follows_another(state: PyTree) -> bool:
+    """Whether the `update` that is running on `state` has a transformation chained before it."""
+    return any(earlier for _, earlier, _ in _chains_around(state))
+
+
 def outer_arguments() -> Iterator[tuple[PyTree, PyTree]]:
     """The gradients and params that each running transformation of optax's was given."""
     for caller in (frame.f_locals for frame in _optax_frames()):

@@ -1,9 +1,9 @@
 """Refuses gradients of a loss that was not multiplied by its scale.
 
 Their values cannot tell, but the program that made them can: the one that is being traced with the
-update, or else those that `zero.value_and_grad` has shown. Users may pass the scale through the
-host, or write a fixed one as a number. So a gradient is refused only if nothing that could be the
-scale multiplies it.
+update, the one whose call returned them, or else those that `zero.value_and_grad` has shown. Users
+may pass the scale through the host, or write a fixed one as a number. So a gradient is refused only
+if nothing that could be the scale multiplies it.
 """
 
 import collections
@@ -21,14 +21,21 @@ from jax.extend.core import JaxprEqn, Literal, Primitive, Var
 from zero_jax._core.memory import to_device
 from zero_jax._core.padding import Shape
 from zero_jax._core.trees import Leaf, Path, PyTree, flatten, is_inexact
-from zero_jax._jaxpr.analysis import Analysis
+from zero_jax._jaxpr.analysis import Analysis, forwarded
 from zero_jax._jaxpr.composite import Composite
 from zero_jax._jaxpr.interpret import aval_of, shape_of
 from zero_jax._jaxpr.primitives import HINTS, named, operation_of
 from zero_jax._jaxpr.rewrite import is_barrier, variables
 from zero_jax._jaxpr.subjaxprs import bodies
-from zero_jax._optim.chain_check import check_not_clipped_first, outer_arguments
+from zero_jax._optim.chain_check import check_not_clipped_first, follows_another, outer_arguments
 from zero_jax._optim.loss_scaling import DynamicLossScale, LossScale
+from zero_jax._optim.origins import (
+    BackwardPrograms,
+    arguments_behind,
+    is_from_eager_grad,
+    is_transposed,
+)
+from zero_jax._optim.state import LossScaleState
 
 _COPIES = HINTS | named("broadcast_in_dim convert_element_type reshape squeeze stage")
 _SUMS = named("add add_any concatenate dynamic_update_slice scatter-add sub")
@@ -41,6 +48,8 @@ _ROUNDING = 2.0**-8
 
 # A param's last key and shape. The keys before it depend on what holds the params.
 _Key = tuple[Path, Shape]
+# How many arrays have each shape and dtype.
+_Types = collections.Counter[tuple[Shape, Any]]
 
 
 class ScaleCheck:
@@ -53,6 +62,8 @@ class ScaleCheck:
         self._seen: set[tuple[frozenset[_Key], frozenset[_Key]]] = set()
         # The norms of the last unscaled gradients that were taken outside `jit`.
         self._last: dict[_Key, list[float]] = {}
+        self._programs = BackwardPrograms(listens=self.is_needed)
+        self._reads = LossScaleState._reads
 
     @property
     def is_needed(self) -> bool:
@@ -80,7 +91,8 @@ class ScaleCheck:
         if not self.is_needed:
             return
         check_not_clipped_first(state, grads, self._name)
-        if self._are_unscaled(grads, params, state.loss_scale.scale):
+        scale, *_ = state.loss_scale  # Not by name, which would count as the user's reading it.
+        if self._are_unscaled(state, grads, params, scale):
             raise ValueError(
                 "The optimizer has a loss scale, but these gradients are of a loss that was not "
                 f"multiplied by it, so they would come out {self._first:g} times too small. "
@@ -88,16 +100,22 @@ class ScaleCheck:
                 "function that you differentiate, and leave it to the optimizer to divide."
             )
 
-    def _are_unscaled(self, grads: PyTree, params: PyTree, scale: Any) -> bool:
+    def _are_unscaled(self, state: PyTree, grads: PyTree, params: PyTree, scale: Any) -> bool:
         is_dynamic, leaves = isinstance(self._rule, DynamicLossScale), flatten(grads)[0]
         least = math.sqrt(self._first) if is_dynamic else min(self._first, _LEAST_FOLDED)
         # `MultiSteps` and its kin call the update within a `cond`, which hides what came before.
-        for arguments in ((grads, params), *outer_arguments()):
+        calls = (grads, params), *outer_arguments()
+        for arguments in calls:
             found = self._are_scaled(*arguments, least, scale)
             if own := [found[leaf.path] for leaf in leaves if leaf.path in found]:
                 return not all(own)
         if is_dynamic and not isinstance(scale, jax.core.Tracer) and scale < _LEAST_FOLDED:
             return False
+        paths = {leaf.path for leaf in leaves if is_inexact(leaf.value)}
+        for arguments in calls[:1] if follows_another(state) else calls:
+            given = ([x.array for x in flatten(tree)[0] if x.path in paths] for tree in arguments)
+            if self._were_made_unscaled(*map(arguments_behind, given)):
+                return True
         growth = self._growth(grads)
         if growth.size and np.allclose(growth, 1, rtol=_ROUNDING):
             return True
@@ -107,6 +125,30 @@ class ScaleCheck:
         keys = _keys(leaves)
         verdicts = [keys & unscaled for known, unscaled in self._seen if keys <= known]
         return bool(verdicts) and all(verdicts)
+
+    def _were_made_unscaled(self, grads: list[Any], params: list[Any]) -> bool:
+        """Whether any of `grads` came straight from a backward pass that had no scale."""
+        behind = self._programs.behind
+        for program in {*map(behind, grads)} - {None}:
+            made = ({id(x): x for x in xs if behind(x) is program} for xs in (grads, params))
+            if self._has_unscaled(program, *(_count_types(x.values()) for x in made)):
+                return True
+        # An eager backward pass leaves no program, but nobody can apply a scale without reading it.
+        # A number may stand for the first one, if the gradients are large enough for that.
+        if not isinstance(self._rule, DynamicLossScale) or self._reads != LossScaleState._reads:
+            return False
+        eager = list(filter(is_from_eager_grad, grads))
+        return bool(eager) and all(_is_below(x, math.sqrt(self._first)) for x in eager)
+
+    def _has_unscaled(self, program: Any, grads: _Types, params: _Types) -> bool:
+        """Whether a program has too few results that may have the scale, for it to make `grads`."""
+        inputs = [_Fact(scaled=_is_scalar(x)) for x in program.jaxpr.invars]
+        facts = _Scaling(self._first, min(self._first, _LEAST_FOLDED)).run(program, inputs)
+        results = list(zip(program.out_avals, facts, forwarded(program), strict=True))
+        harmless = _count_types(x for x, fact, _ in results if fact.scaled or not fact.cotangent)
+        # `nnx.jit` returns the params too, which have the same types.
+        passed_on = _count_types(x for x, _, source in results if source is not None)
+        return bool(grads - (harmless - (passed_on & params)))
 
     def _growth(self, grads: PyTree) -> np.ndarray:
         """How many times as large gradients are as the last unscaled ones, if both are at hand."""
@@ -154,6 +196,15 @@ def _norms(grads: PyTree, keys: Container[_Key]) -> dict[_Key, list[float]]:
             if is_inexact(leaf.value) and (key := (leaf.path[-1:], leaf.shape)) in keys:
                 norms[key].append(float(jnp.abs(to_device(leaf.array)).sum(dtype=jnp.float32)))
     return dict(norms)
+
+
+def _count_types(arrays: Iterable[Any]) -> _Types:
+    return collections.Counter((x.shape, x.dtype) for x in arrays if hasattr(x, "dtype"))
+
+
+def _is_below(x: jax.Array, limit: float) -> bool:
+    with jax.transfer_guard_device_to_host("allow"):
+        return all(np.all(np.abs(np.asarray(part.data)) < limit) for part in x.addressable_shards)
 
 
 def _is_traced(tree: PyTree) -> bool:
@@ -206,7 +257,7 @@ class _Scaling(Analysis[_Fact]):
                 facts[i] = _Fact(is_one=True)
             # Only the backward pass of a loss starts from a scalar.
             is_seed = (on_scalars and i == 0) or (is_call and facts[i].is_one and _is_scalar(atom))
-            if is_seed and _is_transposed(eqn) and (number or isinstance(atom, Var)):
+            if is_seed and is_transposed(eqn) and (number or isinstance(atom, Var)):
                 facts[i] = _Fact(cotangent=True, scaled=facts[i].scaled)
         return super().step(eqn, facts)
 
@@ -269,10 +320,6 @@ def _equations_behind(values: Iterable[Any]) -> list[_Equation]:
 
 def _variables(tree: PyTree) -> list[Var]:
     return variables(x.val for x in jax.tree.leaves(tree) if hasattr(x, "val"))
-
-
-def _is_transposed(eqn: Any) -> bool:
-    return any(x.name == "transpose" for x in eqn.source_info.name_stack.stack)
 
 
 def _is_numeric(atom: Var | Literal) -> bool:

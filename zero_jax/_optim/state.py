@@ -37,7 +37,17 @@ class MasterWeightsState(NamedTuple):
     resync_streak: jax.Array
 
 
-class LossScaleState(NamedTuple):
+class LossScaleState(
+    NamedTuple(
+        "LossScaleState",
+        [
+            ("scale", jax.Array),
+            ("patience", jax.Array),
+            ("clean_steps", jax.Array),
+            ("at_floor", jax.Array),
+        ],
+    )
+):
     """State of a loss scale.
 
     Attributes:
@@ -47,10 +57,12 @@ class LossScaleState(NamedTuple):
       at_floor: Whether the last step overflowed when the scale could fall no further.
     """
 
-    scale: jax.Array
-    patience: jax.Array
-    clean_steps: jax.Array
-    at_floor: jax.Array
+    _reads = 0  # Of any state's scale. The check for a forgotten one watches this count.
+
+    @property
+    def scale(self) -> jax.Array:  # type: ignore[override]
+        LossScaleState._reads += 1
+        return self[0]
 
 
 class SkipNonfiniteState(NamedTuple):
