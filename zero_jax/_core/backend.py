@@ -19,7 +19,8 @@ class Backend:
       widens_narrow_types: Whether XLA stores and sends half precision and booleans as float32.
       repacks_cheaply: Whether viewing an array as rows or as bytes is nearly free. A TPU would
         retile it.
-      combines_gathers: Whether XLA merges independent all-gathers, so that all are needed at once.
+      combines_collectives: Whether XLA merges independent collectives of one kind, all-to-alls
+        excepted. A bucket then needs no buffer, but all of its arrays are needed at once.
       gathers_along_first_dim: Whether an all-gather along any other dimension takes a transposed
         copy, which XLA then keeps of a whole stack of layers and of its state.
       overlaps_matmul_reductions: Whether the partitioner, left to reduce a matmul's gradient,
@@ -40,7 +41,7 @@ class Backend:
     async_collectives: bool = True
     widens_narrow_types: bool = False
     repacks_cheaply: bool = False
-    combines_gathers: bool = False
+    combines_collectives: bool = False
     gathers_along_first_dim: bool = False
     overlaps_matmul_reductions: bool = False
     fuses_again: bool = True
@@ -64,7 +65,7 @@ BACKENDS = {
         separate_host_memory=False,
     ),
     "gpu": Backend(
-        combines_gathers=True,
+        combines_collectives=True,
         gathers_along_first_dim=True,
         transposes_stacks=True,
         replicates_kernels=True,

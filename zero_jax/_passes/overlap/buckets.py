@@ -22,11 +22,11 @@ _PATTERN = 4
 
 
 class Stream:
-    """Transfers of one kind, in the order of their use."""
+    """Transfers of one kind, in the order of their use. Those below `small` take no room."""
 
-    def __init__(self, transfers: list[JaxprEqn], capacity: float):
+    def __init__(self, transfers: list[JaxprEqn], capacity: float, small: float = 0):
         self.transfers, self._capacity = transfers, capacity
-        self._sizes = {transfer: _size_of(transfer) for transfer in transfers}
+        self._sizes = {x: size if (size := _size_of(x)) >= small else 0 for x in transfers}
         totals = itertools.accumulate(self._sizes.values(), initial=0)
         self._offsets = dict(zip(transfers, totals, strict=False))
         types = [types_of(transfer.invars) for transfer in transfers]
@@ -35,6 +35,8 @@ class Stream:
     def fits(self, bucket: Sequence[JaxprEqn], transfer: JaxprEqn) -> bool:
         """A bucket also ends where the layers repeat, so that equal layers share their code."""
         used = self._offsets[bucket[-1]] + self._sizes[bucket[-1]] - self._offsets[bucket[0]]
+        if not used:
+            return True
         if used >= self._capacity / 2 and self._patterns[transfer] == self._patterns[bucket[0]]:
             return False
         return used + self._sizes[transfer] <= self._capacity
@@ -61,7 +63,10 @@ class Buckets:
         return rewrite_bodies(rewrite(program).as_body_of(program), inner, self.has_collectives)
 
     def stream(self, region: Region, kind: Kind, small: bool) -> Stream:
-        transfers = (eqn for eqn in region.eqns if kind_of(eqn) is kind)
+        """Small transfers have their own stream, unless they can join a large one uncopied."""
+        transfers = [eqn for eqn in region.eqns if kind_of(eqn) is kind]
+        if self.axes.backend.combines_collectives:
+            return Stream([] if small else transfers, self._capacity, self._small)
         return Stream(
             [x for x in transfers if (_size_of(x) < self._small) == small], self._capacity
         )

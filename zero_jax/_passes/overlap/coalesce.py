@@ -43,7 +43,9 @@ def coalesced(
                 Region([eqn], []).evaluate(env)
         for (op, over, dtype), eqns in _groups(ready, backend).items():
             # On the CPU, XLA would transpose an array that is not split along its first dimension.
-            if len(eqns) == 1 and (op is lax.psum_p or not backend.repacks_cheaply):
+            is_alone = len(eqns) == 1 and (op is lax.psum_p or not backend.repacks_cheaply)
+            # A buffer costs two copies, and a kernel for each offset in it.
+            if is_alone or (backend.combines_collectives and op is not lax.all_to_all_p):
                 Region(eqns, []).evaluate(env)
                 continue
             arrays = Region([], [eqn.invars[0] for eqn in eqns]).evaluate(env)

@@ -77,8 +77,8 @@ class Activations(Graph):
                 summed.update(eqn.outvars)
             elif others:
                 self._met.update(dict.fromkeys(weights, others))
-                if not is_barrier(eqn):
-                    activations += filter(self._is_activation, eqn.outvars)
+                if not is_barrier(eqn):  # Residuals follow the result, and may be known sooner.
+                    activations += filter(self._is_activation, reversed(eqn.outvars))
             elif any(var in made_of for var in operands):
                 made_of.update(dict.fromkeys(eqn.outvars, weights))
 

@@ -16,6 +16,7 @@ from zero_jax._jaxpr.primitives import HINTS, operation_of
 from zero_jax._jaxpr.rewrite import Atom, Region, Writer, inlinable_body, is_barrier
 from zero_jax._passes.overlap.buckets import Buckets, Stream, operands_of, results_of, signature
 from zero_jax._passes.overlap.dependencies import Activations, is_on_the_way
+from zero_jax._sharding.transfers import Kind, kind_of
 
 _IDENTITIES = HINTS | {lax.stop_gradient_p}
 
@@ -49,6 +50,7 @@ class Prefetcher:
         self.buckets: list[Bucket] = []
         for gather in filter(self._dependencies.get, stream.transfers):
             self._assign(gather, stream)
+        self._bucket_of = {gather: x for x in self.buckets for gather in x.gathers}
 
     def route(self, gathers: Sequence[JaxprEqn], start: JaxprEqn | None = None) -> Route:
         """Traces operands back to what is known at `start`, or as far as can be, past barriers."""
@@ -83,7 +85,7 @@ class Prefetcher:
         starts: dict[JaxprEqn, list[Bucket]] = {}
         if ahead:
             writer.replace(results_of(buckets[0].gathers), carried)
-            buckets.append(Bucket(buckets.pop(0).gathers, self.buckets[-1].gathers[0]))
+            buckets.append(Bucket(buckets.pop(0).gathers, self._last_start()))
         for bucket in buckets:
             starts.setdefault(bucket.start, []).append(bucket)
         moved = {gather for bucket in buckets for gather in bucket.gathers}
@@ -100,14 +102,25 @@ class Prefetcher:
                 writer.add(eqn)
         return writer.region([*self._region.results, *extra]).pruned()
 
+    def _last_start(self) -> JaxprEqn:
+        """Where to gather for the next iteration. After a recomputation a whole layer is in memory,
+        so it waits until half of that has been reduced.
+        """
+        last = self.buckets[-1].gathers[0]
+        later = self._region.eqns[self._position[last] :]
+        reductions = [x for x in later if kind_of(x) is Kind.REDUCE and self._graph.newest(x)][1:-1]
+        return reductions[len(reductions) // 2] if reductions else last
+
     def _start(
         self, writer: Writer, bucket: Bucket, route: Route, ahead: dict[Var, Var]
     ) -> list[Atom]:
         sources: Sequence[Atom] = [ahead.get(var, var) for var in route.sources]
         if ahead or bucket.gathers != [bucket.start]:
-            awaited = self._dependencies[bucket.start]
-            if self._buckets.axes.backend.combines_gathers and bucket.start not in bucket.gathers:
-                awaited = [*awaited, *bucket.start.outvars]
+            awaited = self._dependencies.get(bucket.start) or self._graph.newest(bucket.start)
+            if self._buckets.axes.backend.combines_collectives:
+                before = self._bucket_of.get(bucket.start)
+                if before and bucket.start not in bucket.gathers:
+                    awaited = [*awaited, *results_of(before.gathers)]
             sources = writer.join(awaited, sources, bucket.start)
         operands = writer.copy(route.region, dict(zip(route.sources, sources, strict=True)))
         return self._buckets.write(writer, bucket.gathers, operands)
