@@ -87,6 +87,20 @@ def test_spare_memory_keeps_the_gathered_weights(microbatches):
     assert_close(step(*args), jax.value_and_grad(stack)(PARAMS, x))
 
 
+@pytest.mark.parametrize(("width", "explicit"), [(64, False), (64, True), (67, False)])
+def test_a_kept_stack_is_gathered_a_layer_at_a_time(width, explicit):
+    def loss(layers, x):
+        layer = jax.checkpoint(lambda x, w: (jnp.tanh(x @ w), None))
+        return jnp.mean(jax.lax.scan(layer, x, layers)[0] ** 2)
+
+    layers, x = normal(1, 5, width, width, scale=0.2), normal(2, 8, width)
+    zero = Zero(3, mesh(explicit=explicit), pad=True, activation_memory="1GiB")
+    step, args = jax.jit(zero.value_and_grad(loss)), (zero.shard(layers), zero.shard_batch(x))
+    found = zero_jax.report(zero, step, *args).collectives
+    assert [x.count for x in found if x.kind == "all-gather"] == [5]
+    assert_close(zero.unshard(step(*args)), jax.value_and_grad(loss)(layers, x))
+
+
 @pytest.mark.long
 def test_a_users_own_policy_is_kept():
     policy = jax.checkpoint_policies.dots_saveable

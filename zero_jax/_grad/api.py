@@ -186,7 +186,8 @@ class Differentiation:
 def _backward(
     execution: Execution, inputs: list[Any], consts: list[Any], chosen: Sequence[int], scale: Any
 ) -> Any:
-    execution, inputs, consts = execution.fitted(chosen).with_weights_kept(inputs, consts)
+    fitted = execution.fitted(chosen)
+    execution, inputs, consts = fitted.with_weights_kept(inputs, consts, runs_once=True)
     return execution.backward(inputs, consts, chosen, scale=scale)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -29,7 +30,7 @@ from zero_jax._passes.gather.consume import shard_by_batch
 from zero_jax._passes.gather.lazy import Storage
 from zero_jax._passes.gather.pools import with_pools_guarded
 from zero_jax._passes.gather.reader import Reader
-from zero_jax._passes.gather.reads import reread
+from zero_jax._passes.gather.reads import reread, times_read
 from zero_jax._sharding import sliced
 from zero_jax._sharding.layout import Layout, Partitioner
 from zero_jax._sharding.zeropp import CommConfig
@@ -154,14 +155,26 @@ class Execution:
         return self.with_program(dataclasses.replace(program, jaxpr=jaxpr))
 
     def with_weights_kept(
-        self, inputs: list[Any], consts: list[Any]
+        self, inputs: list[Any], consts: list[Any], *, runs_once: bool = False
     ) -> tuple["Execution", list[Any], list[Any]]:
-        """Gathers the weights for which a fitted program has room, to read them as at stage 2."""
+        """Gathers the weights for which a fitted program has room, to read them as at stage 2.
+
+        If it `runs_once`, a weight with one use is gathered there, which overlaps with compute.
+        It is then saved for the backward pass, as a secondary shard that has all of it.
+        """
         operands, weights, first = [*consts, *inputs], self.by_position, len(consts)
-        for i in kept_weights(self.program.jaxpr):
+        positions = kept_weights(self.program.jaxpr)
+        may_wait = positions and runs_once and not self.reader.axes.fast
+        reads = times_read(self.program.jaxpr, weights) if may_wait else {}
+        for i in positions:
             storage = weights[i].storage
-            operands[i] = self.reader.gathered(operands[i], storage)
-            weights[i] = weights[i]._replace(storage=dataclasses.replace(storage, replicated=True))
+            if reads.get(i, math.inf) < 1.5 and not weights[i].stored.is_offloaded:
+                comm = dataclasses.replace(storage.comm, secondary=True)
+                storage = dataclasses.replace(storage, comm=comm)
+            else:
+                operands[i] = self.reader.gathered(operands[i], storage)
+                storage = dataclasses.replace(storage, replicated=True)
+            weights[i] = weights[i]._replace(storage=storage)
         params = [weights.pop(first + i) for i in range(len(self.weights))]
         kept = dataclasses.replace(self, weights=params, frozen=weights)
         return kept, operands[first:], operands[:first]

@@ -85,7 +85,8 @@ def gather_fast(
         return _last_hop(shard, layout, axes.fast, comm, per_device)
 
     fn = axes.per_device(local, secondary_spec(axes), _gathered_spec(layout, per_device))
-    transfer = Transfer(Kind.GATHER, layout, comm, per_device, jnp.dtype(dtype))
+    kind = Kind.GATHER if axes.fast else Kind.REPLICATED
+    transfer = Transfer(kind, layout, comm, per_device, jnp.dtype(dtype))
     return bind_transfers([transfer], fn, secondary)
 
 
@@ -201,7 +202,7 @@ def _last_hop(
             shard = pallas_kernels.quantized_all_gather(
                 shard, over, format, axis=dim, tiled=True, implementation=comm.kernels
             )
-        else:
+        elif over:
             shard = _move(
                 lambda x: lax.all_gather(x, over, axis=dim, tiled=True), shard, layout.axes
             )

@@ -52,6 +52,13 @@ def reads_of(
 
 def reread(program: ClosedJaxpr, weights: Collection[int]) -> set[int]:
     """The weights that are read more than twice, as in sampling, and with them all vectors."""
+    counts = times_read(program, weights)
+    repeated = {i for i, count in counts.items() if count > 2.5}
+    return repeated and repeated | {i for i in weights if i not in counts}
+
+
+def times_read(program: ClosedJaxpr, weights: Collection[int]) -> dict[int, float]:
+    """How many times over the matmuls and lookups read each weight that they do."""
     shapes = list(map(shape_of, program.jaxpr.invars))
     counts: dict[int, float] = collections.defaultdict(float)
     for eqn, operands, times in reads_of(program, weights):
@@ -59,8 +66,7 @@ def reread(program: ClosedJaxpr, weights: Collection[int]) -> set[int]:
             if read := operand.made_of.intersection(weights):
                 share = math.prod(shape_of(atom)) / max(math.prod(shapes[i]) or 1 for i in read)
                 counts.update({i: counts[i] + times * min(share, 1) for i in read})
-    repeated = {i for i, count in counts.items() if count > 2.5}
-    return repeated and repeated | {i for i in weights if i not in counts}
+    return dict(counts)
 
 
 class _Fact(NamedTuple):
