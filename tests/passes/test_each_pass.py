@@ -80,6 +80,18 @@ def test_route_within_devices():
     assert (sorted_lengths(before), sorted_lengths(after)) == ({48}, {6})
 
 
+def test_merge_shard_maps():
+    def fn(w, x):
+        for _ in range(3):
+            product = AXES.per_device(jnp.matmul, (jax.P("data"), jax.P()), jax.P("data"))
+            x = jax.nn.softmax(product(x, w)) * jnp.arange(16)
+        return x.sum(0)
+
+    before, after = rewritten(_passes.merge_shard_maps, fn, W, X, context=AXES)
+    assert [sum(does(x, "shard_map") for x in each.eqns) for each in (before, after)] == [3, 1]
+    assert [x.primitive for x in after.eqns if does(x, "reduce_sum")][-1] is lax.reduce_sum_p
+
+
 def test_kernels_on_rows():
     def fn(w, x):
         return fused.elementwise(jnp.sin, x @ w, block=1)

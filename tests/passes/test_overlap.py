@@ -16,7 +16,7 @@ from jax import lax
 from jax.extend.core import subjaxprs
 from jaxprs import does, waits
 
-from zero_jax import Zero, clip_by_global_norm
+from zero_jax import Zero, _passes, clip_by_global_norm
 from zero_jax._grad import api
 from zero_jax._sharding.transfers import kind_of
 
@@ -34,6 +34,12 @@ def chain(weights, x):
     return jnp.mean(x**2)
 
 
+@pytest.fixture
+def unmerged(monkeypatch):
+    """Leaves out the last pass, after which transfers are no longer equations of their own."""
+    monkeypatch.setattr(_passes, "REGIONS", ())
+
+
 def region(jaxpr):
     """The program that runs: the outermost one with transfers of its own."""
     if any(map(kind_of, jaxpr.eqns)):
@@ -48,6 +54,7 @@ def launches(compiled):
     )
 
 
+@pytest.mark.usefixtures("unmerged")
 class TestPrefetch:
     @pytest.mark.parametrize("platform", ["cpu", "gpu", "tpu"])
     def test_each_gather_starts_one_layer_ahead_and_no_sooner(self, platform):
@@ -115,7 +122,7 @@ def scanned(params, x, wrap=lambda f: f, dtype=jnp.float32, **options):
 
 class TestScans:
     @pytest.mark.parametrize("per_layer", [1, 3])
-    def test_an_iteration_gathers_for_the_next(self, per_layer):
+    def test_an_iteration_gathers_for_the_next(self, unmerged, per_layer):
         zero = on("gpu", Zero(3, min_size=1000))
         program = jax.make_jaxpr(zero.apply(scanned))(zero.shard(stack(8, per_layer)), BATCH)
         (loop,) = (eqn for eqn in region(program.jaxpr).eqns if eqn.primitive.name == "scan")
@@ -228,7 +235,12 @@ class TestSharing:
         assert launches(shared) < launches(apart) / 2
         assert_same_bits(shared(*args), apart(*args))
 
-    def test_ten_times_the_layers_need_no_more_kinds_of_bucket(self):
+    def test_a_gpu_copies_nothing_into_a_buffer(self):
+        zero, params = on("gpu", Zero(3, pad=True)), many_leaves()
+        traced = jax.jit(zero.value_and_grad(residual)).trace(zero.shard(params), BATCH)
+        assert "concatenate" not in traced.lower().as_text()
+
+    def test_ten_times_the_layers_need_no_more_kinds_of_bucket(self, unmerged):
         def kinds(layers):
             zero, params = Zero(3, pad=True), many_leaves()
             params["layers"] = params["layers"][:1] * layers

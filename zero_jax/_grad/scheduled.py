@@ -79,6 +79,8 @@ def _optimized(traced: ClosedJaxpr, axes: Axes, on_disk: bool) -> ClosedJaxpr | 
         call = _overlapped(call, axes) or call
     if stores and is_paced:
         call = run(_passes.AFTER_OVERLAP, backend)
+    if call is not traced and not call.effects and not on_disk:
+        call = run(_passes.REGIONS, axes)
     return None if call is traced else call
 
 

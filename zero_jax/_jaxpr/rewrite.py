@@ -156,7 +156,7 @@ def flattened(jaxpr: Jaxpr, wanted: Callable[[JaxprEqn], Any]) -> Region:
             if (body := inlinable_body(eqn)) is None or not holds(body.jaxpr):
                 writer.add(eqn)
                 continue
-            inputs = writer.inputs(body, _past_remat_barrier(writer, eqn))
+            inputs = writer.inputs(body, past_remat_barrier(writer, eqn))
             writer.replace(eqn.outvars, writer.copy(flatten(body.jaxpr), inputs, eqn))
         return writer.region(jaxpr.outvars)
 
@@ -193,7 +193,7 @@ def _constant(value: Any, result: Var, template: Jaxpr) -> JaxprEqn:
     return call.replace([], [result], params=call.params | {"jaxpr": ClosedJaxpr(body, [value])})
 
 
-def _past_remat_barrier(writer: Writer, eqn: JaxprEqn) -> list[Atom]:
+def past_remat_barrier(writer: Writer, eqn: JaxprEqn) -> list[Atom]:
     """A call's operands, behind the barrier that JAX would lower a recomputation with."""
     operands, prevent = list(eqn.invars), eqn.params.get("prevent_cse")
     if eqn.params.get("differentiated"):

@@ -24,6 +24,7 @@ from zero_jax._passes.overlap.delay_reduce import (
 )
 from zero_jax._passes.overlap.inline import drop_repeated_constraints, inline_calls
 from zero_jax._passes.overlap.scan_prefetch import prefetch_gathers
+from zero_jax._passes.regions.merge import merge_shard_maps
 from zero_jax._passes.update.in_place import read_new_state
 from zero_jax._passes.update.offload import stream_offloaded_state
 from zero_jax._passes.update.shard_matmuls import shard_matmuls
@@ -47,6 +48,8 @@ OVERLAP = (
     order_implicit_reductions,
 )
 AFTER_OVERLAP = (pace_stores,)
+# Last, since no other pass looks into a `shard_map`.
+REGIONS = (merge_shard_maps,)
 # On the optimizer's update, traced as if all of its state were on the device.
 UPDATE = (read_new_state, shard_matmuls, stream_offloaded_state)
 # On what makes a new state.

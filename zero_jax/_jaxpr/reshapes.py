@@ -1,0 +1,39 @@
+"""Shortens chains of reshapes. XLA would too, but only after its slowest passes have read them."""
+
+import math
+
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+
+from zero_jax._jaxpr.interpret import shape_of
+from zero_jax._jaxpr.rewrite import Region, Writer
+
+
+def with_single_reshapes(region: Region) -> Region:
+    """Has each reshape read the first array of its chain. No array may have a sharding type."""
+    writer = Writer()
+    origins: dict[Var, Var] = {}
+    for eqn in region.eqns:
+        if not _is_reshape(eqn) or not isinstance(x := writer.current(eqn.invars[0]), Var):
+            writer.add(eqn)
+            continue
+        origin, (result,) = origins.get(x, x), eqn.outvars
+        if shape_of(origin) == shape_of(result):
+            writer.replace([result], [origin])
+        else:
+            origins[result] = origin
+            params = {"new_sizes": shape_of(result), "dimensions": None, "sharding": None}
+            writer.add(eqn.replace([origin], primitive=lax.reshape_p, params=params))
+    return writer.region(region.results).pruned()
+
+
+def _is_reshape(eqn: JaxprEqn) -> bool:
+    """Whether its result has the elements of its one operand, in their order."""
+    if eqn.primitive is lax.reshape_p:
+        return eqn.params["dimensions"] is None
+    if eqn.primitive is lax.broadcast_in_dim_p:
+        return math.prod(shape_of(eqn.invars[0])) == math.prod(shape_of(eqn.outvars[0]))
+    if eqn.primitive is lax.transpose_p:
+        order = [dim for dim in eqn.params["permutation"] if shape_of(eqn.invars[0])[dim] != 1]
+        return order == sorted(order)
+    return eqn.primitive is lax.squeeze_p

@@ -1,0 +1,1 @@
+"""Fewer and larger `shard_map`s, which leave the partitioner little to do."""
