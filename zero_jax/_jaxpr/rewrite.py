@@ -63,15 +63,23 @@ class Writer:
         self._replaced: dict[Var, Atom] = {}
 
     def current(self, atom: Atom) -> Atom:
-        while isinstance(atom, Var) and atom in self._replaced:
-            atom = self._replaced[atom]
-        return atom
+        latest = atom
+        while isinstance(latest, Var) and latest in self._replaced:
+            latest = self._replaced[latest]
+        if latest is not atom:  # A value that passes every barrier has a long line of them.
+            self._replaced[atom] = latest  # type: ignore[index]
+        return latest
 
     def replace(self, old: Iterable[Var], new: Iterable[Atom]) -> None:
         self._replaced.update(zip(old, new, strict=True))
 
     def add(self, eqn: JaxprEqn) -> None:
-        self.eqns.append(eqn.replace(invars=list(map(self.current, eqn.invars))))
+        self.eqns.append(self.updated(eqn))
+
+    def updated(self, eqn: JaxprEqn) -> JaxprEqn:
+        if self._replaced.keys().isdisjoint(variables(eqn.invars)):
+            return eqn
+        return eqn.replace(invars=list(map(self.current, eqn.invars)))
 
     def copy(
         self, region: Region, inputs: Mapping[Var, Atom], at: JaxprEqn | None = None

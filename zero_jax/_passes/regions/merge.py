@@ -62,7 +62,7 @@ class _Merger:
         self._open = _Group()
 
     def add(self, eqn: JaxprEqn) -> None:
-        eqn = eqn.replace(list(map(self._names.current, eqn.invars)))
+        eqn = self._names.updated(eqn)
         layouts = list(map(self._layout_of, eqn.invars))
         constraint = self._localize.constrained_to(eqn)
         if constraint is not None and constraint == layouts[0]:
