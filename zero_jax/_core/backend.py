@@ -13,7 +13,7 @@ class Backend:
     """The facts about one platform. The defaults suit an accelerator of which nothing is known.
 
     Attributes:
-      bucket_bytes: Up to what size collectives are merged. That costs two copies and saves a
+      bucket_bytes: Up to what size collectives are merged. That may cost two copies, and saves a
         latency: tens of microseconds between accelerators, and milliseconds between CPU processes.
       async_collectives: Whether computation goes on during a collective.
       widens_narrow_types: Whether XLA stores and sends half precision and booleans as float32.
@@ -65,6 +65,7 @@ BACKENDS = {
         separate_host_memory=False,
     ),
     "gpu": Backend(
+        bucket_bytes=24 * 2**20,  # XLA combines up to 30 MiB.
         combines_collectives=True,
         gathers_along_first_dim=True,
         transposes_stacks=True,

@@ -19,6 +19,8 @@ _OVER_LARGEST = 1.25
 _SMALL = 1 / 32
 # So many equal shapes in a row are taken for the same place in another layer.
 _PATTERN = 4
+# A loop's last reduction has nothing to hide behind, so it should be a small share of a layer's.
+_FEWEST, _LEAST_BYTES = 8, 2 * 2**20
 
 
 class Stream:
@@ -65,11 +67,13 @@ class Buckets:
     def stream(self, region: Region, kind: Kind, small: bool) -> Stream:
         """Small transfers have their own stream, unless they can join a large one uncopied."""
         transfers = [eqn for eqn in region.eqns if kind_of(eqn) is kind]
-        if self.axes.backend.combines_collectives:
-            return Stream([] if small else transfers, self._capacity, self._small)
-        return Stream(
-            [x for x in transfers if (_size_of(x) < self._small) == small], self._capacity
-        )
+        if not self.axes.backend.combines_collectives:
+            return Stream(
+                [x for x in transfers if (_size_of(x) < self._small) == small], self._capacity
+            )
+        share = sum(map(_size_of, transfers)) / _FEWEST
+        capacity = min(self._capacity, max(share, _LEAST_BYTES))
+        return Stream([] if small else transfers, capacity, _SMALL * _LEAST_BYTES)
 
     def write(
         self, writer: Writer, bucket: Sequence[JaxprEqn], operands: Sequence[Atom]
