@@ -79,6 +79,18 @@ def test_a_deep_model_has_fewer_shard_maps_than_layers():
     assert 0 < lowered.as_text().count("sdy.manual_computation") < 12
 
 
+def test_equal_equations_keep_their_own_names():
+    def fn(x):
+        for name in "ab":
+            with jax.named_scope(name):
+                x = jnp.tanh(x)
+        return x
+
+    (joined,) = merged(fn, ROWS).eqns
+    inner = (x for x in joined.params["jaxpr"].eqns if x.primitive is lax.tanh_p)
+    assert [str(x.source_info.name_stack) for x in inner] == ["a", "b"]
+
+
 def test_a_chain_of_reshapes_becomes_one():
     def fn(x):
         flat = x.reshape(8, 1, 48).swapaxes(0, 1)[None].squeeze((0, 1))

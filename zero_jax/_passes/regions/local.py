@@ -13,13 +13,16 @@ from zero_jax._core.mesh import Axes, Names, as_names
 from zero_jax._jaxpr import compat
 from zero_jax._jaxpr.factors import Cut, factor_of, resized_params
 from zero_jax._jaxpr.interpret import Op, shape_of
-from zero_jax._jaxpr.primitives import HINTS, POINTWISE, operation_of
+from zero_jax._jaxpr.notes import note_p
+from zero_jax._jaxpr.primitives import POINTWISE, named, operation_of
 from zero_jax._jaxpr.rewrite import Atom, is_barrier, types_of
 from zero_jax._jaxpr.subjaxprs import Construct, construct_of
 from zero_jax._sharding.transfers import kind_of
 
 # The mesh axes that divide each dimension of an array.
 Entries = tuple[Names, ...]
+# These are pointwise, but speak of whole arrays.
+_GLOBAL = named("reshard sharding_constraint") | {note_p}
 
 
 class Local(NamedTuple):
@@ -52,7 +55,7 @@ class Localizer:
             return self._as_it_is(eqn.params["jaxpr"].eqns[0])
         if construct_of(eqn) is Construct.SHARD_MAP:
             return self._as_it_is(eqn)
-        if construct_of(eqn) or operation_of(eqn) in HINTS or not any(map(is_divided, layouts)):
+        if construct_of(eqn) or operation_of(eqn) in _GLOBAL or not any(map(is_divided, layouts)):
             return None
         key = eqn.primitive, tuple(eqn.params.items()), eqn.ctx, types, tuple(layouts)
         if key not in self._traced:

@@ -22,9 +22,9 @@ from zero_jax._jaxpr.rewrite import (
     rewrite_bodies,
     variables,
 )
-from zero_jax._jaxpr.subjaxprs import containing
+from zero_jax._jaxpr.subjaxprs import construct_of, containing
 from zero_jax._passes.regions.local import Entries, Local, Localizer, is_divided
-from zero_jax._sharding.transfers import is_collective
+from zero_jax._sharding.transfers import is_collective, kind_of
 
 # Shardy's time is quadratic in the operands and results of one `shard_map`.
 _MOST_EQUATIONS = 256
@@ -162,4 +162,7 @@ def _on_parts(eqn: JaxprEqn, local: Local, parts: list[Atom]) -> tuple[list[Jaxp
     writer, body = Writer(), local.body
     inputs = dict(zip(body.invars, parts, strict=True))
     results = writer.copy(Region(body.eqns, body.outvars), inputs, eqn)
-    return writer.eqns, results
+    if kind_of(eqn) or construct_of(eqn):
+        return writer.eqns, results
+    # Equal equations share the body, and each has its own line in a profile.
+    return [x.replace(source_info=eqn.source_info) for x in writer.eqns], results
