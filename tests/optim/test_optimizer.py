@@ -350,3 +350,17 @@ class TestBadInput:
     def test_not_a_transform(self, wrap):
         with pytest.raises(TypeError, match=r"Expected an optax transform.*optax\.adamw\(3e-4\)"):
             wrap(optax.adam)
+
+
+def test_each_weight_adds_no_call_and_few_constraints_for_the_partitioner():
+    zero = Zero(3)
+    tx = zero.optimizer(optax.chain(clip_by_global_norm(1.0), optax.adamw(0.1)))
+
+    def counts(weights):
+        params = zero.shard([jax.ShapeDtypeStruct((64, 64), jnp.bfloat16)] * weights)
+        state = zero.shard(jax.eval_shape(tx.init, params))
+        text = jax.jit(tx.update).lower(params, state, params).as_text()
+        return np.array([text.count("call @"), text.count("sharding_constraint")])
+
+    # On the param, its gradient and its update, the new master and the two new moments.
+    np.testing.assert_array_equal(counts(3) - counts(2), [0, 6])

@@ -6,11 +6,13 @@ from typing import Any
 import jax
 import optax
 
+from zero_jax._core.stored import is_stored
 from zero_jax._core.trees import (
     PyTree,
     check_same_leaves,
     first_mismatch,
     flatten,
+    flatten_arrays,
     has_devices,
     is_array,
     is_inexact,
@@ -71,9 +73,17 @@ def params_to_update(grads: PyTree, params: PyTree) -> PyTree:
     if absent := _paths_of_none(grads):
         params = jax.tree.map_with_path(lambda path, p: None if path in absent else p, params)
     fix = "Pass the gradients of the very tree that you pass as params."
-    if not are_per_example(grads, params):
+    if not are_alike(grads, params) and not are_per_example(grads, params):
         check_same_leaves(grads, "the gradients", differentiated(grads, params), "the params", fix)
     return params
+
+
+def are_alike(a: PyTree, b: PyTree) -> bool:
+    """Whether two trees have one structure and equal shapes. It is faster than to compare paths."""
+    (xs, x_def), (ys, y_def) = (flatten_arrays(tree, is_leaf=is_stored) for tree in (a, b))
+    return x_def == y_def and all(
+        getattr(x, "shape", ()) == getattr(y, "shape", ()) for x, y in zip(xs, ys, strict=True)
+    )
 
 
 def differentiated(grads: PyTree, params: PyTree) -> PyTree:

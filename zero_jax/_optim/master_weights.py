@@ -1,7 +1,7 @@
 """Float32 master weights behind low-precision params."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from zero_jax._core.trees import (
 )
 from zero_jax._optim.chain_check import check_comes_last
 from zero_jax._optim.checks import (
+    are_alike,
     are_per_example,
     check_transform,
     differentiated,
@@ -90,24 +91,26 @@ def with_masters(
         grads: PyTree, state: MasterWeightsState, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, MasterWeightsState]:
         params = params_to_update(grads, params)
-        _check_dtypes(params)
+        leaves = flatten(params)[0]
+        _check_dtypes(leaves)
         check_masters(state.master, params)
         visible, treedef = flatten_arrays(jax.tree.map(jnp.asarray, params))
         kept = treedef.flatten_up_to(state.master)
-        masters = [current_master(p, m) for p, m in zip(visible, kept, strict=True)]
+        synced = [_sync(p, m) for p, m in zip(visible, kept, strict=True)]
+        masters = [x.master for x in synced]
         wide_grads = jax.tree.map(
             lambda p, g: _as(g, _master_dtype(p)) if is_inexact(p) else _NONE,
             differentiated(grads, treedef.unflatten(visible)),
             grads,
         )
         steps, inner = tx.update(wide_grads, state.inner, treedef.unflatten(masters), **extra_args)
-        if are_per_example(grads, params):
+        if not are_alike(grads, params) and are_per_example(grads, params):
             _check_examples_are_combined(steps, treedef.unflatten(masters))
         # Libraries of such modules add an update with a bare `+`, which takes the wider dtype.
-        narrow = [leaf.is_attribute for leaf in flatten(params)[0]]
+        narrow = [leaf.is_attribute for leaf in leaves]
         steps = treedef.flatten_up_to(steps)
-        moves = [_move(*x) for x in zip(visible, masters, steps, narrow, strict=True)]
-        stale = [_is_stale(p, m) for p, m in zip(visible, kept, strict=True) if is_inexact(p)]
+        moves = [_move(*x) for x in zip(visible, synced, steps, narrow, strict=True)]
+        stale = [x.is_stale for x in synced if x.is_stale is not None]
         resynced = global_sum(stale) if any(map(needs_master, visible)) else jnp.float32(0)
         return treedef.unflatten(update for update, _ in moves), MasterWeightsState(
             inner=inner,
@@ -127,17 +130,19 @@ def current_master(param: jax.Array, master: Any) -> Any:
     """The weight that the optimizer works on. The param wins where the two disagree."""
     if not needs_master(param):
         return param if is_inexact(param) else _NONE
-    return _resynced(param, master)
+    return _resynced(param, master).master
 
 
 def check_masters(master: PyTree, params: PyTree) -> None:
     """Raises unless `master` was made for a tree with the shapes and dtypes of `params`."""
+    low = jax.tree.map(lambda p: p if needs_master(p) else _NONE, params)
+    if are_alike(master, low):
+        return None
     have = {leaf.path for leaf in flatten(master)[0]}
     leaves = flatten(params)[0]
     expected = {leaf.path for leaf in leaves if needs_master(leaf.value)}
     fix = "Call `tx.init` on the params that you train, after any cast."
     if have == expected:
-        low = jax.tree.map(lambda p: p if needs_master(p) else _NONE, params)
         return check_same_leaves(master, "the master weights", low, "the params", fix)
     odd: Leaf | None = next((x for x in leaves if (x.path in have) != (x.path in expected)), None)
     if odd is None:
@@ -148,9 +153,9 @@ def check_masters(master: PyTree, params: PyTree) -> None:
     )
 
 
-def _check_dtypes(params: PyTree) -> None:
+def _check_dtypes(params: list[Leaf]) -> None:
     """JAX adds nothing wider to an 8-bit float, and an 8-bit update can miss its target."""
-    for leaf in flatten(params)[0]:
+    for leaf in params:
         if needs_master(leaf.value) and leaf.value.dtype.itemsize < 2:
             raise TypeError(
                 f"The param {leaf.name!r} is {leaf.value.dtype}, to which no float32 update can "
@@ -164,55 +169,72 @@ def _check_examples_are_combined(steps: PyTree, masters: PyTree) -> None:
     check_same_leaves(steps, "the updates", masters, "the params", fix)
 
 
-@_traced_once
-def _resynced(param: jax.Array, master: jax.Array) -> jax.Array:
-    return lax.select(_is_stale(param, master), widen(param), master)
+class _Synced(NamedTuple):
+    """A param in float32, the weight that the optimizer works on, and where the param has won."""
+
+    wide: Any
+    master: Any
+    is_stale: Any
+
+
+def _sync(param: jax.Array, master: Any) -> _Synced:
+    if needs_master(param):
+        return _resynced(param, master)
+    if is_inexact(param):
+        return _Synced(param, param, _nowhere(param))
+    return _Synced(param, _NONE, None)
 
 
 @_traced_once
-def _is_stale(param: jax.Array, master: Any) -> jax.Array:
-    if not needs_master(param):
-        return jnp.zeros_like(param, bool)
-    return _round(master, param.dtype) != widen(param)
+def _resynced(param: jax.Array, master: jax.Array) -> _Synced:
+    wide = widen(param)
+    is_stale = _round(master, param.dtype) != wide
+    return _Synced(wide, lax.select(is_stale, wide, master), is_stale)
 
 
-def _move(param: jax.Array, master: Any, step: Any, narrow: bool) -> tuple[jax.Array, Any]:
+@_traced_once
+def _nowhere(param: jax.Array) -> jax.Array:
+    return jnp.zeros_like(param, bool)
+
+
+def _move(param: jax.Array, synced: _Synced, step: Any, narrow: bool) -> tuple[jax.Array, Any]:
     """Returns the update that takes a param to its new, rounded master, and that master."""
-    if master is _NONE:
+    if synced.master is _NONE:
         return jnp.zeros_like(param), _NONE
     if not needs_master(param):
         return _as(step, param.dtype), _NONE
     if narrow:
-        return _narrow_move(param, master, _as(step, jnp.float32))
-    master = _stepped(param, master, _as(step, jnp.float32))
-    return _distance(param, master), master
+        return _narrow_move(param.dtype, synced.wide, synced.master, _as(step, jnp.float32))
+    master = _stepped(param.dtype, synced.wide, synced.master, _as(step, jnp.float32))
+    return _distance(param.dtype, synced.wide, master), master
 
 
-@_traced_once
-def _distance(param: jax.Array, master: jax.Array) -> jax.Array:
-    return _round(master, param.dtype) - widen(param)
+@functools.partial(_traced_once, static_argnums=0)
+def _distance(dtype: Any, param: jax.Array, master: jax.Array) -> jax.Array:
+    """A call of its own, so that `read_new_state` can hand it the master as that is stored."""
+    return _round(master, dtype) - param
 
 
-@_traced_once
-def _stepped(param: jax.Array, master: jax.Array, step: jax.Array) -> jax.Array:
+@functools.partial(_traced_once, static_argnums=0)
+def _stepped(dtype: Any, param: jax.Array, master: jax.Array, step: jax.Array) -> jax.Array:
     master = master + step
-    target = _round(master, param.dtype)
+    target = _round(master, dtype)
     # A weight that lands very near zero can miss by a float32 rounding error. The master follows
     # it, so that the next step does not mistake the difference for a change made elsewhere.
-    landed = _round(widen(param) + (target - widen(param)), param.dtype)
+    landed = _round(param + (target - param), dtype)
     return lax.select(landed == target, master, landed)
 
 
-@_traced_once
+@functools.partial(_traced_once, static_argnums=0)
 def _narrow_move(
-    param: jax.Array, master: jax.Array, step: jax.Array
+    dtype: Any, param: jax.Array, master: jax.Array, step: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Rounding leaves the update exact, unless the weight halves, doubles or changes its sign."""
     master = master + step
-    update = _round(_distance(param, master), param.dtype)
-    landed = _round(widen(param) + update, param.dtype)
-    hit = landed == _round(master, param.dtype)
-    return update.astype(param.dtype), lax.select(hit, master, landed)
+    target = _round(master, dtype)
+    update = _round(target - param, dtype)
+    landed = _round(param + update, dtype)
+    return update.astype(dtype), lax.select(landed == target, master, landed)
 
 
 def _round(x: jax.Array, dtype: Any) -> jax.Array:

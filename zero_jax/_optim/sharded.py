@@ -196,7 +196,7 @@ class ShardedOptimizer:
 
         def step(*arrays: jax.Array) -> tuple[list[jax.Array], ZeroState]:
             pairs = zip(arrays[n:end], layouts, strict=True)
-            trimmed = [axes.constrain(trim_to(x, at.shape), at.spec) for x, at in pairs]
+            trimmed = [_trimmed(x, at) for x, at in pairs]
             current = jax.tree.unflatten(jax.tree.structure(abstract), trimmed)
             params, grads = params_def.unflatten(arrays[:n]), grads_def.unflatten(arrays[end:])
             skips = has_foreign_sizes(current, arrays[n:end], axes.mesh.size)
@@ -225,9 +225,9 @@ class ShardedOptimizer:
             arrays, context = update_context(
                 self.partitioner, weights, arrays, inputs_at, results_at, overwrites
             )
-            norm = n + [leaf.path for leaf in flatten(new)[0]].index(("grad_norm",))
+            norm = n + len(jax.tree.leaves(new[: new._fields.index("grad_norm")]))
             program = _passes.run(_passes.UPDATE, program, context._replace(grad_norm=norm))
-            if not context.offloaded:
+            if not context.offloaded and any(weight.is_gathered for weight in weights):
                 program = _passes.run(_passes.UPDATE_OVERLAP, program, Buckets(program.jaxpr, axes))
             results = call_with_shard_maps_unchecked(program, arrays)
         results = [layout.leave(x) for x, layout in zip(results, results_at, strict=True)]
@@ -292,15 +292,24 @@ def _stored(state: ZeroState, layouts: list[Layout]) -> list[jax.Array]:
     return [pad_to(x, layout.padded_shape) for x, layout in pairs]
 
 
+def _trimmed(x: jax.Array, layout: Layout) -> jax.Array:
+    """On the mesh and unpadded, it needs no constraint: the skip ties it to the new array."""
+    is_placed = jax.typeof(x).sharding.mesh == layout.axes.auto_mesh.abstract_mesh
+    if is_placed and x.shape == layout.shape:
+        return x
+    return layout.axes.constrain(trim_to(x, layout.shape), layout.spec)
+
+
 def _widen(grad: jax.Array, by_bits: bool) -> jax.Array:
     """As `widen`. Where XLA widens by itself, it would store a cast that the norm shares."""
     return _from_bfloat16(grad) if by_bits and grad.dtype == jnp.bfloat16 else widen(grad)
 
 
 @jax.custom_jvp
-def _from_bfloat16(x: jax.Array) -> jax.Array:
+def _by_bits(x: jax.Array) -> jax.Array:
     bits = lax.bitcast_convert_type(x, jnp.uint16).astype(jnp.uint32)
     return lax.bitcast_convert_type(bits << 16, jnp.float32)
 
 
-_from_bfloat16.defjvps(lambda tangent, *_: tangent.astype(jnp.float32))
+_by_bits.defjvps(lambda tangent, *_: tangent.astype(jnp.float32))
+_from_bfloat16 = jax.jit(_by_bits, inline=True)  # Traced for each shape, and not for each weight.

@@ -89,8 +89,7 @@ def guard(
             kept = tx.update(optax.tree.zeros_like(grads), kept, params, **extra_args)[1]
             kept = _keeping_what_fits(state.inner, kept)
 
-        # Adding -0.0 leaves every weight bit for bit as it was; 0.0 would turn -0.0 into 0.0.
-        updates = jax.tree.map(lambda u: jnp.where(clean, u, -0.0) if is_inexact(u) else u, updates)
+        updates = jax.tree.map(lambda u: _only_if(clean, u) if is_inexact(u) else u, updates)
         return updates, SkipNonfiniteState(
             inner=jax.tree.map(lambda new, old: _choose(clean, new, old), inner, kept),
             grad_norm=norm,
@@ -99,6 +98,12 @@ def guard(
         )
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+@jax.jit(inline=True)  # Traced for each shape. A call would cost the partitioner time.
+def _only_if(clean: jax.Array, update: jax.Array) -> jax.Array:
+    """Adding -0.0 leaves every weight bit for bit as it was; 0.0 would turn -0.0 into 0.0."""
+    return lax.select(clean, update, lax.full_like(update, -0.0))
 
 
 def _can_stand_for(old: PyTree, new: PyTree) -> bool:

@@ -104,8 +104,8 @@ def true_types(tree: PyTree, weak: bool = True) -> PyTree:
 def _rules_in(init: ClosedJaxpr) -> tuple[str, ...] | None:
     """Which of Adam's look-alikes made a state, told by where its arrays were made."""
     tracebacks: list[Any] = [eqn.source_info.traceback for eqn in init.eqns]
-    frames = (frame for traceback in tracebacks if traceback for frame in traceback.frames)
-    functions = {frame.function_name for frame in frames if "optax" in frame.file_name}
+    codes = {id(x): x for traceback in tracebacks if traceback for x in traceback.raw_frames()[0]}
+    functions = {code.co_qualname for code in codes.values() if "optax" in code.co_filename}
     return tuple(sorted(_ALIKE & {name.partition(".")[0] for name in functions})) or None
 
 

@@ -21,9 +21,15 @@ class Weight(NamedTuple):
     state: Layout
     stored: Layout
 
+    def shard(self, param: jax.Array) -> jax.Array:
+        """Brings the weight from its own layout to that of its state."""
+        for spec in dict.fromkeys((self.stored.spec, self.state.spec)):
+            param = self.state.axes.constrain(param, spec)
+        return param
+
     def update(self, param: jax.Array, shard: jax.Array, step: jax.Array) -> jax.Array:
         """Brings the weight's update from the layout of its state to its own."""
-        if not self._is_gathered or not is_inexact(shard):
+        if not self.is_gathered or not is_inexact(shard):
             return pad_to(step, param.shape)
         if not needs_master(shard) or step.dtype == shard.dtype:
             return collectives.gather(step, self.state)
@@ -39,12 +45,10 @@ class Weight(NamedTuple):
     def updated(self, param: jax.Array, shard: jax.Array, step: jax.Array) -> jax.Array:
         """The weight with its update added, as `optax.apply_updates` would."""
         new = (widen(shard) + step).astype(shard.dtype)
-        return (
-            collectives.gather(new, self.state) if self._is_gathered else pad_to(new, param.shape)
-        )
+        return collectives.gather(new, self.state) if self.is_gathered else pad_to(new, param.shape)
 
     @property
-    def _is_gathered(self) -> bool:
+    def is_gathered(self) -> bool:
         return self.stored.dim is None and self.state.dim is not None
 
 
@@ -73,7 +77,4 @@ def weights_of(
 def shards_of(params: PyTree, weights: tuple[Weight, ...]) -> PyTree:
     """Each device's share of the params, at their true shapes."""
     leaves, treedef = flatten_arrays(params, is_leaf=is_stored)
-    return treedef.unflatten(
-        w.state.axes.constrain(w.state.axes.constrain(decode(x), w.stored.spec), w.state.spec)
-        for x, w in zip(leaves, weights, strict=True)
-    )
+    return treedef.unflatten(w.shard(decode(x)) for x, w in zip(leaves, weights, strict=True))
