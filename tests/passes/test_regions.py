@@ -40,10 +40,10 @@ MIXING = {
 
 def merged(fn, spec):
     first, last = (AXES.per_device(f, spec, spec) for f in (jnp.sin, jnp.cos))
-    before = jax.make_jaxpr(lambda x: (fn(y := first(x)), last(y)))(X)
+    before = jax.make_jaxpr(lambda x: jax.tree.map(jnp.negative, (fn(y := first(x)), last(y))))(X)
     after = _passes.merge_shard_maps(before, AXES)
     check_jaxpr(after.jaxpr)
-    assert_close(jax.jit(jaxpr_as_fun(after))(X), [fn(np.sin(X)), np.cos(np.sin(X))])
+    assert_close(jax.jit(jaxpr_as_fun(after))(X), [-fn(np.sin(X)), -np.cos(np.sin(X))])
     return after.jaxpr
 
 
@@ -51,7 +51,8 @@ def merged(fn, spec):
 @pytest.mark.parametrize("name", LOCAL)
 def test_work_on_a_devices_own_part_joins(name, spec):
     jaxpr = merged(LOCAL[name], spec)
-    assert jaxpr.eqns[-1].outvars == jaxpr.outvars
+    assert [x.primitive.name for x in jaxpr.eqns[-3:]] == ["shard_map", "neg", "neg"]
+    assert sum(x.primitive.name == "shard_map" for x in jaxpr.eqns) == 1
 
 
 @pytest.mark.parametrize("name", MIXING)
@@ -67,7 +68,7 @@ def test_a_constraint_to_another_layout_stays():
     assert [x.params["sharding"].spec for x in kept] == [GRID]
 
 
-def test_a_deep_model_has_fewer_shard_maps_than_layers():
+def test_a_deep_model_has_at_most_a_shard_map_for_each_layer():
     def loss(layers, x):
         for scale, w in layers:
             x = x + jax.nn.gelu(jax.nn.standardize(x) * scale @ w)
@@ -76,7 +77,7 @@ def test_a_deep_model_has_fewer_shard_maps_than_layers():
     zero = Zero(3)
     layers = zero.shard([(np.ones(16, np.float32), normal(0, 16, 16))] * 12)
     lowered = jax.jit(zero.value_and_grad(loss)).lower(layers, zero.shard_batch(normal(1, 8, 16)))
-    assert 0 < lowered.as_text().count("sdy.manual_computation") < 12
+    assert 0 < lowered.as_text().count("sdy.manual_computation") <= 12
 
 
 def test_equal_equations_keep_their_own_names():
@@ -86,9 +87,17 @@ def test_equal_equations_keep_their_own_names():
                 x = jnp.tanh(x)
         return x
 
-    (joined,) = merged(fn, ROWS).eqns
+    joined = merged(fn, ROWS).eqns[0]
     inner = (x for x in joined.params["jaxpr"].eqns if x.primitive is lax.tanh_p)
     assert [str(x.source_info.name_stack) for x in inner] == ["a", "b"]
+
+
+def test_a_callers_branches_may_end_in_different_layouts():
+    zero, w, x = Zero(3), normal(0, 8, 8), normal(1, 8, 8)
+    models = [lambda w, x: jax.nn.relu(x @ w), lambda w, x: lax.stop_gradient(jnp.tanh(x @ w).T)]
+    choose = jax.jit(lambda i, *args: lax.switch(i, list(map(zero.apply, models)), *args))
+    for i, model in enumerate(models):
+        assert_close(choose(i, zero.shard(w), zero.shard_batch(x)), model(w, x))
 
 
 def test_a_chain_of_reshapes_becomes_one():

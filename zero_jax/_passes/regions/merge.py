@@ -12,6 +12,8 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from zero_jax._core.mesh import Axes
 from zero_jax._jaxpr.interpret import shape_of
+from zero_jax._jaxpr.notes import note_p
+from zero_jax._jaxpr.primitives import named, operation_of
 from zero_jax._jaxpr.reshapes import with_single_reshapes
 from zero_jax._jaxpr.rewrite import (
     Atom,
@@ -22,12 +24,14 @@ from zero_jax._jaxpr.rewrite import (
     rewrite_bodies,
     variables,
 )
-from zero_jax._jaxpr.subjaxprs import construct_of, containing
+from zero_jax._jaxpr.subjaxprs import Construct, construct_of, containing
 from zero_jax._passes.regions.local import Entries, Local, Localizer, is_divided
 from zero_jax._sharding.transfers import is_collective, kind_of
 
 # Shardy's time is quadratic in the operands and results of one `shard_map`.
 _MOST_EQUATIONS = 256
+# These are lowered to nothing.
+_IDENTITIES = named("copy name stop_gradient") | {note_p}
 
 
 def merge_shard_maps(program: ClosedJaxpr, axes: Axes) -> ClosedJaxpr:
@@ -35,13 +39,34 @@ def merge_shard_maps(program: ClosedJaxpr, axes: Axes) -> ClosedJaxpr:
     localize, has_collectives = Localizer(axes), containing(is_collective)
 
     def merged(body: ClosedJaxpr) -> ClosedJaxpr:
-        merger = _Merger(localize)
-        for eqn in body.eqns:
-            merger.add(eqn)
+        merger, last = _Merger(localize), _last_equations(body)
+        # Those that can wait do, since each would end a group.
+        for eqn in sorted(body.eqns, key=lambda eqn: last.get(eqn, False)):
+            (merger.leave if eqn in last else merger.add)(eqn)
         region = merger.region(body.jaxpr.outvars, axes)
         return rewrite_bodies(region.as_body_of(body), merged, has_collectives)
 
     return merged(program)
+
+
+def _last_equations(body: ClosedJaxpr) -> dict[JaxprEqn, bool]:
+    """Those that make the results, and whether each can wait until the end.
+
+    They join no group, since XLA refuses branches that end in `shard_map`s of different layouts.
+    """
+    results, read, found = set(variables(body.jaxpr.outvars)), set[Var](), {}
+    for eqn in reversed(body.eqns):
+        if not results.isdisjoint(eqn.outvars) and not _is_mapped(eqn):
+            found[eqn] = read.isdisjoint(eqn.outvars) and not eqn.effects
+            if operation_of(eqn) in _IDENTITIES:
+                results.update(variables(eqn.invars))
+        if not found.get(eqn):
+            read.update(variables(eqn.invars))
+    return found
+
+
+def _is_mapped(eqn: JaxprEqn) -> bool:
+    return bool(kind_of(eqn)) or construct_of(eqn) is Construct.SHARD_MAP
 
 
 @dataclasses.dataclass
@@ -72,11 +97,16 @@ class _Merger:
         elif local := self._localize(eqn, layouts):
             self._join(eqn, local)
         else:
-            if any(var in self._open.defined for var in variables(eqn.invars)):
-                self._close()
-            self._done.append(eqn)
+            self.leave(eqn)
             if constraint is not None:
                 self._layouts[eqn.outvars[0]] = constraint
+
+    def leave(self, eqn: JaxprEqn) -> None:
+        """Leaves an equation to the partitioner."""
+        eqn = self._names.updated(eqn)
+        if any(var in self._open.defined for var in variables(eqn.invars)):
+            self._close()
+        self._done.append(eqn)
 
     def region(self, results: list[Atom], axes: Axes) -> Region:
         self._close()
@@ -162,7 +192,7 @@ def _on_parts(eqn: JaxprEqn, local: Local, parts: list[Atom]) -> tuple[list[Jaxp
     writer, body = Writer(), local.body
     inputs = dict(zip(body.invars, parts, strict=True))
     results = writer.copy(Region(body.eqns, body.outvars), inputs, eqn)
-    if kind_of(eqn) or construct_of(eqn):
+    if _is_mapped(eqn):
         return writer.eqns, results
     # Equal equations share the body, and each has its own line in a profile.
     return [x.replace(source_info=eqn.source_info) for x in writer.eqns], results
