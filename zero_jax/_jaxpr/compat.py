@@ -7,6 +7,9 @@ import jax
 from jax.extend import linear_util
 from jax.extend.core import ClosedJaxpr, Effect, Jaxpr, JaxprEqn, take_current_trace
 
+# The older compiler for CPUs keeps a float32 copy of what a loop stacks.
+CPU_STORES_BFLOAT16 = jax.__version_info__ >= (0, 12)
+
 
 def closed(jaxpr: Jaxpr | ClosedJaxpr | jax.stages.Traced) -> ClosedJaxpr:
     """Attaches empty constants to a bare jaxpr. Newer JAX has one class for both kinds."""

@@ -9,6 +9,7 @@ from jax.extend.core import ClosedJaxpr
 
 from zero_jax._jaxpr.interpret import evaluate
 from zero_jax._jaxpr.notes import annotate
+from zero_jax._passes.activations.bands import Banded
 from zero_jax._passes.activations.context import ActivationContext
 from zero_jax._passes.activations.costs import Choice, Costs
 from zero_jax._passes.activations.emit import Emitter
@@ -30,11 +31,14 @@ def fit_activations(jaxpr: ClosedJaxpr, context: ActivationContext) -> ClosedJax
     if context.budget is None:
         reread = tuple(i for i, x in context.weights.items() if x.is_reread and x.whole)
         return _annotated(jaxpr, None, KeptWeights(reread)) if reread else jaxpr
-    costs = Costs(Outline(Operations(Program(jaxpr, context.facts, context.has_aux), context)))
-    choice, target = Choice(), int(_PACKED * context.budget)
-    if costs.of(choice).peak.bytes + context.reserved > context.budget:
+    costs = _costs(jaxpr, context)
+    choice, target, as_written = Choice(), int(_PACKED * context.budget), costs.of(Choice())
+    if as_written.peak.bytes + context.reserved > context.budget:
+        if (banded := Banded(costs.program, context.axes)).plans:
+            jaxpr = jax.make_jaxpr(banded)(*jaxpr.in_avals)
+            costs = _costs(jaxpr, context)
         costs, choice = search(costs, max(target - context.reserved, 0))
-    summary = summarize(costs, choice, context.budget)
+    summary = summarize(costs, choice, context.budget, as_written)
     if context.is_strict and not summary.fits:
         raise ValueError(
             f"{summary.shortfall()} Raise activation_memory, or use fewer rows or more "
@@ -45,6 +49,10 @@ def fit_activations(jaxpr: ClosedJaxpr, context: ActivationContext) -> ClosedJax
     size = sum(context.weights[i].whole for i in kept.positions)
     summary = dataclasses.replace(summary, kept=size, estimate=summary.estimate + size)
     return _annotated(jaxpr, None if choice == Choice() else Emitter(costs, choice), summary, kept)
+
+
+def _costs(jaxpr: ClosedJaxpr, context: ActivationContext) -> Costs:
+    return Costs(Outline(Operations(Program(jaxpr, context.facts, context.has_aux), context)))
 
 
 def _annotated(jaxpr: ClosedJaxpr, emitter: Emitter | None, *notes: Hashable) -> ClosedJaxpr:

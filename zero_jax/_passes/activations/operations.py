@@ -6,10 +6,12 @@ import statistics
 from collections.abc import Iterable
 from typing import Any
 
+import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Var, primitives
 
-from zero_jax._jaxpr.interpret import shape_of
+from zero_jax._jaxpr import compat
+from zero_jax._jaxpr.interpret import aval_of, shape_of
 from zero_jax._jaxpr.primitives import HINTS, MATMULS, MOVEMENT, REDUCTIONS, named, operation_of
 from zero_jax._jaxpr.rewrite import Atom, variables
 from zero_jax._jaxpr.subjaxprs import CONTROL_FLOW, CUSTOM_DERIVATIVES, Construct, construct_of
@@ -107,6 +109,8 @@ class Operations:
 
     def _size(self, var: Var) -> int:
         widens = self.context.axes.backend.widens_narrow_types and is_floating(var)
+        if widens and compat.CPU_STORES_BFLOAT16:
+            widens = aval_of(var).dtype != jnp.bfloat16
         return self.count(var) * max(itemsize(var.aval), 4 * widens)
 
     def _cost(self, node: Node, is_stacked: bool) -> Cost:

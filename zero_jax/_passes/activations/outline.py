@@ -61,6 +61,11 @@ class Outline:
                 groups += ([*itertools.chain(*run[i : i + span])] for i in range(0, len(run), span))
             else:
                 groups.append(run)
+        if scope is self.program.root and groups and isinstance(groups[-1], list):
+            # What leads up to the head, such as a norm, is cheap to run again.
+            first = next((i for i, x in enumerate(groups[-1]) if _is_heavy(x)), 0)
+            if first and isinstance(groups[-1][first], Region):
+                groups[-1:] = groups[-1][:first], groups[-1][first:]
         parts: list[Unit | Block] = []
         needed = set(variables(scope.results))
         for group in reversed(groups):
@@ -131,10 +136,13 @@ class Outline:
         last |= dict.fromkeys([*outside, *variables(scope.results)], len(run))
         change = [0] * (len(run) + 1)
         defined = {x: i for i, unit in enumerate(run) for x in unit.writes}
+        within_bands: set[int] = set()
         for var, end in last.items():
             if not self.operations.is_weight(var):
                 change[defined.get(var, 0)] += self.operations.size(var)
                 change[end] -= self.operations.size(var)
+            if var in defined and self.program.producer[var].is_banded:
+                within_bands.update(range(defined[var], end))
         # After a copy comes its reader.
         alive = [
             math.inf if x.is_copy else n
@@ -142,6 +150,7 @@ class Outline:
         ]
         heavy = [i for i, unit in enumerate(run) if _is_heavy(unit)]
         gaps = [min(range(a, b), key=alive.__getitem__) for a, b in itertools.pairwise(heavy)]
+        gaps = [i for i in gaps if i not in within_bands]
         levels = [math.inf, *(alive[i] for i in gaps), math.inf]
         cuts = [at + 1 for i, at in enumerate(gaps) if levels[i] >= levels[i + 1] <= levels[i + 2]]
         return [run[a:b] for a, b in itertools.pairwise([0, *cuts, len(run)])]

@@ -17,6 +17,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 from zero_jax._core.quantized import dequantize_p
 from zero_jax._jaxpr.dimensions import sharding_map
 from zero_jax._jaxpr.interpret import has_derivative, touches_refs
+from zero_jax._jaxpr.notes import note_p
 from zero_jax._jaxpr.primitives import MATMULS, MOVEMENT, POINTWISE, named, operation_of
 from zero_jax._jaxpr.rewrite import Atom, inlinable_body, types_of, variables
 from zero_jax._jaxpr.slicing import Slicer
@@ -38,6 +39,8 @@ _FUSIBLE = POINTWISE | MOVEMENT | named("iota pad rev tile") | {dequantize_p}
 _LOOKUPS = named("dot_general gather")
 # A value is made anew if it is this many times as large as its sources, by so few equations.
 _EXPANSION, _LONGEST_CHAIN = 4, 200
+# The note on what goes into the bands of one attention, and on what comes out of each.
+BANDED = "banded"
 
 
 @dataclasses.dataclass(eq=False)
@@ -73,6 +76,10 @@ class Node:
     def is_pinned(self) -> bool:
         """Whether it must run once, and in its place."""
         return bool(self.eqn.effects) or touches_refs(self.eqn)
+
+    @property
+    def is_banded(self) -> bool:
+        return self.eqn.primitive is note_p and self.eqn.params["note"] == BANDED
 
     @functools.cached_property
     def is_fusible(self) -> bool:
@@ -251,6 +258,8 @@ class Program:
         """The equation of an activation, unless a copy would run in more iterations than it."""
         eqn = self._equation_of(atom)
         if eqn is None or eqn.effects or self.facts_of(atom).weights:
+            return None
+        if self.producer[eqn.outvars[0]].is_banded:  # Each band would make its keys again.
             return None
         return eqn if self._scope_of[eqn.outvars[0]] is self._nodes else None
 

@@ -14,7 +14,7 @@ from zero_jax._passes.activations.outline import Block, Outline
 from zero_jax._passes.activations.tile_sizes import TileSizes
 
 # The shares of the budget that a tile may take. The last is for when nothing else fits.
-_USUAL, _SMALL = (1 / 8, 1 / 32), (1 / 256,)
+_USUAL, _SMALL = (1 / 3, 1 / 8, 1 / 32), (1 / 256,)
 _ONE_LAYER = 3  # The matmuls of a gated MLP.
 
 
@@ -36,6 +36,7 @@ class _Search:
 
     def __init__(self, costs: Costs):
         self._costs, self._context, self._tiles = costs, costs.operations.context, TileSizes(costs)
+        self._times = {x: n for scope, n in costs.program.root.runs() for x in scope.nodes}
         self._allowance = 0  # By how much the gradients, and they alone, may pass the budget.
 
     def within(self, budget: int) -> Choice:
@@ -67,7 +68,10 @@ class _Search:
         return max(size, self._costs.of(choice, with_gradients=False).peak.bytes + self._allowance)
 
     def _price(self, choice: Choice) -> float:
-        return self._costs.of(choice).total.recomputed
+        """In FLOPs. Smaller tiles leave room to save more, but each reads the region's weights."""
+        tilings = choice.tilings.items()
+        traffic = sum(self._times[x.nodes[0]] * self._tiles.traffic(y) for x, y in tilings)
+        return self._costs.of(choice).total.recomputed + traffic
 
     def _choices(self, budget: int, shares: Sequence[float]) -> Iterator[Choice]:
         """Choices that save nothing but the inputs of checkpoints, with the fewest tiles first."""

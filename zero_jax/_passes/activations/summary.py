@@ -15,7 +15,7 @@ from zero_jax._jaxpr.frames import INSTALLED, user_frame
 from zero_jax._jaxpr.interpret import aval_of
 from zero_jax._jaxpr.primitives import MATMULS, operation_of
 from zero_jax._jaxpr.subjaxprs import Construct, construct_of
-from zero_jax._passes.activations.costs import Choice, Costs
+from zero_jax._passes.activations.costs import Choice, Costs, Estimate
 from zero_jax._passes.activations.facts import elements
 from zero_jax._passes.activations.liveness import recomputation
 from zero_jax._passes.activations.outline import Block
@@ -50,7 +50,8 @@ class Activations:
       as_written: What they would have taken.
       estimate: What they take.
       fits: Whether the budget is met.
-      extra_flops: The FLOPs that were added, as a share of the function's own.
+      extra_flops: The FLOPs that were added, as a share of the function's own. It is negative
+        if more were skipped, as a mask hides their results.
       recomputed: The results of matmuls that the backward pass computes again.
       tiled: The largest array of each region that runs in tiles.
       offloaded: What waits for the backward pass in host memory.
@@ -76,9 +77,10 @@ class Activations:
             return ""
         done = ["recomputed", *["tiled"] * bool(self.tiled), *["offloaded"] * bool(self.offloaded)]
         listed = " and ".join(filter(None, [", ".join(done[:-1]), done[-1]]))
+        change = f"{abs(self.extra_flops):.0%} {'fewer' if self.extra_flops < 0 else 'more'}"
         return (
             f"Activations are {listed}, which brings temporaries from about "
-            f"{size(self.as_written)} to {size(left)} for {self.extra_flops:.0%} more FLOPs."
+            f"{size(self.as_written)} to {size(left)} for {change} FLOPs."
         )
 
     def shortfall(self) -> str:
@@ -89,8 +91,9 @@ class Activations:
         )
 
 
-def summarize(costs: Costs, choice: Choice, budget: int) -> Activations:
-    context, (peak, total), plain = costs.operations.context, costs.of(choice), costs.of(Choice())
+def summarize(costs: Costs, choice: Choice, budget: int, plain: Estimate) -> Activations:
+    """`plain` is the estimate of the function as it was written."""
+    context, (peak, total) = costs.operations.context, costs.of(choice)
     estimate = peak.bytes + context.reserved
     # A caller who asked for a size may have counted the gradients as model state.
     needed = costs.of(choice, with_gradients=False).peak.bytes if context.is_strict else estimate
@@ -101,7 +104,7 @@ def summarize(costs: Costs, choice: Choice, budget: int) -> Activations:
         as_written=plain.peak.bytes + context.reserved,
         estimate=estimate,
         fits=needed <= budget,
-        extra_flops=max(after / max(before, 1) - 1, 0),
+        extra_flops=(after - before) / max(before, 1),
         recomputed=tensors(_recomputed(costs, choice)),
         tiled=tensors(_tiled(costs, choice)),
         offloaded=tensors(_offloaded(costs, choice)),

@@ -1,8 +1,11 @@
 """Chooses the axes along which to tile a region, and the size of the tiles."""
 
 import functools
+import itertools
+import operator
 from collections.abc import Iterator, Sequence
 
+from jax import lax
 from jax.extend.core import Var
 
 from zero_jax._jaxpr.factors import Factor
@@ -34,6 +37,7 @@ class TileSizes:
         self._picks: dict[object, Pick] = {}
         self.inside = {region: self._inside(region) for region in costs.outline.regions}
         self.best = functools.cache(self._best)
+        self.traffic = functools.cache(self._traffic)
 
     def _best(self, region: Region, room: int) -> Tiling | None:
         """The fastest tiling whose tiles take about `room` bytes, or None if it needs none."""
@@ -103,11 +107,19 @@ class TileSizes:
         )
 
     def _rank(self, region: Region, tiling: Tiling, room: int) -> tuple[float, ...]:
-        """Tilings that have room come first, then those that need one loop, then the fastest."""
+        """In this order: tiles that have room, one loop, full matmuls, and the least time."""
         eqns = [node.eqn for node in region.nodes]
         stages = sum(len(Stages(eqns, x.axis).loops(region.writes)) - 1 for x in tiling.loops)
         time = sum(step.flops + step.recomputed for step in self._costs.tiled(region, tiling))
-        iterations, operations = 1, self._operations
+        counts = (-(-axis.length // size) for axis, size in tiling.loops)
+        time += _FLOPS_AN_ITERATION * sum(itertools.accumulate(counts, operator.mul))
+        is_thin = any(map(_is_thin, tiling.loops))
+        size = max(self._inside(region, tiling), 1.1 * room)
+        return size, stages, is_thin, time + self.traffic(tiling)
+
+    def _traffic(self, tiling: Tiling) -> float:
+        """The FLOPs that take as long as each tile's reading what is whole, and adding to it."""
+        time, iterations, operations = 0, 1, self._operations
         for (length, factors), size in tiling.loops:
             whole = {
                 x
@@ -118,10 +130,18 @@ class TileSizes:
             iterations *= -(-length // size)
             # Each tile reads what is whole, twice, and adds to its gradient.
             moved = 6 * sum(map(operations.size, whole))
-            time += iterations * (_FLOPS_AN_ITERATION + _FLOPS_A_BYTE * moved)
+            time += iterations * _FLOPS_A_BYTE * moved
             cut = {x for pair in factors.items() for x, _ in cuts_in(*pair)}
             operations = operations.scaled(cut, size / length)
-        return max(self._inside(region, tiling), 1.1 * room), stages, time
+        return time
+
+
+def _is_thin(loop: Slice) -> bool:
+    """A few rows of a matmul leave its unit idle. A few of a batch of matmuls do not."""
+    return loop.size < _ALIGNMENTS[0] <= loop.axis.length and any(
+        eqn.primitive is lax.dot_general_p and any(factor.cuts) and not all(factor.cuts)
+        for eqn, factor in loop.axis.factors.items()
+    )
 
 
 def _tiling(region: Region, pick: Sequence[tuple[int, int]]) -> Tiling:

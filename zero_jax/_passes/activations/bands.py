@@ -1,0 +1,171 @@
+"""Gives attention two savings of a fused kernel (Dao, arXiv:2307.08691), in ordinary operations.
+
+The queries run in bands, each on just the keys that its mask may show. And the softmax divides
+after the last matmul, where there are far fewer numbers, in the backward pass too.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Literal, Var
+
+from zero_jax._core.mesh import Axes
+from zero_jax._jaxpr.dimensions import dimension_map
+from zero_jax._jaxpr.interpret import settings, shape_of, source_of
+from zero_jax._jaxpr.notes import annotate
+from zero_jax._jaxpr.primitives import operation_of
+from zero_jax._jaxpr.slicing import Axis, Slice
+from zero_jax._passes.activations.attention import MOVES, Attention, Matcher
+from zero_jax._passes.activations.bounds import Range, bounds
+from zero_jax._passes.activations.emit import Env, Replay
+from zero_jax._passes.activations.program import BANDED, Program, Scope
+from zero_jax._passes.activations.regions import Region, in_units
+
+# Bands start and end at multiples of a matmul unit's size. Thinner ones would leave it idle.
+_ALIGNMENT, _THINNEST = 128, 512
+# Each band is compiled: so many for one attention, and for all that are not in a loop together.
+_MOST, _MOST_IN_ALL = 8, 64
+_UNDERFLOW = 1000  # The exponential of a score so far below the largest is 0, even in float64.
+_WORTHWHILE = 0.9  # The share of the scores that may be left.
+
+
+class Span(NamedTuple):
+    axis: Axis
+    start: int
+    stop: int
+
+
+class Band(NamedTuple):
+    """Some queries and their keys. With no `queries`, it is the whole."""
+
+    keys: Span
+    queries: Span | None = None
+
+
+class Banded(Replay):
+    """Runs a program with its attention in bands."""
+
+    def __init__(self, program: Program, axes: Axes):
+        super().__init__(program)
+        # Next to Ulysses' all-to-all, the partitioner would also send both operands of a division.
+        self._divides_late = axes.size(axes.sequence) == 1
+        matchers = {scope: Matcher(program, scope, axes) for scope, _ in program.root.runs()}
+        found = {scope: list(matcher) for scope, matcher in matchers.items()}
+        most = min(max(_MOST_IN_ALL // max(sum(map(len, found.values())), 1), 2), _MOST)
+        self.plans = {
+            x.region: (x, _bands(program, matchers[scope], x, most))
+            for scope in found
+            for x in found[scope]
+        }
+        self._units = {
+            scope: in_units(scope.nodes, [x.region for x in found[scope]]) for scope in found
+        }
+
+    def parts(self, scope: Scope) -> Sequence[Any]:
+        return self._units[scope]
+
+    def region(self, region: Region, env: Env) -> list[Any]:
+        attention, bands = self.plans[region]
+        edges = {x: env[x] for x in region.reads}
+        if bands[0].queries is None:
+            return [self._band(attention, bands[0], edges)]
+        last = attention.path[-1][0].eqn
+        (cut,) = bands[0].queries.axis.factors[last].results
+        assert cut is not None
+        with source_of(last), settings(last.ctx):
+            is_data = (x for x in edges if self.program.facts[x].is_data and shape_of(x))
+            edges |= {x: annotate(edges[x], BANDED) for x in is_data}
+            parts = [annotate(self._band(attention, band, edges), BANDED) for band in bands]
+            return [lax.concatenate(parts, cut.dim)]
+
+    def _band(self, attention: Attention, band: Band, edges: Env) -> Any:
+        spans = [span for span in band if span and span.stop - span.start < span.axis.length]
+        slices = [Slice(axis, stop - start) for axis, start, stop in spans]
+        env, (division, _) = dict(edges), attention.path[0]
+        for node in attention.region.nodes:
+            eqn = node.eqn
+            operands = [x.val if isinstance(x, Literal) else env[x] for x in eqn.invars]
+            with source_of(eqn), settings(eqn.ctx):
+                for axis, start, stop in (x for x in spans if eqn in x.axis.factors):
+                    for i, cut in enumerate(axis.factors[eqn].operands):
+                        if cut and jnp.shape(operands[i])[cut.dim] == axis.length:
+                            operands[i] = lax.slice_in_dim(operands[i], start, stop, axis=cut.dim)
+            is_put_off = node is division and self._divides_late
+            results = (
+                operands[:1] if is_put_off else self.program.slicer.bind(eqn, operands, slices)
+            )
+            env.update(zip(node.writes, results, strict=True))
+        if not self._divides_late:
+            return env[attention.region.writes[0]]
+        return self._divided(attention, env, [x for x in slices if x.axis is not attention.keys])
+
+    def _divided(self, attention: Attention, env: dict[Var, Any], queries: list[Slice]) -> Any:
+        """The totals move as the shares did, as if there were one key."""
+        *steps, (last, position) = attention.path
+        with source_of(steps[0][0].eqn), settings(last.eqn.ctx):
+            total = jnp.expand_dims(env[attention.total], attention.key_dim)
+            for node in (node for node, _ in steps if operation_of(node.eqn) in MOVES):
+                slices = [*queries, Slice(attention.keys, 1)]
+                (total,) = self.program.slicer.bind(node.eqn, [total], slices)
+            weighted, targets = env[last.writes[0]], dimension_map(last.eqn, position)
+            kept = sorted((to, dim) for dim, to in enumerate(targets) if to is not None)
+            summed = [dim for dim, to in enumerate(targets) if to is None]
+            total = jnp.transpose(total, [*(dim for _, dim in kept), *summed])
+            total = jnp.squeeze(total, range(len(kept), total.ndim))
+            total = jnp.expand_dims(total, sorted(set(range(weighted.ndim)) - set(targets)))
+            wide = jnp.promote_types(weighted.dtype, jnp.float32)
+            return (weighted.astype(wide) / total.astype(wide)).astype(weighted.dtype)
+
+
+def _bands(program: Program, matcher: Matcher, attention: Attention, most: int) -> list[Band]:
+    """Along the dimension that leaves the fewest scores, or else the whole as one."""
+    keys, last = attention.keys, attention.path[-1][0].eqn
+    best, least = [Band(Span(keys, 0, keys.length))], _WORTHWHILE
+    for dim, length in enumerate(shape_of(attention.scores)):
+        count = min(length // _THINNEST, most)
+        if dim == attention.key_dim or count < 2:
+            continue
+        queries = matcher.axis(attention.region, attention.scores, dim)
+        if not queries or last not in queries.factors:
+            continue
+        if any(factor.reduces for factor in queries.factors.values()):
+            continue
+        size, floors = (
+            -(-length // (count * _ALIGNMENT)) * _ALIGNMENT,
+            _floors(program, attention, dim),
+        )
+        spans = [Span(queries, i, min(i + size, length)) for i in range(0, length, size)]
+        seen = [_shown(program, attention, dim, x, floors[x.start : x.stop].min()) for x in spans]
+        pairs = list(zip(seen, spans, strict=True))
+        left = sum((a.stop - a.start) * (b.stop - b.start) for a, b in pairs) / length / keys.length
+        if left < least:
+            best, least = [Band(*pair) for pair in pairs], left
+    return best
+
+
+def _floors(program: Program, attention: Attention, dim: int) -> np.ndarray:
+    """What each query's largest score is at least. If all are masked, all keys get a share."""
+    length, n_keys = shape_of(attention.scores)[dim], attention.keys.length
+    queries = np.arange(length)
+    floors = np.full(length, -np.inf)
+    for own in (queries, queries + n_keys - length, 0 * queries):
+        key = np.clip(own, 0, n_keys - 1)
+        indices = {dim: Range(queries, queries), attention.key_dim: Range(key, key)}
+        floors = np.maximum(floors, bounds(program, attention.scores, indices).low)
+    return floors
+
+
+def _shown(program: Program, attention: Attention, dim: int, queries: Span, floor: float) -> Span:
+    """From the first to the last block of keys that may get a share from one of the queries."""
+    starts = np.arange(0, attention.keys.length, _ALIGNMENT)
+    stops = np.minimum(starts + _ALIGNMENT, attention.keys.length)
+    indices = {
+        dim: Range(queries.start, queries.stop - 1),
+        attention.key_dim: Range(starts, stops - 1),
+    }
+    highest = np.broadcast_to(bounds(program, attention.scores, indices).high, starts.shape)
+    shown = np.flatnonzero(highest >= floor - _UNDERFLOW)
+    return Span(attention.keys, int(starts[shown[0]]), int(stops[shown[-1]]))
