@@ -163,7 +163,7 @@ def with_zero_jax(problem: Problem, args: argparse.Namespace, folder: pathlib.Pa
 def with_deepspeed(problem: Problem, args: argparse.Namespace, folder: pathlib.Path) -> Figures:
     import deepspeed
     import torch
-    from side_by_side import with_torch
+    from side_by_side.torch_llama import Llama
 
     torch.distributed.init_process_group("gloo", (folder / "store").as_uri(), rank=0, world_size=1)
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
@@ -189,7 +189,7 @@ def with_deepspeed(problem: Problem, args: argparse.Namespace, folder: pathlib.P
             "stage3_max_reuse_distance": 0,
         },
     }
-    model, *_ = deepspeed.initialize(model=with_torch.Llama(problem), config=config)
+    model, *_ = deepspeed.initialize(model=Llama(problem), config=config)
     pathlib.Path("/proc/self/clear_refs").write_text("5")  # It has made the model in memory.
     steps = []
     for i, mode in enumerate(modes(args)):

@@ -1,4 +1,7 @@
-"""Trains one Llama with zero_jax, DeepSpeed, FSDP2 and plain `jit`, in turns, and compares them.
+"""Trains two Llamas with zero_jax, DeepSpeed and FSDP2, and compares them.
+
+The real one is pretrained, and runs on long rows of text under caps on memory. The small one runs
+on short rows, with plain `jit` beside them and also over a slow link.
 
 On a CPU each has two processes of one core, which talk through gloo. With GPUs or TPUs, each uses
 all of this machine's. DeepSpeed and FSDP2 need the `peers` group, and do not run on TPUs.
@@ -9,10 +12,12 @@ import dataclasses
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 from arguments import whole_number
+from llama_config import ModelError
 
-from side_by_side import link, results
+from side_by_side import link, real, small, source
 from side_by_side.problem import (
     ALONE,
     DEEPSPEED,
@@ -22,11 +27,10 @@ from side_by_side.problem import (
     PEERS,
     PLAIN,
     QUANTIZED,
-    Entry,
     Problem,
 )
-from side_by_side.results import Record
-from side_by_side.teams import Machine, Team
+from side_by_side.progress import say
+from side_by_side.teams import Machine
 
 CONTENDERS = {
     "ours": OURS,
@@ -36,20 +40,33 @@ CONTENDERS = {
     "jit": PLAIN,
     "alone": ALONE,
 }
+PARTS, DTYPES = ["real", "small"], ["bfloat16", "float32"]
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    parser.add_argument("--stages", nargs="+", type=int, choices=(2, 3), default=[3, 2])
-    dtypes = ["bfloat16", "float32"]
-    parser.add_argument("--dtypes", nargs="+", choices=dtypes, default=dtypes)
-    parser.add_argument("--gigabits", type=float, default=1.0, help="of the slow link; 0 for none")
-    parser.add_argument("--rounds", type=whole_number(1), default=5, help="turns of each contender")
-    parser.add_argument("--steps", type=whole_number(1), default=2, help="in each turn")
+    parser.add_argument(
+        "--dtypes", nargs="+", choices=DTYPES, help="the real model takes the first"
+    )
     parser.add_argument("--peer-python", default=sys.executable, help="one that has the peers")
+    count = whole_number(1)
+    add = parser.add_argument_group("the real model").add_argument
+    add("--model", default=source.MODEL, help="a Llama's name on Hugging Face, or its folder")
+    add("--tokens", type=count, default=2048, help="in a row")
+    add("--real-rows", type=count, default=1, help="on each device")
+    add("--real-steps", type=count, default=2, help="that are timed, after the first")
+    add("--caps", nargs=2, type=count, metavar=("ROOMY", "TIGHT"), help="MiB; the peers set them")
+    add("--tries", type=whole_number(0), default=2, help="of each contender, for its longest row")
+    add = parser.add_argument_group("the small model").add_argument
+    add("--stages", nargs="+", type=int, choices=(2, 3), help="else 3, and 2 in one dtype")
+    add("--gigabits", type=float, default=1.0, help="of the slow link; 0 for none")
+    add("--rounds", type=count, default=5, help="turns of each contender")
+    add("--slow-rounds", type=count, default=1, help="turns on the slow link")
+    add("--steps", type=count, default=2, help="in each turn")
     for field in dataclasses.fields(Problem):
-        parser.add_argument(f"--{field.name}", type=whole_number(1), default=field.default)
+        add(f"--{field.name}", type=count, default=field.default)
     args = parser.parse_args()
     if args.width % HEAD_SIZE:
         parser.error(f"--width must be a multiple of the size of a head, {HEAD_SIZE}")
@@ -80,53 +97,35 @@ def obstacle(contender: str, machine: Machine, python: str) -> str | None:
     return None
 
 
-def compete(
-    entries: list[Entry],
-    machine: Machine,
-    links: list[float | None],
-    isolated: bool,
-    args: argparse.Namespace,
-) -> dict[str, Record]:
-    problem = Problem(**{x.name: getattr(args, x.name) for x in dataclasses.fields(Problem)})
-    records = {entry.contender: Record() for entry in entries}
-    teams: dict[Entry, Team] = {}
+def has_bfloat16(cpuinfo: str) -> bool:
+    """By the flags of x86 and of Arm."""
+    return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(cpuinfo.split())
 
-    def ready(entry: Entry) -> Team:
-        if entry not in teams:
-            if machine.platform != "cpu":  # An accelerator serves one contender at a time.
-                dismiss()
-            python = args.peer_python if entry.contender in PEERS else sys.executable
-            teams[entry] = Team(python, problem, entry, machine)
-            records[entry.contender].warm_up(teams[entry].take(results.COMPARED_STEPS))
-        return teams[entry]
 
-    def dismiss() -> None:
-        while teams:
-            teams.popitem()[1].close()
-
-    try:
-        for rate in links:
-            if isolated:
-                link.limit(rate)
-            for _ in range(args.rounds):
-                for entry in entries:
-                    team, before = ready(entry), link.bytes_so_far()
-                    turn = team.take(args.steps)
-                    wire = link.bytes_so_far() - before if isolated else None
-                    records[entry.contender].add(rate, turn, wire)
-    finally:
-        dismiss()
-    return records
+def usable_dtypes(asked: list[str] | None, machine: Machine, cpuinfo: str) -> list[str]:
+    if asked or machine.platform != "cpu" or has_bfloat16(cpuinfo):
+        return asked or DTYPES
+    print(
+        "bfloat16 is left out: this CPU has no instructions for it, and PyTorch's emulation takes "
+        "many times as long as float32. --dtypes bfloat16 runs it all the same."
+    )
+    return ["float32"]
 
 
 def main() -> None:
     args, machine = parse(), find_machine()
-    isolated = machine.platform == "cpu" and link.isolate()
+    try:
+        folder = source.folder_of(args.model) if "real" in args.parts else None
+    except ModelError as error:
+        sys.exit(f"{error}\nName another with --model, or leave it out with --parts small.")
+    # The namespace has no way out, so the program starts again with the model's folder.
+    isolated = machine.platform == "cpu" and link.isolate(*[f"--model={folder}"] * bool(folder))
     print(f"{machine.devices} x {machine.name}")
     if not isolated:
         print(
             "No slow link and no count of bytes: they need a CPU run and `unshare`, `ip` and `tc`."
         )
+    args.dtypes = usable_dtypes(args.dtypes, machine, Path("/proc/cpuinfo").read_text())
     contenders = []
     for contender in dict.fromkeys(CONTENDERS[name] for name in args.contenders):
         if reason := obstacle(contender, machine, args.peer_python):
@@ -135,19 +134,11 @@ def main() -> None:
             contenders.append(contender)
     if not contenders:
         sys.exit("No contender can run here.")
-    links: list[float | None] = [None, args.gigabits] if isolated and args.gigabits else [None]
-    versions, failures = set(), []
-    for stage in args.stages:
-        for dtype in args.dtypes:
-            entries = [Entry(contender, stage, dtype) for contender in contenders]
-            records = compete(entries, machine, links, isolated, args)
-            print(f"\nStage {stage}, {dtype}", "", *results.table(records), sep="\n", flush=True)
-            versions |= {record.version for record in records.values()}
-            failures += [
-                f"{x} (stage {stage}, {dtype})" for x in results.disagreements(records, dtype)
-            ]
-    print("", *sorted(versions), sep="\n")
-    if failures:
+    outcomes = [real.run(contenders, machine, folder, args)] if folder else []
+    outcomes += [small.run(contenders, machine, isolated, args)] if "small" in args.parts else []
+    say("Done")
+    print(*sorted({x for versions, _ in outcomes for x in versions}), sep="\n")
+    if failures := [x for _, found in outcomes for x in found]:
         sys.exit(f"The losses disagree: {', '.join(failures)}.")
 
 

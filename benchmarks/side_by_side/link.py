@@ -11,7 +11,7 @@ _ENTERED_FROM = "SIDE_BY_SIDE_OUTER_NAMESPACE"
 _SEARCH_PATH = os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin", "/sbin"])
 
 
-def isolate() -> bool:
+def isolate(*more_arguments: str) -> bool:
     """Starts this program again in a new namespace. Returns whether it now runs in one."""
     current = os.readlink("/proc/self/ns/net")
     if os.environ.get(_ENTERED_FROM, current) != current:
@@ -21,7 +21,9 @@ def isolate() -> bool:
         return False
     if subprocess.run([*_ALONE, "true"], check=False, capture_output=True).returncode:
         return False
-    os.execvpe(_ALONE[0], [*_ALONE, *sys.orig_argv], os.environ | {_ENTERED_FROM: current})
+    os.execvpe(
+        _ALONE[0], [*_ALONE, *sys.orig_argv, *more_arguments], os.environ | {_ENTERED_FROM: current}
+    )
 
 
 def limit(gigabits: float | None) -> None:

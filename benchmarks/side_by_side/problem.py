@@ -25,6 +25,17 @@ class Problem:
     rows: int = 4
     length: int = 128
 
+    head_size, frequencies, epsilon, tied = HEAD_SIZE, FREQUENCIES, NORM_EPSILON, False
+    learning_rate = LEARNING_RATE
+
+    @property
+    def heads(self) -> int:
+        return self.width // HEAD_SIZE
+
+    @property
+    def key_value_heads(self) -> int:
+        return self.heads
+
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The weights by their Flax paths. A kernel is (inputs, outputs)."""
         width, hidden = self.width, self.hidden

@@ -55,7 +55,7 @@ def table(records: Mapping[str, Record]) -> Iterator[str]:
     links, errors = list(next(iter(records.values())).seconds), loss_errors(records)
     names = ["Full speed" if link is None else f"{link:g} Gbit/s" for link in links]
     header = ["", *names, "MB a step", "Peak MiB", "Compile, s", "Last loss", "Loss error"]
-    yield _row(header)
+    yield row(header)
     yield "|---" * len(header) + "|"
     for name, x in records.items():
         spreads = (np.percentile(x.seconds[link], [50, 25, 75]) for link in links)
@@ -66,7 +66,7 @@ def table(records: Mapping[str, Record]) -> Iterator[str]:
             f"{errors[name]:.0e}" if name in errors else "",
         ]
         compiling = f"{x.first_step - x.median(links[0]):.0f}"
-        yield _row([name, *times, wire, f"{x.peak / 2**20:.0f}", compiling, *losses])
+        yield row([name, *times, wire, f"{x.peak / 2**20:.0f}", compiling, *losses])
     yield ""
     for link, label in zip(links, names, strict=True):
         for ours in (name for name in (OURS, QUANTIZED) if name in records):
@@ -79,5 +79,5 @@ def table(records: Mapping[str, Record]) -> Iterator[str]:
                 yield f"{label}, {ours}: speed is {', '.join(ratios)}"
 
 
-def _row(cells: list[str]) -> str:
+def row(cells: list[str]) -> str:
     return f"| {' | '.join(cells)} |"

@@ -1,5 +1,6 @@
 """The contenders in JAX. All share the model, the optimizer and the layout of the params."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -10,13 +11,18 @@ import jax.numpy as jnp
 import llama
 import numpy as np
 import optax
+import textbook
 from flax import traverse_util
+from jax.experimental import multihost_utils
 from jaxlib import _jax
+from pretrained import Pretrained
 
 import zero_jax
+from side_by_side import memory
 from side_by_side import problem as settings
 from side_by_side.problem import ALONE, OURS, PLAIN, QUANTIZED, Entry, Problem
-from side_by_side.worker import Place
+from side_by_side.real_problem import RealProblem
+from side_by_side.worker import Job, Place
 
 ZERO_PLUS_PLUS: dict[str, Any] = {"quantize_weights": "int8", "quantize_grads": "int4"}
 
@@ -49,22 +55,24 @@ def loss_of(problem: Problem, dtype: str) -> Callable[[Any, jax.Array], jax.Arra
     return loss
 
 
-def adamw() -> optax.GradientTransformation:
+def adamw(rate: float = settings.LEARNING_RATE) -> optax.GradientTransformation:
     return optax.adamw(
-        settings.LEARNING_RATE,
+        rate,
         *settings.BETAS,
         settings.ADAM_EPSILON,
         weight_decay=settings.WEIGHT_DECAY,
     )
 
 
-def clipped_adamw() -> optax.GradientTransformation:
-    return optax.chain(zero_jax.clip_by_global_norm(settings.MAX_NORM), adamw())
+def clipped_adamw(rate: float = settings.LEARNING_RATE) -> optax.GradientTransformation:
+    return optax.chain(zero_jax.clip_by_global_norm(settings.MAX_NORM), adamw(rate))
 
 
-def with_zero(zero: zero_jax.Zero, loss: Any) -> tuple[Any, Any]:
+def with_zero(
+    zero: zero_jax.Zero, loss: Any, rate: float = settings.LEARNING_RATE
+) -> tuple[Any, Any]:
     """Returns the functions that make the optimizer's state, and that take a step."""
-    tx = zero.optimizer(clipped_adamw())
+    tx = zero.optimizer(clipped_adamw(rate))
 
     def step(params: Any, state: Any, tokens: jax.Array) -> Any:
         value, grads = zero.value_and_grad(loss)(params, tokens)
@@ -119,37 +127,37 @@ def without_communication(zero: zero_jax.Zero, loss: Any) -> tuple[Any, Any]:
 
 
 class Trainer:
-    version = f"jax {jax.__version__}"
+    """Steps through a problem's batches."""
 
-    def __init__(self, problem: Problem, entry: Entry):
-        alone = entry.contender == ALONE
-        devices = jax.local_devices()[:1] if alone else jax.devices()
-        options = ZERO_PLUS_PLUS if entry.contender == QUANTIZED else {}
-        if entry.stage < 3:  # There are no gathers in the forward pass to quantize.
-            options = {name: x for name, x in options.items() if name != "quantize_weights"}
-        mesh = jax.sharding.Mesh(devices, ("data",))
-        zero = zero_jax.Zero(
-            entry.stage, mesh, reduce_dtype=entry.dtype, activation_memory=None, **options
-        )
-        build = {
-            OURS: with_zero,
-            QUANTIZED: with_zero,
-            PLAIN: plain_jit,
-            ALONE: without_communication,
-        }
-        init, step = build[entry.contender](zero, loss_of(problem, entry.dtype))
-        weights = traverse_util.unflatten_dict(problem.weights(), sep="/")
-        self.params = zero.shard(weights, entry.dtype)
-        self.state = init(self.params)
+    version, budget = f"jax {jax.__version__}", 0
+
+    def __init__(
+        self,
+        problem: Problem | RealProblem,
+        zero: zero_jax.Zero,
+        step: Any,
+        params: Any,
+        state: Any,
+    ):
         self.problem, self.zero, self.jitted = problem, zero, jax.jit(step, donate_argnums=(0, 1))
-        self.own = [i for i, device in enumerate(jax.devices()) if device in mesh.local_devices]
+        self.params, self.state = params, state
+        self.compiled: Any = None
+        self.own = [i for i, x in enumerate(jax.devices()) if x in zero.mesh.local_devices]
 
     def load(self, step: int) -> None:
         rows = np.concatenate([self.problem.tokens(step, i) for i in self.own])
         self.tokens = jax.block_until_ready(self.zero.shard_batch(rows))
 
     def step(self) -> float:
-        results = self.jitted(self.params, self.state, self.tokens)
+        if self.compiled is None:
+            try:
+                self.compiled = self.jitted.lower(self.params, self.state, self.tokens).compile()
+            except ValueError as error:
+                if "Raise activation_memory" in str(error):
+                    raise MemoryError(str(error)) from error
+                raise
+            memory.trim()
+        results = self.compiled(self.params, self.state, self.tokens)
         self.params, self.state, loss = jax.block_until_ready(results)
         return float(loss)
 
@@ -157,8 +165,47 @@ class Trainer:
         return (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
 
 
-def trainer(problem: Problem, entry: Entry, place: Place) -> Trainer:
-    if place.platform != "cpu" and entry.dtype == "float32":
+def on_the_small_model(problem: Problem, entry: Entry) -> Trainer:
+    alone = entry.contender == ALONE
+    devices = jax.local_devices()[:1] if alone else jax.devices()
+    options = ZERO_PLUS_PLUS if entry.contender == QUANTIZED else {}
+    if entry.stage < 3:  # There are no gathers in the forward pass to quantize.
+        options = {name: x for name, x in options.items() if name != "quantize_weights"}
+    mesh = jax.sharding.Mesh(devices, ("data",))
+    zero = zero_jax.Zero(
+        entry.stage, mesh, reduce_dtype=entry.dtype, activation_memory=None, **options
+    )
+    build = {
+        OURS: with_zero,
+        QUANTIZED: with_zero,
+        PLAIN: plain_jit,
+        ALONE: without_communication,
+    }
+    init, step = build[entry.contender](zero, loss_of(problem, entry.dtype))
+    weights = traverse_util.unflatten_dict(problem.weights(), sep="/")
+    params = zero.shard(weights, entry.dtype)
+    return Trainer(problem, zero, step, params, init(params))
+
+
+def on_the_real_model(problem: RealProblem, job: Job, held: Callable[[], int]) -> Trainer:
+    """The model has no `remat`, and makes every score and every logit. The budget does the rest."""
+    assert job.cap is not None and job.savings is not None
+    source, dtype = Pretrained.open(problem.folder), job.entry.dtype
+    loss = functools.partial(textbook.loss, dataclasses.replace(source.config, dtype=dtype), ())
+    zero = zero_jax.Zero(job.entry.stage, reduce_dtype=dtype)
+    params = source.load(zero, dtype)
+    state = jax.block_until_ready(with_zero(zero, loss, problem.learning_rate)[0](params))
+    # Every process must compile the same program.
+    left = job.cap - job.savings.reserve - held()
+    budget = int(multihost_utils.process_allgather(np.int32(left // 2**20)).min()) * 2**20
+    zero = zero_jax.Zero(job.entry.stage, reduce_dtype=dtype, activation_memory=max(budget, 1))
+    found = Trainer(problem, zero, with_zero(zero, loss, problem.learning_rate)[1], params, state)
+    found.budget = budget
+    return found
+
+
+def trainer(job: Job, place: Place) -> Trainer:
+    if place.platform != "cpu" and job.entry.dtype == "float32":
         jax.config.update("jax_default_matmul_precision", "highest")  # As in PyTorch.
     if place.processes > 1:
         # Gloo would listen on the address of the machine's name, and JAX has no option for it.
@@ -172,4 +219,10 @@ def trainer(problem: Problem, entry: Entry, place: Place) -> Trainer:
             cluster_detection_method="deactivate",
             coordinator_bind_address=address,
         )
-    return Trainer(problem, entry)
+    if isinstance(job.problem, Problem):
+        return on_the_small_model(job.problem, job.entry)
+    return on_the_real_model(job.problem, job, place.held if place.platform == "cpu" else _in_use)
+
+
+def _in_use() -> int:
+    return max((x.memory_stats() or {}).get("bytes_in_use", 0) for x in jax.local_devices())
