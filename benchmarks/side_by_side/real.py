@@ -54,7 +54,8 @@ class Contest:
                 say("    It does not fit")
                 return None
         steps = ", ".join(f"{x:.1f}" for x in turn.seconds)
-        say(f"    Steps of {steps} s, with a peak of {turn.peak // MIB} MiB")
+        losses = ", ".join(f"{x:.5f}" for x in turn.losses)
+        say(f"    Steps of {steps} s, a peak of {turn.peak // MIB} MiB, and losses of {losses}")
         if not length:
             self.runs.setdefault(name, []).append(Run(savings, turn))
         return Run(savings, turn)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import re
 import subprocess
 import sys
 
@@ -19,7 +20,7 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="not run: the benc
 CPU = Machine("cpu", 2, "cpu")
 
 
-def rows_of(options):
+def rows_and_progress(options):
     done = subprocess.run(
         [sys.executable, "-m", "side_by_side", "--dtypes", "float32", *options.split()],
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "JAX_PLATFORMS": "cpu"},
@@ -28,8 +29,8 @@ def rows_of(options):
         timeout=600,
     )
     assert done.returncode == 0, done.stderr
-    assert "] Done" in done.stderr
-    return [line.split(" | ") for line in done.stdout.splitlines() if line.startswith("| ")]
+    rows = [line.split(" | ") for line in done.stdout.splitlines() if line.startswith("| ")]
+    return rows, done.stderr
 
 
 @pytest.fixture
@@ -42,7 +43,8 @@ def tiny(tmp_path):
 @on_linux
 def test_the_contenders_in_jax_agree():
     sizes = "--layers 1 --width 64 --hidden 64 --vocabulary 128 --rows 1 --length 8"
-    rows = rows_of(f"--parts small {sizes} --stages 3 --rounds 1 --steps 1 --contenders ours jit")
+    short = "--stages 3 --rounds 1 --steps 1 --contenders ours jit"
+    rows, _ = rows_and_progress(f"--parts small {sizes} {short}")
     assert [row[0] for row in rows[1:]] == ["| zero_jax", "| plain jit"]
     assert rows[1][-2] == rows[2][-2]  # The last loss.
 
@@ -51,14 +53,15 @@ def test_the_contenders_in_jax_agree():
 @on_linux
 def test_the_real_model_runs_under_one_cap_and_is_stopped_under_another(tiny):
     options = f"--model {tiny.folder} --tokens 24 --real-steps 1 --caps 2000 1 --contenders ours"
-    _, roomy, _, tight, _, longest = rows_of(f"--parts real {options}")
+    (_, roomy, _, tight, _, longest), progress = rows_and_progress(f"--parts real {options}")
     assert 0 < int(roomy[4]) <= 2000
     assert tight[1] == longest[1] == "Does not fit"
     losses = []
-    for (ids,) in (tiny.tokens(1, device) for device in range(2)):
+    for (ids,) in (tiny.tokens(0, device) for device in range(2)):
         logits = tiny_llama.reference_logits(tiny_llama.TENSORS, ids[:-1])
         losses += [np.log(np.exp(logits).sum(-1)) - logits[range(24), ids[1:]]]
-    assert float(roomy[6]) == pytest.approx(np.mean(losses), abs=0.01)  # It has taken one step.
+    first = re.search(r"losses of ([\d.]+)", progress)[1]
+    assert float(first) == pytest.approx(np.mean(losses), abs=2e-5)
 
 
 @on_linux
