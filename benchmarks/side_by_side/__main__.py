@@ -40,13 +40,14 @@ CONTENDERS = {
     "jit": PLAIN,
     "alone": ALONE,
 }
+USUAL = ["ours", "deepspeed", "fsdp2", "jit"]  # All of them would take over twenty minutes.
 PARTS, DTYPES = ["real", "small"], ["bfloat16", "float32"]
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=USUAL)
     parser.add_argument(
         "--dtypes", nargs="+", choices=DTYPES, help="the real model takes the first"
     )

@@ -87,7 +87,7 @@ class Contest:
 
         length = self.problem.length
         found = Longest({length: min(x.turn.peak for x in self.runs[name])})
-        found.search(peak_at, cap, 2 * length, max(length // 4, 1), self.args.tries)
+        found.search(peak_at, cap, 2 * length, max(length // 2, 1), self.args.tries)
         return found
 
 
