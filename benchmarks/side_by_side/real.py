@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 from side_by_side import real_results, results, source
-from side_by_side.problem import OURS, PEERS, Entry
+from side_by_side.problem import FSDP2, OURS, PEERS, Entry
 from side_by_side.progress import say
 from side_by_side.real_problem import RealProblem, Savings
 from side_by_side.real_results import MIB, described
@@ -79,7 +79,8 @@ class Contest:
         return next(filter(None, runs), None)
 
     def longest(self, name: str, tight: Run, cap: int) -> Longest:
-        savings = tight.savings if name == OURS else self.lean._replace(tiles_mlp=True)
+        # Within its own stage 3, DeepSpeed's tiled MLP raised the peak at these lengths.
+        savings = tight.savings if name == OURS else self.lean._replace(tiles_mlp=name == FSDP2)
 
         def peak_at(length: int) -> int | None:
             run = self.attempt(name, savings, cap, length)

@@ -5,13 +5,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from budgets import LEAST, fitted, summary_of, trace
+from budgets import LEAST, fitted, summary_of, trace, with_share
 from helpers import assert_close, mesh, normal
 from jax import lax
 
 from zero_jax import Zero
 from zero_jax._jaxpr.subjaxprs import equations_in
-from zero_jax._passes.activations import bands
+from zero_jax._passes.activations import bands, fit
 from zero_jax._passes.activations.bounds import Range, bounds
 from zero_jax._passes.activations.facts import Facts
 from zero_jax._passes.activations.program import Program
@@ -108,11 +108,16 @@ def is_banded(traced):
     return any(eqn.params.get("note") == bands.BANDED for eqn in eqns)
 
 
-def check(attend, skips, zero=None, x=X):
-    zero, loss = zero or Zero(3, mesh(data=2), activation_memory=LEAST), loss_with(attend)
-    traced, args = trace(zero, loss, PARAMS, x)
+def nearly_enough(loss, explicit=False, share=0.9):
+    """A budget under which the function must change, and bands have room."""
+    return with_share(Zero(3, mesh(explicit, data=2)), share, loss, PARAMS, X)
+
+
+def check(attend, skips, explicit=False):
+    loss = loss_with(attend)
+    traced, args = trace(nearly_enough(loss, explicit), loss, PARAMS, X)
     assert is_banded(traced) == skips
-    assert_close(traced.lower().compile()(*args), jax.jit(jax.value_and_grad(loss))(PARAMS, x))
+    assert_close(traced.lower().compile()(*args), jax.jit(jax.value_and_grad(loss))(PARAMS, X))
 
 
 def cases(table, quick):
@@ -130,23 +135,18 @@ def test_scores_that_may_count_are_kept(name):
 
 
 @pytest.mark.long
-def test_bands_run_on_each_devices_heads():
-    axes = {"shard_axes": ("data", "seq"), "sequence_axes": "seq"}
-    zero = Zero(3, mesh(data=2, seq=2), activation_memory=LEAST, **axes)
-    check(SKIPPED["causal"], True, zero, X[:, :44])
-
-
-@pytest.mark.long
 def test_bands_run_on_explicit_axes():
-    check(SKIPPED["causal"], True, Zero(3, mesh(True, data=2), activation_memory=LEAST))
+    check(SKIPPED["causal"], True, explicit=True)
+
+
+def test_bands_give_way_where_they_have_no_room():
+    zero = Zero(3, mesh(data=2), activation_memory=LEAST)
+    assert not is_banded(trace(zero, loss_with(SKIPPED["causal"]), PARAMS, X)[0])
 
 
 def test_the_summary_counts_what_is_skipped():
-    zero = Zero(3, mesh(data=2), activation_memory=LEAST)
-    whole, half = (
-        summary_of(trace(zero, loss_with(x), PARAMS, X)[0])
-        for x in (KEPT["a mild mask"], SKIPPED["causal"])
-    )
+    losses = map(loss_with, (KEPT["a mild mask"], SKIPPED["causal"]))
+    whole, half = (summary_of(trace(nearly_enough(x, share=0.6), x, PARAMS, X)[0]) for x in losses)
     assert half.extra_flops < 0 < whole.extra_flops
     assert "fewer FLOPs" in half.changes() and "more FLOPs" in whole.changes()
 
@@ -155,26 +155,28 @@ def test_the_summary_counts_what_is_skipped():
 def test_sums_that_float16_cannot_hold_are_divided_first():
     attend = KEPT["no mask"]
     loss = loss_with(lambda q, k, v: attend(0 * q, k, 0 * v + 4096) / 4096, jnp.float16)
-    (value, _), _ = fitted(Zero(3, mesh(data=2), activation_memory=LEAST), loss, PARAMS, X)
+    (value, _), _ = fitted(nearly_enough(loss), loss, PARAMS, X)
     np.testing.assert_allclose(value, np.sin(1), rtol=1e-3)
 
 
 @pytest.mark.long
-def test_bands_do_not_cut_a_layer_in_two():
-    def saved_by_a_layer(attend):
-        def estimate(layers):
-            def loss(params, x):
-                for _ in range(layers):
-                    q, k, v = ((x @ w).reshape(*x.shape[:2], 2, 4) for w in params)
-                    x += attend(q, k, v).reshape(*x.shape[:2], 8) @ params[0].T
-                return x.mean()
+def test_bands_do_not_cut_a_layer_in_two(monkeypatch):
+    def loss(params, x):
+        for _ in range(3):
+            q, k, v = ((x @ w).reshape(*x.shape[:2], 2, 4) for w in params)
+            x += SKIPPED["causal"](q, k, v).reshape(*x.shape[:2], 8) @ params[0].T
+        return x.mean()
 
-            zero = Zero(0, mesh(data=2), activation_memory=LEAST)
-            return summary_of(trace(zero, loss, PARAMS, X)[0]).estimate
+    layers, search = [], fit.search
 
-        return estimate(6) - estimate(3)
+    def recorded(costs, budget):
+        layers.append(costs.outline.longest)
+        return search(costs, budget)
 
-    assert saved_by_a_layer(SKIPPED["causal"]) <= saved_by_a_layer(KEPT["a mild mask"])
+    monkeypatch.setattr(fit, "search", recorded)
+    trace(Zero(0, mesh(data=2), activation_memory=LEAST), loss, PARAMS, X)
+    banded, whole = layers
+    assert banded <= whole
 
 
 VALUES = {

@@ -50,8 +50,6 @@ class Banded(Replay):
 
     def __init__(self, program: Program, axes: Axes):
         super().__init__(program)
-        # Next to Ulysses' all-to-all, the partitioner would also send both operands of a division.
-        self._divides_late = axes.size(axes.sequence) == 1
         matchers = {scope: Matcher(program, scope, axes) for scope, _ in program.root.runs()}
         found = {scope: list(matcher) for scope, matcher in matchers.items()}
         most = min(max(_MOST_IN_ALL // max(sum(map(len, found.values())), 1), 2), _MOST)
@@ -93,13 +91,11 @@ class Banded(Replay):
                     for i, cut in enumerate(axis.factors[eqn].operands):
                         if cut and jnp.shape(operands[i])[cut.dim] == axis.length:
                             operands[i] = lax.slice_in_dim(operands[i], start, stop, axis=cut.dim)
-            is_put_off = node is division and self._divides_late
+            is_put_off = node is division
             results = (
                 operands[:1] if is_put_off else self.program.slicer.bind(eqn, operands, slices)
             )
             env.update(zip(node.writes, results, strict=True))
-        if not self._divides_late:
-            return env[attention.region.writes[0]]
         return self._divided(attention, env, [x for x in slices if x.axis is not attention.keys])
 
     def _divided(self, attention: Attention, env: dict[Var, Any], queries: list[Slice]) -> Any:

@@ -34,10 +34,7 @@ def fit_activations(jaxpr: ClosedJaxpr, context: ActivationContext) -> ClosedJax
     costs = _costs(jaxpr, context)
     choice, target, as_written = Choice(), int(_PACKED * context.budget), costs.of(Choice())
     if as_written.peak.bytes + context.reserved > context.budget:
-        if (banded := Banded(costs.program, context.axes)).plans:
-            jaxpr = jax.make_jaxpr(banded)(*jaxpr.in_avals)
-            costs = _costs(jaxpr, context)
-        costs, choice = search(costs, max(target - context.reserved, 0))
+        jaxpr, costs, choice = _searched(jaxpr, costs, max(target - context.reserved, 0))
     summary = summarize(costs, choice, context.budget, as_written)
     if context.is_strict and not summary.fits:
         raise ValueError(
@@ -49,6 +46,24 @@ def fit_activations(jaxpr: ClosedJaxpr, context: ActivationContext) -> ClosedJax
     size = sum(context.weights[i].whole for i in kept.positions)
     summary = dataclasses.replace(summary, kept=size, estimate=summary.estimate + size)
     return _annotated(jaxpr, None if choice == Choice() else Emitter(costs, choice), summary, kept)
+
+
+def _searched(jaxpr: ClosedJaxpr, costs: Costs, budget: int) -> tuple[ClosedJaxpr, Costs, Choice]:
+    """Bands save FLOPs, but each has its own copy of its keys, for which there may be no room."""
+    context, found = costs.operations.context, []
+
+    def rank(option: tuple[ClosedJaxpr, Costs, Choice]) -> tuple[int, int]:
+        peak, total = option[1].of(option[2])
+        return max(peak.bytes, budget), total.host
+
+    # Next to Ulysses' all-to-alls, the partitioner would gather what the bands slice.
+    is_whole = context.axes.size(context.axes.sequence) == 1
+    if is_whole and (banded := Banded(costs.program, context.axes)).plans:
+        rewritten = jax.make_jaxpr(banded)(*jaxpr.in_avals)
+        found.append((rewritten, *search(_costs(rewritten, context), budget)))
+    if not found or rank(found[0]) > (budget, 0):
+        found.append((jaxpr, *search(costs, budget)))
+    return min(found, key=rank)
 
 
 def _costs(jaxpr: ClosedJaxpr, context: ActivationContext) -> Costs:

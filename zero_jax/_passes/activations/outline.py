@@ -61,11 +61,6 @@ class Outline:
                 groups += ([*itertools.chain(*run[i : i + span])] for i in range(0, len(run), span))
             else:
                 groups.append(run)
-        if scope is self.program.root and groups and isinstance(groups[-1], list):
-            # What leads up to the head, such as a norm, is cheap to run again.
-            first = next((i for i, x in enumerate(groups[-1]) if _is_heavy(x)), 0)
-            if first and isinstance(groups[-1][first], Region):
-                groups[-1:] = groups[-1][:first], groups[-1][first:]
         parts: list[Unit | Block] = []
         needed = set(variables(scope.results))
         for group in reversed(groups):

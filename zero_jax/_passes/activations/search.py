@@ -11,7 +11,8 @@ from jax.extend.core import Var
 from zero_jax._jaxpr.primitives import MATMULS, operation_of
 from zero_jax._passes.activations.costs import Choice, Costs
 from zero_jax._passes.activations.outline import Block, Outline
-from zero_jax._passes.activations.tile_sizes import TileSizes
+from zero_jax._passes.activations.spare import weights_to_keep
+from zero_jax._passes.activations.tile_sizes import FLOPS_A_BYTE, TileSizes
 
 # The shares of the budget that a tile may take. The last is for when nothing else fits.
 _USUAL, _SMALL = (1 / 3, 1 / 8, 1 / 32), (1 / 256,)
@@ -54,7 +55,10 @@ class _Search:
         for shares in (_USUAL, _SMALL):
             tried += (choices := list(self._choices(budget, shares)))
             if fitting := [x for x in choices if self._size(x) <= budget]:
-                return min((self._filled(x, budget) for x in fitting), key=self._price)
+                filled = (self._filled(x, budget) for x in fitting)
+                return min(
+                    filled, key=lambda x: self._price(x) - FLOPS_A_BYTE * self._kept(x, budget)
+                )
         if self._context.axes.backend.separate_host_memory:
             tried += (choices := [x._replace(offloads=True) for x in tried])
             if fitting := [x for x in choices if self._size(x) <= budget]:
@@ -69,9 +73,19 @@ class _Search:
 
     def _price(self, choice: Choice) -> float:
         """In FLOPs. Smaller tiles leave room to save more, but each reads the region's weights."""
-        tilings = choice.tilings.items()
-        traffic = sum(self._times[x.nodes[0]] * self._tiles.traffic(y) for x, y in tilings)
-        return self._costs.of(choice).total.recomputed + traffic
+        price = self._costs.of(choice).total.recomputed
+        for region, tiling in choice.tilings.items():
+            # Reading goes on beside the matmuls, so only what outlasts them counts.
+            work = sum(
+                x.flops + x.backward + x.recomputed for x in self._costs.tiled(region, tiling)
+            )
+            price += self._times[region.nodes[0]] * max(self._tiles.traffic(tiling) - work, 0)
+        return price
+
+    def _kept(self, choice: Choice, budget: int) -> int:
+        """The bytes of the weights that would have room to be gathered only once."""
+        kept = weights_to_keep(self._costs.operations, budget - self._size(choice))
+        return sum(self._context.weights[i].whole for i in kept.positions)
 
     def _choices(self, budget: int, shares: Sequence[float]) -> Iterator[Choice]:
         """Choices that save nothing but the inputs of checkpoints, with the fewest tiles first."""
@@ -92,7 +106,11 @@ class _Search:
 
     def _filled(self, choice: Choice, budget: int) -> Choice:
         """Saves what costs the most to recompute for its size, as far as the budget goes."""
-        for values in self._worth_saving(choice):
+        has_weights = False
+        for worth, values in self._worth_saving(choice):
+            # Such a result is made about as fast as it is read, so the weights come first.
+            if worth < FLOPS_A_BYTE and not has_weights:
+                budget, has_weights = budget - self._kept(choice, budget), True
             size = functools.partial(self._size_saving, choice, values)
             count = len(values)
             if size(count) > budget:
@@ -103,8 +121,8 @@ class _Search:
     def _size_saving(self, choice: Choice, values: Sequence[Var], count: int) -> int:
         return self._size(choice._replace(saved=choice.saved.union(values[:count])))
 
-    def _worth_saving(self, choice: Choice) -> list[list[Var]]:
-        """The results of matmuls and loops within blocks, in classes of equal worth."""
+    def _worth_saving(self, choice: Choice) -> list[tuple[float, list[Var]]]:
+        """The results of matmuls and loops within blocks, in classes of equal FLOPs a byte."""
         costs, worth = self._costs, {}
         scopes = (scope for scope, _ in costs.program.root.runs())
         parts = (part for scope in scopes for part in costs.outline.parts(scope, choice.span))
@@ -117,4 +135,6 @@ class _Search:
                 if is_matmul or step.flops > 2 * size:
                     worth[var] = round(step.flops / size, 3), -size
         ranked = sorted(worth, key=worth.__getitem__, reverse=True)
-        return [list(values) for _, values in itertools.groupby(ranked, worth.__getitem__)]
+        return [
+            (key[0], list(values)) for key, values in itertools.groupby(ranked, worth.__getitem__)
+        ]

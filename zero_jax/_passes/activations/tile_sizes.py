@@ -17,7 +17,7 @@ from zero_jax._passes.activations.regions import Region
 from zero_jax._passes.activations.tiles import Stages
 
 # An accelerator does this many FLOPs while it moves a byte, and while it starts an iteration.
-_FLOPS_A_BYTE, _FLOPS_AN_ITERATION = 200, 2e10
+FLOPS_A_BYTE, _FLOPS_AN_ITERATION = 200, 2e10
 # Tiles are a multiple of one of these long, the first if they can be, as matmul units are.
 _ALIGNMENTS = (128, 8, 1)
 
@@ -130,7 +130,7 @@ class TileSizes:
             iterations *= -(-length // size)
             # Each tile reads what is whole, twice, and adds to its gradient.
             moved = 6 * sum(map(operations.size, whole))
-            time += iterations * _FLOPS_A_BYTE * moved
+            time += iterations * FLOPS_A_BYTE * moved
             cut = {x for pair in factors.items() for x, _ in cuts_in(*pair)}
             operations = operations.scaled(cut, size / length)
         return time
