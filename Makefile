@@ -57,6 +57,7 @@ test-install: $(VENV)/.test
 reference: $(VENV)/.test
 	$(BIN)/python docs/reference.py
 
+# Downloads SmolLM2-135M. ARGS="--parts small" leaves it out.
 # DeepSpeed and FSDP2 take part unless PEERS is set to nothing. They do not run on TPUs.
 PEERS ?= $(if $(filter tpu,$(ACCELERATOR)),,peers)
 bench: $(addprefix $(VENV)/.,benchmarks $(ACCELERATOR) $(PEERS))

@@ -163,8 +163,9 @@ def test_sums_that_float16_cannot_hold_are_divided_first():
 def test_bands_do_not_cut_a_layer_in_two(monkeypatch):
     def loss(params, x):
         for _ in range(3):
-            q, k, v = ((x @ w).reshape(*x.shape[:2], 2, 4) for w in params)
-            x += SKIPPED["causal"](q, k, v).reshape(*x.shape[:2], 8) @ params[0].T
+            h = jnp.tanh(x)
+            q, k, v = ((h @ w).reshape(*x.shape[:2], 2, 4) for w in params)
+            x += SKIPPED["causal"](q, k, v).reshape(x.shape) @ params[0]
         return x.mean()
 
     layers, search = [], fit.search
@@ -174,9 +175,14 @@ def test_bands_do_not_cut_a_layer_in_two(monkeypatch):
         return search(costs, budget)
 
     monkeypatch.setattr(fit, "search", recorded)
-    trace(Zero(0, mesh(data=2), activation_memory=LEAST), loss, PARAMS, X)
+    trace(
+        Zero(0, mesh(data=2), activation_memory=LEAST),
+        loss,
+        normal(0, 3, 8, 8),
+        normal(1, 2, 60, 8),
+    )
     banded, whole = layers
-    assert banded <= whole
+    assert banded == whole
 
 
 VALUES = {
