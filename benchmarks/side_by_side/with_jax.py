@@ -1,6 +1,5 @@
 """The contenders in JAX. All share the model, the optimizer and the layout of the params."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -11,11 +10,8 @@ import jax.numpy as jnp
 import llama
 import numpy as np
 import optax
-import textbook
 from flax import traverse_util
-from jax.experimental import multihost_utils
 from jaxlib import _jax
-from pretrained import Pretrained
 
 import zero_jax
 from side_by_side import memory
@@ -187,24 +183,8 @@ def on_the_small_model(problem: Problem, entry: Entry) -> Trainer:
     return Trainer(problem, zero, step, params, init(params))
 
 
-def on_the_real_model(problem: RealProblem, job: Job, held: Callable[[], int]) -> Trainer:
-    """The model has no `remat`, and makes every score and every logit. The budget does the rest."""
-    assert job.cap is not None and job.savings is not None
-    source, dtype = Pretrained.open(problem.folder), job.entry.dtype
-    loss = functools.partial(textbook.loss, dataclasses.replace(source.config, dtype=dtype), ())
-    zero = zero_jax.Zero(job.entry.stage, reduce_dtype=dtype)
-    params = source.load(zero, dtype)
-    state = jax.block_until_ready(with_zero(zero, loss, problem.learning_rate)[0](params))
-    # Every process must compile the same program.
-    left = job.cap - job.savings.reserve - held()
-    budget = int(multihost_utils.process_allgather(np.int32(left // 2**20)).min()) * 2**20
-    zero = zero_jax.Zero(job.entry.stage, reduce_dtype=dtype, activation_memory=max(budget, 1))
-    found = Trainer(problem, zero, with_zero(zero, loss, problem.learning_rate)[1], params, state)
-    found.budget = budget
-    return found
-
-
-def trainer(job: Job, place: Place) -> Trainer:
+def join(job: Job, place: Place) -> None:
+    """Sets JAX up, and meets the other processes."""
     if place.platform != "cpu" and job.entry.dtype == "float32":
         jax.config.update("jax_default_matmul_precision", "highest")  # As in PyTorch.
     if place.processes > 1:
@@ -219,10 +199,9 @@ def trainer(job: Job, place: Place) -> Trainer:
             cluster_detection_method="deactivate",
             coordinator_bind_address=address,
         )
-    if isinstance(job.problem, Problem):
-        return on_the_small_model(job.problem, job.entry)
-    return on_the_real_model(job.problem, job, place.held if place.platform == "cpu" else _in_use)
 
 
-def _in_use() -> int:
-    return max((x.memory_stats() or {}).get("bytes_in_use", 0) for x in jax.local_devices())
+def trainer(job: Job, place: Place) -> Trainer:
+    assert isinstance(job.problem, Problem)
+    join(job, place)
+    return on_the_small_model(job.problem, job.entry)

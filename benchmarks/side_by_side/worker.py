@@ -80,7 +80,8 @@ def serve(job: Job, place: Place, answers: TextIO) -> None:
     if place.platform == "cpu":
         cores = sorted(os.sched_getaffinity(0))
         os.sched_setaffinity(0, {cores[place.rank % len(cores)]})
-    module = "with_torch" if job.entry.contender in PEERS else "with_jax"
+    in_jax = "with_jax" if isinstance(job.problem, Problem) else "with_budget"
+    module = "with_torch" if job.entry.contender in PEERS else in_jax
     library = importlib.import_module(f"side_by_side.{module}")
     place = place._replace(imported=memory.resident())
     print(json.dumps({"imported": place.imported}), file=answers)
