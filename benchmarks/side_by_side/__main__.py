@@ -23,6 +23,7 @@ from side_by_side.problem import (
     DEEPSPEED,
     FSDP2,
     HEAD_SIZE,
+    KEPT,
     OURS,
     PEERS,
     PLAIN,
@@ -34,13 +35,14 @@ from side_by_side.teams import Machine
 
 CONTENDERS = {
     "ours": OURS,
+    "kept": KEPT,
     "zero++": QUANTIZED,
     "deepspeed": DEEPSPEED,
     "fsdp2": FSDP2,
     "jit": PLAIN,
     "alone": ALONE,
 }
-USUAL = ["ours", "deepspeed", "fsdp2", "jit"]  # All of them would take over twenty minutes.
+USUAL = ["ours", "kept", "deepspeed", "fsdp2", "jit"]  # All would take over twenty minutes.
 PARTS, DTYPES = ["real", "small"], ["bfloat16", "float32"]
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 OURS, QUANTIZED, PLAIN, ALONE = "zero_jax", "zero_jax, ZeRO++", "plain jit", "no communication"
+KEPT = "zero_jax, weights kept"
 DEEPSPEED, FSDP2 = "DeepSpeed", "FSDP2"
 PEERS = {DEEPSPEED: "deepspeed", FSDP2: "torch"}  # With the module that each needs.
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from side_by_side.problem import ALONE, OURS, PEERS, PLAIN, QUANTIZED
+from side_by_side.problem import ALONE, KEPT, OURS, PEERS, PLAIN, QUANTIZED
 from side_by_side.teams import Turn
 
 # Rounding makes runs drift apart, so only the first steps are compared.
@@ -69,7 +69,7 @@ def table(records: Mapping[str, Record]) -> Iterator[str]:
         yield row([name, *times, wire, f"{x.peak / 2**20:.0f}", compiling, *losses])
     yield ""
     for link, label in zip(links, names, strict=True):
-        for ours in (name for name in (OURS, QUANTIZED) if name in records):
+        for ours in (name for name in (OURS, KEPT, QUANTIZED) if name in records):
             ratios = [
                 f"{records[rival].median(link) / records[ours].median(link):.2f} times {rival}"
                 for rival in (*PEERS, PLAIN, ALONE)

@@ -5,7 +5,7 @@ import dataclasses
 import sys
 
 from side_by_side import link, results
-from side_by_side.problem import PEERS, Entry, Problem
+from side_by_side.problem import KEPT, PEERS, Entry, Problem
 from side_by_side.progress import say
 from side_by_side.results import Record
 from side_by_side.teams import Machine, Team
@@ -64,6 +64,7 @@ def run(
         for dtype in args.dtypes if args.stages or stage == 3 else args.dtypes[:1]:
             say(title := f"The small model, stage {stage}, {dtype}")
             entries = [Entry(contender, stage, dtype) for contender in contenders]
+            entries = [x for x in entries if stage == 3 or x.contender != KEPT]
             records = compete(entries, machine, links, isolated, args)
             print("", title, "", *results.table(records), "", sep="\n", flush=True)
             versions |= {record.version for record in records.values()}

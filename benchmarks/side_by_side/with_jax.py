@@ -16,7 +16,7 @@ from jaxlib import _jax
 import zero_jax
 from side_by_side import memory
 from side_by_side import problem as settings
-from side_by_side.problem import ALONE, OURS, PLAIN, QUANTIZED, Entry, Problem
+from side_by_side.problem import ALONE, KEPT, OURS, PLAIN, QUANTIZED, Entry, Problem
 from side_by_side.real_problem import RealProblem
 from side_by_side.worker import Job, Place
 
@@ -168,11 +168,14 @@ def on_the_small_model(problem: Problem, entry: Entry) -> Trainer:
     if entry.stage < 3:  # There are no gathers in the forward pass to quantize.
         options = {name: x for name, x in options.items() if name != "quantize_weights"}
     mesh = jax.sharding.Mesh(devices, ("data",))
+    # With room to spare, as by default on an accelerator, stage 3 gathers each weight once.
+    budget = "64GiB" if entry.contender == KEPT else None
     zero = zero_jax.Zero(
-        entry.stage, mesh, reduce_dtype=entry.dtype, activation_memory=None, **options
+        entry.stage, mesh, reduce_dtype=entry.dtype, activation_memory=budget, **options
     )
     build = {
         OURS: with_zero,
+        KEPT: with_zero,
         QUANTIZED: with_zero,
         PLAIN: plain_jit,
         ALONE: without_communication,
