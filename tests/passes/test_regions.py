@@ -19,6 +19,7 @@ ROWS, GRID = jax.P(("a", "b")), jax.P("a", "b")
 LOCAL = {
     "pointwise": lambda x: jnp.where(x > 0, x * TABLE, 2.0),
     "split rows": lambda x: x.reshape(8, 8, 2, 3).transpose(3, 0, 2, 1),
+    "a broadcast that permutes": lambda x: lax.broadcast_in_dim(x, (8, 6, 8), (0, 2, 1)),
     "reduction": lambda x: x - x.max(-1, keepdims=True),
     "batched matmul": lambda x: jnp.einsum("abi,abj->abij", x, x),
     "slice": lambda x: jnp.concatenate([x[..., 3:], -x[..., :1]], -1),

@@ -1,6 +1,7 @@
 """Shortens chains of reshapes. XLA would too, but only after its slowest passes have read them."""
 
 import math
+from collections.abc import Sequence
 
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
@@ -32,8 +33,14 @@ def _is_reshape(eqn: JaxprEqn) -> bool:
     if eqn.primitive is lax.reshape_p:
         return eqn.params["dimensions"] is None
     if eqn.primitive is lax.broadcast_in_dim_p:
-        return math.prod(shape_of(eqn.invars[0])) == math.prod(shape_of(eqn.outvars[0]))
+        result = shape_of(eqn.outvars[0])
+        is_as_large = math.prod(shape_of(eqn.invars[0])) == math.prod(result)
+        return is_as_large and _are_in_order(eqn.params["broadcast_dimensions"], result)
     if eqn.primitive is lax.transpose_p:
-        order = [dim for dim in eqn.params["permutation"] if shape_of(eqn.invars[0])[dim] != 1]
-        return order == sorted(order)
+        return _are_in_order(eqn.params["permutation"], shape_of(eqn.invars[0]))
     return eqn.primitive is lax.squeeze_p
+
+
+def _are_in_order(dims: Sequence[int], shape: Sequence[int]) -> bool:
+    order = [dim for dim in dims if shape[dim] != 1]
+    return order == sorted(order)
