@@ -402,6 +402,14 @@ def test_so_is_nnx_grad(jit):
         jit(nnx.Optimizer.update)(optimizer, model, grads)
 
 
+def test_a_cotangent_from_another_program_may_hold_the_scale():
+    tx = zero_jax.skip_nonfinite(optax.sgd(1.0), loss_scale="dynamic")
+    state, w = tx.init(jnp.ones(8)), jnp.ones(8)
+    cotangent = metrics(state).loss_scale * jnp.linspace(0, 0.1, 8)
+    grads = jax.jit(jax.grad(lambda w, cotangent: jnp.sum(w * cotangent)))(w, cotangent)
+    assert_close(tx.update(grads, state, w)[0], -np.linspace(0, 0.1, 8))
+
+
 def test_an_earlier_transformation_may_apply_the_scale():
     inner = zero_jax.skip_nonfinite(optax.sgd(1.0), loss_scale=128.0)
     tx = optax.MultiSteps(optax.chain(optax.scale(128.0), inner), 1)

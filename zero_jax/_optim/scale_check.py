@@ -127,18 +127,22 @@ class ScaleCheck:
         return bool(verdicts) and all(verdicts)
 
     def _were_made_unscaled(self, grads: list[Any], params: list[Any]) -> bool:
-        """Whether any of `grads` came straight from a backward pass that had no scale."""
+        """Whether any of `grads` came straight from a backward pass that had no scale.
+
+        An array that the pass took may have held the scale, so the values must be small as well.
+        """
+        return self._lack_the_scale(grads, params) and _are_below(grads, math.sqrt(self._first))
+
+    def _lack_the_scale(self, grads: list[Any], params: list[Any]) -> bool:
         behind = self._programs.behind
         for program in {*map(behind, grads)} - {None}:
             made = ({id(x): x for x in xs if behind(x) is program} for xs in (grads, params))
             if self._has_unscaled(program, *(_count_types(x.values()) for x in made)):
                 return True
         # An eager backward pass leaves no program, but nobody can apply a scale without reading it.
-        # A number may stand for the first one, if the gradients are large enough for that.
         if not isinstance(self._rule, DynamicLossScale) or self._reads != LossScaleState._reads:
             return False
-        eager = list(filter(is_from_eager_grad, grads))
-        return bool(eager) and all(_is_below(x, math.sqrt(self._first)) for x in eager)
+        return any(map(is_from_eager_grad, grads))
 
     def _has_unscaled(self, program: Any, grads: _Types, params: _Types) -> bool:
         """Whether a program has too few results that may have the scale, for it to make `grads`."""
@@ -202,9 +206,10 @@ def _count_types(arrays: Iterable[Any]) -> _Types:
     return collections.Counter((x.shape, x.dtype) for x in arrays if hasattr(x, "dtype"))
 
 
-def _is_below(x: jax.Array, limit: float) -> bool:
-    with jax.transfer_guard_device_to_host("allow"):
-        return all(np.all(np.abs(np.asarray(part.data)) < limit) for part in x.addressable_shards)
+def _are_below(arrays: list[Any], limit: float) -> bool:
+    known = (x for x in arrays if isinstance(x, jax.Array) and not _is_traced(x))
+    with jax.ensure_compile_time_eval(), jax.transfer_guard_device_to_host("allow"):
+        return all(float(jnp.abs(to_device(x)).max(initial=0)) < limit for x in known)
 
 
 def _is_traced(tree: PyTree) -> bool:
