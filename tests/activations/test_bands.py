@@ -88,6 +88,15 @@ KEPT = {
     ),
     "smoothed shares": textbook(causal, lambda shares: shares + 0.01),
     "shares that are replaced": textbook(causal, lambda p: jnp.where(distance() == -30, 0.5, p)),
+    "padding that a matmul makes": textbook(
+        lambda s, x: (
+            s
+            + jnp.where(distance() < 0, -1e9, 0)
+            + jnp.einsum(
+                "bhq,k->bhqk", jnp.ones_like(x), jnp.where(jnp.arange(LENGTH) < 30, -1e9, 0)
+            )
+        )
+    ),
     "another reader": with_entropy,
     "a fixed total": softmax_with(denominator=lax.stop_gradient),
     "fixed powers": softmax_with(numerator=lax.stop_gradient),
@@ -132,6 +141,24 @@ def test_hidden_scores_are_skipped(name):
 @pytest.mark.parametrize("name", cases(KEPT, ["padding that may hide all"]))
 def test_scores_that_may_count_are_kept(name):
     check(KEPT[name], skips=False)
+
+
+def test_two_softmaxes_may_meet_in_one_matmul():
+    def attend(q, k, v):
+        a, b = (jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", x, k)) for x in (q, v))
+        return jnp.einsum("bhqk,bkhd->bqhd", a * b, v)
+
+    check(attend, skips=False)
+
+
+def test_a_softmax_in_the_users_shard_map_runs_as_written():
+    zero = Zero(3, mesh(data=2), activation_memory="1GiB")
+    rows = jax.P("data")
+    loss = loss_with(
+        jax.shard_map(SKIPPED["causal"], mesh=zero.mesh, in_specs=rows, out_specs=rows)
+    )
+    expected = jax.jit(jax.value_and_grad(loss_with(SKIPPED["causal"])))(PARAMS, X)
+    assert_close(fitted(zero, loss, PARAMS, X)[0], expected)
 
 
 @pytest.mark.long

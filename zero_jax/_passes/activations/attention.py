@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Var, primitives
+from jax.extend.core import JaxprEqn, Var, primitives
 
 from zero_jax._core.mesh import Axes
 from zero_jax._jaxpr.factors import Cut
@@ -31,6 +31,7 @@ class Attention(NamedTuple):
     Attributes:
       region: All of them. It writes only that sum.
       scores: The softmax's operand.
+      product: The matmul of queries and keys, if no other matmul is as large as the scores.
       key_dim: The dimension of those that it sums over.
       keys: That axis.
       total: The sum of the exponentials.
@@ -39,6 +40,7 @@ class Attention(NamedTuple):
 
     region: Region
     scores: Var
+    product: JaxprEqn | None
     key_dim: int
     keys: Axis
     total: Var
@@ -58,7 +60,11 @@ class Matcher:
 
     def __iter__(self) -> Iterator[Attention]:
         divisions = (x for x in self._scope.nodes if x.eqn.primitive is lax.div_p)
-        return filter(None, map(self._around, divisions))
+        taken: set[Node] = set()
+        for attention in filter(None, map(self._around, divisions)):
+            if taken.isdisjoint(attention.region.nodes):  # Two softmaxes may meet in one matmul.
+                taken.update(attention.region.nodes)
+                yield attention
 
     def axis(self, region: Region, var: Var, dim: int) -> Axis | None:
         """The axis of a dimension, if each device has all of it and each use agrees on it."""
@@ -101,7 +107,8 @@ class Matcher:
         (key_dim,) = total.eqn.params["axes"]
         if tuple(largest.eqn.params["axes"]) != (key_dim,) or not (path := self._path(division)):
             return None
-        members = {*core, *(node for node, _ in path), *self._making(scores)}
+        making = set(self._making(scores))
+        members = {*core, *(node for node, _ in path), *making}
         region, last = self._finder.closed(members), path[-1][0]
         if region is None or region.writes != last.writes:
             return None
@@ -114,7 +121,9 @@ class Matcher:
             return None
         if len(last.eqn.params["dimension_numbers"][0][0]) != 1:  # It also sums over queries.
             return None
-        return Attention(region, scores, key_dim, keys, total.writes[0], path)
+        matmuls = [node.eqn for node in making if node.eqn.primitive is lax.dot_general_p]
+        product = matmuls[0] if len(matmuls) == 1 else None
+        return Attention(region, scores, product, key_dim, keys, total.writes[0], path)
 
     def _node(self, atom: Atom) -> Node | None:
         node = self._program.producer.get(atom) if isinstance(atom, Var) else None

@@ -150,7 +150,9 @@ def _floors(program: Program, attention: Attention, dim: int) -> np.ndarray:
     for own in (queries, queries + n_keys - length, 0 * queries):
         key = np.clip(own, 0, n_keys - 1)
         indices = {dim: Range(queries, queries), attention.key_dim: Range(key, key)}
-        floors = np.maximum(floors, bounds(program, attention.scores, indices).low)
+        floors = np.maximum(
+            floors, bounds(program, attention.scores, indices, attention.product).low
+        )
     return floors
 
 
@@ -162,6 +164,8 @@ def _shown(program: Program, attention: Attention, dim: int, queries: Span, floo
         dim: Range(queries.start, queries.stop - 1),
         attention.key_dim: Range(starts, stops - 1),
     }
-    highest = np.broadcast_to(bounds(program, attention.scores, indices).high, starts.shape)
+    highest = np.broadcast_to(
+        bounds(program, attention.scores, indices, attention.product).high, starts.shape
+    )
     shown = np.flatnonzero(highest >= floor - _UNDERFLOW)
     return Span(attention.keys, int(starts[shown[0]]), int(stops[shown[-1]]))

@@ -37,8 +37,13 @@ class Range(NamedTuple):
 _ANY = Range(-np.inf, np.inf)
 
 
-def bounds(program: Program, atom: Atom, indices: Mapping[int, Range]) -> Range:
-    """Bounds the entries whose indices lie in those ranges. Other dimensions are taken whole."""
+def bounds(
+    program: Program, atom: Atom, indices: Mapping[int, Range], product: JaxprEqn | None = None
+) -> Range:
+    """Bounds the entries whose indices lie in those ranges. Other dimensions are taken whole.
+
+    `product` is the matmul of queries and keys, the only one that is taken to be bounded.
+    """
     ranges = list(indices.values())
 
     @functools.cache
@@ -50,7 +55,7 @@ def bounds(program: Program, atom: Atom, indices: Mapping[int, Range]) -> Range:
         if eqn.primitive is lax.iota_p:
             dim = eqn.params["dimension"]
             return own.get(dim, Range(0, shape_of(var)[dim] - 1))
-        if eqn.primitive is lax.dot_general_p:
+        if eqn is product:
             is_float = jnp.issubdtype(aval_of(var).dtype, jnp.floating)
             return Range(-LARGEST_PRODUCT, LARGEST_PRODUCT) if is_float else _ANY
         if (rule := _RULES.get(operation_of(eqn))) is None:

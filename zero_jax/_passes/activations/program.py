@@ -143,6 +143,7 @@ class Program:
         self._inference = Inference()
         self._nodes: list[Node] = []
         self._loops = 0
+        self._shard_maps = 0
         inputs = list(map(self._input, jaxpr.in_avals, facts))
         self.root = self._scope(jaxpr, inputs, inputs, ())
         self._follow_back(self.root, self.root.results[: 1 if has_aux else None])
@@ -237,7 +238,8 @@ class Program:
     def _add(self, eqn: JaxprEqn, callers: tuple[JaxprEqn, ...]) -> Sequence[Atom]:
         if construct_of(eqn) is Construct.CALL and (body := inlinable_body(eqn)):
             return self._inline(body, eqn.invars, (eqn, *callers))
-        if spelling := respelled(eqn, self._equation_of):
+        # A `shard_map` is only read, and its axes are not bound here.
+        if not self._shard_maps and (spelling := respelled(eqn, self._equation_of)):
             with eqn.ctx.manager:
                 body = jax.make_jaxpr(spelling)(*types_of(eqn.invars))
             return self._inline(body, eqn.invars, (eqn, *callers))
@@ -297,6 +299,7 @@ class Program:
             facts = self._inference.through(eqn, given).inputs
         is_loop = construct in (Construct.SCAN, Construct.WHILE)
         self._loops += is_loop
+        self._shard_maps += construct is Construct.SHARD_MAP
         scopes = []
         for body in found[:1] if construct is Construct.WHILE else found:
             triples = zip(body.inputs, body.jaxpr.in_avals, facts, strict=True)
@@ -310,6 +313,7 @@ class Program:
             caller = eqn.replace(source_info=eqn.source_info.replace(name_stack=_NO_NAMES))
             scopes.append(self._scope(body.jaxpr, inputs, args, (caller, *node.callers)))
         self._loops -= is_loop
+        self._shard_maps -= construct is Construct.SHARD_MAP
         return scopes
 
     def _recipe(self, node: Node) -> _Recipe | None:
