@@ -6,6 +6,7 @@ makes the next shards depend on the activations that the bucket in use is about 
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -90,6 +91,8 @@ class Prefetcher:
             starts.setdefault(bucket.start, []).append(bucket)
         moved = {gather for bucket in buckets for gather in bucket.gathers}
         for eqn in self._region.eqns:
+            if is_reduction := kind_of(eqn) is Kind.REDUCE:  # It does not wait for a gather.
+                writer.add(eqn)
             for bucket in starts.get(eqn, ()):
                 if ahead and bucket is buckets[-1]:
                     extra = self._start(writer, bucket, self.route(bucket.gathers), ahead)
@@ -98,18 +101,22 @@ class Prefetcher:
                     writer.replace(results_of(bucket.gathers), results)
             if eqn in self._repeats:
                 writer.replace(eqn.outvars, self._repeats[eqn].outvars)
-            elif eqn not in moved:
+            elif eqn not in moved and not is_reduction:
                 writer.add(eqn)
         return writer.region([*self._region.results, *extra]).pruned()
 
     def _last_start(self) -> JaxprEqn:
-        """Where to gather for the next iteration. After a recomputation a whole layer is in memory,
-        so it waits until half of that has been reduced.
+        """Where to gather for the next iteration.
+
+        After a recomputation a whole layer is in memory. The gather then waits for a reduction but
+        the first, which has the most work behind it, since the two share that time.
         """
         last = self.buckets[-1].gathers[0]
         later = self._region.eqns[self._position[last] :]
-        reductions = [x for x in later if kind_of(x) is Kind.REDUCE and self._graph.newest(x)][1:-1]
-        return reductions[len(reductions) // 2] if reductions else last
+        reductions = [x for x in later if kind_of(x) is Kind.REDUCE and self._graph.newest(x)]
+        pairs = itertools.pairwise(reductions[1:])
+        gaps = {a: self._position[b] - self._position[a] for a, b in pairs}
+        return max(gaps, key=gaps.__getitem__) if len(gaps) > 1 else last
 
     def _start(
         self, writer: Writer, bucket: Bucket, route: Route, ahead: dict[Var, Var]
