@@ -57,7 +57,7 @@ def test_python_blocks(page):
             assert all(map(is_finite, jax.tree.leaves(value))), f"`{name}` after:\n{block}"
 
 
-def test_the_jaxprs_shown_are_the_real_ones():
+def test_the_jaxprs_shown_are_the_real_ones(monkeypatch):
     def listed(jaxpr):
         for eqn in jaxpr.eqns:
             if eqn.primitive.name != "shard_map":
@@ -67,6 +67,7 @@ def test_the_jaxprs_shown_are_the_real_ones():
             elif does(eqn, "dot_general"):
                 yield "shard_map[dot_general]"
 
+    monkeypatch.setattr("zero_jax._passes.REGIONS", ())
     names = preamble()
     exec(*manual.blocks("docs/architecture.md", "python"), names)
     before = jax.make_jaxpr(names["two_layers"])(names["weights"], np.ones((8, 64), np.float32))

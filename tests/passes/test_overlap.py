@@ -131,6 +131,16 @@ class TestScans:
         assert waits(body, "dot_general", "all_gather") == list(range(per_layer))
         assert waits(body, "all_gather", "dot_general") == list(range(per_layer))
 
+    def test_no_gather_starts_before_a_loop_that_precedes_its_use(self, unmerged):
+        def model(params, x):
+            x = lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x @ params[0], params[1])[0]
+            return x @ params[2]
+
+        zero, (first, *layers, head) = on("gpu", Zero(3)), matrices(5)
+        params = zero.shard([first, np.stack(layers), head])
+        jaxpr = region(jax.make_jaxpr(zero.apply(model))(params, BATCH).jaxpr)
+        assert waits(jaxpr, "all_gather", "scan") == [0, 0, 1]
+
     @pytest.mark.parametrize(("layers", "spare"), [(7, 0), (8, 1)])
     def test_only_a_long_scan_spends_a_gather_on_it(self, layers, spare):
         zero = on("gpu", Zero(3, min_size=1000))

@@ -73,7 +73,7 @@ class Buckets:
             )
         share = sum(map(_size_of, transfers)) / _FEWEST
         capacity = min(self._capacity, max(share, _LEAST_BYTES))
-        return Stream([] if small else transfers, capacity, _SMALL * _LEAST_BYTES)
+        return Stream([] if small else transfers, capacity, _SMALL * min(capacity, _LEAST_BYTES))
 
     def write(
         self, writer: Writer, bucket: Sequence[JaxprEqn], operands: Sequence[Atom]

@@ -4,6 +4,7 @@ Two buckets are then gathered at a time: one in use and one on its way. A barrie
 makes the next shards depend on the activations that the bucket in use is about to meet.
 """
 
+import bisect
 import dataclasses
 import functools
 import itertools
@@ -15,6 +16,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from zero_jax._jaxpr.primitives import HINTS, operation_of
 from zero_jax._jaxpr.rewrite import Atom, Region, Writer, inlinable_body, is_barrier
+from zero_jax._jaxpr.subjaxprs import inner_jaxprs
 from zero_jax._passes.overlap.buckets import Buckets, Stream, operands_of, results_of, signature
 from zero_jax._passes.overlap.dependencies import Activations, is_on_the_way
 from zero_jax._sharding.transfers import Kind, kind_of
@@ -45,6 +47,8 @@ class Prefetcher:
         self._region, self._buckets = region, buckets
         self._graph = graph = Activations(region)
         self._position, self._producer = graph.position, graph.producer
+        holders = (x for x in region.eqns if any(map(buckets.has_collectives, inner_jaxprs(x))))
+        self._loops = [self._position[eqn] for eqn in holders]
         self._identity = functools.cache(self._identity_of)
         self._dependencies = {gather: graph.dependencies(gather) for gather in stream.transfers}
         self._repeats: dict[JaxprEqn, JaxprEqn] = {}
@@ -122,7 +126,7 @@ class Prefetcher:
         self, writer: Writer, bucket: Bucket, route: Route, ahead: dict[Var, Var]
     ) -> list[Atom]:
         sources: Sequence[Atom] = [ahead.get(var, var) for var in route.sources]
-        if ahead or bucket.gathers != [bucket.start]:
+        if ahead or bucket.gathers != [bucket.start] or self._loops_before(bucket.start):
             awaited = self._dependencies.get(bucket.start) or self._graph.newest(bucket.start)
             if self._buckets.axes.backend.combines_collectives:
                 before = self._bucket_of.get(bucket.start)
@@ -145,8 +149,14 @@ class Prefetcher:
         self.buckets[-1].contents[fingerprint] = gather
 
     def _can_start(self, gather: JaxprEqn, start: JaxprEqn) -> bool:
+        if self._loops_before(gather) != self._loops_before(start):
+            return False
         sources = self.route([gather], start).sources
         return all(self._graph.defined_at(var) < self._position[start] for var in sources)
+
+    def _loops_before(self, eqn: JaxprEqn) -> int:
+        """No gather starts before a loop that has its own, since both would be held throughout."""
+        return bisect.bisect_left(self._loops, self._position[eqn])
 
     def _fingerprint(self, gather: JaxprEqn) -> Hashable:
         return tuple(map(self._known_as, gather.invars)), signature(gather)
