@@ -53,7 +53,7 @@ def _in_buckets(region: Region, stream: Stream, buckets: Buckets) -> Region:
             continue
         sender.take(eqn)
         if (following := successors[eqn]) is None:
-            sender.send([])
+            sender.send([], is_last=True)
         elif not stream.fits(sender.bucket, following):
             sender.send(graph.newest(eqn))
     sender.finish()
@@ -101,11 +101,14 @@ class _Sender:
         self.bucket.append(transfer)
         self._pending.update(transfer.outvars)
 
-    def send(self, dependencies: list[Var]) -> None:
+    def send(self, dependencies: list[Var], is_last: bool = False) -> None:
         writer, operands = self.writer, operands_of(self.bucket)
         if tied := [*self._in_flight, *(var for var in dependencies if var not in self._pending)]:
             operands = writer.join(tied, operands, self.bucket[0])
         writer.replace(results_of(self.bucket), self._buckets.write(writer, self.bucket, operands))
+        if is_last and self._buckets.axes.backend.combines_collectives:
+            # XLA would move it into a loop's next iteration, and peel a layer with its slices.
+            writer.join(results_of(self.bucket), [], self.bucket[0])
         self._in_flight, self.bucket = results_of(self.bucket), []
         self._release()
 
