@@ -8,6 +8,7 @@ import bisect
 import dataclasses
 import functools
 import itertools
+import statistics
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -112,15 +113,16 @@ class Prefetcher:
     def _last_start(self) -> JaxprEqn:
         """Where to gather for the next iteration.
 
-        After a recomputation a whole layer is in memory. The gather then waits for a reduction but
-        the first, which has the most work behind it, since the two share that time.
+        After a recomputation a whole layer is in memory. The gather then waits for a later
+        reduction, if one has enough work behind it for both, as attention's backward pass is.
         """
         last = self.buckets[-1].gathers[0]
         later = self._region.eqns[self._position[last] :]
         reductions = [x for x in later if kind_of(x) is Kind.REDUCE and self._graph.newest(x)]
         pairs = itertools.pairwise(reductions[1:])
         gaps = {a: self._position[b] - self._position[a] for a, b in pairs}
-        return max(gaps, key=gaps.__getitem__) if len(gaps) > 1 else last
+        best = max(gaps, key=gaps.__getitem__, default=last)
+        return best if gaps and gaps[best] > 2 * statistics.median(gaps.values()) else last
 
     def _start(
         self, writer: Writer, bucket: Bucket, route: Route, ahead: dict[Var, Var]
