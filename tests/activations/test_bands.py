@@ -133,7 +133,7 @@ def cases(table, quick):
     return [pytest.param(x, marks=() if x in quick else pytest.mark.long) for x in table]
 
 
-@pytest.mark.parametrize("name", cases(SKIPPED, ["grouped, in a window"]))
+@pytest.mark.parametrize("name", cases(SKIPPED, ["causal"]))
 def test_hidden_scores_are_skipped(name):
     check(SKIPPED[name], skips=True)
 

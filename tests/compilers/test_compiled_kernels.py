@@ -94,12 +94,11 @@ def test_training_step(target, choice):
     tx = zero.optimizer(optax.adamw(1e-3))
     args = params, zero.shard(jax.eval_shape(tx.init, params)), zero.shard_batch(tokens)
     compiled = jax.jit(train_step(zero.value_and_grad(model.loss), tx)).lower(*args).compile()
-    # Six uses of matrices, each quantized once, and its gradient in two hops. Every use but the
-    # lookup is gathered twice.
+    # Six uses of matrices, each quantized once, and its gradient in two hops. The four in a
+    # layer are gathered twice.
     expected = collections.Counter(quantize=6 + 12, dequantize=12)
-    expected["ring_gather" if choice == "tpu_ring" else "dequantize"] += 11
-    # The GPU compiler peels a step off the loop over layers, which repeats some kernels.
-    assert kernels(compiled) >= expected if target == "h100" else kernels(compiled) == expected
+    expected["ring_gather" if choice == "tpu_ring" else "dequantize"] += 10
+    assert kernels(compiled) == expected
 
 
 @pytest.mark.parametrize(("target", "kernel"), KERNELS)

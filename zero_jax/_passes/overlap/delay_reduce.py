@@ -13,7 +13,13 @@ from zero_jax._sharding.transfers import Kind, is_gather, kind_of
 
 def bucket_reductions(program: ClosedJaxpr, buckets: Buckets) -> ClosedJaxpr:
     """Merges reductions into buckets, each of which travels while the next one is computed."""
-    return buckets.in_each_region(program, lambda body: _all_of(Kind.REDUCE, body, buckets))
+    is_pipelined = buckets.axes.backend.combines_collectives and buckets.axes.mesh.size > 1
+
+    def rewrite(body: ClosedJaxpr) -> Region:
+        region = _all_of(Kind.REDUCE, body, buckets)
+        return _with_last_held(region) if is_pipelined and body is not program else region
+
+    return buckets.in_each_region(program, rewrite)
 
 
 def bucket_gathers(program: ClosedJaxpr, buckets: Buckets) -> ClosedJaxpr:
@@ -31,6 +37,17 @@ def _all_of(kind: Kind, body: ClosedJaxpr, buckets: Buckets) -> Region:
     for small in (False, True):
         region = _in_buckets(region, buckets.stream(region, kind, small), buckets)
     return region
+
+
+def _with_last_held(region: Region) -> Region:
+    """XLA would move a loop's last reduction into the next iteration, and peel off a layer."""
+    last = [eqn for eqn in region.eqns if kind_of(eqn) is Kind.REDUCE][-1:]
+    writer = Writer()
+    for eqn in region.eqns:
+        writer.add(eqn)
+        if eqn in last:
+            writer.join(eqn.outvars, [], eqn)
+    return writer.region(region.results)
 
 
 def _in_buckets(region: Region, stream: Stream, buckets: Buckets) -> Region:
@@ -53,7 +70,7 @@ def _in_buckets(region: Region, stream: Stream, buckets: Buckets) -> Region:
             continue
         sender.take(eqn)
         if (following := successors[eqn]) is None:
-            sender.send([], is_last=True)
+            sender.send([])
         elif not stream.fits(sender.bucket, following):
             sender.send(graph.newest(eqn))
     sender.finish()
@@ -101,14 +118,11 @@ class _Sender:
         self.bucket.append(transfer)
         self._pending.update(transfer.outvars)
 
-    def send(self, dependencies: list[Var], is_last: bool = False) -> None:
+    def send(self, dependencies: list[Var]) -> None:
         writer, operands = self.writer, operands_of(self.bucket)
         if tied := [*self._in_flight, *(var for var in dependencies if var not in self._pending)]:
             operands = writer.join(tied, operands, self.bucket[0])
         writer.replace(results_of(self.bucket), self._buckets.write(writer, self.bucket, operands))
-        if is_last and self._buckets.axes.backend.combines_collectives:
-            # XLA would move it into a loop's next iteration, and peel a layer with its slices.
-            writer.join(results_of(self.bucket), [], self.bucket[0])
         self._in_flight, self.bucket = results_of(self.bucket), []
         self._release()
 
