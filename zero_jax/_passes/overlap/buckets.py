@@ -9,7 +9,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
 from zero_jax._core.mesh import Axes
 from zero_jax._jaxpr.rewrite import Atom, Region, Writer, rewrite_bodies, types_of
-from zero_jax._jaxpr.subjaxprs import containing, equations_in
+from zero_jax._jaxpr.subjaxprs import containing, equations_in, inner_jaxprs
 from zero_jax._passes.overlap.coalesce import coalesced
 from zero_jax._sharding.transfers import Kind, bind_transfers, is_collective, kind_of
 
@@ -56,6 +56,10 @@ class Buckets:
         largest, limit = max(map(_size_of, mapped), default=0), axes.backend.bucket_bytes
         self._capacity = min(limit, _OVER_LARGEST * largest)
         self._small = _SMALL * limit if largest > limit else 0
+
+    def has_collectives_in(self, eqn: JaxprEqn) -> bool:
+        """Whether an equation is a call, a loop or a branch that has some."""
+        return any(map(self.has_collectives, inner_jaxprs(eqn)))
 
     def in_each_region(
         self, program: ClosedJaxpr, rewrite: Callable[[ClosedJaxpr], Region]

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from zero_jax._jaxpr.rewrite import Region, Writer, variables
-from zero_jax._jaxpr.subjaxprs import inner_jaxprs
 from zero_jax._passes.overlap.buckets import Buckets, Stream, operands_of, results_of
 from zero_jax._passes.overlap.dependencies import Activations
 from zero_jax._sharding.transfers import Kind, is_gather, kind_of
@@ -63,7 +62,7 @@ def _in_buckets(region: Region, stream: Stream, buckets: Buckets) -> Region:
     returned = set(variables(region.results))
     for eqn in region.eqns:
         if eqn not in successors:
-            if any(map(buckets.has_collectives, inner_jaxprs(eqn))):
+            if buckets.has_collectives_in(eqn):
                 sender.finish(before=graph.latest_operand(eqn), at=eqn)
             # A gather for the next iteration goes first, while the interconnect is idle.
             sender.add(eqn, awaited=is_gather(eqn) and returned.issuperset(eqn.outvars))
@@ -85,7 +84,7 @@ def _one_by_one(region: Region, buckets: Buckets) -> Region:
     for eqn in region.eqns:
         if eqn in implicit:
             sender.finish(graph.newest(eqn), eqn)
-        elif any(map(buckets.has_collectives, inner_jaxprs(eqn))):
+        elif buckets.has_collectives_in(eqn):
             sender.finish(graph.latest_operand(eqn), eqn)
         sender.add(eqn, awaited=eqn in implicit)
     sender.finish()

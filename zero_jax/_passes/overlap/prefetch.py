@@ -17,7 +17,6 @@ from jax.extend.core import JaxprEqn, Var
 
 from zero_jax._jaxpr.primitives import HINTS, operation_of
 from zero_jax._jaxpr.rewrite import Atom, Region, Writer, inlinable_body, is_barrier
-from zero_jax._jaxpr.subjaxprs import inner_jaxprs
 from zero_jax._passes.overlap.buckets import Buckets, Stream, operands_of, results_of, signature
 from zero_jax._passes.overlap.dependencies import Activations, is_on_the_way
 from zero_jax._sharding.transfers import Kind, kind_of
@@ -48,7 +47,7 @@ class Prefetcher:
         self._region, self._buckets = region, buckets
         self._graph = graph = Activations(region)
         self._position, self._producer = graph.position, graph.producer
-        holders = (x for x in region.eqns if any(map(buckets.has_collectives, inner_jaxprs(x))))
+        holders = (x for x in region.eqns if buckets.has_collectives_in(x))
         self._loops = [self._position[eqn] for eqn in holders]
         self._identity = functools.cache(self._identity_of)
         self._dependencies = {gather: graph.dependencies(gather) for gather in stream.transfers}

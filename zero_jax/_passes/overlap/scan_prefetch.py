@@ -14,7 +14,6 @@ from zero_jax._jaxpr.rewrite import Region, Writer, types_of
 from zero_jax._jaxpr.subjaxprs import (
     Construct,
     construct_of,
-    inner_jaxprs,
     scan_options,
     with_bodies,
 )
@@ -39,7 +38,7 @@ def _prefetched(
         if (stream := buckets.stream(region, kind, small)).transfers:
             region = write(Prefetcher(region, stream, buckets))
     for eqn in region.eqns:
-        if not any(map(buckets.has_collectives, inner_jaxprs(eqn))):
+        if not buckets.has_collectives_in(eqn):
             writer.add(eqn)
         elif construct_of(eqn) is Construct.SCAN and not eqn.params["jaxpr"].consts:
             scan = _PipelinedScan(eqn, buckets)
