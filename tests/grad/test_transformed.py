@@ -101,6 +101,21 @@ def test_what_has_no_derivative_stays_out_of_an_outer_grad():
     assert_close(gradient(Zero(3, mesh(data=1)).apply(fn)), gradient(fn))
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [lambda h, w: jnp.tanh(h @ w), lambda h, w: jnp.abs(h @ w) ** 1.5],
+    ids=["smooth", "with an infinite second derivative"],
+)
+def test_an_outer_grad_of_the_value_alone(layer):
+    def loss(stack, x):
+        return lax.scan(lambda h, w: (layer(h, w), None), x, stack)[0].mean()
+
+    stack, x = PARAMS["stack"], X * (np.arange(4) > 0)[:, None]
+    actual = jax.jit(jax.grad(lambda p: ZERO.value_and_grad(loss)(p, x)[0]))(ZERO.shard(stack))
+    assert np.isfinite(actual).all()
+    assert_close(actual, jax.grad(loss)(stack, x))
+
+
 @pytest.mark.skipif(has_new_remat(), reason="It saves only what has a name.")
 def test_the_policy_of_an_outer_remat_sees_the_matmuls():
     def matmuls(policy):

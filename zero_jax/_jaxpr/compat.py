@@ -1,11 +1,13 @@
 """How the supported JAX versions differ in their jaxprs."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Container, Sequence
 from typing import Any
 
 import jax
 from jax.extend import linear_util
 from jax.extend.core import ClosedJaxpr, Effect, Jaxpr, JaxprEqn, take_current_trace
+from jax.interpreters import partial_eval
 
 # The older compiler for CPUs keeps a float32 copy of what a loop stacks.
 CPU_STORES_BFLOAT16 = jax.__version_info__ >= (0, 12)
@@ -49,6 +51,16 @@ def dependent_outputs(pull_back: Any) -> list[int]:
     if hasattr(pull_back, "out_nzs"):
         return [i for i, depends in enumerate(pull_back.out_nzs) if depends]
     return [i for i, is_zero in enumerate(pull_back.fun.args[1]) if not is_zero]
+
+
+def only_for_outputs(pull_back: Any, outputs: Container[int]) -> Any:
+    """What `jax.vjp` would have returned if, of its `dependent_outputs`, only these were."""
+    spec, is_zero, linear, *rest = pull_back.fun.args
+    used = [i in outputs for i in dependent_outputs(pull_back)]
+    linear, _ = partial_eval.dce_jaxpr(linear, used, instantiate=True)
+    is_zero = type(is_zero)(i not in outputs for i in range(len(is_zero)))
+    fun = type(pull_back.fun)(pull_back.fun.func, spec, is_zero, linear, *rest)
+    return dataclasses.replace(pull_back, fun=fun)
 
 
 def names_axes(effect: Effect) -> bool:

@@ -77,6 +77,9 @@ def jvp(
 
         def transposed(pull_back: Any, operands: Sequence[Any]) -> list[Any]:
             cotangents = dict(zip(positions, operands[end:], strict=True))
+            # A `scan` would fill in the cotangents of unused results, and multiply those zeros by
+            # what may be infinite. Plain JAX has dropped such results by now.
+            pull_back = compat.only_for_outputs(pull_back, cotangents)
             (grads,) = pull_back([cotangents.get(i, ad.Zero(x)) for i, x in enumerate(avals)])
             return [grads[i] for i in varied]
 
