@@ -1,5 +1,8 @@
 """Mistakes that would stall training are refused, and right programs that resemble them run."""
 
+import functools
+import itertools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -436,36 +439,228 @@ def test_small_gradients_pass_once_the_scale_has_been_read():
     assert_close(tx.update(grads, state)[0], expected)
 
 
-def test_unscaled_gradients_may_lend_their_types_or_come_from_the_same_line():
+@pytest.mark.parametrize("scales", [(128, 1), (1, 128)])
+def test_an_unscaled_gradient_may_be_taken_beside_a_scaled_one(scales):
     tx = zero_jax.skip_nonfinite(optax.sgd(1.0), loss_scale=128.0)
-    state, unscaled = tx.init(START), jax.jit(jax.grad(loss))(START, X)
-    jax.jit(tx.update).lower(unscaled, state)
-    for scales in ((128, 1), (1, 128)):
-        grads = {s: jax.jit(jax.grad(lambda p, s=s: scaled(p, X, s)))(START) for s in scales}
-        assert_close(tx.update(grads[128], state)[0], optax.tree.scale(-1, unscaled))
-
-
-@pytest.mark.parametrize("jit_update", [eager, jax.jit])
-def test_unscaled_gradients_are_refused_after_scaled_ones(jit_update):
-    zero = Zero(3)
-    tx, params = zero.optimizer(optax.sgd(1.0), loss_scale=128.0), zero.shard(START)
-    _, state = tx.update(jax.jit(gradient)(params, X, 128.0), tx.init(params), params)
-    _, unscaled = jax.jit(zero.value_and_grad(loss))(params, X)
-    with pytest.raises(ValueError, match="not multiplied"):
-        jit_update(tx.update)(unscaled, state, params)
+    grads = {s: jax.jit(jax.grad(lambda p, s=s: scaled(p, X / 64, s)))(START) for s in scales}
+    assert_close(tx.update(grads[128], tx.init(START))[0], optax.tree.scale(-1, grads[1]))
 
 
 def test_outside_jit_the_values_tell_which_gradient_is_passed():
     zero = Zero(3)
     tx, params = zero.optimizer(optax.sgd(1.0), loss_scale=1024.0), zero.shard(START)
-    state, unscaled = tx.init(params), zero.value_and_grad(loss)(params, X)[1]
-    expected = optax.tree.scale(-1, jax.grad(loss)(START, X))
-    assert_close(tx.update(optax.tree.scale(1024, unscaled), state, params)[0], expected)
-    assert_close(
-        tx.update(zero.value_and_grad(scaled)(params, X, 1024)[1], state, params)[0], expected
-    )
+    state, (_, unscaled) = tx.init(params), zero.value_and_grad(loss)(params, X)
     with pytest.raises(ValueError, match="not multiplied"):
         tx.update(optax.tree.cast(unscaled, jnp.bfloat16), state, params)
+    expected = optax.tree.scale(-1, jax.grad(loss)(START, X))
+    assert_close(tx.update(optax.tree.scale(1024, unscaled), state, params)[0], expected)
+
+
+@pytest.mark.parametrize("jit", [eager, jax.jit])
+def test_large_gradients_do_not_hide_it_from_zero_value_and_grad(jit):
+    zero = Zero(3)
+    tx = zero.optimizer(optax.sgd(1.0), loss_scale=16.0)
+    grad_fn = zero.value_and_grad(lambda p, x: (x @ p["w"] + p["b"]).sum())
+    with pytest.raises(ValueError, match="not multiplied"):
+        apart(zero, tx, lambda p, _: grad_fn(p, X)[1], jit, jit)
+
+
+WIDTHS = itertools.count(9)
+
+
+class Trial:
+    """A new optimizer, for params of shapes whose backward passes JAX has not compiled yet."""
+
+    def __init__(self, scale, wrap=zero_jax.skip_nonfinite):
+        width = next(WIDTHS)
+        self.params = {"w": jnp.asarray(normal(1, 8, width)), "b": jnp.asarray(normal(2, width))}
+        self.tx = wrap(optax.sgd(1.0), loss_scale=scale)
+        self.state = self.tx.init(self.params)
+
+    def forgotten(self, jit=eager):
+        return jit(jax.grad(faint))(self.params)
+
+    def right(self, jit=eager):
+        return jit(jax.grad(lambda p, s: faint(p) * s))(self.params, metrics(self.state).loss_scale)
+
+    def update(self, grads, jit=eager, edit=eager):
+        return jit(lambda g, *args: self.tx.update(edit(g), *args))(grads, self.state, self.params)[
+            0
+        ]
+
+    def expected(self):
+        return optax.tree.scale(-1, self.forgotten())
+
+
+def faint(params):
+    """Even with the scale, its gradients are too small for their values to show it."""
+    return loss(params, X) / 2**10
+
+
+@pytest.mark.parametrize("jit_update", [eager, jax.jit])
+def test_eager_grad_is_checked_under_a_fixed_scale(jit_update):
+    trial = Trial(1024.0)
+    for _ in range(2):  # The second time, JAX compiles nothing.
+        trial.tx = zero_jax.skip_nonfinite(optax.sgd(1.0), loss_scale=1024.0)
+        with pytest.raises(ValueError, match="1024 times too small"):
+            trial.update(trial.forgotten(), jit_update)
+    assert_close(trial.update(trial.right(), jit_update), trial.expected())
+
+
+def test_so_is_eager_nnx_grad():
+    model = nnx.Linear(8, 8, rngs=nnx.Rngs(0))
+    tx = Zero(3).optimizer(optax.sgd(1.0), loss_scale=1024.0)
+    optimizer, grad_fn = (
+        nnx.Optimizer(model, tx, wrt=nnx.Param),
+        nnx.grad(lambda m, s: m(X).mean() * s),
+    )
+    with pytest.raises(ValueError, match="not multiplied"):
+        optimizer.update(model, grad_fn(model, 1.0))
+    optimizer.update(model, grad_fn(model, metrics(optimizer).loss_scale))
+    assert_close(model.bias[...], np.full(8, -1 / 8))
+
+
+@pytest.mark.parametrize(
+    "multiply",
+    [lambda x: x * 1024, jax.jit(lambda x: 1024.0 * x), lambda x: x / 2**-10, lambda x: x * SCALE],
+    ids=["an integer", "within jit", "a divisor", "an array"],
+)
+def test_outside_jit_a_fixed_scale_may_be_a_number(multiply):
+    trial = Trial(1024.0)
+    grads = jax.grad(lambda p: multiply(faint(p)))(trial.params)
+    assert_close(trial.update(grads), trial.expected())
+
+
+def test_a_run_is_not_refused_once_its_gradients_shrink():
+    trial = Trial(1024.0)
+    grad_fn = jax.grad(lambda p, factor: loss(p, X) * 512 * factor)
+    trial.update(grad_fn(trial.params, 200.0))
+    assert_close(trial.update(grad_fn(trial.params, 2.0**-9)), trial.expected())
+
+
+# Each leaves the values as they are, or nearly so.
+EDITED = {
+    "cast": lambda g: g.astype(jnp.bfloat16).astype(jnp.float32),
+    "averaged": lambda g: jnp.stack([g, g]).mean(0),
+    "accumulated": lambda g: jnp.zeros_like(g) + g / 2 + g / 2,
+    "masked": lambda g: jnp.where(np.ones(g.shape, bool), g, 0),
+    "on the host": lambda g: np.mean([g, g], 0),
+}
+
+
+@pytest.mark.parametrize("scale", ["dynamic", pytest.param(1024.0, marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    ("name", "jit", "jit_update", "is_inside"),
+    [
+        *((name, jax.jit, jax.jit, False) for name in EDITED),
+        ("cast", eager, eager, False),
+        ("averaged", eager, jax.jit, True),
+        ("accumulated", jax.jit, eager, False),
+        ("masked", jax.jit, jax.jit, True),
+    ],
+)
+def test_edited_gradients_are_checked(name, jit, jit_update, is_inside, scale):
+    trial, edit = Trial(scale), functools.partial(jax.tree.map, EDITED[name])
+    before, inside = (eager, edit) if is_inside else (edit, eager)
+    with pytest.raises(ValueError, match="not multiplied"):
+        trial.update(before(trial.forgotten(jit)), jit_update, inside)
+    updates = trial.update(before(trial.right(jit)), jit_update, inside)
+    assert_close(updates, edit(trial.expected()))
+
+
+def test_so_is_the_mean_of_the_gradients_of_each_example():
+    trial = Trial(1024.0)
+
+    def mean_gradient(scale):
+        each = jax.vmap(jax.grad(lambda p, x: loss(p, x) * scale), (None, 0))
+        return jax.tree.map(lambda g: g.mean(0), jax.jit(each)(trial.params, X))
+
+    with pytest.raises(ValueError, match="not multiplied"):
+        trial.update(mean_gradient(1))
+    assert_close(trial.update(mean_gradient(1024)), optax.tree.scale(-1, mean_gradient(1)))
+
+
+@pytest.mark.parametrize("jit", [eager, jax.jit])
+def test_gradients_may_be_made_by_hand(jit):
+    trial = Trial(1024.0)
+    ones = jax.tree.map(jnp.ones_like, trial.params)
+    expected = optax.tree.scale(-1 / 1024, ones)
+    trial.forgotten(jit)
+    assert_close(trial.update(ones, jit), expected)
+    assert_close(trial.update(jax.device_get(ones), jit), expected)
+    assert_close(trial.update(trial.params, jit, optax.tree.ones_like), expected)
+
+    trial = Trial(1024.0)
+    Trial(1024.0).forgotten(jit)
+    assert_close(trial.update(trial.params, jit), optax.tree.scale(-1 / 1024, trial.params))
+
+
+def ahead_of_time(update, *args):
+    return jax.jit(update).lower(*args).compile()
+
+
+def warmed_up(update, grads, *args):
+    update = jax.jit(update)
+    update(optax.tree.zeros_like(grads), *args)
+    return update
+
+
+@pytest.mark.parametrize("jit", [eager, jax.jit])
+@pytest.mark.parametrize("prepare", [ahead_of_time, warmed_up])
+class TestAnUpdateThatIsCompiledWithoutGradients:
+    def compile(self, trial, prepare):
+        return prepare(trial.tx.update, trial.params, trial.state, trial.params)
+
+    def test_a_later_backward_pass_is_refused(self, prepare, jit):
+        trial = Trial("dynamic", Zero(3).optimizer)
+        self.compile(trial, prepare)
+        with pytest.raises(ValueError, match=r"has been compiled.*not multiplied"):
+            trial.forgotten(jit)
+
+    def test_it_is_refused_after_such_a_pass(self, prepare, jit):
+        trial = Trial(1024.0)
+        trial.forgotten(jit)
+        with pytest.raises(ValueError, match="not multiplied"):
+            self.compile(trial, prepare)
+
+    def test_scaled_and_unrelated_passes_run(self, prepare, jit):
+        trial = Trial("dynamic")
+        update = self.compile(trial, prepare)
+        jit(jax.grad(lambda p, other: faint(p) + other.sum(), (0, 1)))(trial.params, X)
+        jit(jax.grad(lambda x, p: loss(p, x)))(X, trial.params)
+        updates, _ = update(trial.right(jit), trial.state, trial.params)
+        assert_close(updates, trial.expected())
+
+    def test_an_optimizer_that_is_gone_has_no_say(self, prepare, jit):
+        trial = Trial(1024.0, Zero(3).optimizer)
+        self.compile(trial, prepare)
+        del trial.tx
+        trial.forgotten(jit)
+
+
+def test_a_compiled_update_may_report_metrics_and_take_zero_value_and_grad():
+    zero = Zero(3)
+    trial = Trial("dynamic", zero.optimizer)
+    ahead_of_time(lambda g: metrics(trial.tx.update(g, trial.state, g)[1]), trial.params)
+    with pytest.raises(ValueError, match="not multiplied"):
+        jax.jit(zero.value_and_grad(loss)).lower(trial.params, X)
+
+
+@pytest.mark.parametrize("name", ["forgotten", "right"])
+def test_the_whole_step_is_checked_if_a_branch_hides_the_backward_pass(name):
+    trial = Trial("dynamic")
+
+    def step(params, state):
+        scale = metrics(state).loss_scale if name == "right" else 1
+        grads = jax.grad(lambda p: faint(p) * scale)(params)
+        branches = lambda g: trial.tx.update(g, state)[0], optax.tree.zeros_like
+        return jax.lax.cond(state.skipped == 0, *branches, grads)
+
+    if name == "right":
+        assert_close(jax.jit(step)(trial.params, trial.state), trial.expected())
+    else:
+        with pytest.raises(ValueError, match="not multiplied"):
+            jax.jit(step)(trial.params, trial.state)
 
 
 def test_the_gradients_of_other_params_do_not_count():

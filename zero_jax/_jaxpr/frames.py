@@ -1,7 +1,10 @@
-"""Finds the line of the user's code that made an equation."""
+"""Reads call stacks: the one that is running, and the one that made an equation."""
 
+import inspect
 import os
 import sysconfig
+import types
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,3 +20,15 @@ def user_frame(eqn: JaxprEqn, outside: tuple[str, ...] = _OWN) -> Any:
     """The innermost frame that is `outside` some folders, by default JAX's and ours, or None."""
     frames = getattr(eqn.source_info.traceback, "frames", ())
     return next((x for x in frames if not x.file_name.startswith(outside)), None)
+
+
+def callers() -> Iterator[types.FrameType]:
+    """The functions that are running, from the innermost outwards."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        yield frame
+
+
+def locals_of(function: str) -> dict[str, Any]:
+    """The variables of the innermost running function of this name, or none."""
+    return next((x.f_locals for x in callers() if x.f_code.co_name == function), {})

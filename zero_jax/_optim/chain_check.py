@@ -8,7 +8,6 @@ a loss from weights that were loaded. So the enclosing transformations are read 
 This only ever raises: if a release of optax hides them, nothing else changes.
 """
 
-import inspect
 import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -20,6 +19,7 @@ from jax.extend.core import JaxprEqn
 
 from zero_jax._core.memory import is_offloaded
 from zero_jax._core.trees import Leaf, Path, PyTree, flatten, is_array, path_name
+from zero_jax._jaxpr.frames import callers
 from zero_jax._jaxpr.interpret import interpret
 from zero_jax._jaxpr.subjaxprs import callee
 from zero_jax._optim.checks import params_to_update
@@ -91,11 +91,6 @@ def check_not_clipped_first(state: PyTree, grads: PyTree, name: str) -> None:
             )
 
 
-def follows_another(state: PyTree) -> bool:
-    """Whether the `update` that is running on `state` has a transformation chained before it."""
-    return any(earlier for _, earlier, _ in _chains_around(state))
-
-
 def outer_arguments() -> Iterator[tuple[PyTree, PyTree]]:
     """The gradients and params that each running transformation of optax's was given."""
     for caller in (frame.f_locals for frame in _optax_frames()):
@@ -116,9 +111,10 @@ def loses_steps(path: Path) -> str:
 
 def _optax_frames() -> Iterator[types.FrameType]:
     """The functions of optax's that are running, from the innermost outwards."""
-    frame = inspect.currentframe()
-    # What is only being traced by `_follow` is not within the chain that is running.
-    while (frame := frame and frame.f_back) and frame.f_code is not _follow.__code__:
+    for frame in callers():
+        # What is only being traced by `_follow` is not within the chain that is running.
+        if frame.f_code is _follow.__code__:
+            return
         if frame.f_globals.get("__name__", "").startswith("optax."):
             yield frame
 

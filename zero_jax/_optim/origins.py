@@ -1,58 +1,79 @@
-"""Finds the call that made an array: an eager `jax.grad`, or the first call of a jitted function.
+"""Finds the backward passes that run away from the update, and the arguments of a running `jit`.
 
-An array keeps the call stack of its making, and `jax.monitoring` announces each lowering from
-within that same stack. The names of JAX's functions and variables here are not public. If a release
-changes them, no origin is found.
+`jax.monitoring` announces each lowering from within the call that needs it, and an array keeps the
+call stack of its making. The names of JAX's functions and variables here are not public. If a
+release changes them, nothing is found.
 """
 
 import functools
-import inspect
 import itertools
 import types
-import weakref
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import ClosedJaxpr
+import numpy as np
+from jax import lax
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
 
+from zero_jax._core.trees import is_floating
 from zero_jax._jaxpr import compat
-from zero_jax._jaxpr.subjaxprs import containing
+from zero_jax._jaxpr.frames import JAX_FOLDER, callers, locals_of
+from zero_jax._jaxpr.subjaxprs import containing, equations_in
 
-# A place in each running function, from the innermost outwards.
-_Stack = tuple[tuple[types.CodeType, int], ...]
-
-
-class BackwardPrograms:
-    """Remembers the programs with a backward pass that `jit` lowers while this object lives."""
-
-    def __init__(self, *, listens: bool) -> None:
-        self._by_stack: dict[_Stack, ClosedJaxpr | None] = {}
-        if listens:
-            _listening().add(self)
-
-    def add(self, stack: _Stack, program: ClosedJaxpr | None) -> None:
-        # The results of two programs that one loop has called cannot be told apart.
-        self._by_stack[stack] = None if stack in self._by_stack else program
-
-    def behind(self, array: Any) -> ClosedJaxpr | None:
-        """The program whose first call returned `array`, with its constants as inputs."""
-        return self._by_stack.get(_from_jit(_stack_of(array)))
+_GRAD = "value_and_grad_f"
 
 
-def is_from_eager_grad(array: Any) -> bool:
-    names = {code.co_name for code, _ in _stack_of(array)}
-    return "value_and_grad_f" in names and any(x.startswith("backward_pass") for x in names)
+class EagerGrad(NamedTuple):
+    """A `jax.grad` outside `jit`: what it differentiates, and the scalars that it multiplies by."""
+
+    params: list[Any]
+    factors: frozenset[float]
+
+
+@functools.cache
+def on_lowering(listener: Callable[[], None]) -> None:
+    """Has `listener` called whenever JAX has lowered a program."""
+
+    def on_event(event: str, duration_secs: float, **_: Any) -> None:
+        if event.endswith("/jaxpr_to_mlir_module_duration"):
+            listener()
+
+    jax.monitoring.register_event_duration_secs_listener(on_event)
+
+
+def backward_pass_being_lowered() -> ClosedJaxpr | EagerGrad | None:
+    """A program with a backward pass and its constants as inputs, or the `grad` that is running."""
+    if running := [x.f_locals for x in callers() if _is_backward_pass(x.f_code)]:
+        params, outermost = locals_of(_GRAD).get("dyn_args"), running[-1]
+        if params is None or "jaxpr" not in outermost or "env" not in outermost:
+            return None
+        factors = _factors(outermost["jaxpr"], outermost["env"])
+        return EagerGrad(jax.tree.leaves(params), frozenset(factors))
+    program = locals_of("_cached_lowering_to_hlo").get("closed_jaxpr")
+    if isinstance(program, ClosedJaxpr) and containing(is_transposed)(program.jaxpr):
+        return compat.consts_as_inputs(program)
+    return None
 
 
 def is_transposed(eqn: Any) -> bool:
     return any(x.name == "transpose" for x in eqn.source_info.name_stack.stack)
 
 
+def is_from_eager_grad(array: Any) -> bool:
+    makers = _makers(array)
+    return any(x.co_name == _GRAD for x in makers) and any(map(_is_backward_pass, makers))
+
+
+def is_filled(array: Any) -> bool:
+    """Whether `jnp.ones`, `jnp.full` or one of their kin has made an array."""
+    return any(x.co_name in ("full", "full_like") for x in _makers(array))
+
+
 def arguments_behind(values: list[Any]) -> list[Any]:
     """Replaces each argument of a `jit` that is being traced by what it is about to run on."""
     tracers: list[Any] = []
-    for frame, caller in itertools.pairwise(_frames()):
+    for frame, caller in itertools.pairwise(callers()):
         if frame.f_code.co_name.startswith("trace_to_jaxpr") and "in_tracers" in frame.f_locals:
             tracers = list(frame.f_locals["in_tracers"])
         # The arguments of `lower` and `eval_shape` only lend their types.
@@ -64,36 +85,24 @@ def arguments_behind(values: list[Any]) -> list[Any]:
     return values
 
 
-@functools.cache
-def _listening() -> weakref.WeakSet[BackwardPrograms]:
-    jax.monitoring.register_event_duration_secs_listener(_on_event)
-    return weakref.WeakSet()
+def _factors(linear: Jaxpr, values: dict[Var, Any]) -> Iterator[float]:
+    for eqn in equations_in(linear):
+        divides = eqn.primitive is lax.div_p or eqn.params.get("name") == "true_divide"
+        for x in (x.val if isinstance(x, Literal) else values.get(x) for x in eqn.invars):
+            is_scalar = isinstance(x, float) or (is_floating(x) and getattr(x, "size", 0) == 1)
+            if is_scalar and not isinstance(x, jax.core.Tracer):
+                # Read by NumPy, since an operation of JAX's would be lowered, and come back here.
+                with jax.transfer_guard_device_to_host("allow"):
+                    number = np.asarray(x).item()
+                yield 1 / number if divides and number else number
 
 
-def _on_event(event: str, duration_secs: float, **_: Any) -> None:
-    if not event.endswith("/jaxpr_to_mlir_module_duration") or not _listening():
-        return
-    frames = list(_frames())
-    lowering = (x.f_locals for x in frames if x.f_code.co_name == "_cached_lowering_to_hlo")
-    program: Any = next(lowering, {}).get("closed_jaxpr")
-    if stack := _from_jit((x.f_code, x.f_lasti) for x in frames):
-        is_backward = isinstance(program, ClosedJaxpr) and containing(is_transposed)(program.jaxpr)
-        for programs in list(_listening()):
-            programs.add(stack, compat.consts_as_inputs(program) if is_backward else None)
+def _is_backward_pass(code: types.CodeType) -> bool:
+    return code.co_name.startswith("backward_pass") and code.co_filename.startswith(JAX_FOLDER)
 
 
-def _frames() -> Iterator[types.FrameType]:
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        yield frame
-
-
-def _stack_of(array: Any) -> _Stack:
+def _makers(array: Any) -> list[types.CodeType]:
+    """The functions that were running when an array was made."""
     is_real = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
     traceback = getattr(array, "traceback", None) if is_real else None
-    return tuple(zip(*traceback.raw_frames(), strict=True)) if traceback else ()
-
-
-def _from_jit(stack: Iterable[tuple[types.CodeType, int]]) -> _Stack:
-    """What lies outside the innermost call of `jit`. Later calls skip Python, and leave nothing."""
-    return tuple(itertools.dropwhile(lambda place: place[0].co_name != "cache_miss", stack))
+    return traceback.raw_frames()[0] if traceback else []

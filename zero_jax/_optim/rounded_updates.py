@@ -6,7 +6,6 @@ the program, nothing else changes.
 """
 
 import enum
-import inspect
 from collections.abc import Container, Sequence
 from typing import Any
 
@@ -19,6 +18,7 @@ from jax.interpreters import ad, batching, mlir
 
 from zero_jax._core.trees import Path, PyTree, flatten
 from zero_jax._jaxpr.analysis import Analysis
+from zero_jax._jaxpr.frames import locals_of
 from zero_jax._jaxpr.interpret import aval_of, interpret
 from zero_jax._jaxpr.primitives import HINTS, MOVEMENT, named, operation_of
 from zero_jax._jaxpr.rewrite import is_barrier
@@ -47,7 +47,7 @@ def changed_by_hand(path: Path, name: str) -> ValueError:
 
 
 def _lower(_: Any, *updates: Any, paths: tuple[Path, ...], name: str) -> tuple[Any, ...]:
-    if (program := _program_being_lowered()) is not None:
+    if (program := locals_of("lower_jaxpr_to_module").get("jaxpr")) is not None:
         for path in filter(_changed_in(program).__contains__, paths):
             raise changed_by_hand(path, name)
     return updates
@@ -63,14 +63,6 @@ batching.fancy_primitive_batchers[_rounded_p] = lambda _, xs, dims, **kw: (
     _rounded_p.bind(*xs, **kw),
     dims,
 )
-
-
-def _program_being_lowered() -> ClosedJaxpr | None:
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_code.co_name == "lower_jaxpr_to_module":
-            return frame.f_locals.get("jaxpr")
-    return None
 
 
 class _Is(enum.Enum):

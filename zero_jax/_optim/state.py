@@ -64,6 +64,11 @@ class LossScaleState(
         LossScaleState._reads += 1
         return self[0]
 
+    @property
+    def current(self) -> jax.Array:
+        """The scale, for the optimizer's own use, which does not count as a read."""
+        return self[0]
+
 
 class SkipNonfiniteState(NamedTuple):
     """State of `skip_nonfinite`.

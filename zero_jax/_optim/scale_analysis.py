@@ -1,0 +1,187 @@
+"""Finds which values of a program come from a backward pass, and which may have the loss scale.
+
+Users may pass the scale through the host, or write a fixed one as a number. So a value lacks it
+only if nothing that could be the scale multiplies it.
+"""
+
+import graphlib
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, Var
+
+from zero_jax._core.trees import Path, PyTree, flatten
+from zero_jax._jaxpr.analysis import Analysis
+from zero_jax._jaxpr.composite import Composite
+from zero_jax._jaxpr.interpret import aval_of, shape_of
+from zero_jax._jaxpr.primitives import HINTS, named, operation_of
+from zero_jax._jaxpr.rewrite import is_barrier, variables
+from zero_jax._jaxpr.subjaxprs import bodies
+from zero_jax._optim.origins import is_transposed
+
+_COPIES = HINTS | named("broadcast_in_dim convert_element_type reshape squeeze stage")
+_SUMS = named("add add_any concatenate dynamic_update_slice scatter-add sub")
+_ENTRIES = named("dynamic_slice gather slice split unstack")
+_POWERS = named("exp2 pow shift_left")
+
+
+class Fact(NamedTuple):
+    """What is known about a value.
+
+    Attributes:
+      cotangent: Whether it comes from the backward pass of a loss.
+      scaled: Whether it may be a multiple of the scale.
+      is_scale: Whether it is the scale in the optimizer's state.
+      is_one: Whether it is the number 1, with which a backward pass starts.
+    """
+
+    cotangent: bool = False
+    scaled: bool = False
+    is_scale: bool = False
+    is_one: bool = False
+
+
+class Scaling(Analysis[Fact]):
+    """Takes a constant for the scale if it is `first`, or enlarges a cotangent `least` times."""
+
+    def __init__(self, first: float, least: float):
+        self._first, self._least = first, least
+
+    def of_results(self, program: ClosedJaxpr) -> list[Fact]:
+        return self.run(program, [Fact(scaled=_is_scalar(x)) for x in program.jaxpr.invars])
+
+    def of_tracers(self, grads: PyTree, params: PyTree, scale: Any = None) -> dict[Path, Fact]:
+        """The fact about each gradient that is being traced, from what its trace has so far."""
+        facts = dict.fromkeys(_variables(params), Fact())
+        facts |= dict.fromkeys(_variables(scale), Fact(scaled=True, is_scale=True))
+
+        def read(atom: Var | Literal) -> Fact:
+            if isinstance(atom, Literal):
+                return Fact()
+            return facts.get(atom, Fact(scaled=_is_scalar(atom)))
+
+        for eqn in _behind(jax.tree.leaves(grads))[0]:
+            found = self.step(eqn, list(map(read, eqn.invars)))
+            for var, fact in zip(eqn.outvars, found, strict=True):
+                facts.setdefault(var, fact)
+        return {x.path: read(var) for x in flatten(grads)[0] for var in _variables(x.value)}
+
+    def constant(self) -> Fact:
+        return Fact()
+
+    def join(self, a: Fact, b: Fact) -> Fact:
+        return _sum([a, b])
+
+    def step(self, eqn: Any, facts: list[Fact]) -> list[Fact]:
+        if isinstance(eqn.primitive, Composite):
+            return self.run(eqn.params["jaxpr"], facts)
+        if is_barrier(eqn):
+            return facts
+        op, is_call = operation_of(eqn), bool(bodies(eqn))
+        if not is_call and op not in _COPIES | named("div mul neg"):
+            return self.transfer(eqn, facts)
+        on_scalars, numbers = all(map(_is_scalar, eqn.invars)), list(map(_number, eqn.invars))
+        is_backward = on_scalars or any(fact.cotangent for fact in facts)
+        for i, (atom, number) in enumerate(zip(eqn.invars, numbers, strict=True)):
+            factor = 1 / number if number and (op, i) == (lax.div_p, 1) else number
+            if factor == self._first or (is_backward and factor >= self._least):
+                facts[i] = Fact(scaled=True)
+            elif number == 1:
+                facts[i] = Fact(is_one=True)
+            # Only the backward pass of a loss starts from a scalar.
+            is_seed = (on_scalars and i == 0) or (is_call and facts[i].is_one and _is_scalar(atom))
+            if is_seed and is_transposed(eqn) and (number or isinstance(atom, Var)):
+                facts[i] = Fact(cotangent=True, scaled=facts[i].scaled)
+        return super().step(eqn, facts)
+
+    def transfer(self, eqn: JaxprEqn, facts: list[Fact]) -> list[Fact]:
+        op = operation_of(eqn)
+        fact = Fact(any(x.cotangent for x in facts), any(x.scaled for x in facts))
+        if op in _COPIES or all(x.is_one for x in facts or [fact]):
+            fact = facts[0]
+        elif op in _SUMS:
+            fact = _sum(facts)
+        elif op is lax.div_p and not facts[1].cotangent:
+            is_number = _number(eqn.invars[1]) > 0
+            scaled = fact.scaled if is_number else facts[0].scaled
+            fact = Fact(fact.cotangent, scaled and not (fact.cotangent and facts[1].is_scale))
+        elif op in _POWERS | _ENTRIES:
+            is_float = jnp.issubdtype(aval_of(eqn.outvars[0]).dtype, jnp.floating)
+            is_scalar = _is_scalar(eqn.outvars[0]) and (is_float or op in _POWERS)
+            fact = Fact(facts[0].cotangent, facts[0].scaled or (is_scalar and not fact.cotangent))
+        return [fact if _is_numeric(var) else Fact() for var in eqn.outvars]
+
+
+def sources(arrays: list[Any]) -> list[Any]:
+    """What the open trace has made `arrays` of: its inputs and constants, but for scalars."""
+    own = set(map(id, arrays))
+    return [x for x in _behind(arrays)[1] if id(x) in own or jnp.ndim(x)]
+
+
+def _sum(terms: list[Fact]) -> Fact:
+    """A sum of cotangents is scaled only if each of them is."""
+    if cotangents := [fact for fact in terms if fact.cotangent]:
+        return Fact(True, all(fact.scaled for fact in cotangents))
+    return Fact(scaled=any(fact.scaled for fact in terms))
+
+
+class _Equation(NamedTuple):
+    """What is read here of a `JaxprEqn`, for one of a trace that has no jaxpr yet."""
+
+    primitive: Primitive
+    params: dict[str, Any]
+    source_info: Any
+    invars: list[Var | Literal]
+    outvars: list[Var]
+
+
+def _behind(values: Iterable[Any]) -> tuple[list[_Equation], list[Any]]:
+    """The equations that lead to `values`, in order, and the values that those start from.
+
+    Only tracers of `jit` and its kin tell any.
+    """
+    producers: dict[Var, _Equation] = {}
+    waiting, sources = list(values), {}
+    while waiting:
+        parent: Any = getattr(value := waiting.pop(), "parent", None)
+        if (operands := getattr(parent, "in_tracers", None)) is None:
+            sources[id(value)] = value
+        elif parent.outvars[0] not in producers:
+            atoms = [x.val for x in operands]
+            eqn = _Equation(
+                parent.primitive, parent.params, parent.source_info, atoms, parent.outvars
+            )
+            producers.update(dict.fromkeys(eqn.outvars, eqn))
+            waiting += operands
+    needs = {
+        eqn.outvars[0]: [producers[x].outvars[0] for x in variables(eqn.invars) if x in producers]
+        for var, eqn in producers.items()
+        if var is eqn.outvars[0]
+    }
+    order = graphlib.TopologicalSorter(needs).static_order()
+    return [producers[var] for var in order], list(sources.values())
+
+
+def _variables(tree: PyTree) -> list[Var]:
+    return variables(x.val for x in jax.tree.leaves(tree) if hasattr(x, "val"))
+
+
+def _is_numeric(atom: Var | Literal) -> bool:
+    """Masks and random keys are not, so a step count that makes a key cannot pass for the scale."""
+    return jnp.issubdtype(getattr(aval_of(atom), "dtype", bool), jnp.number)
+
+
+def _is_scalar(atom: Var | Literal) -> bool:
+    return _is_numeric(atom) and math.prod(shape_of(atom)) == 1
+
+
+def _number(atom: Var | Literal) -> float:
+    """The value of a finite, real literal, and 0 for anything else."""
+    is_real = isinstance(atom, Literal) and _is_scalar(atom) and np.isrealobj(atom.val)
+    number = float(np.asarray(atom.val).item()) if is_real else 0.0  # type: ignore[union-attr]
+    return number if math.isfinite(number) else 0.0
