@@ -81,5 +81,6 @@ COMBINERS: dict[Operation, Callable[..., jax.Array]] = {
 }
 # These return their operand, and at most say how to lay it out or whether to save it.
 HINTS = named("copy name reshard sharding_constraint") | {note_p}
+IDENTITIES = HINTS | named("stop_gradient")
 # Each entry of a result comes from the same entries of the operands.
 POINTWISE = ELEMENTWISE | HINTS | named("bitcast_convert_type nextafter pvary threefry2x32")

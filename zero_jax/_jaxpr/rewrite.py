@@ -103,6 +103,10 @@ class Writer:
     ) -> list[Atom]:
         return self.copy(Region.of(callee), self.inputs(callee, operands), at)
 
+    def inline(self, call: JaxprEqn, body: ClosedJaxpr, region: Region) -> list[Atom]:
+        """Adds `region`, which is a call's `body` or a rewrite of it, in place of the call."""
+        return self.copy(region, self.inputs(body, _past_remat_barrier(self, call)), call)
+
     def inputs(self, callee: ClosedJaxpr, operands: Sequence[Atom]) -> dict[Var, Atom]:
         """What a callee's inputs stand for here. Each constant gets an equation."""
         inputs = dict(zip(callee.jaxpr.invars, operands, strict=True))
@@ -163,9 +167,8 @@ def flattened(jaxpr: Jaxpr, wanted: Callable[[JaxprEqn], Any]) -> Region:
         for eqn in jaxpr.eqns:
             if (body := inlinable_body(eqn)) is None or not holds(body.jaxpr):
                 writer.add(eqn)
-                continue
-            inputs = writer.inputs(body, past_remat_barrier(writer, eqn))
-            writer.replace(eqn.outvars, writer.copy(flatten(body.jaxpr), inputs, eqn))
+            else:
+                writer.replace(eqn.outvars, writer.inline(eqn, body, flatten(body.jaxpr)))
         return writer.region(jaxpr.outvars)
 
     return flatten(jaxpr).pruned()
@@ -201,7 +204,7 @@ def _constant(value: Any, result: Var, template: Jaxpr) -> JaxprEqn:
     return call.replace([], [result], params=call.params | {"jaxpr": ClosedJaxpr(body, [value])})
 
 
-def past_remat_barrier(writer: Writer, eqn: JaxprEqn) -> list[Atom]:
+def _past_remat_barrier(writer: Writer, eqn: JaxprEqn) -> list[Atom]:
     """A call's operands, behind the barrier that JAX would lower a recomputation with."""
     operands, prevent = list(eqn.invars), eqn.params.get("prevent_cse")
     if eqn.params.get("differentiated"):

@@ -12,16 +12,13 @@ import statistics
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
-from zero_jax._jaxpr.primitives import HINTS, operation_of
+from zero_jax._jaxpr.primitives import IDENTITIES, operation_of
 from zero_jax._jaxpr.rewrite import Atom, Region, Writer, inlinable_body, is_barrier
 from zero_jax._passes.overlap.buckets import Buckets, Stream, operands_of, results_of, signature
 from zero_jax._passes.overlap.dependencies import Activations, is_on_the_way
 from zero_jax._sharding.transfers import Kind, kind_of
-
-_IDENTITIES = HINTS | {lax.stop_gradient_p}
 
 
 class Route(NamedTuple):
@@ -171,6 +168,6 @@ class Prefetcher:
         if eqn is None or not is_on_the_way(eqn) or inlinable_body(eqn):
             return var
         index = eqn.outvars.index(var)
-        if is_barrier(eqn) or operation_of(eqn) in _IDENTITIES:
+        if is_barrier(eqn) or operation_of(eqn) in IDENTITIES:
             return self._known_as(eqn.invars[index])
         return eqn.primitive, str(eqn.params), index, tuple(map(self._known_as, eqn.invars))

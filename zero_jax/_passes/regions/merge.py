@@ -12,15 +12,13 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from zero_jax._core.mesh import Axes
 from zero_jax._jaxpr.interpret import shape_of
-from zero_jax._jaxpr.notes import note_p
-from zero_jax._jaxpr.primitives import named, operation_of
+from zero_jax._jaxpr.primitives import IDENTITIES, named, operation_of
 from zero_jax._jaxpr.reshapes import with_single_reshapes
 from zero_jax._jaxpr.rewrite import (
     Atom,
     Region,
     Writer,
     inlinable_body,
-    past_remat_barrier,
     rewrite_bodies,
     variables,
 )
@@ -30,8 +28,7 @@ from zero_jax._sharding.transfers import is_collective, kind_of
 
 # Shardy's time is quadratic in the operands and results of one `shard_map`.
 _MOST_EQUATIONS = 256
-# These are lowered to nothing.
-_IDENTITIES = named("copy name stop_gradient") | {note_p}
+_LOWERED_TO_NOTHING = IDENTITIES - named("reshard sharding_constraint")
 
 
 def merge_shard_maps(program: ClosedJaxpr, axes: Axes) -> ClosedJaxpr:
@@ -58,7 +55,7 @@ def _last_equations(body: ClosedJaxpr) -> dict[JaxprEqn, bool]:
     for eqn in reversed(body.eqns):
         if not results.isdisjoint(eqn.outvars) and not _is_mapped(eqn):
             found[eqn] = read.isdisjoint(eqn.outvars) and not eqn.effects
-            if operation_of(eqn) in _IDENTITIES:
+            if operation_of(eqn) in _LOWERED_TO_NOTHING:
                 results.update(variables(eqn.invars))
         if not found.get(eqn):
             read.update(variables(eqn.invars))
@@ -124,8 +121,7 @@ class _Merger:
 
     def _inline(self, call: JaxprEqn, body: ClosedJaxpr) -> None:
         writer = Writer()
-        results = writer.call(body, past_remat_barrier(writer, call), call)
-        self._names.replace(call.outvars, results)
+        self._names.replace(call.outvars, writer.inline(call, body, Region.of(body)))
         for eqn in writer.eqns:
             self.add(eqn)
 
