@@ -1,8 +1,11 @@
 """What `merge_shard_maps` takes into a `shard_map`, and that the rest stays right."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from helpers import assert_close, mesh, normal
 from jax import lax
@@ -110,3 +113,29 @@ def test_a_chain_of_reshapes_becomes_one():
     after = with_single_reshapes(Region.of(before)).as_body_of(before)
     assert [x.primitive.name for x in after.eqns] == ["reshape", "transpose", "reshape"]
     assert_close(jaxpr_as_fun(after)(X), list(fn(X)))
+
+
+def test_reshapes_that_undo_each_other_around_a_barrier_go():
+    def fn(x):
+        held, other = lax.optimization_barrier((x[None], x.reshape(64, 6)))
+        return jnp.sin(held.squeeze(0)), other
+
+    before = jax.make_jaxpr(fn)(X)
+    after = with_single_reshapes(Region.of(before)).as_body_of(before)
+    check_jaxpr(after.jaxpr)
+    assert [x.primitive.name for x in after.eqns] == ["reshape", "optimization_barrier", "sin"]
+    assert_close(jaxpr_as_fun(after)(X), list(fn(X)))
+
+
+@pytest.mark.skipif(not hasattr(jax, "Inline"), reason="older JAX inlines only by tracing again")
+def test_no_function_but_main_takes_all_the_weights():
+    zero = Zero(3)
+    tx, weights = zero.optimizer(optax.sgd(0.1)), zero.shard([normal(0, 16, 16)] * 8)
+
+    def step(weights, state, x):
+        grads = zero.value_and_grad(lambda w, x: functools.reduce(jnp.dot, w, x).sum())(weights, x)
+        return tx.update(grads[1], state, weights)
+
+    lowered = jax.jit(step).lower(weights, tx.init(weights), zero.shard_batch(normal(1, 8, 16)))
+    functions = [line for line in lowered.as_text().splitlines() if "func.func" in line]
+    assert sum(line.count("%arg") >= len(weights) for line in functions) == 1

@@ -34,7 +34,9 @@ def scheduled(
     is what a caller's derivative runs, if it is given. `on_disk` says that host memory stands for
     files, whose reads are timed as the program runs.
     """
-    jitted, (leaves, structure) = jax.jit(fn), jax.tree.flatten(args)
+    # Shardy's time is quadratic in the operands and results of a call.
+    jitted = jax.jit(fn, inline=compat.INLINE_WHEN_LOWERED)
+    leaves, structure = jax.tree.flatten(args)
     closed, results = jax.make_jaxpr(jitted, return_shape=True)(*args)
     traced = compat.consts_as_inputs(closed)
     has_refs = traced.effects and containing(touches_refs)(traced.jaxpr)

@@ -11,6 +11,8 @@ from jax.interpreters import partial_eval
 
 # The older compiler for CPUs keeps a float32 copy of what a loop stacks.
 CPU_STORES_BFLOAT16 = jax.__version_info__ >= (0, 12)
+# For `jit`'s `inline`: a call stays in the jaxpr, and is gone once lowered. Older JAX keeps it.
+INLINE_WHEN_LOWERED: Any = jax.Inline.JAX_LATE if hasattr(jax, "Inline") else False
 
 
 def closed(jaxpr: Jaxpr | ClosedJaxpr | jax.stages.Traced) -> ClosedJaxpr:

@@ -14,6 +14,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from zero_jax._core.trees import PyTree, flatten_arrays, is_array, is_typed_key
+from zero_jax._jaxpr import compat
 from zero_jax._jaxpr.subjaxprs import constants_in
 
 _PROGRAMS_KEPT = 8
@@ -71,7 +72,7 @@ def _jit(keyed: _Keyed) -> Callable[[PyTree], PyTree]:
     def update(operands: PyTree) -> PyTree:
         return keyed.fn(operands)
 
-    return jax.jit(update)
+    return jax.jit(update, inline=compat.INLINE_WHEN_LOWERED)
 
 
 def _is_traced(tree: PyTree) -> bool:
