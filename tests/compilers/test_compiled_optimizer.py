@@ -2,9 +2,11 @@
 
 import jax
 import jax.numpy as jnp
+import optax
 import optimizer_pass
 import pytest
 import targets
+from side_by_side import with_jax
 from side_by_side.problem import Problem
 
 from zero_jax import Zero
@@ -41,3 +43,20 @@ def test_the_norm_and_the_state_take_one_pass_each(target, dtype, loss_scale, in
     ratio = optimizer_pass.compiled_ratio(zero, problem, loss_scale, in_step=in_step)
     print(f"{target}: {ratio:.3f} times the least")
     assert 1 <= ratio <= 1.15
+
+
+def test_each_weight_has_one_kernel_for_the_norm_and_one_for_the_state():
+    zero = Zero(3, targets.need("8xH100").mesh())
+    tx = zero.optimizer(with_jax.clipped_adamw())
+
+    def update(params, state, grads):
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    def kernels(count):
+        params = zero.shard([jax.ShapeDtypeStruct((1024, 1024), jnp.bfloat16)] * count)
+        state = zero.shard(jax.eval_shape(tx.init, params))
+        lowered = jax.jit(update, donate_argnums=(0, 1)).lower(params, state, params)
+        return lowered.compile().as_text().count(" fusion(")
+
+    assert kernels(24) - kernels(20) == 2 * 4

@@ -310,6 +310,22 @@ def test_read_new_state():
     assert [waits(x, "sign", "select_n") for x in (before, after)] == [[0], [1]]
 
 
+def test_isolate_scalars():
+    @jax.jit
+    def corrected(arrays, count):
+        correction = 1 - 0.9**count
+        return [x / correction for x in arrays]
+
+    def fn(arrays, norm):
+        factor, constant, rare = 1 / norm, jnp.exp(1.0), jnp.sin(norm)
+        return corrected([x * factor + constant for x in arrays], norm), arrays[0] * rare
+
+    args = [X] * 16, np.float32(2)
+    before, after = rewritten(_passes.isolate_scalars, fn, *args, context=AXES.backend)
+    assert [count(x, lax.optimization_barrier_p) for x in (before, after)] == [0, 2]
+    assert waits(after, "mul", "optimization_barrier") == [1] * 16 + [0]
+
+
 def test_shard_matmuls():
     context = UpdateContext((), 0, LAYOUT_OF)
     _, after = rewritten(_passes.shard_matmuls, jax.jit(lambda w: w.T @ w), W, context=context)

@@ -27,8 +27,12 @@ class Backend:
         passes partial sums around a ring while it multiplies. A reduce-scatter would block.
       fuses_again: Whether XLA computes an elementwise result anew in each reader, as in the
         backward pass, rather than store it.
+      fuses_by_priority: Whether XLA weighs fusing a value into all of its readers anew whenever one
+        of them changes.
       schedules_by_barriers: Whether an optimization barrier still holds when XLA orders a program.
       hashes_in_a_loop: Whether random bits come from a loop over whole arrays, and not a fusion.
+      sums_in_two_kernels: Whether the sum of a large array takes a second kernel, which that of
+        each of its rows does not.
       transposes_stacks: Whether XLA may lay out what a loop saves in one way for the forward pass
         and in another for the backward pass, with a copy of all layers' in between.
       separate_host_memory: Whether host memory is apart from the device's, so that moving an
@@ -45,8 +49,10 @@ class Backend:
     gathers_along_first_dim: bool = False
     overlaps_matmul_reductions: bool = False
     fuses_again: bool = True
+    fuses_by_priority: bool = False
     schedules_by_barriers: bool = True
     hashes_in_a_loop: bool = False
+    sums_in_two_kernels: bool = False
     transposes_stacks: bool = False
     separate_host_memory: bool = True
     barriers_span_memories: bool = True
@@ -68,6 +74,8 @@ BACKENDS = {
         bucket_bytes=24 * 2**20,  # XLA combines up to 30 MiB.
         combines_collectives=True,
         gathers_along_first_dim=True,
+        fuses_by_priority=True,
+        sums_in_two_kernels=True,
         transposes_stacks=True,
         replicates_kernels=True,
     ),

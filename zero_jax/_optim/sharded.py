@@ -51,7 +51,7 @@ from zero_jax._optim.state import (
 from zero_jax._optim.unsharded import Operands, Unsharded, true_types
 from zero_jax._optim.weights import Weight, shards_of, weights_of
 from zero_jax._passes.overlap.buckets import Buckets
-from zero_jax._sharding import collectives
+from zero_jax._sharding import sums
 from zero_jax._sharding.fetched import unfetched
 from zero_jax._sharding.layout import Layout, Partitioner
 
@@ -227,6 +227,8 @@ class ShardedOptimizer:
             )
             norm = n + len(jax.tree.leaves(new[: new._fields.index("grad_norm")]))
             program = _passes.run(_passes.UPDATE, program, context._replace(grad_norm=norm))
+            if not context.offloaded:
+                program = _passes.run(_passes.UPDATE_FUSION, program, axes.backend)
             if not context.offloaded and any(weight.is_gathered for weight in weights):
                 program = _passes.run(_passes.UPDATE_OVERLAP, program, Buckets(program.jaxpr, axes))
             results = call_with_shard_maps_unchecked(program, arrays)
@@ -265,7 +267,7 @@ class ShardedOptimizer:
 
         def global_sum(arrays: Sequence[jax.Array]) -> jax.Array:
             layouts = [w.state for w, x in zip(weights, shards, strict=True) if is_inexact(x)]
-            return collectives.global_sum(arrays, layouts[: len(arrays)], self._axes)
+            return sums.global_sum(arrays, layouts[: len(arrays)], self._axes)
 
         grads = list(map(placed, grads, shards, weights))
         # Widened here, so that a clip receives the very arrays whose norm is known. That norm is

@@ -27,6 +27,7 @@ from zero_jax._passes.overlap.scan_prefetch import prefetch_gathers
 from zero_jax._passes.regions.merge import merge_shard_maps
 from zero_jax._passes.update.in_place import read_new_state
 from zero_jax._passes.update.offload import stream_offloaded_state
+from zero_jax._passes.update.scalars import isolate_scalars
 from zero_jax._passes.update.shard_matmuls import shard_matmuls
 
 Context = TypeVar("Context")
@@ -54,7 +55,9 @@ REGIONS = (merge_shard_maps,)
 UPDATE = (read_new_state, shard_matmuls, stream_offloaded_state)
 # On what makes a new state.
 INIT = (shard_matmuls, stream_offloaded_state)
-# On an update that streams nothing, whose gathers only return the new params.
+# On an update that streams nothing.
+UPDATE_FUSION = (isolate_scalars,)
+# On such an update, whose gathers only return the new params.
 UPDATE_OVERLAP = (inline_calls, drop_repeated_constraints, bucket_gathers)
 
 

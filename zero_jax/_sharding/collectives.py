@@ -7,8 +7,7 @@ rows gave.
 
 import dataclasses
 import functools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -157,31 +156,6 @@ scatter_rows.defvjp(
 _gather_rows.defvjp(
     lambda *args: (_gather_rows(*args), None), lambda *args: (scatter_rows(args[-1], *args[:3]),)
 )
-
-
-def global_sum(arrays: Sequence[jax.Array], layouts: Sequence[Layout], axes: Axes) -> jax.Array:
-    """Sums every element of every array once, in float32, with one all-reduce of a scalar."""
-
-    def local(shards: list[jax.Array]) -> jax.Array:
-        result = jnp.zeros((), jnp.float32)
-        for shard, layout in zip(shards, layouts, strict=True):
-            used = {name for names in layout.entries for name in names}
-            repeated = tuple(name for name in axes.mesh.axis_names if name not in used)
-            part = jnp.sum(
-                _runs(shard) if axes.backend.widens_narrow_types else shard, dtype=jnp.float32
-            )
-            result += jnp.where(lax.axis_index(repeated) == 0, part, 0) if repeated else part
-        return lax.psum(result, axes.mesh.axis_names)
-
-    padded = [pad_to(x, layout.padded_shape) for x, layout in zip(arrays, layouts, strict=True)]
-    return axes.per_device(local, ([layout.spec for layout in layouts],), jax.P())(padded)
-
-
-def _runs(x: jax.Array) -> jax.Array:
-    """Counts booleans in short runs, since XLA's CPU backend would first store them as floats."""
-    if x.dtype != bool or not x.size:
-        return x
-    return x.reshape(-1, math.gcd(x.size, 32)).sum(1, dtype=jnp.uint8)
 
 
 def _gathered_spec(layout: Layout, per_device: bool) -> PartitionSpec:
