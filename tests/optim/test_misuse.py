@@ -446,6 +446,16 @@ def test_an_unscaled_gradient_may_be_taken_beside_a_scaled_one(scales):
     assert_close(tx.update(grads[128], tx.init(START))[0], optax.tree.scale(-1, grads[1]))
 
 
+@pytest.mark.parametrize("jit_update", [eager, jax.jit])
+def test_unscaled_gradients_are_refused_after_scaled_ones(jit_update):
+    zero = Zero(3)
+    tx, params = zero.optimizer(optax.sgd(1.0), loss_scale=128.0), zero.shard(START)
+    _, state = tx.update(jax.jit(gradient)(params, X, 128.0), tx.init(params), params)
+    _, unscaled = jax.jit(zero.value_and_grad(loss))(params, X)
+    with pytest.raises(ValueError, match="not multiplied"):
+        jit_update(tx.update)(unscaled, state, params)
+
+
 def test_outside_jit_the_values_tell_which_gradient_is_passed():
     zero = Zero(3)
     tx, params = zero.optimizer(optax.sgd(1.0), loss_scale=1024.0), zero.shard(START)

@@ -8,7 +8,7 @@ release changes them, nothing is found.
 import functools
 import itertools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -22,6 +22,9 @@ from zero_jax._jaxpr.frames import JAX_FOLDER, callers, locals_of
 from zero_jax._jaxpr.subjaxprs import containing, equations_in
 
 _GRAD = "value_and_grad_f"
+
+# A place in each running function, from the innermost outwards.
+Call = tuple[tuple[types.CodeType, int], ...]
 
 
 class EagerGrad(NamedTuple):
@@ -58,6 +61,16 @@ def backward_pass_being_lowered() -> ClosedJaxpr | EagerGrad | None:
 
 def is_transposed(eqn: Any) -> bool:
     return any(x.name == "transpose" for x in eqn.source_info.name_stack.stack)
+
+
+def running_call() -> Call:
+    """The call of a jitted function that is being lowered, if it is one."""
+    return _from_jit((x.f_code, x.f_lasti) for x in callers())
+
+
+def call_behind(array: Any) -> Call:
+    """The call that returned an array, if it was a first one. Later calls skip Python."""
+    return _from_jit(_stack_of(array))
 
 
 def is_from_eager_grad(array: Any) -> bool:
@@ -103,6 +116,14 @@ def _is_backward_pass(code: types.CodeType) -> bool:
 
 def _makers(array: Any) -> list[types.CodeType]:
     """The functions that were running when an array was made."""
+    return [code for code, _ in _stack_of(array)]
+
+
+def _stack_of(array: Any) -> Call:
     is_real = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
     traceback = getattr(array, "traceback", None) if is_real else None
-    return traceback.raw_frames()[0] if traceback else []
+    return tuple(zip(*traceback.raw_frames(), strict=True)) if traceback else ()
+
+
+def _from_jit(stack: Iterable[tuple[types.CodeType, int]]) -> Call:
+    return tuple(itertools.dropwhile(lambda place: place[0].co_name != "cache_miss", stack))

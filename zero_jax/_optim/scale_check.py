@@ -3,7 +3,8 @@
 A backward pass in the update's own trace decides alone. Other gradients may have been edited since
 their pass, so they are not followed back to it. They are refused if these params have had backward
 passes since the optimizer was made, none of which may have had the scale, unless their values show
-that they were scaled or made by hand. Once real gradients have been let through, all are.
+that they were scaled or made by hand. Once real gradients have been let through, all are, but for
+the very results of a program that lacks the scale.
 """
 
 import collections
@@ -64,14 +65,15 @@ class ScaleCheck:
         self._name, self._is_dynamic = name, isinstance(rule, DynamicLossScale)
         self._first = (rule.initial if isinstance(rule, DynamicLossScale) else rule) or 1
         self._scaling = Scaling(self._first, min(self._first, _LEAST_FOLDED))
-        self._reads = LossScaleState._reads
+        self._reads, self._is_decided = LossScaleState._reads, False
         self._passes: list[_Pass] = []
         self._programs: list[ClosedJaxpr] = []  # Not analyzed until an update needs them.
+        self._by_call: dict[origins.Call, ClosedJaxpr | None] = {}
         # The params of an update that was compiled with nothing to judge by. It will run no Python.
         self._unjudged: _Shapes | None = None
         if self.is_needed:
             origins.on_lowering(_note_lowering)
-            _undecided.add(self)
+            _checks.add(self)
 
     @property
     def is_needed(self) -> bool:
@@ -90,7 +92,7 @@ class ScaleCheck:
 
         The function that it returns takes them once the call is over, when they may have values.
         """
-        if self not in _undecided:
+        if self._is_decided or not self.is_needed:
             return lambda _: None
         facts, leaves = self._scaling.of_tracers(grads, params), flatten(grads)[0]
         scaled = _by_shape((x.array.shape, facts[x.path]) for x in leaves if x.path in facts)
@@ -98,13 +100,18 @@ class ScaleCheck:
         self._passes.append(found := _Pass(_shapes(_floats(grads)), scaled, peak=math.inf))
 
         def measure(values: PyTree) -> None:
-            if self in _undecided and not _is_traced(values):
+            if not self._is_decided and not _is_traced(values):
                 self._passes[position] = found._replace(peak=_peak(_floats(values)))
 
         return measure
 
     def note(self, found: ClosedJaxpr | origins.EagerGrad) -> bool:
         """Notes a backward pass, and returns whether a compiled update would get it unscaled."""
+        if isinstance(found, ClosedJaxpr) and (call := origins.running_call()):
+            # The results of two programs that one loop has called cannot be told apart.
+            self._by_call[call] = None if call in self._by_call else found
+        if self._is_decided:
+            return False
         if isinstance(found, origins.EagerGrad):
             scaled = self._first in found.factors
             shapes = _shapes(found.params)
@@ -134,14 +141,25 @@ class ScaleCheck:
                     self._decide()
                 return not all(own)
             is_scaled_here |= bool(facts) and all(x.scaled for x in facts)
-        if is_scaled_here or self not in _undecided:
+        if is_scaled_here:
             return False
         if self._is_dynamic and not _is_traced(scale) and float(scale) < _LEAST_FOLDED:
             return False
         given = ([x.array for x in flatten(tree)[0] if x.path in paths] for tree, _ in calls)
         found = (origins.arguments_behind(_floats(sources(arrays))) for arrays in given)
         values = next((x for x in found if not _is_traced(x)), None)
-        return self._came_unscaled(_shapes(_floats(grads)), values, _is_traced(calls[-1][0]))
+        shapes = _shapes(_floats(grads))
+        if self._were_returned_unscaled(shapes, values or []):
+            return True
+        return not self._is_decided and self._came_unscaled(
+            shapes, values, _is_traced(calls[-1][0])
+        )
+
+    def _were_returned_unscaled(self, shapes: _Shapes, values: list[Any]) -> bool:
+        """Whether they are small, and straight from the first call of a program with no scale."""
+        programs = filter(None, {self._by_call.get(origins.call_behind(x)) for x in values})
+        lacks = any(not all(self._pass_of(x).verdicts(shapes)) for x in programs)
+        return lacks and _peak(values) < math.sqrt(self._first)
 
     def _came_unscaled(self, shapes: _Shapes, values: list[Any] | None, is_compiled: bool) -> bool:
         """Judges gradients from elsewhere. `values` are they, or what the trace made them of."""
@@ -150,7 +168,7 @@ class ScaleCheck:
         if is_eager and not any(x.is_eager and x.verdicts(shapes) for x in self._passes):
             self._passes.append(_Pass(shapes, dict.fromkeys(shapes, False), is_eager=True))
         passes = self._all_unscaled(shapes)
-        if self not in _undecided or values == []:
+        if self._is_decided or values == []:
             return False
         if values is None or not (peak := _peak(values)):
             if is_compiled and not passes:
@@ -168,11 +186,7 @@ class ScaleCheck:
     def _all_unscaled(self, shapes: _Shapes) -> list[_Pass]:
         """The passes of params with these shapes, or none if any of them may have had the scale."""
         while self._programs:
-            program = self._programs.pop()
-            outputs = [getattr(x, "shape", ()) for x in program.out_avals]
-            arrays = _shapes(program.in_avals) | _shapes(program.out_avals)
-            facts = self._scaling.of_results(program)
-            self._passes.append(_Pass(arrays, _by_shape(zip(outputs, facts, strict=True))))
+            self._passes.append(self._pass_of(self._programs.pop()))
         passes = [x for x in self._passes if x.verdicts(shapes)]
         was_read = self._reads != LossScaleState._reads
         # A gradient without the scale may serve another end, so one with it settles the matter.
@@ -181,19 +195,25 @@ class ScaleCheck:
             return []
         return passes
 
+    def _pass_of(self, program: ClosedJaxpr) -> _Pass:
+        outputs = [getattr(x, "shape", ()) for x in program.out_avals]
+        arrays = _shapes(program.in_avals) | _shapes(program.out_avals)
+        return _Pass(
+            arrays, _by_shape(zip(outputs, self._scaling.of_results(program), strict=True))
+        )
+
     def _decide(self) -> None:
-        """Trusts all gradients from elsewhere, from now on."""
-        _undecided.discard(self)
-        self._passes, self._programs = [], []
+        """From now on, a pass that lacks the scale is taken to serve another end."""
+        self._is_decided, self._passes, self._programs = True, [], []
 
 
-_undecided: weakref.WeakSet[ScaleCheck] = weakref.WeakSet()
+_checks: weakref.WeakSet[ScaleCheck] = weakref.WeakSet()
 
 
 def _note_lowering() -> None:
-    if not _undecided or (found := origins.backward_pass_being_lowered()) is None:
+    if not _checks or (found := origins.backward_pass_being_lowered()) is None:
         return
-    if objecting := [weakref.ref(check) for check in list(_undecided) if check.note(found)]:
+    if objecting := [weakref.ref(check) for check in list(_checks) if check.note(found)]:
         gc.collect()  # An optimizer that is no longer in use has no say.
     for check in filter(None, (ref() for ref in objecting)):
         check._unjudged = None  # If the pass serves another end, it may be run again.
