@@ -1,6 +1,7 @@
 """Attention skips the scores that its mask is proven to hide, and no others."""
 
 import flax.linen as nn
+import hlo
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +13,7 @@ from jax import lax
 from zero_jax import Zero
 from zero_jax._jaxpr.subjaxprs import equations_in
 from zero_jax._passes.activations import bands, fit
+from zero_jax._passes.activations.attention import Matcher
 from zero_jax._passes.activations.bounds import Range, bounds
 from zero_jax._passes.activations.facts import Facts
 from zero_jax._passes.activations.program import Program
@@ -141,6 +143,39 @@ def test_hidden_scores_are_skipped(name):
 @pytest.mark.parametrize("name", cases(KEPT, ["padding that may hide all"]))
 def test_scores_that_may_count_are_kept(name):
     check(KEPT[name], skips=False)
+
+
+def test_repeated_keys_run_in_bands_on_each_devices_rows():
+    def attend(q, k, v):
+        k, v = (jnp.repeat(x[:, :, :1], 2, 2) for x in (k, v))
+        return SKIPPED["causal"](q, k, v)
+
+    loss = loss_with(attend)
+    traced, args = trace(nearly_enough(loss, share=0.3), loss, PARAMS, X)
+    step = traced.lower().compile()
+    assert is_banded(traced) and summary_of(traced).tiled
+    assert hlo.traffic(step)["all-gather", "f32"] <= 2 * PARAMS.nbytes
+    assert_close(step(*args), jax.jit(jax.value_and_grad(loss))(PARAMS, X))
+
+
+@pytest.mark.parametrize(
+    ("fill", "spared"), [(-1e30, 3), pytest.param(-3.0, 0, marks=pytest.mark.long)]
+)
+def test_derivatives_are_masked_only_if_hidden_scores_may_count(fill, spared, monkeypatch):
+    def masks(scores, _):  # The first makes three bands.
+        hides = (distance() == 3) if fill > -1e9 else (distance() < 0)
+        return jnp.where(hides, fill, causal(scores))
+
+    def selections():
+        traced, _ = trace(zero, loss, PARAMS, X)
+        return traced.lower().as_text().count("stablehlo.select")
+
+    check(textbook(masks), skips=True)
+    zero = nearly_enough(loss := loss_with(textbook(masks)))
+    fewer = selections()
+    monkeypatch.setattr(Matcher, "_mask", lambda *_: None)
+    jax.clear_caches()
+    assert selections() - fewer == spared
 
 
 def test_two_softmaxes_may_meet_in_one_matmul():

@@ -111,7 +111,7 @@ def test_tiles_and_offload_are_lowered_for_tpus():
 def test_micro_batches_are_fitted(stage):
     zero = Zero(stage, mesh(data=2), activation_memory=LEAST)
     result, summary = fitted(zero, mlp, PARAMS, X, microbatches=2)
-    assert [x.type for x in summary.tiled] == ["float32[4, 50, 64]"]
+    assert {x.type for x in summary.tiled} == {"float32[4, 50, 64]"}
     assert_close(result, jax.value_and_grad(mlp)(PARAMS, X))
 
 

@@ -19,6 +19,7 @@ from zero_jax import Zero, _passes
 from zero_jax._core.memory import Tier, move, tier_of, to_device
 from zero_jax._jaxpr import compat
 from zero_jax._jaxpr.subjaxprs import equations_in, notes_in
+from zero_jax._passes.activations import relay
 from zero_jax._passes.activations.context import ActivationContext, WeightBytes
 from zero_jax._passes.activations.facts import Facts
 from zero_jax._passes.gather.at_use import GatherContext
@@ -78,6 +79,18 @@ def test_route_within_devices():
     args = experts.params(), normal(0, 8, 3, experts.WIDTH)
     before, after = rewritten(_passes.route_within_devices, experts.by_scatter, *args, context=AXES)
     assert (sorted_lengths(before), sorted_lengths(after)) == ({48}, {6})
+
+
+@pytest.mark.parametrize(("power", "loops"), [(1, 1), (2, 2)])
+def test_read_relayed(power, loops):
+    def loss(x):
+        x, blanks = relay.with_blanks(x, [jax.ShapeDtypeStruct((8,), F32)])
+        tile = jax.checkpoint(lambda x, blank: relay.relayed([jnp.sin(x @ W).sum()], [blank])[0])
+        each = relay.relay_p.bind(lax.map(lambda xs: tile(*xs), (x, *blanks)), *blanks)
+        return functools.reduce(jnp.multiply, [each.mean()] * power)
+
+    before, after = rewritten(_passes.read_relayed, jax.value_and_grad(loss), X)
+    assert (count(before, lax.scan_p), count(after, lax.scan_p)) == (2, loops)
 
 
 def test_merge_shard_maps():

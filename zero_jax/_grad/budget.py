@@ -94,7 +94,9 @@ def activation_context(
             ahead += _count(weight.stored) * storage.wire.itemsize // layers
         is_copied = is_sharded or is_offloaded or storage.wire == np.uint8  # Codes are decoded.
         kept = _count(whole) * storage.wire.itemsize
-        sizes[i] = WeightBytes(is_copied, gradient * varies, kept * may_keep, i in reread)
+        is_plain = not (is_offloaded or stores or storage.wire == np.uint8)
+        regroups = is_plain and weight.gradient.dim != 0
+        sizes[i] = WeightBytes(is_copied, gradient * varies, kept * may_keep, i in reread, regroups)
     sums = sum(x.gradient for x in sizes.values()) * (repeats > 1)
     return ActivationContext(
         axes,

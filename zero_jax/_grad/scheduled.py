@@ -14,6 +14,7 @@ from zero_jax._jaxpr.composite import LazyJaxpr, scheduled_p
 from zero_jax._jaxpr.interpret import evaluate, touches_refs
 from zero_jax._jaxpr.rewrite import rewrite_bodies
 from zero_jax._jaxpr.subjaxprs import containing, notes_in
+from zero_jax._passes.activations.relay import is_relay
 from zero_jax._passes.activations.summary import Activations
 from zero_jax._passes.offload.moves import is_on_host
 from zero_jax._passes.overlap.buckets import Buckets
@@ -71,6 +72,8 @@ def _optimized(traced: ClosedJaxpr, axes: Axes, on_disk: bool) -> ClosedJaxpr | 
         rewrite = functools.partial(_passes.run, passes, context=context)
         return rewrite_bodies(_expanded(call), rewrite, lambda _: True)
 
+    if not call.effects and not on_disk and containing(is_relay)(call.jaxpr):
+        call = run(_passes.LOSSES, None)
     if not on_disk and any(x.offloaded for x in notes_in(call, Activations)):
         call = run(_passes.ACTIVATION_OFFLOAD, None)
     if stores:

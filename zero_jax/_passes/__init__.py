@@ -10,6 +10,7 @@ import jax
 from jax.extend.core import ClosedJaxpr, check_jaxpr
 
 from zero_jax._passes.activations.fit import fit_activations
+from zero_jax._passes.activations.relay import read_relayed
 from zero_jax._passes.activations.ulysses import split_attention_by_heads
 from zero_jax._passes.experts.within_devices import route_within_devices
 from zero_jax._passes.gather.at_use import gather_at_use
@@ -38,6 +39,7 @@ ACTIVATIONS = (split_attention_by_heads, fit_activations)
 MODEL = (kernels_on_rows, gather_at_use)
 # On the forward and backward passes together, when the order of all uses of weights is known.
 # They drop custom derivatives, and never change a value.
+LOSSES = (read_relayed,)
 ACTIVATION_OFFLOAD = (prefetch_activations,)
 GRADIENT_OFFLOAD = (store_gradients,)
 WEIGHT_OFFLOAD = (prefetch_weights,)

@@ -8,6 +8,8 @@ from jax.ad_checkpoint import Offloadable, Recompute, Saveable
 from jax.extend.core import Primitive, primitives
 
 SAVED, OFFLOADED = "zero_saved", "zero_offloaded"
+# What a tile saves, and the checkpoint around its loop makes again.
+SAVED_BY_TILE = "zero_saved_by_tile"
 
 # A region that reads no more matrices than this counts as one layer, and may hold them all. An
 # LSTM has 8, and a transformer's decoder block with cross-attention and a gated MLP has 11.

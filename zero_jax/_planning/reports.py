@@ -36,6 +36,7 @@ class Report(Result):
       accumulation: For each use of `microbatches=`, the rule by which their losses make one.
       activations: For each call that has a budget, what was `.recomputed`, `.tiled` and
         `.offloaded` to meet its `.budget`, the `.extra_flops`, and the `.largest` tensors left.
+        `.groups` has the layers in a group, for each `scan` under nested checkpoints.
       is_on_disk: Whether what is offloaded lies in files. The figures are then those of the same
         step as one program, with host memory standing for the disk.
       frozen: The whole size of the weights that a later argument or a closure gave, and that are

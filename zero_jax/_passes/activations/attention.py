@@ -25,6 +25,14 @@ _CASTS = (HINTS - {primitives.name_p}) | named("convert_element_type")
 MOVES = named("reshape squeeze transpose")
 
 
+class Mask(NamedTuple):
+    """A choice between scores, which are case `shown`, and constants of at most `fill`."""
+
+    eqn: JaxprEqn
+    shown: int
+    fill: float
+
+
 class Attention(NamedTuple):
     """The equations from the product of queries and keys to the weighted sum of values.
 
@@ -36,6 +44,7 @@ class Attention(NamedTuple):
       keys: That axis.
       total: The sum of the exponentials.
       path: From the division by it to the last matmul, each with the position of the shares.
+      mask: The choice that makes the softmax's operand, if one does.
     """
 
     region: Region
@@ -45,6 +54,7 @@ class Attention(NamedTuple):
     keys: Axis
     total: Var
     path: list[tuple[Node, int]]
+    mask: Mask | None
 
 
 class Matcher:
@@ -123,7 +133,23 @@ class Matcher:
             return None
         matmuls = [node.eqn for node in making if node.eqn.primitive is lax.dot_general_p]
         product = matmuls[0] if len(matmuls) == 1 else None
-        return Attention(region, scores, product, key_dim, keys, total.writes[0], path)
+        mask = self._mask(scores, making)
+        return Attention(region, scores, product, key_dim, keys, total.writes[0], path, mask)
+
+    def _mask(self, scores: Var, making: set[Node]) -> Mask | None:
+        """Nothing but the softmax may read it, since its derivative will differ."""
+        node = self._node(scores)
+        while node in making and operation_of(node.eqn) in _CASTS:
+            node = self._node(node.eqn.invars[0])
+            if node is None or len(self._readers[node.writes[0]]) != 1:
+                return None
+        if node not in making or node.eqn.primitive is not lax.select_n_p:
+            return None
+        cases = node.eqn.invars[1:]
+        shown = [i for i, x in enumerate(cases) if self._program.facts_of(x).varies]
+        if len(cases) != 2 or len(shown) != 1:
+            return None
+        return Mask(node.eqn, shown[0], bounds(self._program, cases[1 - shown[0]], {}).high)
 
     def _node(self, atom: Atom) -> Node | None:
         node = self._program.producer.get(atom) if isinstance(atom, Var) else None

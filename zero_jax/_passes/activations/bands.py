@@ -1,12 +1,14 @@
-"""Gives attention two savings of a fused kernel (Dao, arXiv:2307.08691), in ordinary operations.
+"""Gives attention the savings of a fused kernel (Dao, arXiv:2307.08691), in ordinary operations.
 
-The queries run in bands, each on just the keys that its mask may show. And the softmax divides
-after the last matmul, where there are far fewer numbers, in the backward pass too.
+The queries run in bands, each on just the keys that its mask may show. The softmax divides after
+the last matmul, where there are far fewer numbers. And derivatives are not masked.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -39,10 +41,14 @@ class Span(NamedTuple):
 
 
 class Band(NamedTuple):
-    """Some queries and their keys. With no `queries`, it is the whole."""
+    """Some queries and their keys. With no `queries`, it is the whole.
+
+    `floor` is what the largest score of each query is at least.
+    """
 
     keys: Span
     queries: Span | None = None
+    floor: float = -np.inf
 
 
 class Banded(Replay):
@@ -80,9 +86,9 @@ class Banded(Replay):
             return [lax.concatenate(parts, cut.dim)]
 
     def _band(self, attention: Attention, band: Band, edges: Env) -> Any:
-        spans = [span for span in band if span and span.stop - span.start < span.axis.length]
+        spans = [span for span in band[:2] if span and span.stop - span.start < span.axis.length]
         slices = [Slice(axis, stop - start) for axis, start, stop in spans]
-        env, (division, _) = dict(edges), attention.path[0]
+        env, (division, _), mask = dict(edges), attention.path[0], attention.mask
         for node in attention.region.nodes:
             eqn = node.eqn
             operands = [x.val if isinstance(x, Literal) else env[x] for x in eqn.invars]
@@ -91,10 +97,13 @@ class Banded(Replay):
                     for i, cut in enumerate(axis.factors[eqn].operands):
                         if cut and jnp.shape(operands[i])[cut.dim] == axis.length:
                             operands[i] = lax.slice_in_dim(operands[i], start, stop, axis=cut.dim)
-            is_put_off = node is division
-            results = (
-                operands[:1] if is_put_off else self.program.slicer.bind(eqn, operands, slices)
-            )
+            if node is division:
+                results = operands[:1]
+            elif mask and eqn is mask.eqn and mask.fill < band.floor - _UNDERFLOW:
+                with source_of(eqn), settings(eqn.ctx):
+                    results = [_hide(mask.shown, *operands)]
+            else:
+                results = self.program.slicer.bind(eqn, operands, slices)
             env.update(zip(node.writes, results, strict=True))
         return self._divided(attention, env, [x for x in slices if x.axis is not attention.keys])
 
@@ -116,6 +125,17 @@ class Banded(Replay):
             return (weighted.astype(wide) / total.astype(wide)).astype(weighted.dtype)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _hide(shown: int, which: jax.Array, *cases: jax.Array) -> jax.Array:
+    """A mask that the backward pass need not apply, as what it hides has a share of exactly 0."""
+    return lax.select_n(which, *cases)
+
+
+@_hide.defjvp
+def _hide_jvp(shown: int, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+    return _hide(shown, *primals), tangents[1 + shown]
+
+
 def _bands(program: Program, matcher: Matcher, attention: Attention, most: int) -> list[Band]:
     """Along the dimension that leaves the fewest scores, or else the whole as one."""
     keys, last = attention.keys, attention.path[-1][0].eqn
@@ -134,11 +154,13 @@ def _bands(program: Program, matcher: Matcher, attention: Attention, most: int) 
             _floors(program, attention, dim),
         )
         spans = [Span(queries, i, min(i + size, length)) for i in range(0, length, size)]
-        seen = [_shown(program, attention, dim, x, floors[x.start : x.stop].min()) for x in spans]
-        pairs = list(zip(seen, spans, strict=True))
-        left = sum((a.stop - a.start) * (b.stop - b.start) for a, b in pairs) / length / keys.length
-        if left < least:
-            best, least = [Band(*pair) for pair in pairs], left
+        lows = {x.start: floors[x.start : x.stop].min() for x in spans}
+        bands = [
+            Band(_shown(program, attention, dim, x, lows[x.start]), x, lows[x.start]) for x in spans
+        ]
+        left = sum((a.stop - a.start) * (b.stop - b.start) for a, b, _ in bands if b)
+        if (share := left / length / keys.length) < least:
+            best, least = bands, share
     return best
 
 

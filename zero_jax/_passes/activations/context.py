@@ -17,12 +17,14 @@ class WeightBytes(NamedTuple):
       gradient: The bytes of its reduced gradient, or 0 if it has none.
       whole: The bytes that it takes if it is gathered once for the step, or 0 if it may not be.
       is_reread: Whether a forward pass reads it many times, as in sampling.
+      regroups: Whether its first dimension can be split in two with no copy.
     """
 
     is_gathered: bool
     gradient: int
     whole: int = 0
     is_reread: bool = False
+    regroups: bool = False
 
 
 class ActivationContext(NamedTuple):

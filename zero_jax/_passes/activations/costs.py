@@ -11,6 +11,7 @@ from zero_jax._jaxpr.primitives import MATMULS, operation_of
 from zero_jax._jaxpr.rewrite import variables
 from zero_jax._jaxpr.slicing import Slice
 from zero_jax._jaxpr.subjaxprs import Construct, PortKind, bodies, construct_of
+from zero_jax._passes.activations.facts import is_floating
 from zero_jax._passes.activations.liveness import (
     Buffers,
     Cost,
@@ -26,7 +27,8 @@ from zero_jax._passes.activations.operations import Operations
 from zero_jax._passes.activations.outline import Block, Outline, nodes_of
 from zero_jax._passes.activations.program import Node, Scope
 from zero_jax._passes.activations.regions import Region, Unit
-from zero_jax._passes.activations.tile_costs import tiled_steps
+from zero_jax._passes.activations.tile_costs import saved_maxima, tiled_steps
+from zero_jax._passes.activations.tiles import Relay, Stages
 from zero_jax._passes.policy import MATRICES_IN_A_LAYER
 
 
@@ -45,12 +47,14 @@ class Choice(NamedTuple):
       span: How many layers each checkpoint has, or 0 for no checkpoints.
       saved: What those save, beside their inputs.
       offloads: Whether the inputs of checkpoints, the user's too, wait in host memory.
+      nested: For each `scan` that runs in checkpointed groups, the iterations in each.
     """
 
     tilings: Mapping[Region, Tiling] = {}
     span: int = 0
     saved: frozenset[Var] = frozenset()
     offloads: bool = False
+    nested: Mapping[Node, int] = {}
 
 
 class Estimate(NamedTuple):
@@ -63,7 +67,7 @@ class Costs:
 
     def __init__(self, outline: Outline):
         self.outline, self.operations, self.program = outline, outline.operations, outline.program
-        self.tiled = functools.cache(self._tiled)
+        self.tiled, self.relay = functools.cache(self._tiled), functools.cache(self._relay)
         self._insides: dict[object, tuple[list[Cost], Buffers]] = {}
         self._checkpoints: dict[object, Cost] = {}
 
@@ -74,10 +78,14 @@ class Costs:
         # An update needs all gradients at once, and an empty first step is where they all are.
         everything = Cost({}, {}, {}, {}, weights=frozenset(weights))
         if steps and not self.operations.context.axes.backend.schedules_by_barriers:
-            # A recomputation or a loop may then run beside any other step.
-            i = max(range(len(steps)), key=lambda i: sum(steps[i].scratch.values()))
-            everything = everything._replace(saved=steps[i].scratch)
-            steps[i] = steps[i]._replace(scratch={})
+            # Whatever needs no cotangent may then start at once: the zeros of each gradient, a
+            # gather, and a recomputation.
+            early = [_early(x) for x in steps]
+            i = max(range(len(steps)), key=lambda i: sum(early[i].values()))
+            rest = {key: n for key, n in steps[i].scratch.items() if key not in early[i]}
+            steps[i] = steps[i]._replace(scratch=rest)
+            steps.append(everything._replace(is_fusible=True))
+            everything = everything._replace(saved=early[i])
         return Estimate(
             peak_of([everything, *steps], variables(root.results), gradients), combined(steps)
         )
@@ -164,21 +172,27 @@ class Costs:
         stacks = {x: node.eqn.invars[at.position] for x, at in ports if at.role is PortKind.SLICED}
         depth = max((self.program.depth[x] for x in scope.inputs if x), default=0)
         saved: Buffers = {}
+        stacked: Buffers = {}  # By one iteration.
         for (var, role), n in all_saved(steps).items():
             if var in stacks:
                 saved |= self.operations.kept(variables([stacks[var]]))
             elif var in scope.captured or self.program.depth[var] < depth:
                 saved[var, role] = n
             else:
-                saved[var, Role.STACKED] = saved.get((var, Role.STACKED), 0) + n * length
+                stacked[var, Role.STACKED] = stacked.get((var, Role.STACKED), 0) + n
         scratch = {key: n for key, n in peak.buffers.items() if key not in saved}
         sums = {(x, Role.COPY): n for x, n in self.operations.cotangents(scope.captured).items()}
         carry = {(x, Role.COPY): size(x) for x, at in ports if x and at.role is PortKind.CARRY}
         held = self.operations.gathers(self.operations.held_by(node, scope.captured))
         weights = self.operations.weights_in(node.reads)
-        return combined(steps, length)._replace(
-            saved=saved, scratch=added(scratch, sums, carry, held), weights=weights
-        )
+        total, group = combined(steps, length), choice.nested.get(node, 0)
+        scratch = added(scratch, sums, carry, held, {key: n * group for key, n in stacked.items()})
+        if group:
+            saved |= {(x, Role.STACKED): n * (length // group) for (x, _), n in carry.items()}
+            total = total._replace(recomputed=total.recomputed + total.flops)
+        else:
+            saved |= {key: n * length for key, n in stacked.items()}
+        return total._replace(saved=saved, scratch=scratch, weights=weights)
 
     def _checkpoint(
         self,
@@ -227,7 +241,12 @@ class Costs:
             held = operations.gathers(weights).items()
             scratch = {key: n for key, n in held if key[1] is Role.GATHERED} | scratch
         total = combined(steps)._replace(
-            saved=saved, reads=reads, scratch=scratch, needs=owner.reads, reruns=bool(kept)
+            saved=saved,
+            reads=reads,
+            scratch=scratch,
+            needs=owner.reads,
+            reruns=bool(kept),
+            starts_early=True,
         )
         host = 0
         for var in self.boundary(owner.reads) if offloads else ():
@@ -243,4 +262,38 @@ class Costs:
         def cost_of(eqn: JaxprEqn, operations: Operations) -> Cost:
             return self._closed(nodes[eqn], False, operations)
 
-        return tiled_steps(list(nodes), region.writes, tiling.loops, self.operations, cost_of)
+        eqns, loops = list(nodes), tiling.loops
+        maxima = saved_maxima(eqns, loops, self.operations)
+        steps = tiled_steps(eqns, region.writes, loops, self.operations, cost_of, maxima)
+        if self.relay(region, tiling):  # Its forward pass runs only within its backward pass.
+            return [x._replace(recomputed=0) for x in steps]
+        return steps
+
+    def _relay(self, region: Region, tiling: Tiling) -> Relay | None:
+        """A loss can do without its forward loop if no derivative after it reads its value."""
+        root, operations = self.program.root, self.operations
+        if region not in self.outline.last or len(tiling.loops) > 1:
+            return None
+        factors = tiling.loops[0].axis.factors
+        stages = Stages([node.eqn for node in region.nodes], tiling.loops[0].axis)
+        (body, results), *others = stages.loops(region.writes).values()
+        if others or not all(map(is_floating, results)):
+            return None
+        made, own = set(results), set(body)
+        for node in root.nodes:
+            if node.eqn not in own and not made.isdisjoint(node.reads):
+                made.update(node.writes)
+                cost = operations.cost(node, False)
+                if cost.reruns or node.is_open or node.is_pinned or not made.isdisjoint(cost.needs):
+                    return None
+        idle = frozenset(x for x in results if not operations.has_cotangent(x))
+        for eqn, i in stages.entering(body) if len(idle) < len(results) else ():
+            if factors[eqn].operands[i] and operations.has_cotangent(eqn.invars[i]):  # type: ignore[arg-type]
+                return Relay((eqn, i), idle)
+        return None
+
+
+def _early(step: Cost) -> Buffers:
+    return {
+        key: n for key, n in step.scratch.items() if step.starts_early or key[1] is Role.GATHERED
+    }

@@ -22,11 +22,13 @@ from zero_jax._jaxpr.subjaxprs import (
     shard_map_like,
 )
 from zero_jax._passes.activations.costs import Choice, Costs
+from zero_jax._passes.activations.nesting import in_groups
 from zero_jax._passes.activations.outline import Block
 from zero_jax._passes.activations.program import Node, Program, Scope
 from zero_jax._passes.activations.regions import Region, Unit
+from zero_jax._passes.activations.tile_costs import saved_maxima
 from zero_jax._passes.activations.tiles import Tiler
-from zero_jax._passes.policy import OFFLOADED, SAVED, Policy
+from zero_jax._passes.policy import OFFLOADED, SAVED, SAVED_BY_TILE, Policy
 
 Env = MutableMapping[Var, Any]
 
@@ -43,13 +45,14 @@ class Replay(abc.ABC):
     @abc.abstractmethod
     def parts(self, scope: Scope) -> Sequence[Any]: ...
 
-    @abc.abstractmethod
-    def region(self, region: Region, env: Env) -> list[Any]: ...
+    def region(self, region: Region, env: Env) -> list[Any]:
+        self.run(region.nodes, env)
+        return [env[x] for x in region.writes]
 
     def scope(self, scope: Scope, args: Sequence[Any], outer: Env) -> list[Any]:
         own = {var: x for var, x in zip(scope.inputs, args, strict=True) if var}
         self.run(self.parts(scope), env := collections.ChainMap(own, outer))
-        return [_read(x, env) for x in scope.results]
+        return [read(x, env) for x in scope.results]
 
     def run(self, parts: Sequence[Any], env: Env) -> None:
         for part in parts:
@@ -60,7 +63,7 @@ class Replay(abc.ABC):
             return self.region(part, env)
         with source_of(part.eqn):
             if not part.is_open:
-                return bind(part.eqn, [_read(x, env) for x in part.eqn.invars])
+                return bind(part.eqn, [read(x, env) for x in part.eqn.invars])
             with settings(part.eqn.ctx):
                 return self.construct(part, env)
 
@@ -70,12 +73,12 @@ class Replay(abc.ABC):
         if construct_of(eqn) is Construct.SHARD_MAP:
             specs = (list(eqn.params["in_specs"]),), list(eqn.params["out_specs"])
             body = functools.partial(self.scope, node.scopes[0], outer=self.program.constants)
-            return shard_map_like(eqn, body, *specs)([_read(x, env) for x in eqn.invars])
-        # The bodies read the other operands from `env`, or make them anew.
-        operands = [None if i in node.constant else _read(x, env) for i, x in enumerate(eqn.invars)]
-        return retrace(eqn, operands, lambda i, xs, _: (self.scope(node.scopes[i], xs, env), None))[
-            0
-        ]
+            return shard_map_like(eqn, body, *specs)([read(x, env) for x in eqn.invars])
+
+        def run(i: int, args: list[Any], _: None) -> tuple[list[Any], None]:
+            return self.scope(node.scopes[i], args, env), None
+
+        return retrace(eqn, _operands(node, env), run)[0]
 
 
 class Emitter(Replay):
@@ -84,7 +87,6 @@ class Emitter(Replay):
     def __init__(self, costs: Costs, choice: Choice):
         super().__init__(costs.program)
         self._costs, self._choice = costs, choice
-        self._tiler = Tiler(costs.program.slicer, costs.operations.is_weight)
 
     def parts(self, scope: Scope) -> Sequence[Unit | Block]:
         return self._costs.outline.parts(scope, self._choice.span)
@@ -95,7 +97,7 @@ class Emitter(Replay):
             run = functools.partial(self._results, part.units, part.writes)
             return self._checkpointed(run, part.reads, env, policy, True)
         if isinstance(part, Region) and part not in self._choice.tilings:
-            return self._results(part.nodes, part.writes, env)
+            return super().region(part, env)
         pairs = zip(part.writes, super().part(part, env), strict=True)
         return [
             self._row_major(checkpoint_name(self._row_major(x), SAVED))
@@ -108,9 +110,17 @@ class Emitter(Replay):
         eqns, edges = [node.eqn for node in region.nodes], set(region.reads)
         uses = ((eqn, i, x) for eqn in eqns for i, x in enumerate(eqn.invars) if isinstance(x, Var))
         given = {(eqn, i): env[x] for eqn, i, x in uses if x in edges}
-        return self._tiler.run(eqns, given, region.writes, self._choice.tilings[region].loops)
+        loops, operations = self._choice.tilings[region].loops, self._costs.operations
+        maxima = saved_maxima(eqns, loops, operations)
+        names = {x: SAVED if x in self._choice.saved else SAVED_BY_TILE for x in maxima}
+        relay = self._costs.relay(region, self._choice.tilings[region])
+        tiler = Tiler(self.program.slicer, operations.is_weight, names, relay)
+        return tiler.run(eqns, given, region.writes, loops)
 
     def construct(self, node: Node, env: Env) -> list[Any]:
+        if size := self._choice.nested.get(node):
+            body = functools.partial(self.scope, node.scopes[0], outer=env)
+            return in_groups(node.eqn, size, _operands(node, env), body)
         if construct_of(node.eqn) is not Construct.REMAT:
             return super().construct(node, env)
         (scope,), own = node.scopes, params_of(node.eqn)["policy"]
@@ -150,5 +160,10 @@ class Emitter(Replay):
         return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
 
 
-def _read(atom: Atom, env: Mapping[Var, Any]) -> Any:
+def _operands(node: Node, env: Env) -> list[Any]:
+    """The bodies read the other operands from `env`, or make them anew."""
+    return [None if i in node.constant else read(x, env) for i, x in enumerate(node.eqn.invars)]
+
+
+def read(atom: Atom, env: Mapping[Var, Any]) -> Any:
     return atom.val if isinstance(atom, Literal) else env[atom]

@@ -13,10 +13,11 @@ from zero_jax._passes.activations.bands import Banded
 from zero_jax._passes.activations.context import ActivationContext
 from zero_jax._passes.activations.costs import Choice, Costs
 from zero_jax._passes.activations.emit import Emitter
+from zero_jax._passes.activations.groups import Grouped
 from zero_jax._passes.activations.operations import Operations
 from zero_jax._passes.activations.outline import Outline
 from zero_jax._passes.activations.program import Program
-from zero_jax._passes.activations.search import search
+from zero_jax._passes.activations.search import NEAR, search
 from zero_jax._passes.activations.spare import KeptWeights, weights_to_keep
 from zero_jax._passes.activations.summary import summarize
 
@@ -50,20 +51,31 @@ def fit_activations(jaxpr: ClosedJaxpr, context: ActivationContext) -> ClosedJax
 
 def _searched(jaxpr: ClosedJaxpr, costs: Costs, budget: int) -> tuple[ClosedJaxpr, Costs, Choice]:
     """Bands save FLOPs, but each has its own copy of its keys, for which there may be no room."""
-    context, found = costs.operations.context, []
+    context = costs.operations.context
 
-    def rank(option: tuple[ClosedJaxpr, Costs, Choice]) -> tuple[int, int]:
-        peak, total = option[1].of(option[2])
+    def needs(costs: Costs, choice: Choice) -> tuple[int, int]:
+        peak, total = costs.of(choice)
         return max(peak.bytes, budget), total.host
 
-    # Next to Ulysses' all-to-alls, the partitioner would gather what the bands slice.
-    is_whole = context.axes.size(context.axes.sequence) == 1
-    if is_whole and (banded := Banded(costs.program, context.axes)).plans:
-        rewritten = jax.make_jaxpr(banded)(*jaxpr.in_avals)
-        found.append((rewritten, *search(_costs(rewritten, context), budget)))
-    if not found or rank(found[0]) > (budget, 0):
-        found.append((jaxpr, *search(costs, budget)))
-    return min(found, key=rank)
+    # Next to Ulysses' all-to-alls, heads must stay as they are, and the partitioner would gather
+    # what the bands slice.
+    if context.axes.size(context.axes.sequence) > 1:
+        return jaxpr, *search(costs, budget)
+    if (grouped := Grouped(costs.program, context.axes)).plans:
+        jaxpr = jax.make_jaxpr(grouped)(*jaxpr.in_avals)
+        costs = _costs(jaxpr, context)
+    if not (banded := Banded(costs.program, context.axes)).plans:
+        return jaxpr, *search(costs, budget)
+    rewritten = jax.make_jaxpr(banded)(*jaxpr.in_avals)
+    in_bands = search(_costs(rewritten, context), budget)
+    if needs(*in_bands) > (budget, 0):
+        whole = search(costs, budget)
+        (size, host), (less, less_host) = needs(*in_bands), needs(*whole)
+        # If neither reaches the target, a few percent are not worth half of attention's FLOPs.
+        is_near = budget < less and size <= min(NEAR * less, budget / _PACKED) and host <= less_host
+        if (size, host) > (less, less_host) and not is_near:
+            return jaxpr, *whole
+    return rewritten, *in_bands
 
 
 def _costs(jaxpr: ClosedJaxpr, context: ActivationContext) -> Costs:

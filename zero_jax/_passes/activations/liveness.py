@@ -44,6 +44,7 @@ class Cost(NamedTuple):
       is_fusible: Whether it runs within its reader.
       needs: The operands and results that its backward pass reads.
       reruns: Whether that reads anything else of it, so that a checkpoint runs it again.
+      starts_early: Whether its scratch can be filled before its cotangents are known.
     """
 
     reads: dict[Var, int]
@@ -58,6 +59,7 @@ class Cost(NamedTuple):
     is_fusible: bool = False
     needs: Sequence[Var] = ()
     reruns: bool = False
+    starts_early: bool = False
 
 
 class Peak(NamedTuple):

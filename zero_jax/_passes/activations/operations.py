@@ -217,6 +217,8 @@ class Operations:
         if op in _FROM_RESULT:
             return [result], 0 if op is lax.exp_p else derivative
         if node.is_fusible:
+            if construct_of(eqn) is Construct.CUSTOM_JVP and self._saved_by_rule(node) == ([], 0):
+                return [], 0
             return [] if derivative else node.reads, derivative
         if construct_of(eqn) is Construct.REMAT:
             return node.reads, 0

@@ -38,6 +38,7 @@ class Outline:
       regions: All that can be tiled.
       by_policy: What the user's own checkpoint policies save.
       longest: The most layers that one block could span.
+      last: The units at the end, which are never in a block.
     """
 
     def __init__(self, operations: Operations, depth: float = math.inf):
@@ -50,6 +51,8 @@ class Outline:
         self._runs: dict[Scope, list[Unit | list[list[Unit]]]] = {}
         self.parts = functools.cache(self._parts)
         self._add(self.program.root, may_checkpoint=True, is_free=True, policy=None)
+        ends = (run[-1] for run in self._runs[self.program.root][-1:] if isinstance(run, list))
+        self.last = set(next(ends, ()))
 
     def _parts(self, scope: Scope, span: int) -> Sequence[Unit | Block]:
         """A scope's units, with every `span` layers as a block if that is not 0."""
@@ -61,6 +64,8 @@ class Outline:
                 groups += ([*itertools.chain(*run[i : i + span])] for i in range(0, len(run), span))
             else:
                 groups.append(run)
+        if scope is self.program.root and groups and isinstance(groups[-1], list):
+            groups[-1:] = self._apart_from_loss(groups[-1])
         parts: list[Unit | Block] = []
         needed = set(variables(scope.results))
         for group in reversed(groups):
@@ -73,6 +78,12 @@ class Outline:
                 parts += units[::-1]
             needed.update(x for unit in units for x in unit.reads)
         return parts[::-1]
+
+    def _apart_from_loss(self, last: list[Unit]) -> list[list[Unit]]:
+        """The last block is not recomputed, but a norm before it would be stored in float32."""
+        at = next((i for i, unit in enumerate(last) if _is_heavy(unit)), 0)
+        is_stored = not self.operations.context.axes.backend.fuses_again
+        return [last[:at], last[at:]] if is_stored and isinstance(last[at], Region) else [last]
 
     def _add(self, scope: Scope, may_checkpoint: bool, is_free: bool, policy: Any) -> None:
         """`is_free` says that no block is around the scope, so its loops may have their own."""

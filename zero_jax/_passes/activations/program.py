@@ -203,8 +203,8 @@ class Program:
 
     def _shard_copies(self, node: Node) -> None:
         """The compiler divides a mask like what it is applied to."""
-        eqn = node.eqn
-        if not node.writes or node.scopes or not (wanted := self.facts[node.writes[0]].sharded):
+        eqn, is_call = node.eqn, node.scopes and not node.is_fusible
+        if not node.writes or is_call or not (wanted := self.facts[node.writes[0]].sharded):
             return
         for i, x in enumerate(eqn.invars):
             if isinstance(x, Var) and x in self.producer and self.producer[x].is_copy:

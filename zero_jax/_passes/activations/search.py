@@ -1,6 +1,7 @@
 """Chooses what to recompute, tile and offload: the fewest FLOPs again, within the budget."""
 
 import bisect
+import collections
 import functools
 import itertools
 import math
@@ -9,13 +10,18 @@ from collections.abc import Iterator, Sequence
 from jax.extend.core import Var
 
 from zero_jax._jaxpr.primitives import MATMULS, operation_of
-from zero_jax._passes.activations.costs import Choice, Costs
+from zero_jax._passes.activations.costs import Choice, Costs, Tiling
+from zero_jax._passes.activations.nesting import group_size
 from zero_jax._passes.activations.outline import Block, Outline
+from zero_jax._passes.activations.program import Node
+from zero_jax._passes.activations.regions import Region
 from zero_jax._passes.activations.spare import weights_to_keep
 from zero_jax._passes.activations.tile_sizes import FLOPS_A_BYTE, TileSizes
 
 # The shares of the budget that a tile may take. The last is for when nothing else fits.
 _USUAL, _SMALL = (1 / 3, 1 / 8, 1 / 32), (1 / 256,)
+NEAR = 1.05  # To the least memory. The last few percent would cost much time.
+_HALVINGS = 8  # Of the budget, down to the smallest share.
 _ONE_LAYER = 3  # The matmuls of a gated MLP.
 
 
@@ -45,8 +51,7 @@ class _Search:
         choice = self._cheapest(budget)
         if self._size(choice) <= budget:
             return choice
-        # The last few percent would cost much time.
-        relaxed = int(1.05 * self._size(choice))
+        relaxed = int(NEAR * self._size(choice))
         self._allowance = relaxed - budget if self._context.is_strict else 0
         return min(self._cheapest(relaxed), choice, key=lambda x: max(self._size(x), relaxed))
 
@@ -55,15 +60,24 @@ class _Search:
         for shares in (_USUAL, _SMALL):
             tried += (choices := list(self._choices(budget, shares)))
             if fitting := [x for x in choices if self._size(x) <= budget]:
-                filled = (self._filled(x, budget) for x in fitting)
+                filled = (self._filled(self._widened(x, budget), budget) for x in fitting)
                 return min(
                     filled, key=lambda x: self._price(x) - FLOPS_A_BYTE * self._kept(x, budget)
                 )
         if self._context.axes.backend.separate_host_memory:
             tried += (choices := [x._replace(offloads=True) for x in tried])
             if fitting := [x for x in choices if self._size(x) <= budget]:
-                return min(fitting, key=lambda x: (self._costs.of(x).total.host, self._price(x)))
+                best = min(fitting, key=lambda x: (self._costs.of(x).total.host, self._price(x)))
+                return self._widened(best, budget)
+        elif nested := self._nested():  # It costs a forward pass, where offloading costs none.
+            tried += (choices := [x._replace(nested=nested) for x in tried])
+            if fitting := [x for x in choices if self._size(x) <= budget]:
+                return self._widened(min(fitting, key=self._price), budget)
         return min(tried, key=self._size)
+
+    def _nested(self) -> dict[Node, int]:
+        nodes, operations = self._costs.program.root.nodes, self._costs.operations
+        return {x: size for x in nodes if (size := group_size(x, operations))}
 
     def _size(self, choice: Choice) -> int:
         size = self._costs.of(choice).peak.bytes
@@ -73,14 +87,31 @@ class _Search:
 
     def _price(self, choice: Choice) -> float:
         """In FLOPs. Smaller tiles leave room to save more, but each reads the region's weights."""
-        price = self._costs.of(choice).total.recomputed
+        idle = itertools.starmap(self._idle, choice.tilings.items())
+        return self._costs.of(choice).total.recomputed + sum(idle)
+
+    def _idle(self, region: Region, tiling: Tiling) -> float:
+        """Reading goes on beside the matmuls, so only what outlasts them counts."""
+        work = sum(x.flops + x.backward + x.recomputed for x in self._costs.tiled(region, tiling))
+        return self._times[region.nodes[0]] * max(self._tiles.traffic(tiling) - work, 0)
+
+    def _widened(self, choice: Choice, budget: int) -> Choice:
+        """Enlarges the tiles that wait for memory, worst first. Not all are there at the peak."""
+        alike = collections.defaultdict(list)
         for region, tiling in choice.tilings.items():
-            # Reading goes on beside the matmuls, so only what outlasts them counts.
-            work = sum(
-                x.flops + x.backward + x.recomputed for x in self._costs.tiled(region, tiling)
-            )
-            price += self._times[region.nodes[0]] * max(self._tiles.traffic(tiling) - work, 0)
-        return price
+            alike[self._idle(region, tiling)].append(region)
+        for idle in sorted(filter(None, alike), reverse=True):
+            for room in (budget >> i for i in range(1, _HALVINGS)):
+                wider = {x: self._tiles.best(x, room) or choice.tilings[x] for x in alike[idle]}
+                if any(self._idle(*x) >= idle for x in wider.items()):
+                    continue
+                if (
+                    self._size(option := choice._replace(tilings={**choice.tilings, **wider}))
+                    <= budget
+                ):
+                    choice = option
+                    break
+        return choice
 
     def _kept(self, choice: Choice, budget: int) -> int:
         """The bytes of the weights that would have room to be gathered only once."""

@@ -57,6 +57,7 @@ class Activations:
       offloaded: What waits for the backward pass in host memory.
       largest: What takes the most at the peak.
       kept: The bytes of the weights that are gathered once for the whole step.
+      groups: For each `scan` under nested checkpoints, the layers in a group.
     """
 
     budget: int
@@ -69,13 +70,17 @@ class Activations:
     offloaded: tuple[Tensor, ...] = ()
     largest: tuple[Tensor, ...] = ()
     kept: int = 0
+    groups: tuple[int, ...] = ()
 
     def changes(self) -> str:
         """What was done, in a sentence. Empty if nothing was."""
         left = self.estimate - self.kept
         if left >= self.as_written:
             return ""
-        done = ["recomputed", *["tiled"] * bool(self.tiled), *["offloaded"] * bool(self.offloaded)]
+        again = (
+            f"recomputed in groups of {max(self.groups)} layers" if self.groups else "recomputed"
+        )
+        done = [again, *["tiled"] * bool(self.tiled), *["offloaded"] * bool(self.offloaded)]
         listed = " and ".join(filter(None, [", ".join(done[:-1]), done[-1]]))
         change = f"{abs(self.extra_flops):.0%} {'fewer' if self.extra_flops < 0 else 'more'}"
         return (
@@ -109,6 +114,7 @@ def summarize(costs: Costs, choice: Choice, budget: int, plain: Estimate) -> Act
         tiled=tensors(_tiled(costs, choice)),
         offloaded=tensors(_offloaded(costs, choice)),
         largest=tensors((x, n, role.value) for (x, role), n in peak.buffers.items())[:_LARGEST],
+        groups=tuple(choice.nested.values()),
     )
 
 

@@ -1,10 +1,13 @@
 """What a region costs in tiles. It takes the steps that `Tiler` does."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
+from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
+from zero_jax._jaxpr.rewrite import variables
 from zero_jax._jaxpr.slicing import Slice, cuts_in
+from zero_jax._passes.activations.facts import elements
 from zero_jax._passes.activations.liveness import (
     Buffers,
     Cost,
@@ -19,6 +22,25 @@ from zero_jax._passes.activations.tiles import Stages
 
 EquationCost = Callable[[JaxprEqn, Operations], Cost]
 
+_SHORTEST_ROW = 32  # Whose maximum is worth saving.
+
+
+def saved_maxima(eqns: list[JaxprEqn], loops: Sequence[Slice], operations: Operations) -> list[Var]:
+    """The shifts of softmaxes, which tiles save as a fused kernel does, to spare a pass.
+
+    A loop that reads a weight saves nothing, since it runs under a checkpoint of its own.
+    """
+    reads = [x for eqn in eqns for x in variables(eqn.invars)]
+    if any(map(operations.is_weight, reads)) or not any(map(operations.has_cotangent, reads)):
+        return []
+    return [
+        eqn.outvars[0]
+        for eqn in eqns
+        if eqn.primitive is lax.reduce_max_p and not operations.has_cotangent(eqn.outvars[0])
+        if all(eqn in x.axis.factors and any(x.axis.factors[eqn].results) for x in loops)
+        if elements(eqn.invars[0]) >= _SHORTEST_ROW * elements(eqn.outvars[0])
+    ]
+
 
 def tiled_steps(
     eqns: list[JaxprEqn],
@@ -26,8 +48,9 @@ def tiled_steps(
     loops: Sequence[Slice],
     operations: Operations,
     cost_of: EquationCost,
+    maxima: Collection[Var],
 ) -> list[Cost]:
-    """A step for each loop, and for each equation that is in none."""
+    """A step for each loop, and for each equation that is in none. Tiles save the `maxima`."""
     if not loops:
         return [cost_of(eqn, operations) for eqn in eqns]
     stages, steps = Stages(eqns, loops[0].axis), []
@@ -35,7 +58,7 @@ def tiled_steps(
     for stage, outside in enumerate(stages.outside()):
         steps += [cost_of(eqn, operations) for eqn in outside]
         if stage in bodies:
-            steps.append(_loop(stages, *bodies[stage], loops, operations, cost_of))
+            steps.append(_loop(stages, *bodies[stage], loops, operations, cost_of, maxima))
     return steps
 
 
@@ -46,10 +69,13 @@ def _loop(
     loops: Sequence[Slice],
     operations: Operations,
     cost_of: EquationCost,
+    maxima: Collection[Var],
 ) -> Cost:
     (length, factors), size = loops[0]
     count, cut = -(-length // size), {var for eqn in body for var, _ in cuts_in(eqn, factors[eqn])}
-    steps = tiled_steps(body, results, loops[1:], operations.scaled(cut, size / length), cost_of)
+    steps = tiled_steps(
+        body, results, loops[1:], operations.scaled(cut, size / length), cost_of, maxima
+    )
     edges = [(eqn.invars[i], factors[eqn].operands[i]) for eqn, i in stages.entering(body)]
     reads: list[Var] = list(dict.fromkeys(x for x, _ in edges))  # type: ignore[misc]
     copies: Buffers = {}
@@ -68,12 +94,14 @@ def _loop(
         for key, n in peak_of(steps, results).buffers.items()
         if not operations.is_weight(key[0])
     }
-    total, needs = combined(steps, count), reads * any(map(operations.has_cotangent, results))
+    own = [x for eqn in body for x in eqn.outvars if x in maxima]
+    needs = (reads + own) * any(map(operations.has_cotangent, results))
+    total = combined(steps, count)
     return total._replace(
         reads=operations.cotangents(reads),
-        writes=operations.values(results),
+        writes=operations.values(results + own),
         saved=operations.kept(needs),
         needs=needs,
         scratch=added(tile, copies, operations.gathers(reads)),
-        recomputed=total.recomputed + count * sum(x.flops for x in recomputation(steps, ())[1]),
+        recomputed=total.recomputed + count * sum(x.flops for x in recomputation(steps, own)[1]),
     )

@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from zero_jax._jaxpr.factors import Cut
 from zero_jax._jaxpr.primitives import COMBINERS
 from zero_jax._jaxpr.slicing import Axis, Slice, Slicer, has_backward_rule
+from zero_jax._passes.activations.relay import relay_p, relayed, with_blanks
 
 # An equation, and the position of an operand.
 Use = tuple[JaxprEqn, int]
@@ -92,18 +94,29 @@ class Stages:
         ]
 
 
+class Relay(NamedTuple):
+    """An input of a loop that has a cotangent, and those of its results that have none."""
+
+    through: Use
+    idle: frozenset[Var]
+
+
 class Tiler(NamedTuple):
     """Runs equations within some loops, and adds others.
 
     Attributes:
       slicer: Runs an equation on slices.
       is_weight: Whether a variable is made of weights, whose gradients add up in `reduce_dtype`.
+      names: For each value that tiles save, its checkpoint name.
+      relay: If the backward loop is to give the results too.
       within: The enclosing loops.
       valid: For each, which entries of the tile are no padding, or None if all.
     """
 
     slicer: Slicer
     is_weight: Callable[[Var], bool]
+    names: Mapping[Var, str]
+    relay: Relay | None = None
     within: tuple[Slice, ...] = ()
     valid: tuple[jax.Array | None, ...] = ()
 
@@ -158,17 +171,30 @@ class Tiler(NamedTuple):
         count = -(-length // size)
         valid = None if length % size == 0 else jnp.arange(count * size).reshape(-1, size) < length
 
-        @functools.partial(jax.checkpoint, prevent_cse=False)
-        def tile(values: list[Any], valid: jax.Array | None) -> list[Any]:
+        names = {self.names[x] for eqn in body for x in eqn.outvars if x in self.names}
+        policy = jax.checkpoint_policies.save_only_these_names(*names) if names else None
+
+        @functools.partial(jax.checkpoint, policy=policy, prevent_cse=False)
+        def tile(values: list[Any], valid: jax.Array | None, blanks: list[Any]) -> list[Any]:
             by_key = dict(zip([*tiled, *whole], values, strict=True))
-            inner = self._replace(within=(*self.within, loop), valid=(*self.valid, valid))
-            return inner.run(
-                body, {use: by_key[key] for use, key in keys.items()}, results, loops[1:]
+            inner = self._replace(
+                relay=None, within=(*self.within, loop), valid=(*self.valid, valid)
+            )
+            given = {use: by_key[key] for use, key in keys.items()}
+            found = inner.run(body, given, results, loops[1:])
+            if not (self.relay and blanks):
+                return found
+            pairs = zip(results, found, strict=True)
+            return relayed(
+                [lax.stop_gradient(x) if var in self.relay.idle else x for var, x in pairs], blanks
             )
 
         def step(_: None, xs: Any) -> tuple[None, list[Any]]:
             narrow = [_like(x, inputs[distinct[key]]) for key, x in whole.items()]
-            return None, tile([*xs[0], *narrow], xs[1])
+            return None, tile([*xs[0], *narrow], *xs[1:])
+
+        def run(blanks: list[Any]) -> list[Any]:
+            return lax.scan(step, None, (list(tiled.values()), valid, blanks), length=count)[1]
 
         def joined(var: Var, stack: jax.Array) -> jax.Array:
             eqn = stages.producer[var]
@@ -177,8 +203,11 @@ class Tiler(NamedTuple):
             cut = stages.cut_of(var)
             return _from_tiles(stack, cut, length, size) if cut else stack[0]
 
-        _, stacks = lax.scan(step, None, (list(tiled.values()), valid), length=count)
-        return list(map(joined, results, stacks))
+        if self.relay is None:
+            return list(map(joined, results, run([])))
+        key = keys[self.relay.through]
+        tiled[key], blanks = with_blanks(tiled[key], jax.eval_shape(run, []))
+        return list(map(joined, results, map(relay_p.bind, run(blanks), blanks)))
 
     def _bind(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         for (axis, _), valid in zip(self.within, self.valid, strict=True):
@@ -191,7 +220,10 @@ class Tiler(NamedTuple):
                 operands = [_masked(x, cut, valid, jnp.zeros_like(x)) for x, cut in pairs]
             elif has_backward_rule(eqn):
                 operands = [_masked(x, cut, valid, lax.stop_gradient(x)) for x, cut in pairs]
-        return self.slicer.bind(eqn, operands, self.within)
+        results = zip(eqn.outvars, self.slicer.bind(eqn, operands, self.within), strict=True)
+        return [
+            checkpoint_name(x, self.names[var]) if var in self.names else x for var, x in results
+        ]
 
 
 def _widened(x: Any) -> Any:
@@ -208,22 +240,22 @@ def _to_tiles(x: Any, cut: Cut, length: int, size: int) -> jax.Array:
     dim, count = cut.dim, -(-length // size)
     if padding := count * size - length:
         # Zeros could make a NaN, which the gradient of what is whole would keep.
-        x = _regrouped(x, dim, 1, [cut.outer, length, cut.inner])
+        x = regrouped(x, dim, 1, [cut.outer, length, cut.inner])
         last = lax.slice_in_dim(x, length - 1, length, axis=dim + 1)
         x = jnp.concatenate([x, jnp.repeat(lax.stop_gradient(last), padding, dim + 1)], dim + 1)
-    x = _regrouped(x, dim, 3 if padding else 1, [cut.outer, count, size * cut.inner])
-    return _regrouped(jnp.moveaxis(x, dim + 1, 0), dim + 1, 2, [cut.outer * size * cut.inner])
+    x = regrouped(x, dim, 3 if padding else 1, [cut.outer, count, size * cut.inner])
+    return regrouped(jnp.moveaxis(x, dim + 1, 0), dim + 1, 2, [cut.outer * size * cut.inner])
 
 
 def _from_tiles(x: jax.Array, cut: Cut, length: int, size: int) -> jax.Array:
     dim, count = cut.dim, len(x)
-    x = jnp.moveaxis(_regrouped(x, dim + 1, 1, [cut.outer, size * cut.inner]), 0, dim + 1)
-    x = _regrouped(x, dim, 3, [cut.outer, count * size * cut.inner])
+    x = jnp.moveaxis(regrouped(x, dim + 1, 1, [cut.outer, size * cut.inner]), 0, dim + 1)
+    x = regrouped(x, dim, 3, [cut.outer, count * size * cut.inner])
     x = lax.slice_in_dim(x, 0, length * cut.inner, axis=dim + 1)
-    return _regrouped(x, dim, 2, [cut.outer * length * cut.inner])
+    return regrouped(x, dim, 2, [cut.outer * length * cut.inner])
 
 
-def _regrouped(x: Any, dim: int, count: int, sizes: list[int]) -> jax.Array:
+def regrouped(x: Any, dim: int, count: int, sizes: list[int]) -> jax.Array:
     """Reshapes `count` dimensions to `sizes`. The first takes over any Explicit axes."""
     shape, sharding = jnp.shape(x), jax.typeof(x).sharding
     shape = (*shape[:dim], *sizes, *shape[dim + count :])
