@@ -11,6 +11,7 @@ import functools
 import math
 import sys
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
 from side_by_side import real_results, results, source
@@ -62,7 +63,7 @@ class Contest:
 
     def extremes(self, peer: str) -> tuple[Run, Run] | None:
         """A peer at its fastest and at its leanest, stopped only if the machine is full."""
-        fast = self.attempt(peer, Savings(keeps_heap=True), None)
+        fast = self.attempt(peer, Savings(heap="kept"), None)
         lean = self.attempt(peer, self.lean, None)
         return (fast or lean, lean) if lean else None
 
@@ -78,17 +79,26 @@ class Contest:
         runs = (self.attempt(OURS, Savings(reserve=x), cap) for x in _RESERVES)
         return next(filter(None, runs), None)
 
-    def longest(self, name: str, tight: Run, cap: int) -> Longest:
+    def longest_rows(self, tight: Mapping[str, Run | None], cap: int) -> dict[str, Longest | None]:
+        """Long rows are slow, so zero_jax starts at twice what its peers have reached."""
+        found: dict[str, Longest | None] = dict.fromkeys(tight)
+        length = self.problem.length
+        for name in sorted(tight, key=OURS.__eq__):
+            if run := tight[name]:
+                start = max([length, *(x.ran for x in found.values() if x and name == OURS)])
+                found[name] = self._longest(name, run, cap, start)
+        return found
+
+    def _longest(self, name: str, tight: Run, cap: int, start: int) -> Longest:
         # Within its own stage 3, DeepSpeed's tiled MLP raised the peak at these lengths.
         savings = tight.savings if name == OURS else self.lean._replace(tiles_mlp=name == FSDP2)
 
         def peak_at(length: int) -> int | None:
-            run = self.attempt(name, savings, cap, length)
+            run = self.attempt(name, savings._replace(heap="returned"), cap, length)
             return run.turn.peak if run else None
 
-        length = self.problem.length
-        found = Longest({length: min(x.turn.peak for x in self.runs[name])})
-        found.search(peak_at, cap, 2 * length, max(length // 2, 1), self.args.tries)
+        found = Longest({self.problem.length: min(x.turn.peak for x in self.runs[name])})
+        found.search(peak_at, cap, 2 * start, max(start // 2, 1), self.args.tries)
         return found
 
 
@@ -113,7 +123,7 @@ def run(
             title = f"The real model, stage 3, {dtype}, under a {label} cap of {cap // MIB} MiB"
             show(title, "", *real_results.speeds(best, contest.runs, problem, machine, dtype))
         if args.tries:
-            lengths = {x: contest.longest(x, run, cap) if run else None for x, run in best.items()}
+            lengths = contest.longest_rows(best, cap)
             show(f"The longest row under {cap // MIB} MiB", "", *real_results.lengths(lengths))
     records = {
         f"{name} ({described(name, run.savings)}, run {i + 1})": results.Record(

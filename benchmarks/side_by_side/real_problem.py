@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -54,7 +54,8 @@ class Savings(NamedTuple):
       tiles_loss: Whether a peer has DeepSpeed's tiled loss, which repeats no FLOPs.
       tiles_mlp: Whether a peer has DeepSpeed's tiled MLP.
       compiles: Whether a peer has `torch.compile`.
-      keeps_heap: Whether freed memory stays with the process, as it would on an accelerator.
+      heap: What the C library does with a freed array. "kept" is the fastest, as on an
+        accelerator, and "returned" takes the least memory.
       reserve: The bytes of the cap that zero_jax leaves to the compiler and the runtime.
     """
 
@@ -63,5 +64,5 @@ class Savings(NamedTuple):
     tiles_loss: bool = False
     tiles_mlp: bool = False
     compiles: bool = True
-    keeps_heap: bool = False
+    heap: Literal["usual", "kept", "returned"] = "usual"
     reserve: int = 0

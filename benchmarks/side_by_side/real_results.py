@@ -30,12 +30,12 @@ PEAK_TFLOPS = {
 
 def described(name: str, savings: Savings) -> str:
     if name == OURS:
-        return f"as written, {savings.reserve // MIB} MiB in reserve"
+        lean = ", heap returned, scheduled for memory" * (savings.heap == "returned")
+        return f"as written, {savings.reserve // MIB} MiB in reserve{lean}"
     tiled = [x for x, on in (("loss", savings.tiles_loss), ("MLP", savings.tiles_mlp)) if on]
     parts = [f"{savings.checkpointed} layers checkpointed", *(f"tiled {x}" for x in tiled)]
-    return ", ".join(
-        parts + ["weights kept"] * (not savings.reshards) + ["heap kept"] * savings.keeps_heap
-    )
+    parts += ["weights kept"] * (not savings.reshards)
+    return ", ".join(parts + [f"heap {savings.heap}"] * (savings.heap != "usual"))
 
 
 def speeds(

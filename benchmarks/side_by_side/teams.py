@@ -20,9 +20,14 @@ _ROOT = Path(__file__).parents[2]
 _PATIENCE_SECONDS, _WATCH_SECONDS = 1800, 0.1
 _ON_CPU = {"JAX_PLATFORMS": "cpu", "OMP_NUM_THREADS": "1"}
 # Huge pages speed up every contender, since each step maps fresh memory. The caches of small chunks
-# would keep freed arrays from merging, so that a peak would be mostly holes.
-_MALLOC = "hugetlb=1", "tcache_count=0", "mxfast=0"
-_KEPT_HEAP = "mmap_max=0", f"trim_threshold={2**40}"
+# would keep freed arrays from merging, and each thread's own arena would keep the others from
+# reusing them, so that a peak would be mostly holes.
+_MALLOC = "hugetlb=1", "tcache_count=0", "mxfast=0", "arena_max=1"
+_HEAPS = {
+    "usual": (),
+    "kept": ("mmap_max=0", f"trim_threshold={2**40}"),
+    "returned": (f"mmap_threshold={2**20}",),
+}
 
 
 class Machine(NamedTuple):
@@ -139,6 +144,10 @@ def _environment(
     if job.entry.contender == DEEPSPEED or (job.entry.contender in PEERS and job.savings):
         environment["DS_ACCELERATOR"] = "cpu" if machine.platform == "cpu" else "cuda"
     if machine.platform == "cpu":
-        malloc = _MALLOC + (_KEPT_HEAP if job.savings and job.savings.keeps_heap else ())
+        heap = job.savings.heap if job.savings else "usual"
+        malloc = _MALLOC + _HEAPS[heap]
+        if heap == "returned":
+            # XLA's matmuls queue tasks for other threads. With none, those pile up for a step.
+            environment["PJRT_NPROC"] = "2"
         environment |= _ON_CPU | {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{x}" for x in malloc)}
     return environment

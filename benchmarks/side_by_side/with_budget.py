@@ -31,6 +31,9 @@ def trainer(job: Job, place: Place) -> Trainer:
     zero = zero_jax.Zero(job.entry.stage, reduce_dtype=dtype, activation_memory=max(budget, 1))
     found = Trainer(problem, zero, with_zero(zero, loss, problem.learning_rate)[1], params, state)
     found.budget = budget
+    if place.platform == "cpu" and job.savings.heap == "returned":
+        # An accelerator's scheduler minds memory. The CPU's starts all that it can, unless asked.
+        found.options = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
     return found
 
 

@@ -138,6 +138,7 @@ class Trainer:
         self.problem, self.zero, self.jitted = problem, zero, jax.jit(step, donate_argnums=(0, 1))
         self.params, self.state = params, state
         self.compiled: Any = None
+        self.options: dict[str, Any] = {}  # For the compiler.
         self.own = [i for i, x in enumerate(jax.devices()) if x in zero.mesh.local_devices]
 
     def load(self, step: int) -> None:
@@ -147,11 +148,13 @@ class Trainer:
     def step(self) -> float:
         if self.compiled is None:
             try:
-                self.compiled = self.jitted.lower(self.params, self.state, self.tokens).compile()
+                lowered = self.jitted.lower(self.params, self.state, self.tokens)
+                self.compiled = lowered.compile(self.options)
             except ValueError as error:
                 if "Raise activation_memory" in str(error):
                     raise MemoryError(str(error)) from error
                 raise
+            del lowered
             memory.trim()
         results = self.compiled(self.params, self.state, self.tokens)
         self.params, self.state, loss = jax.block_until_ready(results)
