@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import flax.linen as nn
 import hlo
 import jax
 import jax.numpy as jnp
@@ -70,3 +71,27 @@ def test_groups_are_the_last_resort():
     assert not groups(on("gpu", least()))
     assert not groups(least(offload="all"))
     assert not groups(least(), layers=61)
+
+
+class Normalized(nn.Module):
+    @nn.compact
+    def __call__(self, x, _):
+        return x + jnp.tanh(nn.Dense(16)(nn.BatchNorm(use_running_average=False)(x))) / 4, None
+
+
+@long
+def test_a_scanned_module_keeps_its_statistics():
+    axes = {"params": 0, "batch_stats": 0}
+    model = nn.scan(Normalized, variable_axes=axes, split_rngs={"params": True}, length=25)()
+    variables = model.init(jax.random.key(0), X, None)
+
+    def loss(params, x):
+        (y, _), new = model.apply(variables | {"params": params}, x, None, mutable="batch_stats")
+        return jnp.sin(y).mean(), new
+
+    zero = least()
+    result, summary = fitted(zero, loss, variables["params"], X, has_aux=True)
+    assert summary.groups
+    assert_close(
+        zero.unshard(result), jax.value_and_grad(loss, has_aux=True)(variables["params"], X)
+    )

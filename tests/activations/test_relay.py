@@ -43,6 +43,11 @@ def with_metrics(params, x):
     return loss, (jnp.exp(loss), jnp.sqrt(jnp.sum(0 * z, -1)))  # Its derivative would be a NaN.
 
 
+def with_z_loss(params, x):
+    loss = losses(params, x, z := logits(params, x)).mean()
+    return loss + 1e-2 * jnp.mean(jax.nn.logsumexp(z, -1) ** 2), jnp.mean(z**2)
+
+
 def with_accuracy(params, x):
     return losses(params, x, z := logits(params, x)).mean(), z.argmax(-1)
 
@@ -83,6 +88,7 @@ def check(loss, zero, **options):
         (masked, 1),
         (with_metrics, 1),
         (squared, 2),
+        pytest.param(with_z_loss, 1, marks=long),
         pytest.param(with_accuracy, 2, marks=long),
         pytest.param(weighted_by_itself, 2, marks=long),
     ],
@@ -126,3 +132,20 @@ def test_an_outer_transformation_sees_the_same_function():
 
     found = transformed(zero.value_and_grad, zero.apply)(zero.shard(PARAMS), zero.shard_batch(X))
     assert_close(found, transformed(jax.value_and_grad, lambda f: f)(PARAMS, X))
+
+
+def test_a_metric_keeps_its_derivative():
+    def derivatives(value_and_grad):
+        def metric(params, x):
+            return value_and_grad(with_z_loss, has_aux=True)(params, x)[0][1]
+
+        def both(params, x):
+            return jax.grad(metric)(params, x), jax.jvp(
+                lambda p: metric(p, x), (params,), (params,)
+            )
+
+        return jax.jit(both)
+
+    zero = least()
+    found = derivatives(zero.value_and_grad)(zero.shard(PARAMS), zero.shard_batch(X))
+    assert_close(found, derivatives(jax.value_and_grad)(PARAMS, X))

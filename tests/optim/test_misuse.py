@@ -532,8 +532,14 @@ def test_so_is_eager_nnx_grad():
 
 @pytest.mark.parametrize(
     "multiply",
-    [lambda x: x * 1024, jax.jit(lambda x: 1024.0 * x), lambda x: x / 2**-10, lambda x: x * SCALE],
-    ids=["an integer", "within jit", "a divisor", "an array"],
+    [
+        lambda x: x * 1024,
+        jax.jit(lambda x: 1024.0 * x),
+        lambda x: x / 2**-10,
+        lambda x: x * SCALE,
+        lambda x: 64 * x * (1024 / 64),
+    ],
+    ids=["an integer", "within jit", "a divisor", "an array", "in two parts"],
 )
 def test_outside_jit_a_fixed_scale_may_be_a_number(multiply):
     trial = Trial(1024.0)

@@ -86,7 +86,7 @@ def test_read_relayed(power, loops):
     def loss(x):
         x, blanks = relay.with_blanks(x, [jax.ShapeDtypeStruct((8,), F32)])
         tile = jax.checkpoint(lambda x, blank: relay.relayed([jnp.sin(x @ W).sum()], [blank])[0])
-        each = relay.relay_p.bind(lax.map(lambda xs: tile(*xs), (x, *blanks)), *blanks)
+        each = relay.first_made(lax.map(lambda xs: tile(*xs), (x, *blanks)), *blanks)
         return functools.reduce(jnp.multiply, [each.mean()] * power)
 
     before, after = rewritten(_passes.read_relayed, jax.value_and_grad(loss), X)

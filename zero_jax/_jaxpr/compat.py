@@ -57,6 +57,7 @@ def dependent_outputs(pull_back: Any) -> list[int]:
 
 def only_for_outputs(pull_back: Any, outputs: Container[int]) -> Any:
     """What `jax.vjp` would have returned if, of its `dependent_outputs`, only these were."""
+    # The arguments of the partial function that a `VJP` holds, in JAX 0.10 to 0.12.
     spec, is_zero, linear, *rest = pull_back.fun.args
     used = [i in outputs for i in dependent_outputs(pull_back)]
     linear, _ = partial_eval.dce_jaxpr(linear, used, instantiate=True)

@@ -113,7 +113,7 @@ class ScaleCheck:
         if self._is_decided:
             return False
         if isinstance(found, origins.EagerGrad):
-            scaled = self._first in found.factors
+            scaled = any(x >= min(self._first, _LEAST_FOLDED) for x in found.factors)
             shapes = _shapes(found.params)
             # Each of its operations is lowered on its own.
             if (eager := _Pass(shapes, dict.fromkeys(shapes, scaled), True)) not in self._passes:

@@ -86,7 +86,11 @@ class Banded(Replay):
             return [lax.concatenate(parts, cut.dim)]
 
     def _band(self, attention: Attention, band: Band, edges: Env) -> Any:
-        spans = [span for span in band[:2] if span and span.stop - span.start < span.axis.length]
+        spans = [
+            span
+            for span in (band.keys, band.queries)
+            if span and span.stop - span.start < span.axis.length
+        ]
         slices = [Slice(axis, stop - start) for axis, start, stop in spans]
         env, (division, _), mask = dict(edges), attention.path[0], attention.mask
         for node in attention.region.nodes:

@@ -11,7 +11,6 @@ from zero_jax._jaxpr.primitives import MATMULS, operation_of
 from zero_jax._jaxpr.rewrite import variables
 from zero_jax._jaxpr.slicing import Slice
 from zero_jax._jaxpr.subjaxprs import Construct, PortKind, bodies, construct_of
-from zero_jax._passes.activations.facts import is_floating
 from zero_jax._passes.activations.liveness import (
     Buffers,
     Cost,
@@ -27,8 +26,8 @@ from zero_jax._passes.activations.operations import Operations
 from zero_jax._passes.activations.outline import Block, Outline, nodes_of
 from zero_jax._passes.activations.program import Node, Scope
 from zero_jax._passes.activations.regions import Region, Unit
-from zero_jax._passes.activations.tile_costs import saved_maxima, tiled_steps
-from zero_jax._passes.activations.tiles import Relay, Stages
+from zero_jax._passes.activations.relay import Relay
+from zero_jax._passes.activations.tile_costs import relay_of, saved_maxima, tiled_steps
 from zero_jax._passes.policy import MATRICES_IN_A_LAYER
 
 
@@ -270,27 +269,8 @@ class Costs:
         return steps
 
     def _relay(self, region: Region, tiling: Tiling) -> Relay | None:
-        """A loss can do without its forward loop if no derivative after it reads its value."""
-        root, operations = self.program.root, self.operations
-        if region not in self.outline.last or len(tiling.loops) > 1:
-            return None
-        factors = tiling.loops[0].axis.factors
-        stages = Stages([node.eqn for node in region.nodes], tiling.loops[0].axis)
-        (body, results), *others = stages.loops(region.writes).values()
-        if others or not all(map(is_floating, results)):
-            return None
-        made, own = set(results), set(body)
-        for node in root.nodes:
-            if node.eqn not in own and not made.isdisjoint(node.reads):
-                made.update(node.writes)
-                cost = operations.cost(node, False)
-                if cost.reruns or node.is_open or node.is_pinned or not made.isdisjoint(cost.needs):
-                    return None
-        idle = frozenset(x for x in results if not operations.has_cotangent(x))
-        for eqn, i in stages.entering(body) if len(idle) < len(results) else ():
-            if factors[eqn].operands[i] and operations.has_cotangent(eqn.invars[i]):  # type: ignore[arg-type]
-                return Relay((eqn, i), idle)
-        return None
+        is_last = region in self.outline.last and len(tiling.loops) == 1
+        return relay_of(region, tiling.loops[0].axis, self.operations) if is_last else None
 
 
 def _early(step: Cost) -> Buffers:

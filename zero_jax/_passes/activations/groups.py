@@ -114,10 +114,8 @@ class Grouped(Replay):
 
 def _product(eqn: JaxprEqn, repeat: Repeat, other: Any, shared: Any) -> Any:
     """The matmul's result, from its other operand and from the first entry of each run."""
-    flip = 1 if repeat.operand else -1
-    (summed, shared_summed), (batch, shared_batch) = (
-        x[::flip] for x in eqn.params["dimension_numbers"]
-    )
+    summed, batch = (x[1 - repeat.operand] for x in eqn.params["dimension_numbers"])
+    shared_summed, shared_batch = (x[repeat.operand] for x in eqn.params["dimension_numbers"])
     at, n_batch, run = repeat.batch, len(batch), repeat.axis.length
     free = [d for d in range(other.ndim) if d not in (*batch, *summed)]
     n_free, groups = len(free), other.shape[batch[at]] // run
@@ -125,12 +123,13 @@ def _product(eqn: JaxprEqn, repeat: Repeat, other: Any, shared: Any) -> Any:
     other = regrouped(jnp.transpose(other, [*batch, *free, *summed]), at, 1, [groups, run])
     other = jnp.moveaxis(other, at + 1, n_batch)
     contracted = range(n_batch + 1 + n_free, other.ndim), shared_summed
-    precision = eqn.params["precision"]
+    if precision := eqn.params["precision"]:
+        precision = precision[1 - repeat.operand], precision[repeat.operand]
     result = lax.dot_general(
         other,
         shared,
         (contracted, (range(n_batch), shared_batch)),
-        precision and precision[::flip],
+        precision,
         eqn.params["preferred_element_type"],
     )
     result = regrouped(jnp.moveaxis(result, n_batch, at + 1), at, 2, [groups * run])

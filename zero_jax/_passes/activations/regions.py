@@ -15,7 +15,7 @@ from jax.extend.core import JaxprEqn, Var
 from zero_jax._core.mesh import Axes
 from zero_jax._jaxpr.factors import Cut
 from zero_jax._jaxpr.interpret import shape_of
-from zero_jax._jaxpr.primitives import MATMULS, operation_of
+from zero_jax._jaxpr.primitives import MATMULS, POINTWISE, named, operation_of
 from zero_jax._jaxpr.rewrite import variables
 from zero_jax._jaxpr.slicing import Axis, cuts_in, has_backward_rule
 from zero_jax._passes.activations.facts import elements
@@ -24,6 +24,8 @@ from zero_jax._passes.activations.tiles import Stages
 
 # Each loop computes again what the last did. A softmax over tiled keys takes three.
 _MOST_LOOPS = 3
+_LOSS = 8  # A loss is at least this many times as small as what it is made of.
+_ENTRYWISE = POINTWISE | named("squeeze")
 
 
 @dataclasses.dataclass(eq=False)
@@ -82,11 +84,27 @@ class Finder:
                 if region is None or region.depth > depth or not taken.isdisjoint(region.nodes):
                     continue
                 if inside >= sum(map(self._size, (*region.reads, *region.writes))):
+                    region = self._with_tail(region, taken)
                     region.axes = self.axes_of(region, lambda x: self._size(x) >= inside)  # noqa: B023
                 if region.axes:
                     found.append(region)
                     taken.update(region.nodes)
         return found
+
+    def _with_tail(self, region: Region, taken: set[Node]) -> Region:
+        """Adds what follows a loss entry by entry, such as a z-loss, so that tiles finish it."""
+        largest = max(map(self._size, region.reads), default=0)
+        if any(_LOSS * self._size(x) > largest for x in region.writes):
+            return region
+        members, made = set(region.nodes), {x for node in region.nodes for x in node.writes}
+        for node in self._scope.nodes[self._position[region.nodes[0]] :]:
+            reads = [x for x in node.reads if shape_of(x) or x in made]
+            is_tail = reads and made.issuperset(reads) and operation_of(node.eqn) in _ENTRYWISE
+            if is_tail and node not in taken and not node.is_copy:
+                members.add(node)
+                made.update(node.writes)
+        extended = self.closed(members)
+        return extended if extended and taken.isdisjoint(extended.nodes) else region
 
     def components(
         self, nodes: Sequence[Node], ties: Callable[[Var], bool]

@@ -1,4 +1,4 @@
-"""What a region costs in tiles. It takes the steps that `Tiler` does."""
+"""What a region's tiles save and cost. It takes the steps that `Tiler` does."""
 
 from collections.abc import Callable, Collection, Sequence
 
@@ -6,8 +6,8 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from zero_jax._jaxpr.rewrite import variables
-from zero_jax._jaxpr.slicing import Slice, cuts_in
-from zero_jax._passes.activations.facts import elements
+from zero_jax._jaxpr.slicing import Axis, Slice, cuts_in
+from zero_jax._passes.activations.facts import elements, is_floating
 from zero_jax._passes.activations.liveness import (
     Buffers,
     Cost,
@@ -18,6 +18,8 @@ from zero_jax._passes.activations.liveness import (
     recomputation,
 )
 from zero_jax._passes.activations.operations import Operations
+from zero_jax._passes.activations.regions import Region
+from zero_jax._passes.activations.relay import Relay
 from zero_jax._passes.activations.tiles import Stages
 
 EquationCost = Callable[[JaxprEqn, Operations], Cost]
@@ -40,6 +42,28 @@ def saved_maxima(eqns: list[JaxprEqn], loops: Sequence[Slice], operations: Opera
         if all(eqn in x.axis.factors and any(x.axis.factors[eqn].results) for x in loops)
         if elements(eqn.invars[0]) >= _SHORTEST_ROW * elements(eqn.outvars[0])
     ]
+
+
+def relay_of(region: Region, axis: Axis, operations: Operations) -> Relay | None:
+    """How a region's one loop can give its results in the backward pass, if it can."""
+    stages = Stages([node.eqn for node in region.nodes], axis)
+    (body, results), *others = stages.loops(region.writes).values()
+    idle = frozenset(x for x in results if not operations.has_cotangent(x))
+    if others or idle == set(results) or not all(map(is_floating, results)):
+        return None
+    # The backward pass starts without the results, so all that follows must be linear in them.
+    made, own = set(results), set(body)
+    for node in operations.program.root.nodes:
+        if node.eqn not in own and not made.isdisjoint(node.reads):
+            made.update(node.writes)
+            cost = operations.cost(node, False)
+            if cost.reruns or node.is_open or node.is_pinned or not made.isdisjoint(cost.needs):
+                return None
+    for eqn, i in stages.entering(body):
+        (var,) = variables([eqn.invars[i]])
+        if axis.factors[eqn].operands[i] and operations.has_cotangent(var):
+            return Relay((eqn, i), idle)
+    return None
 
 
 def tiled_steps(

@@ -17,7 +17,7 @@ from jax.extend.core import JaxprEqn, Literal, Var
 from zero_jax._jaxpr.factors import Cut
 from zero_jax._jaxpr.primitives import COMBINERS
 from zero_jax._jaxpr.slicing import Axis, Slice, Slicer, has_backward_rule
-from zero_jax._passes.activations.relay import relay_p, relayed, with_blanks
+from zero_jax._passes.activations.relay import Relay, first_made, with_blanks
 
 # An equation, and the position of an operand.
 Use = tuple[JaxprEqn, int]
@@ -92,13 +92,6 @@ class Stages:
             for i, x in enumerate(eqn.invars)
             if isinstance(x, Var) and x in self.producer and (eqn, i) not in self._given
         ]
-
-
-class Relay(NamedTuple):
-    """An input of a loop that has a cotangent, and those of its results that have none."""
-
-    through: Use
-    idle: frozenset[Var]
 
 
 class Tiler(NamedTuple):
@@ -182,11 +175,10 @@ class Tiler(NamedTuple):
             )
             given = {use: by_key[key] for use, key in keys.items()}
             found = inner.run(body, given, results, loops[1:])
-            if not (self.relay and blanks):
-                return found
-            pairs = zip(results, found, strict=True)
-            return relayed(
-                [lax.stop_gradient(x) if var in self.relay.idle else x for var, x in pairs], blanks
+            return (
+                self.relay.through_blanks(results, found, blanks)
+                if self.relay and blanks
+                else found
             )
 
         def step(_: None, xs: Any) -> tuple[None, list[Any]]:
@@ -205,9 +197,9 @@ class Tiler(NamedTuple):
 
         if self.relay is None:
             return list(map(joined, results, run([])))
-        key = keys[self.relay.through]
+        key = keys[self.relay.use]
         tiled[key], blanks = with_blanks(tiled[key], jax.eval_shape(run, []))
-        return list(map(joined, results, map(relay_p.bind, run(blanks), blanks)))
+        return list(map(joined, results, map(first_made, run(blanks), blanks)))
 
     def _bind(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         for (axis, _), valid in zip(self.within, self.valid, strict=True):
