@@ -61,7 +61,7 @@ def parse() -> argparse.Namespace:
     add("--real-rows", type=count, default=1, help="on each device")
     add("--real-steps", type=count, default=2, help="that are timed, after the first")
     add("--caps", nargs=2, type=count, metavar=("ROOMY", "TIGHT"), help="MiB; the peers set them")
-    add("--tries", type=whole_number(0), default=2, help="of each contender, for its longest row")
+    add("--tries", type=whole_number(0), default=1, help="for each longest row; minutes each")
     add = parser.add_argument_group("the small model").add_argument
     add("--stages", nargs="+", type=int, choices=(2, 3), help="else 3, and 2 in one dtype")
     add("--gigabits", type=float, default=1.0, help="of the slow link; 0 for none")

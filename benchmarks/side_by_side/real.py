@@ -11,7 +11,6 @@ import functools
 import math
 import sys
 import tempfile
-from collections.abc import Mapping
 from pathlib import Path
 
 from side_by_side import real_results, results, source
@@ -79,17 +78,7 @@ class Contest:
         runs = (self.attempt(OURS, Savings(reserve=x), cap) for x in _RESERVES)
         return next(filter(None, runs), None)
 
-    def longest_rows(self, tight: Mapping[str, Run | None], cap: int) -> dict[str, Longest | None]:
-        """Long rows are slow, so zero_jax starts at twice what its peers have reached."""
-        found: dict[str, Longest | None] = dict.fromkeys(tight)
-        length = self.problem.length
-        for name in sorted(tight, key=OURS.__eq__):
-            if run := tight[name]:
-                start = max([length, *(x.ran for x in found.values() if x and name == OURS)])
-                found[name] = self._longest(name, run, cap, start)
-        return found
-
-    def _longest(self, name: str, tight: Run, cap: int, start: int) -> Longest:
+    def longest(self, name: str, tight: Run, cap: int) -> Longest:
         # Within its own stage 3, DeepSpeed's tiled MLP raised the peak at these lengths.
         savings = tight.savings if name == OURS else self.lean._replace(tiles_mlp=name == FSDP2)
 
@@ -97,8 +86,9 @@ class Contest:
             run = self.attempt(name, savings._replace(heap="returned"), cap, length)
             return run.turn.peak if run else None
 
-        found = Longest({self.problem.length: min(x.turn.peak for x in self.runs[name])})
-        found.search(peak_at, cap, 2 * start, max(start // 2, 1), self.args.tries)
+        length = self.problem.length
+        found = Longest({length: min(x.turn.peak for x in self.runs[name])})
+        found.search(peak_at, cap, 2 * length, max(length // 2, 1), self.args.tries)
         return found
 
 
@@ -123,7 +113,7 @@ def run(
             title = f"The real model, stage 3, {dtype}, under a {label} cap of {cap // MIB} MiB"
             show(title, "", *real_results.speeds(best, contest.runs, problem, machine, dtype))
         if args.tries:
-            lengths = contest.longest_rows(best, cap)
+            lengths = {x: contest.longest(x, run, cap) if run else None for x, run in best.items()}
             show(f"The longest row under {cap // MIB} MiB", "", *real_results.lengths(lengths))
     records = {
         f"{name} ({described(name, run.savings)}, run {i + 1})": results.Record(

@@ -83,7 +83,10 @@ def lengths(found: Mapping[str, Longest | None]) -> Iterator[str]:
         else:
             stopped = f"{x.stopped}" if x.stopped < math.inf else "None was"
             yield row([name, f"{x.ran}", f"{x.peaks[x.ran] // MIB}", stopped])
-    yield from _ratio("longest row", {name: x.ran for name, x in found.items() if x})
+    if any(x and x.stopped == math.inf for x in found.values()):
+        yield "\nNot all have been stopped, so the longest is not known. Pass more --tries."
+    else:
+        yield from _ratio("longest row", {name: x.ran for name, x in found.items() if x})
 
 
 def _ratio(what: str, figures: Mapping[str, float]) -> Iterator[str]:
