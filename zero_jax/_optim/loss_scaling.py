@@ -73,7 +73,7 @@ def advance(rule: LossScale, state: LossScaleState | None, clean: jax.Array) -> 
         return state
     halves = ~clean & (state.patience <= 1)
     doubles = clean & (state.clean_steps > 0) & (state.clean_steps % rule.window == 0)
-    scale = jnp.where(halves, jnp.maximum(state.current / 2, rule.minimum), state.current)
+    scale = jnp.where(halves, jnp.maximum(state._current / 2, rule.minimum), state._current)
     scale = jnp.where(doubles & jnp.isfinite(scale * 2), scale * 2, scale)
     refills = clean if rule.consecutive_hysteresis else doubles
     patience = jnp.where(clean, state.patience, jnp.maximum(state.patience - 1, 1))
@@ -81,7 +81,7 @@ def advance(rule: LossScale, state: LossScaleState | None, clean: jax.Array) -> 
         scale=scale,
         patience=jnp.where(refills, rule.hysteresis, patience),
         clean_steps=jnp.where(clean, state.clean_steps + 1, 0),
-        at_floor=halves & (state.current <= rule.minimum),
+        at_floor=halves & (state._current <= rule.minimum),
     )
 
 

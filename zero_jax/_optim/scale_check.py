@@ -84,7 +84,7 @@ class ScaleCheck:
         if not self.is_needed:
             return
         check_not_clipped_first(state, grads, self._name)
-        if self._are_unscaled(grads, params, state.loss_scale.current):
+        if self._are_unscaled(grads, params, state.loss_scale._current):
             raise _refusal(self._first)
 
     def witness(self, grads: PyTree, params: PyTree) -> Callable[[PyTree], None]:

@@ -75,7 +75,7 @@ def guard(
         scaled, norm = inexact_leaves(grads), norm_of(grads)
         unscale: Any = 1.0
         if state.loss_scale is not None:
-            unscale = 1 / state.loss_scale.current
+            unscale = 1 / state.loss_scale._current
             norm *= unscale
             grads = jax.tree.map(lambda g: multiply(g, unscale) if is_inexact(g) else g, grads)
         clean = jnp.isfinite(norm)

@@ -65,7 +65,7 @@ class LossScaleState(
         return self[0]
 
     @property
-    def current(self) -> jax.Array:
+    def _current(self) -> jax.Array:
         """The scale, for the optimizer's own use, which does not count as a read."""
         return self[0]
 
