@@ -61,7 +61,7 @@ def test_fewer_flops_are_recomputed_as_the_budget_rises():
     budgets = np.geomspace(0.08, 2, 8) * as_written()
     extra = [summary_of(trace(under(x), stack, PARAMS, X)[0]).extra_flops for x in budgets]
     assert all(a >= b for a, b in itertools.pairwise(extra))
-    assert extra[0] > 0.1 and extra[-1] == 0 and len(set(extra)) > 3
+    assert extra[0] > 0.1 and extra[-1] == 0 and len(set(extra)) > 2  # Tiling a loss adds none.
 
 
 @pytest.mark.parametrize("budget", ["auto", "1GiB"])
