@@ -46,8 +46,11 @@ class Replay(abc.ABC):
     def parts(self, scope: Scope) -> Sequence[Any]: ...
 
     def region(self, region: Region, env: Env) -> list[Any]:
-        self.run(region.nodes, env)
-        return [env[x] for x in region.writes]
+        return self.results(region.nodes, region.writes, env)
+
+    def results(self, parts: Sequence[Any], wanted: list[Var], env: Env) -> list[Any]:
+        self.run(parts, env)
+        return [env[x] for x in wanted]
 
     def scope(self, scope: Scope, args: Sequence[Any], outer: Env) -> list[Any]:
         own = {var: x for var, x in zip(scope.inputs, args, strict=True) if var}
@@ -94,7 +97,7 @@ class Emitter(Replay):
     def part(self, part: Unit | Block, env: Env) -> list[Any]:
         if isinstance(part, Block):
             policy = Policy(self._costs.holds_weights(part.units))
-            run = functools.partial(self._results, part.units, part.writes)
+            run = functools.partial(self.results, part.units, part.writes)
             return self._checkpointed(run, part.reads, env, policy, True)
         if isinstance(part, Region) and part not in self._choice.tilings:
             return super().region(part, env)
@@ -128,10 +131,6 @@ class Emitter(Replay):
         policy = Policy(own is None and self._costs.holds_weights(scope.nodes), own)
         run = functools.partial(self.scope, scope, scope.inputs)
         return self._checkpointed(run, node.reads, env, policy, prevents_cse(node.eqn))
-
-    def _results(self, units: Sequence[Unit], results: list[Var], env: Env) -> list[Any]:
-        self.run(units, env)
-        return [env[x] for x in results]
 
     def _checkpointed(
         self,
