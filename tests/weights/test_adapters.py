@@ -1,6 +1,9 @@
 """Adapters are written as PEFT stores them, and merged as PEFT would merge them."""
 
+import contextlib
+import errno
 import json
+import os
 
 import jax.numpy as jnp
 import numpy as np
@@ -48,6 +51,44 @@ def test_an_adapter_has_pefts_files_and_loads_again(tmp_path):
     with pytest.raises(FileExistsError):
         weights.save_adapter(tmp_path, params, names=lora_names, alpha=1)
     assert json.loads((tmp_path / "adapter_config.json").read_text()) == config
+
+
+@pytest.mark.parametrize("alpha", [4, 32])
+@pytest.mark.parametrize("call", ["fsync", "replace"])
+@pytest.mark.parametrize("survived", [0, 1, 2])
+def test_no_failure_leaves_new_tensors_with_an_old_alpha(
+    tmp_path, monkeypatch, alpha, call, survived
+):
+    weights.save_adapter(tmp_path, LORA, names=lora_names, alpha=4)
+    calls = iter([getattr(os, call)] * survived)
+
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left")
+
+    monkeypatch.setattr(os, call, lambda *args: next(calls, full)(*args))
+    new = {name: x + 1 for name, x in LORA.items()}
+    with contextlib.suppress(OSError):
+        weights.save_adapter(tmp_path, new, names=lora_names, alpha=alpha, overwrite=True)
+    is_new = np.array_equal(weights.load(tmp_path, LORA, names=lora_names)["a"], new["a"])
+    config = tmp_path / "adapter_config.json"
+    if config.exists() or call == "fsync" or alpha == 4:
+        assert json.loads(config.read_text())["lora_alpha"] == (alpha if is_new else 4)
+
+
+def test_an_adapter_leaves_alone_the_config_of_a_pickled_one_and_the_targets_of_links(tmp_path):
+    old, linked = tmp_path / "old", tmp_path / "linked.safetensors"
+    weights.save_adapter(old, LORA, names=lora_names, alpha=4)
+    linked.mkdir()
+    for file in old.iterdir():  # As in Hugging Face's cache.
+        (linked / file.name).symlink_to(file)
+    new = {name: x + 1 for name, x in LORA.items()}
+    weights.save_adapter(linked, new, names=lora_names, alpha=8, overwrite=True)
+    assert_same_bits(weights.load(linked, LORA, names=lora_names), new)
+    assert_same_bits(weights.load(old, LORA, names=lora_names), LORA)
+
+    (old / "adapter_model.safetensors").rename(old / "adapter_model.bin")
+    with pytest.raises(FileExistsError, match=r"adapter_config\.json exists"):
+        weights.save_adapter(old, new, names=lora_names, alpha=8)
 
 
 @pytest.mark.parametrize(

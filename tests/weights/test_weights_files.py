@@ -173,6 +173,16 @@ def test_relative_paths_work_and_nothing_is_overwritten_unasked(tmp_path, monkey
     assert_same_bits(weights.load(path, OLD), NEW)
 
 
+@pytest.mark.parametrize("name", ["model-{}-of-000003", "model.safetensors-0000{}-of-00003"])
+def test_a_replaced_set_leaves_no_file_behind_however_it_was_numbered(tmp_path, name):
+    files = {tensor: f"{name.format(i)}.safetensors" for i, tensor in enumerate(OLD, 1)}
+    for tensor, file in files.items():
+        save_file({tensor: OLD[tensor]}, tmp_path / file)
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": files}))
+    weights.save(tmp_path, NEW, overwrite=True)
+    assert [file.name for file in tmp_path.iterdir()] == [SINGLE]
+
+
 @contextlib.contextmanager
 def files_limited_to(size):
     """The kernel fails a write part of the way through, as it does on a full disk."""

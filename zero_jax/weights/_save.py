@@ -2,7 +2,7 @@
 
 import contextlib
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -20,9 +20,6 @@ from zero_jax.weights import _adapters, _decoding, _dtypes, _on_device
 from zero_jax.weights._names import Arrangement, NameRule, arrange
 from zero_jax.weights._processes import LOCK, failing_together, spans_processes
 from zero_jax.weights._writer import Entry, StagedExport
-
-# Transformers 4 refuses a file that does not say this.
-_METADATA = {"format": "pt"}
 
 
 def save(
@@ -62,20 +59,37 @@ def save(
       FileExistsError: If there are weights at `path`, and `overwrite` is false.
       OSError: If the files cannot be written, as on a full disk.
     """
+
+    def stage(entries: Sequence[Entry]) -> StagedExport:
+        _check_file_size(max_file_size)
+        return StagedExport(path, entries, max_file_size, _checked_metadata(metadata))
+
+    write(stage, params, opt_state, names, adapter, dtype, overwrite)
+
+
+def write(
+    stage: Callable[[Sequence[Entry]], StagedExport],
+    params: PyTree,
+    opt_state: PyTree,
+    names: NameRule | None,
+    adapter: PathLike | None,
+    dtype: DTypeLike | None,
+    overwrite: bool,
+) -> None:
+    """As `save`, into the files that `stage` chooses for the tensors."""
     leaves = ArraysOf(Graphs(params).pure).leaves
     writes = not spans_processes(leaves) or jax.process_index() == 0
     together = failing_together(leaves)
     with LOCK, contextlib.ExitStack() as cleanup:
         with together():
             dtype = _checked_dtype(dtype)
-            _check_file_size(max_file_size)
             arrangements = arrange(leaves, names)
             _on_device.check_concrete([x.leaf for x in arrangements], "params")
             masters = {} if opt_state is None else find_masters(opt_state, leaves, "params")
             check_belongs(opt_state, params)
             entries = _entries(arrangements, dtype)
             merged = _adapters.merger(adapter, entries)
-            export = StagedExport(path, entries, max_file_size, _checked_metadata(metadata))
+            export = stage(entries)
             cleanup.callback(export.close)
             if writes:
                 export.start(overwrite)
@@ -145,8 +159,8 @@ def _check_file_size(size: Any) -> None:
         raise ValueError(f"max_file_size must be a positive number of bytes, got {size!r}.")
 
 
-def _checked_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:
+def _checked_metadata(metadata: Mapping[str, str] | None) -> Mapping[str, str]:
     for item in (metadata or {}).items():
         if not all(isinstance(part, str) for part in item):
             raise TypeError(f"metadata must map strings to strings, got {item!r}. Use `str` on it.")
-    return {**_METADATA, **(metadata or {})}
+    return metadata or {}

@@ -3,19 +3,20 @@
 import json
 import math
 import numbers
+import os
+import pathlib
+from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from zero_jax._core import disk
 from zero_jax._core.disk import PathLike
-from zero_jax._core.trees import ArraysOf, Graphs, PyTree
+from zero_jax._core.trees import PyTree
 from zero_jax.weights._adapters import CONFIG_FILE, WEIGHTS_FILE, config_for
-from zero_jax.weights._headers import local_path
-from zero_jax.weights._names import NameRule, arrange
-from zero_jax.weights._processes import LOCK, failing_together, spans_processes
-from zero_jax.weights._save import save
+from zero_jax.weights._names import NameRule
+from zero_jax.weights._save import write
+from zero_jax.weights._writer import Entry, StagedExport
 
 
 def save_adapter(
@@ -50,20 +51,33 @@ def save_adapter(
       ValueError: If the tensors are not pairs of one rank, under PEFT's names.
       FileExistsError: If there is an adapter at `path`, and `overwrite` is false.
     """
-    leaves = ArraysOf(Graphs(params).pure).leaves
-    together, folder = failing_together(leaves), local_path(path)
-    with LOCK:
-        with together():
-            if not (isinstance(alpha, numbers.Real) and 0 < float(alpha) < math.inf):
-                raise ValueError(f"alpha must be a positive number, got {alpha!r}.")
-            shapes = {name: x.tensor_shape for x in arrange(leaves, names) for name in x.names}
-            base = None if base_model is None else disk.text(base_model)
-            config = config_for(shapes, int(alpha) if alpha % 1 == 0 else float(alpha), base)
-        file = folder / WEIGHTS_FILE
-        save(file, params, opt_state, names=names, dtype=dtype, overwrite=overwrite)
-        with together():
-            if not spans_processes(leaves) or jax.process_index() == 0:
-                staged = folder / f".{CONFIG_FILE}.partial"
-                staged.write_text(json.dumps(config, indent=2) + "\n")
-                disk.flush(staged)
-                staged.replace(folder / CONFIG_FILE)
+
+    def stage(entries: Sequence[Entry]) -> StagedExport:
+        if not (isinstance(alpha, numbers.Real) and 0 < float(alpha) < math.inf):
+            raise ValueError(f"alpha must be a positive number, got {alpha!r}.")
+        shapes = {entry.name: entry.shape for entry in entries}
+        base = None if base_model is None else disk.text(base_model)
+        config = config_for(shapes, int(alpha) if alpha % 1 == 0 else float(alpha), base)
+        return _StagedAdapter(path, entries, json.dumps(config, indent=2) + "\n")
+
+    write(stage, params, opt_state, names, None, dtype, overwrite)
+
+
+class _StagedAdapter(StagedExport):
+    """The config scales the tensors, so the two are replaced together."""
+
+    def __init__(self, path: PathLike, entries: Sequence[Entry], config: str):
+        super().__init__(f"{disk.text(path)}/", entries, math.inf, {})  # A folder, of any name.
+        self._single, self._config = WEIGHTS_FILE, config.encode()
+
+    def _existing(self) -> list[pathlib.Path]:
+        return list(filter(os.path.lexists, (self._path / WEIGHTS_FILE, self._path / CONFIG_FILE)))
+
+    def _publish(self, files: Sequence[pathlib.Path]) -> None:
+        old, new = self._path / CONFIG_FILE, files[0].with_name(CONFIG_FILE)
+        with self._explained():
+            new.write_bytes(self._config)
+            disk.flush(new)
+            if old.exists() and old.read_bytes() != self._config:
+                old.unlink()  # Or a kill between the renames would leave it with the new tensors.
+        super()._publish([*files, new])

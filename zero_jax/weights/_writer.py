@@ -21,7 +21,8 @@ from zero_jax._core import disk
 from zero_jax.weights._dtypes import CODES
 from zero_jax.weights._headers import INDEX_FILE, SINGLE_FILE, SUFFIX, local_path, read_headers
 
-_SHARD = re.compile(r"model-\d{5}-of-\d{5}(-\d+)?\.safetensors")
+# Publishers differ in the stem and in the number of digits.
+_SHARD = re.compile(r"model(\.safetensors)?-\d+-of-\d+(-\d+)?\.safetensors")
 # How much of a file's name goes into that of its staging folder, which must fit in 255 bytes.
 _NAME_KEPT = 56
 _MAX_BYTES = 5 * 10**9
@@ -56,7 +57,7 @@ class StagedExport:
             raise ValueError(
                 f"max_file_size needs a folder to write into, but {self._path} names one file."
             )
-        self._metadata = metadata
+        self._metadata = {"format": "pt", **metadata}  # Transformers 4 refuses a file without it.
         self._folder = self._path.parent if self._is_file else self._path
         self._single = self._path.name if self._is_file else SINGLE_FILE
         self._groups = _grouped(entries, math.inf if self._is_file else max_file_size or _MAX_BYTES)
@@ -110,6 +111,9 @@ class StagedExport:
                 f"The weights for {self._path} do not open as written, so nothing there was "
                 f"replaced. Check that names and metadata are valid Unicode. {error}"
             ) from error
+        self._publish(files)
+
+    def _publish(self, files: Sequence[pathlib.Path]) -> None:
         new = [self._folder / file.name for file in files]
         for file, destination in zip(files, new, strict=True):
             file.replace(destination)
@@ -127,7 +131,7 @@ class StagedExport:
         named = (
             [self._path] if self._is_file else [self._path / SINGLE_FILE, self._path / INDEX_FILE]
         )
-        shards = [] if self._is_file else sorted(self._path.glob("model-*"))
+        shards = [] if self._is_file else sorted(self._path.glob("model*"))
         return [*filter(os.path.lexists, named), *(x for x in shards if _SHARD.fullmatch(x.name))]
 
     def _file_names(self, existing: Sequence[pathlib.Path]) -> list[str]:
