@@ -177,6 +177,14 @@ def test_codes_go_through_checkpoints_and_decoded_weights_through_files(file, tm
     assert_same_bits(weights.load(tmp_path / "out", like, names=names), restored)
 
 
+def test_a_checkpoint_tells_lengths_whose_codes_fill_as_many_bytes(tmp_path):
+    odd, even = (weights.quantize({"kernel": normal(0, n, 3)}, "nf4") for n in (127, 128))
+    checkpoint.save(tmp_path, odd)
+    assert_same_bits(checkpoint.restore(tmp_path, odd), odd)
+    with pytest.raises(ValueError, match=r"'kernel' is .*127.* in the checkpoint but .*128"):
+        checkpoint.restore(tmp_path, even)
+
+
 def test_a_module_is_loaded_and_stays_a_module(tmp_path):
     tensors = {"kernel": normal(0, 64, 16), "bias": normal(1, 16)}
     save_file(tensors, tmp_path / "model.safetensors")

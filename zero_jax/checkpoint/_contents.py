@@ -11,6 +11,7 @@ import optax
 
 from zero_jax._core.disk_array import DiskArray
 from zero_jax._core.padding import Shape
+from zero_jax._core.quantized import is_quantized
 from zero_jax._core.stored import with_array
 from zero_jax._core.trees import (
     Graphs,
@@ -183,6 +184,8 @@ def _transformations(node: PyTree, path: Path) -> Iterator[tuple[str, str]]:
 
 def _classes(node: PyTree, path: Path, is_optax: bool = False) -> Iterator[tuple[str, str]]:
     """Yields the states of users' own transformations, and all states within nnx modules."""
+    if is_quantized(node):  # Two 4-bit codes share a byte, so the arrays do not tell the length.
+        yield _name(path), f"Quantized(length={node.length})"
     is_named_tuple = isinstance(node, tuple) and hasattr(node, "_fields")
     # One that holds a `ZeroState` is the user's state of training, whose name does not matter.
     may_be_state = is_named_tuple and len(node) and not _zero_states(tuple(node))

@@ -46,7 +46,7 @@ class Manifest:
       links: For the state of each transformation in an optimizer, by name, the name of its class.
       directory: The subdirectory that holds the arrays, as an Orbax checkpoint.
       files: The size of each file in it.
-      classes: As `links`, but for every named tuple. Early checkpoints have none.
+      classes: As `links`, but for every named tuple and quantized weight. Early ones have none.
       rules: For the name of each `ZeroState`, the update rules that made it, where they are known.
     """
 
