@@ -119,6 +119,11 @@ class Encoder:
                 "model, or name a template with --chat-template"
             )
         messages, options = prompt + rest, _options(record)
+        if record.get("system") and messages[0]["role"] != "system":
+            raise ChatError(
+                'its "system" field would be left out. Make that the first message, with the role '
+                '"system", or remove it'
+            )
         ends = [i for i, x in enumerate(rest, len(prompt) + 1) if _is_target(x)]
         if not ends:
             raise ChatError("the assistant has no turn to train on")

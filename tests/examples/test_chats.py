@@ -205,6 +205,7 @@ def test_turns_that_both_answers_share_are_no_targets(encoder):
         ({"prompt": "Q", "chosen": "A"}, 'expected "chosen" and "rejected"'),
         ({"chosen": "A", "rejected": "B"}, 'has no "prompt"'),
         ({"chosen": turns("Q", "A"), "rejected": turns("R", "B")}, "not start with the same"),
+        ({"system": "S", "prompt": "Q", "chosen": "A", "rejected": "B"}, '"system" field would be'),
     ],
 )
 def test_a_bad_preference_is_refused(encoder, record, message):

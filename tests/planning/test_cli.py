@@ -101,7 +101,8 @@ PACKED = {
         "'e.up_blocks' holds U8",
     ),
     "nvfp4": ({"q.weight": "U8 64 32", "q.weight_scale": "F8_E4M3 64 4"}, "U8 codes"),
-    "HQQ": ({"q.W_q": "U8 32 64", "q.scale": "F16 64 1"}, "'q.W_q' holds U8"),
+    "HQQ": ({"q.W_q": "U8 32 64", "q.scale": "F16 64 1"}, "HQQ"),
+    "HQQ within float16": ({"q.W_q": "F16 32 32", "q.scale": "F16 64 1"}, "HQQ"),
     "flat": ({"q.weight": "U8 2048", "q.scale": "F16 64"}, "U8 codes"),
     "unknown": ({"q.a": "I16 512 64", "q.b": "F16 64"}, "'q.a' holds I16"),
 }
@@ -149,6 +150,8 @@ def test_scales_indices_and_masks_are_no_weights(plan, tmp_path, format):
         ("embedding.safetensors --devices 8 --lora 8", "no matrix to adapt"),
         ("corrupt.safetensors --devices 8", "truncated or damaged"),
         ("model-00001-of-00004.safetensors --devices 8", "one of a model's 4 files"),
+        ("model-00001-of-00004-2.safetensors --devices 8", "one of a model's 4 files"),
+        ("config.json --devices 8", "Pass the model's folder"),
         ("7B --devices 8 --deepspeed config.json", "a model's config.json"),
         ("absent.safetensors --devices 8", "does not exist"),
         ("7B --devices 8 --deepspeed absent.json", "absent.json"),
@@ -159,6 +162,7 @@ def test_errors_are_one_line(args, message, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "corrupt.safetensors").write_bytes(b"\xff" * 8 + b'{"w":')
     write_header(tmp_path / "model-00001-of-00004.safetensors", {})
+    write_header(tmp_path / "model-00001-of-00004-2.safetensors", {})
     write_header(tmp_path / "embedding.safetensors", {})
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     (tmp_path / "fp32.json").write_text('{"train_batch_size": 8}')

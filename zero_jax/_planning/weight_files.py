@@ -10,6 +10,7 @@ from zero_jax.weights._headers import Header, read_headers
 _FORMATS = {
     "bitsandbytes": r"\.(quant_state\.bitsandbytes\w+|absmax|SCB)$",
     "GPTQ or AWQ": r"\bqweight$",
+    "HQQ": r"\bW_q$",
     "compressed-tensors": r"\.(weight_packed|bitmask)$",
 }
 _CODES = ("I8", "U8", "I16", "U16", "I32", "U32")
@@ -63,7 +64,7 @@ def _quantization(headers: Mapping[str, Header], floats: int) -> str | None:
 def _check_complete(headers: Mapping[str, Header]) -> None:
     files = {x.file.name for x in headers.values()}
     for file in files:
-        if (part := re.search(r"-\d+-of-(\d+)\.", file)) and len(files) == 1 < int(part[1]):
+        if (part := re.search(r"-\d+-of-(\d+)[.-]", file)) and len(files) == 1 < int(part[1]):
             raise ValueError(
                 f"{file} is one of a model's {int(part[1])} files. Pass a folder with them all and "
                 "their index, or the count of weights."

@@ -74,7 +74,7 @@ def _read_index(index: pathlib.Path) -> dict[str, Header]:
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(
             f"{index} is not a safetensors index, which is JSON with a `weight_map` from tensors "
-            f"to files ({error!r}). Copy or download it again."
+            f"to files ({error!r}). Pass the model's folder. If this is its index, copy it again."
         ) from error
     headers = {}
     for file in sorted(set(files.values())):
