@@ -27,7 +27,7 @@ from zero_jax._sharding.zeropp import CommConfig
 
 # Is shown the gradients and the params while they are traced. Outside `jit`, what it returns is
 # shown the gradients' values.
-Witness = Callable[[PyTree, PyTree], Callable[[PyTree], None]]
+Witness = Callable[[PyTree, PyTree], Callable[[PyTree, PyTree], None]]
 
 
 def apply(
@@ -129,10 +129,10 @@ class Differentiation:
                     measures.append(witness(call.weights.rebuild(grads), inputs[: len(grads)]))
                 return outputs, grads
 
-            measures: list[Callable[[PyTree], None]] = []
+            measures: list[Callable[[PyTree, PyTree], None]] = []
             outputs, grads = (jax.jit(shown) if watching and is_eager else shown)(*traced.operands)
             for measure in measures:
-                measure(call.weights.rebuild(grads))
+                measure(call.weights.rebuild(grads), params)
             paths = {call.weights.leaves[i].path for i in chosen}
             return traced.finish(outputs), part_of(params, call.weights.rebuild(grads), paths)
 

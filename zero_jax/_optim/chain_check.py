@@ -91,11 +91,11 @@ def check_not_clipped_first(state: PyTree, grads: PyTree, name: str) -> None:
             )
 
 
-def outer_arguments() -> Iterator[tuple[PyTree, PyTree]]:
-    """The gradients and params that each running transformation of optax's was given."""
+def outer_arguments() -> Iterator[tuple[PyTree, PyTree, PyTree]]:
+    """The gradients, params and state that each running transformation of optax's was given."""
     for caller in (frame.f_locals for frame in _optax_frames()):
         if "updates" in caller and "params" in caller:
-            yield caller["updates"], caller["params"]
+            yield caller["updates"], caller["params"], caller.get("state")
 
 
 def rounded_paths(params: PyTree) -> list[Path]:

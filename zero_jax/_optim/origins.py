@@ -5,8 +5,8 @@ call stack of its making. The names of JAX's functions and variables here are no
 release changes them, nothing is found.
 """
 
-import functools
 import itertools
+import os
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -17,24 +17,41 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
 
 from zero_jax._core.trees import is_floating
-from zero_jax._jaxpr import compat
-from zero_jax._jaxpr.frames import JAX_FOLDER, callers, locals_of
+from zero_jax._jaxpr.frames import INSTALLED, JAX_FOLDER, callers, locals_of
 from zero_jax._jaxpr.subjaxprs import containing, equations_in
 
 _GRAD = "value_and_grad_f"
+_COPYING = "array", "asarray", "device_put", "make_array_from_callback"
+_RANDOM = os.path.join(JAX_FOLDER, "_src", "random")
 
-# A place in each running function, from the innermost outwards.
-Call = tuple[tuple[types.CodeType, int], ...]
+
+class Site(NamedTuple):
+    """A line of the user's code."""
+
+    file: str
+    function: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
 
 
 class EagerGrad(NamedTuple):
-    """A `jax.grad` outside `jit`: what it differentiates, and the scalars that it multiplies by."""
+    """A `jax.grad` outside `jit`.
+
+    Attributes:
+      params: What it differentiates with respect to.
+      linear: The program that it transposes.
+      factors: The scalars that it multiplies by.
+      has_computed_factor: Whether one of those is an array, and not a number in the code.
+    """
 
     params: list[Any]
-    factors: frozenset[float]
+    linear: Jaxpr
+    factors: list[float]
+    has_computed_factor: bool
 
 
-@functools.cache
 def on_lowering(listener: Callable[[], None]) -> None:
     """Has `listener` called whenever JAX has lowered a program."""
 
@@ -45,32 +62,57 @@ def on_lowering(listener: Callable[[], None]) -> None:
     jax.monitoring.register_event_duration_secs_listener(on_event)
 
 
-def backward_pass_being_lowered() -> ClosedJaxpr | EagerGrad | None:
-    """A program with a backward pass and its constants as inputs, or the `grad` that is running."""
-    if running := [x.f_locals for x in callers() if _is_backward_pass(x.f_code)]:
-        params, outermost = locals_of(_GRAD).get("dyn_args"), running[-1]
-        if params is None or "jaxpr" not in outermost or "env" not in outermost:
-            return None
-        factors = _factors(outermost["jaxpr"], outermost["env"])
-        return EagerGrad(jax.tree.leaves(params), frozenset(factors))
+def program_being_lowered() -> ClosedJaxpr | None:
     program = locals_of("_cached_lowering_to_hlo").get("closed_jaxpr")
-    if isinstance(program, ClosedJaxpr) and containing(is_transposed)(program.jaxpr):
-        return compat.consts_as_inputs(program)
-    return None
+    return program if isinstance(program, ClosedJaxpr) else None
+
+
+def is_in_backward_pass() -> bool:
+    """Whether one is running outside `jit`, where each of its operations is lowered on its own."""
+    return any(_is_backward_pass(x.f_code) for x in callers())
+
+
+def running_grad() -> EagerGrad | None:
+    *_, outermost = (x.f_locals for x in callers() if _is_backward_pass(x.f_code))
+    params = locals_of(_GRAD).get("dyn_args")
+    if params is None or "jaxpr" not in outermost or "env" not in outermost:
+        return None
+    scalars = list(_scalars(outermost["jaxpr"], outermost["env"]))
+    # Read by NumPy, since an operation of JAX's would be lowered, and come back here.
+    with jax.transfer_guard_device_to_host("allow"):
+        numbers = [(np.asarray(x).item(), divides) for x, divides in scalars]
+    return EagerGrad(
+        jax.tree.leaves(params),
+        outermost["jaxpr"],
+        [1 / x if divides and x else x for x, divides in numbers],
+        any(isinstance(x, jax.Array) and not (divides or x.weak_type) for x, divides in scalars),
+    )
 
 
 def is_transposed(eqn: Any) -> bool:
     return any(x.name == "transpose" for x in eqn.source_info.name_stack.stack)
 
 
-def running_call() -> Call:
-    """The call of a jitted function that is being lowered, if it is one."""
-    return _from_jit((x.f_code, x.f_lasti) for x in callers())
+def has_backward_pass(program: ClosedJaxpr) -> bool:
+    return containing(is_transposed)(program.jaxpr)
 
 
-def call_behind(array: Any) -> Call:
-    """The call that returned an array, if it was a first one. Later calls skip Python."""
-    return _from_jit(_stack_of(array))
+def running_site() -> Site | None:
+    return _site((x.f_code, x.f_lasti) for x in callers())
+
+
+def site_of(array: Any) -> Site | None:
+    """The line that made an array."""
+    return _site(_stack_of(array))
+
+
+def running_arguments() -> list[Any]:
+    """Those of the jitted function that is being lowered, or none if that is ahead of time."""
+    return list(locals_of("_pjit_call_impl_python").get("args", ()))
+
+
+def is_concrete(x: Any) -> bool:
+    return isinstance(x, jax.Array | np.ndarray) and not isinstance(x, jax.core.Tracer)
 
 
 def is_from_eager_grad(array: Any) -> bool:
@@ -81,6 +123,23 @@ def is_from_eager_grad(array: Any) -> bool:
 def is_filled(array: Any) -> bool:
     """Whether `jnp.ones`, `jnp.full` or one of their kin has made an array."""
     return any(x.co_name in ("full", "full_like") for x in _makers(array))
+
+
+def is_computed(array: Any) -> bool:
+    """Whether a program has made an array, which was not just drawn or copied from the host."""
+    makers = _makers(array)
+    return bool(makers) and not any(
+        x.co_name in _COPYING or x.co_filename.startswith(_RANDOM) for x in makers
+    )
+
+
+def is_from_users_program(array: Any) -> bool:
+    """Whether a compiled function that the user has called has returned an array."""
+    makers = _makers(array)
+    inner = list(itertools.takewhile(lambda x: x.co_filename.startswith(INSTALLED), makers))
+    # Only a first call passes through JAX's Python.
+    names = {x.co_qualname.rpartition("<locals>.")[2] for x in inner[-2:]}
+    return bool(makers) and (not inner or bool(names & {"cache_miss", "Compiled.__call__"}))
 
 
 def arguments_behind(values: list[Any]) -> list[Any]:
@@ -98,16 +157,14 @@ def arguments_behind(values: list[Any]) -> list[Any]:
     return values
 
 
-def _factors(linear: Jaxpr, values: dict[Var, Any]) -> Iterator[float]:
+def _scalars(linear: Jaxpr, values: dict[Var, Any]) -> Iterator[tuple[Any, bool]]:
+    """Each scalar that a linear program reads, and whether it divides by it."""
     for eqn in equations_in(linear):
         divides = eqn.primitive is lax.div_p or eqn.params.get("name") == "true_divide"
         for x in (x.val if isinstance(x, Literal) else values.get(x) for x in eqn.invars):
             is_scalar = isinstance(x, float) or (is_floating(x) and getattr(x, "size", 0) == 1)
             if is_scalar and not isinstance(x, jax.core.Tracer):
-                # Read by NumPy, since an operation of JAX's would be lowered, and come back here.
-                with jax.transfer_guard_device_to_host("allow"):
-                    number = np.asarray(x).item()
-                yield 1 / number if divides and number else number
+                yield x, divides
 
 
 def _is_backward_pass(code: types.CodeType) -> bool:
@@ -119,11 +176,14 @@ def _makers(array: Any) -> list[types.CodeType]:
     return [code for code, _ in _stack_of(array)]
 
 
-def _stack_of(array: Any) -> Call:
-    is_real = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
-    traceback = getattr(array, "traceback", None) if is_real else None
-    return tuple(zip(*traceback.raw_frames(), strict=True)) if traceback else ()
+def _stack_of(array: Any) -> list[tuple[types.CodeType, int]]:
+    traceback = getattr(array, "traceback", None) if is_concrete(array) else None
+    return list(zip(*traceback.raw_frames(), strict=True)) if traceback else []
 
 
-def _from_jit(stack: Iterable[tuple[types.CodeType, int]]) -> Call:
-    return tuple(itertools.dropwhile(lambda place: place[0].co_name != "cache_miss", stack))
+def _site(stack: Iterable[tuple[types.CodeType, int]]) -> Site | None:
+    for code, offset in stack:
+        if not code.co_filename.startswith(INSTALLED):
+            line = next((line for _, end, line in code.co_lines() if offset < end), None)
+            return Site(code.co_filename, code.co_name, line or 0)
+    return None

@@ -1,9 +1,4 @@
-"""An identity on rounded updates, which refuses to compile into a program that changes them.
-
-That code is traced after `update` has returned, and JAX has no hook for the end of a trace. So the
-lowering finds the whole program on the call stack. This only ever raises: if a release of JAX hides
-the program, nothing else changes.
-"""
+"""An identity on rounded updates, which refuses to compile into a program that changes them."""
 
 import enum
 from collections.abc import Container, Sequence
@@ -13,12 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, primitives
-from jax.interpreters import ad, batching, mlir
+from jax.extend.core import ClosedJaxpr, JaxprEqn, primitives
 
 from zero_jax._core.trees import Path, PyTree, flatten
 from zero_jax._jaxpr.analysis import Analysis
-from zero_jax._jaxpr.frames import locals_of
+from zero_jax._jaxpr.checked import checked_identity
 from zero_jax._jaxpr.interpret import aval_of, interpret
 from zero_jax._jaxpr.primitives import HINTS, MOVEMENT, named, operation_of
 from zero_jax._jaxpr.rewrite import is_barrier
@@ -46,23 +40,12 @@ def changed_by_hand(path: Path, name: str) -> ValueError:
     )
 
 
-def _lower(_: Any, *updates: Any, paths: tuple[Path, ...], name: str) -> tuple[Any, ...]:
-    if (program := locals_of("lower_jaxpr_to_module").get("jaxpr")) is not None:
-        for path in filter(_changed_in(program).__contains__, paths):
-            raise changed_by_hand(path, name)
-    return updates
+def _check(program: ClosedJaxpr, paths: tuple[Path, ...], name: str) -> None:
+    for path in filter(_changed_in(program).__contains__, paths):
+        raise changed_by_hand(path, name)
 
 
-_rounded_p = Primitive("zero_rounded")
-_rounded_p.multiple_results = True
-_rounded_p.def_impl(lambda *updates, **_: updates)
-_rounded_p.def_abstract_eval(lambda *updates, **_: updates)
-mlir.register_lowering(_rounded_p, _lower)
-ad.primitive_jvps[_rounded_p] = lambda xs, dots, **kw: (_rounded_p.bind(*xs, **kw), dots)
-batching.fancy_primitive_batchers[_rounded_p] = lambda _, xs, dims, **kw: (
-    _rounded_p.bind(*xs, **kw),
-    dims,
-)
+_rounded_p = checked_identity("zero_rounded", _check)
 
 
 class _Is(enum.Enum):

@@ -6,7 +6,7 @@ only if nothing that could be the scale multiplies it.
 
 import graphlib
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -24,6 +24,7 @@ from zero_jax._jaxpr.rewrite import is_barrier, variables
 from zero_jax._jaxpr.subjaxprs import bodies
 from zero_jax._optim.origins import is_transposed
 
+GRADIENTS = "zero_gradients"  # The identity that marks what an update is given.
 _COPIES = HINTS | named("broadcast_in_dim convert_element_type reshape squeeze stage")
 _SUMS = named("add add_any concatenate dynamic_update_slice scatter-add sub")
 _ENTRIES = named("dynamic_slice gather slice split unstack")
@@ -51,6 +52,19 @@ class Scaling(Analysis[Fact]):
 
     def __init__(self, first: float, least: float):
         self._first, self._least = first, least
+        self._visit: Callable[[Any, list[Fact]], None] = lambda *_: None
+
+    def may_be_scale(self, factor: float) -> bool:
+        return factor >= self._least
+
+    def of_operands(self, program: ClosedJaxpr, is_chosen: Callable[[Any], bool]) -> list[Fact]:
+        """The facts about the operands of the chosen equations, however deep they lie."""
+        found: dict[int, list[Fact]] = {}
+        watcher = Scaling(self._first, self._least)
+        # Within a loop, the last visit has the facts that have settled.
+        watcher._visit = lambda eqn, x: found.update({id(eqn): x} if is_chosen(eqn) else {})
+        watcher.of_results(program)
+        return [fact for facts in found.values() for fact in facts]
 
     def of_results(self, program: ClosedJaxpr) -> list[Fact]:
         return self.run(program, [Fact(scaled=_is_scalar(x)) for x in program.jaxpr.invars])
@@ -78,9 +92,10 @@ class Scaling(Analysis[Fact]):
         return _sum([a, b])
 
     def step(self, eqn: Any, facts: list[Fact]) -> list[Fact]:
+        self._visit(eqn, facts)
         if isinstance(eqn.primitive, Composite):
             return self.run(eqn.params["jaxpr"], facts)
-        if is_barrier(eqn):
+        if is_barrier(eqn) or eqn.primitive.name == GRADIENTS:
             return facts
         op, is_call = operation_of(eqn), bool(bodies(eqn))
         if not is_call and op not in _COPIES | named("div mul neg"):

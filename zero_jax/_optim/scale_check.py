@@ -1,259 +1,191 @@
 """Refuses gradients of a loss that was not multiplied by its scale.
 
-A backward pass in the update's own trace decides alone. Other gradients may have been edited since
-their pass, so they are not followed back to it. They are refused if these params have had backward
-passes since the optimizer was made, none of which may have had the scale, unless their values show
-that they were scaled or made by hand. Once real gradients have been let through, all are, but for
-the very results of a program that lacks the scale.
+A backward pass in the update's own program decides alone. Other gradients go before a `Judge`, and
+an update that is compiled for them is stopped as soon as that has new doubts.
 """
 
-import collections
-import gc
+import dataclasses
 import math
 import weakref
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from zero_jax._core.memory import to_device
-from zero_jax._core.padding import Shape
-from zero_jax._core.trees import PyTree, flatten, is_inexact
-from zero_jax._optim import origins
+from zero_jax._core.trees import Path, PyTree, flatten, is_inexact, strip_variables
+from zero_jax._jaxpr import compat
+from zero_jax._jaxpr.checked import checked_identity
+from zero_jax._optim import backward_passes, origins
+from zero_jax._optim.backward_passes import History, Pass, Shapes, shapes_of
 from zero_jax._optim.chain_check import check_not_clipped_first, outer_arguments
+from zero_jax._optim.foreign_gradients import Given, Judge, peak
 from zero_jax._optim.loss_scaling import DynamicLossScale, LossScale
-from zero_jax._optim.scale_analysis import Fact, Scaling, sources
-from zero_jax._optim.state import LossScaleState
+from zero_jax._optim.scale_analysis import GRADIENTS, Fact, Scaling, sources
+from zero_jax._optim.state import LossScaleState, SkipNonfiniteState, ZeroState
 
 # A fixed scale may have been folded into another constant, such as one over a batch size.
 _LEAST_FOLDED = 4.0
 
-_Shapes = collections.Counter[Shape]
-
-
-class _Pass(NamedTuple):
-    """A backward pass away from the update.
-
-    Attributes:
-      arrays: The shapes of what it takes and returns, among which are those of its params.
-      scaled: For the shape of each of its gradients, whether one of them may have the scale.
-      is_eager: Whether it ran outside `jit`, where it may have had any scale that was read.
-      peak: A bound on its gradients' elements, or 0 if none is known.
-    """
-
-    arrays: _Shapes
-    scaled: dict[Shape, bool]
-    is_eager: bool = False
-    peak: float = 0.0
-
-    def verdicts(self, shapes: _Shapes) -> list[bool]:
-        """Whether its gradients may have the scale, if it is a pass of params with these shapes."""
-        if not shapes <= self.arrays:
-            return []
-        own = [scaled for shape, scaled in self.scaled.items() if shape in shapes]
-        # Those of each example or device have one more dimension.
-        return own or [scaled for shape, scaled in self.scaled.items() if shape[1:] in shapes]
+# The gradients, params and state of this update and of each of optax's around it.
+_Calls = list[tuple[PyTree, PyTree, PyTree]]
 
 
 class ScaleCheck:
-    """The check of one optimizer, which is called `name` in errors. It only ever raises."""
+    """The check of one optimizer, which is called `name` in errors. It changes no number."""
 
     def __init__(self, rule: LossScale, name: str):
         self._name, self._is_dynamic = name, isinstance(rule, DynamicLossScale)
         self._first = (rule.initial if isinstance(rule, DynamicLossScale) else rule) or 1
-        self._scaling = Scaling(self._first, min(self._first, _LEAST_FOLDED))
-        self._reads, self._is_decided = LossScaleState._reads, False
-        self._passes: list[_Pass] = []
-        self._programs: list[ClosedJaxpr] = []  # Not analyzed until an update needs them.
-        self._by_call: dict[origins.Call, ClosedJaxpr | None] = {}
-        # The params of an update that was compiled with nothing to judge by. It will run no Python.
-        self._unjudged: _Shapes | None = None
         if self.is_needed:
-            origins.on_lowering(_note_lowering)
-            _checks.add(self)
+            self._elsewhere = Scaling(self._first, min(self._first, _LEAST_FOLDED))
+            strict = Scaling(self._first, math.sqrt(self._first))
+            self._here = strict if self._is_dynamic else self._elsewhere
+            self._history = History(self._elsewhere)
+            self._judge = Judge(self._history, self._is_dynamic)
 
     @property
     def is_needed(self) -> bool:
         return self._first > 1
 
-    def __call__(self, state: PyTree, grads: PyTree, params: PyTree) -> None:
-        """Raises if `grads` are not multiples of the loss scale in `state`."""
-        if not self.is_needed:
-            return
+    def __call__(self, state: PyTree, grads: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
+        """Returns the state and the gradients to go on with, or raises if those lack the scale."""
+        if not self.is_needed or state.loss_scale is None:
+            return state, grads
         check_not_clipped_first(state, grads, self._name)
-        if self._are_unscaled(grads, params, state.loss_scale._current):
-            raise _refusal(self._first)
+        # `MultiSteps` and its kin call the update within a `cond`, which hides what came before.
+        calls = [(grads, params, state), *outer_arguments()]
+        paths = {leaf.path for leaf in flatten(grads)[0] if is_inexact(leaf.value)}
+        shapes = shapes_of(_floats(grads))
+        if not self._is_scaled_here(calls, paths, shapes):
+            given = self._given(calls, paths)
+            if given and not self._is_near_one(given) and self._judge.refuses(shapes, given):
+                raise self._refusal(shapes)
+            assumption = _Assumption(weakref.ref(self), shapes, can_look=given is not None)
+            if _is_traced(state.loss_scale) and state.loss_scale._ticket:
+                state.loss_scale._ticket.condition = assumption
+            if given is None:
+                checked = iter(_gradients_p.bind(*_floats(grads), assumption=assumption))
+                grads = jax.tree.map(lambda x: next(checked) if is_inexact(x) else x, grads)
+        # The ticket stays behind, or the update's own caches would depend on it.
+        return state._replace(loss_scale=LossScaleState(*state.loss_scale)), grads
 
-    def witness(self, grads: PyTree, params: PyTree) -> Callable[[PyTree], None]:
+    def witness(self, grads: PyTree, params: PyTree) -> Callable[[PyTree, PyTree], None]:
         """Notes the gradients of `zero.value_and_grad` as they are traced.
 
-        The function that it returns takes them once the call is over, when they may have values.
+        The function that it returns takes the same after the call, when they may have values.
         """
-        if self._is_decided or not self.is_needed:
-            return lambda _: None
-        facts, leaves = self._scaling.of_tracers(grads, params), flatten(grads)[0]
-        scaled = _by_shape((x.array.shape, facts[x.path]) for x in leaves if x.path in facts)
-        position = len(self._passes)
-        self._passes.append(found := _Pass(_shapes(_floats(grads)), scaled, peak=math.inf))
+        facts = self._elsewhere.of_tracers(grads, params)
+        known = ((x.array.shape, facts[x.path]) for x in flatten(grads)[0] if x.path in facts)
+        scaled, site = backward_passes.by_shape(known), origins.running_site()
+        self._history.add(found := Pass(shapes_of(_floats(grads)), scaled, site, [], peak=math.inf))
 
-        def measure(values: PyTree) -> None:
-            if not self._is_decided and not _is_traced(values):
-                self._passes[position] = found._replace(peak=_peak(_floats(values)))
+        def measure(grads: PyTree, params: PyTree) -> None:
+            if not all(scaled.values()) and not _is_traced(grads):
+                found.peak = peak(_floats(grads))
+                found.inputs = backward_passes.references(_floats(params))
 
         return measure
 
-    def note(self, found: ClosedJaxpr | origins.EagerGrad) -> bool:
-        """Notes a backward pass, and returns whether a compiled update would get it unscaled."""
-        if isinstance(found, ClosedJaxpr) and (call := origins.running_call()):
-            # The results of two programs that one loop has called cannot be told apart.
-            self._by_call[call] = None if call in self._by_call else found
-        if self._is_decided:
-            return False
-        if isinstance(found, origins.EagerGrad):
-            scaled = any(x >= min(self._first, _LEAST_FOLDED) for x in found.factors)
-            shapes = _shapes(found.params)
-            # Each of its operations is lowered on its own.
-            if (eager := _Pass(shapes, dict.fromkeys(shapes, scaled), True)) not in self._passes:
-                self._passes.append(eager)
-        else:
-            self._programs.append(found)
-        if self._unjudged is None or not (passes := self._all_unscaled(self._unjudged)):
-            return False
-        # With no values to confirm it, a pass of a larger model is not taken for one of this.
-        return any(x.scaled.keys() <= self._unjudged.keys() for x in passes)
-
-    def _are_unscaled(self, grads: PyTree, params: PyTree, scale: Any) -> bool:
-        paths = {leaf.path for leaf in flatten(grads)[0] if is_inexact(leaf.value)}
-        scaling = (
-            Scaling(self._first, math.sqrt(self._first)) if self._is_dynamic else self._scaling
-        )
-        # `MultiSteps` and its kin call the update within a `cond`, which hides what came before.
-        calls, is_scaled_here = [(grads, params), *outer_arguments()], False
-        for arguments in calls:
+    def _is_scaled_here(self, calls: _Calls, paths: set[Path], shapes: Shapes) -> bool:
+        """Whether the open trace applies the scale. Raises if it has a backward pass without it."""
+        is_scaled, scale = False, calls[0][2].loss_scale._current
+        for grads, params, _ in calls:
             facts = [
-                x for path, x in scaling.of_tracers(*arguments, scale).items() if path in paths
+                x for at, x in self._here.of_tracers(grads, params, scale).items() if at in paths
             ]
-            if own := [x.scaled for x in facts if x.cotangent]:
-                if all(own):
-                    self._decide()
-                return not all(own)
-            is_scaled_here |= bool(facts) and all(x.scaled for x in facts)
-        if is_scaled_here:
-            return False
-        if self._is_dynamic and not _is_traced(scale) and float(scale) < _LEAST_FOLDED:
-            return False
-        given = ([x.array for x in flatten(tree)[0] if x.path in paths] for tree, _ in calls)
-        found = (origins.arguments_behind(_floats(sources(arrays))) for arrays in given)
-        values = next((x for x in found if not _is_traced(x)), None)
-        shapes = _shapes(_floats(grads))
-        if self._were_returned_unscaled(shapes, values or []):
-            return True
-        return not self._is_decided and self._came_unscaled(
-            shapes, values, _is_traced(calls[-1][0])
+            if self._has_scaled_pass(facts, shapes):
+                return True
+            is_scaled |= bool(facts) and all(x.scaled for x in facts)
+        return is_scaled
+
+    def _has_scaled_pass(self, facts: list[Fact], shapes: Shapes) -> bool:
+        if any(x.cotangent and not x.scaled for x in facts):
+            raise self._refusal(shapes, is_own=True)
+        return any(x.cotangent for x in facts)
+
+    def _given(self, calls: _Calls, paths: set[Path]) -> Given | None:
+        """The values that the update is about to run on, unless its trace has none behind it."""
+        for grads, params, state in calls:
+            arrays = _floats(sources([x.array for x in flatten(grads)[0] if x.path in paths]))
+            if not _is_traced(arrays := origins.arguments_behind(arrays)):
+                own = next(filter(_has_scale, jax.tree.leaves(state, _has_scale)), calls[0][2])
+                scale, norm = origins.arguments_behind(
+                    strip_variables([own.loss_scale._current, own.grad_norm])
+                )
+                return Given(
+                    arrays,
+                    origins.arguments_behind(_floats(params)),
+                    self._first if _is_traced(scale) else scale,
+                    0.0 if _is_traced(norm) else norm,
+                    is_compiled=_is_traced(calls[-1]),
+                )
+        return None
+
+    def _is_near_one(self, given: Given) -> bool:
+        """An eager pass cannot show a dynamic scale that has fallen so far."""
+        return self._is_dynamic and given.is_from_eager_grad and peak([given.scale]) < _LEAST_FOLDED
+
+    def _refusal(self, shapes: Shapes, is_own: bool = False) -> ValueError:
+        lines = self._history.report(shapes)
+        which = (
+            f" The backward pass at {' and '.join(lines)} lacks it. If that serves another end, "
+            "scale its loss all the same and divide its gradients yourself, or delete the function."
+        )
+        return ValueError(
+            "The optimizer has a loss scale, but these gradients are of a loss that was not "
+            f"multiplied by it, so they would come out {self._first:g} times too small. Multiply "
+            "the whole loss by `zero_jax.metrics(opt_state).loss_scale` inside the function that "
+            "you differentiate, and leave it to the optimizer to divide. A scale that is written "
+            "as a number cannot always be seen outside `jit`, so read a fixed one from there too."
+            + (which if lines and not is_own else "")
         )
 
-    def _were_returned_unscaled(self, shapes: _Shapes, values: list[Any]) -> bool:
-        """Whether they are small, and straight from the first call of a program with no scale."""
-        programs = filter(None, {self._by_call.get(origins.call_behind(x)) for x in values})
-        lacks = any(not all(self._pass_of(x).verdicts(shapes)) for x in programs)
-        return lacks and _peak(values) < math.sqrt(self._first)
 
-    def _came_unscaled(self, shapes: _Shapes, values: list[Any] | None, is_compiled: bool) -> bool:
-        """Judges gradients from elsewhere. `values` are they, or what the trace made them of."""
-        # JAX announces nothing of a pass whose operations it had all compiled before.
-        is_eager = any(map(origins.is_from_eager_grad, values or ()))
-        if is_eager and not any(x.is_eager and x.verdicts(shapes) for x in self._passes):
-            self._passes.append(_Pass(shapes, dict.fromkeys(shapes, False), is_eager=True))
-        passes = self._all_unscaled(shapes)
-        if self._is_decided or values == []:
-            return False
-        if values is None or not (peak := _peak(values)):
-            if is_compiled and not passes:
-                self._unjudged = shapes
-            return is_compiled and bool(passes)
-        if not math.isfinite(peak) or (not is_eager and all(map(_is_made_by_hand, values))):
-            return False
-        # An array that a pass took may have held the scale, so the values must be small as well.
-        bound = 1 if is_eager else max((x.peak for x in passes), default=0) or 1
-        if passes and peak < bound * math.sqrt(self._first):
-            return True
-        self._decide()  # Or a run could be refused once its gradients had shrunk.
-        return False
+@dataclasses.dataclass(eq=False)
+class _Assumption:
+    """That of a compiled update: that its params have no new backward pass without the scale.
 
-    def _all_unscaled(self, shapes: _Shapes) -> list[_Pass]:
-        """The passes of params with these shapes, or none if any of them may have had the scale."""
-        while self._programs:
-            self._passes.append(self._pass_of(self._programs.pop()))
-        passes = [x for x in self._passes if x.verdicts(shapes)]
-        was_read = self._reads != LossScaleState._reads
-        # A gradient without the scale may serve another end, so one with it settles the matter.
-        if any(all(x.verdicts(shapes)) or (x.is_eager and was_read) for x in passes):
-            self._decide()
-            return []
-        return passes
+    Attributes:
+      can_look: Whether its trace saw the gradients, so that another trace can judge the next.
+      is_proven: Whether its program has turned out to hold a scaled pass of its own.
+    """
 
-    def _pass_of(self, program: ClosedJaxpr) -> _Pass:
-        outputs = [getattr(x, "shape", ()) for x in program.out_avals]
-        arrays = _shapes(program.in_avals) | _shapes(program.out_avals)
-        return _Pass(
-            arrays, _by_shape(zip(outputs, self._scaling.of_results(program), strict=True))
+    check: weakref.ref[ScaleCheck]
+    shapes: Shapes
+    can_look: bool
+    is_proven: bool = False
+
+    def holds(self) -> bool:
+        check = self.check()
+        return self.is_proven or not check or not check._judge.doubts(self.shapes, self.can_look)
+
+    def enforce(self) -> None:
+        if not self.can_look and not self.holds() and (check := self.check()):
+            raise check._refusal(self.shapes)
+
+
+def _check_program(program: ClosedJaxpr, assumption: _Assumption) -> None:
+    """The whole program shows a backward pass that a branch or a `jit` hid from the trace."""
+    if check := assumption.check():
+        facts = check._here.of_operands(
+            compat.consts_as_inputs(program), lambda x: x.params.get("assumption") is assumption
         )
-
-    def _decide(self) -> None:
-        """From now on, a pass that lacks the scale is taken to serve another end."""
-        self._is_decided, self._passes, self._programs = True, [], []
-
-
-_checks: weakref.WeakSet[ScaleCheck] = weakref.WeakSet()
+        assumption.is_proven |= check._has_scaled_pass(facts, assumption.shapes)
+    # A program that is compiled ahead of time is held to it when it is called.
+    if origins.running_arguments():
+        assumption.enforce()
 
 
-def _note_lowering() -> None:
-    if not _checks or (found := origins.backward_pass_being_lowered()) is None:
-        return
-    if objecting := [weakref.ref(check) for check in list(_checks) if check.note(found)]:
-        gc.collect()  # An optimizer that is no longer in use has no say.
-    for check in filter(None, (ref() for ref in objecting)):
-        check._unjudged = None  # If the pass serves another end, it may be run again.
-        raise _refusal(check._first, "An update for these params has been compiled. ")
+_gradients_p = checked_identity(GRADIENTS, _check_program)
 
 
-def _refusal(scale: float, context: str = "") -> ValueError:
-    return ValueError(
-        f"{context}The optimizer has a loss scale, but these gradients are of a loss that was not "
-        f"multiplied by it, so they would come out {scale:g} times too small. Multiply the whole "
-        "loss by `zero_jax.metrics(opt_state).loss_scale` inside the function that you "
-        "differentiate, and leave it to the optimizer to divide. A scale that is written as a "
-        "number cannot always be seen outside `jit`, so read a fixed one from there too."
-    )
-
-
-def _by_shape(results: Iterable[tuple[Shape, Fact]]) -> dict[Shape, bool]:
-    gradients = [(shape, fact.scaled) for shape, fact in results if fact.cotangent]
-    scaled = {shape for shape, is_scaled in gradients if is_scaled}
-    return {shape: shape in scaled for shape, _ in gradients}
-
-
-def _shapes(arrays: Iterable[Any]) -> _Shapes:
-    return collections.Counter(getattr(x, "shape", ()) for x in arrays)
+def _has_scale(state: Any) -> bool:
+    return isinstance(state, ZeroState | SkipNonfiniteState) and state.loss_scale is not None
 
 
 def _floats(tree: PyTree) -> list[Any]:
     return [x for x in jax.tree.leaves(tree) if is_inexact(x)]
-
-
-def _peak(arrays: list[Any]) -> float:
-    """The largest magnitude of any element."""
-    # An optimizer may be traced, as by `cond`, on gradients that it closes over.
-    with jax.ensure_compile_time_eval(), jax.transfer_guard("allow"):
-        peaks = [float(jnp.abs(to_device(x)).max(initial=0)) for x in arrays]
-    return float(np.max(peaks, initial=0))
-
-
-def _is_made_by_hand(array: Any) -> bool:
-    return origins.is_filled(array) if isinstance(array, jax.Array) else np.unique(array).size < 2
 
 
 def _is_traced(tree: PyTree) -> bool:

@@ -126,7 +126,7 @@ class ShardedOptimizer:
                 f"{type(state).__name__}. Call `tx.update(grads, opt_state, params)`."
             )
         check_comes_last(state, params, "zero.optimizer")
-        self.check_scale(state, grads, params)
+        state, grads = self.check_scale(state, grads, params)
         weights = weights_of(self.partitioner, params, state)
         extras, traced = ExtraArgs.split(extra_args)
         if self.partitioner.offload:

@@ -51,7 +51,7 @@ def skip_nonfinite(
     tx, check_scale = guard(tx, rule, global_norm), ScaleCheck(rule, "skip_nonfinite")
 
     def update(grads: PyTree, state: PyTree, params: PyTree = None, **extra_args: Any) -> Any:
-        check_scale(state, grads, params)
+        state, grads = check_scale(state, grads, params)
         return tx.update(grads, state, params, **extra_args)
 
     return optax.GradientTransformationExtraArgs(tx.init, update)

@@ -12,6 +12,7 @@ import optax
 
 from zero_jax._core.padding import trim_to
 from zero_jax._core.trees import Path, PyTree, flatten, strip_variables
+from zero_jax._optim import tickets
 from zero_jax._sharding.layout import Layout
 
 
@@ -58,6 +59,7 @@ class LossScaleState(
     """
 
     _reads = 0  # Of any state's scale. The check for a forgotten one watches this count.
+    _ticket: tickets.Ticket | None = None
 
     @property
     def scale(self) -> jax.Array:  # type: ignore[override]
@@ -68,6 +70,21 @@ class LossScaleState(
     def _current(self) -> jax.Array:
         """The scale, for the optimizer's own use, which does not count as a read."""
         return self[0]
+
+
+def _flatten_scale(state: LossScaleState) -> tuple[list[Any], tickets.Ticket]:
+    state._ticket = tickets.issue(state._ticket, state[0])
+    keys = map(jax.tree_util.GetAttrKey, state._fields)
+    return list(zip(keys, state, strict=True)), state._ticket
+
+
+def _unflatten_scale(ticket: tickets.Ticket, fields: Iterable[Any]) -> LossScaleState:
+    state = LossScaleState(*fields)
+    state._ticket = tickets.redeem(ticket, state[0])
+    return state
+
+
+jax.tree_util.register_pytree_with_keys(LossScaleState, _flatten_scale, _unflatten_scale)
 
 
 class SkipNonfiniteState(NamedTuple):
