@@ -2,6 +2,7 @@
 
 import doctest
 import json
+import os
 import resource
 
 import flax.linen as nn
@@ -15,11 +16,13 @@ import safetensors
 from flax import nnx
 from flax.training.train_state import TrainState
 from helpers import assert_same_bits, layout, mesh, normal
+from jax.experimental import multihost_utils
 from safetensors.numpy import load_file, save_file
 
 import zero_jax
 from zero_jax import Zero, weights
 from zero_jax.weights import _slices
+from zero_jax.weights._writer import StagedExport
 
 BF16 = jnp.bfloat16
 LAYERS = [f"layers.{i}.weight" for i in range(3)]
@@ -344,6 +347,32 @@ def test_two_processes_read_their_own_slices_and_fail_together(file, tmp_path):
     assert_file_holds(tmp_path / "process0/model.safetensors", FILE)
     assert_file_holds(tmp_path / "process0/bf16.safetensors", rounded(FILE))
     assert len(list(tmp_path.glob("process*/*"))) == 2
+
+
+def export_copies(folder):
+    rank = jax.process_index()
+    for i in range(4):
+        copy = {"w": normal(i, 64, 64)}
+        weights.save(folder / "shared", copy, overwrite=i > 0)
+        assert_same_bits(load_file(folder / "shared/model.safetensors"), copy)
+        multihost_utils.sync_global_devices("read")
+    with pytest.raises(FileExistsError):
+        weights.save(folder / "shared", copy)
+    if rank == 1:
+        weights.save(folder / "alone", copy)
+
+    # One name for another folder in each process, as on hosts with disks of their own.
+    StagedExport.destination = "local"
+    (folder / f"local{rank}").mkdir()
+    save_file({"w": normal(0, 64, 64)}, old := folder / f"local{rank}/model.safetensors")
+    os.utime(old, (0, 0))
+    weights.save(folder / f"local{rank}", copy, overwrite=True)
+
+
+def test_processes_export_their_copies_together_or_alone(tmp_path):
+    processes.run(export_copies, tmp_path, devices=(1, 1))
+    for name in ("shared", "alone", "local0", "local1"):
+        assert_file_holds(tmp_path / name / "model.safetensors", {"w": normal(3, 64, 64)})
 
 
 def test_docstrings():

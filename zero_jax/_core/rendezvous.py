@@ -13,6 +13,7 @@ for either, but stays posted, and a process that comes late is checked against i
 
 import atexit
 import collections
+import contextlib
 import dataclasses
 import json
 import os
@@ -20,7 +21,7 @@ import threading
 import time
 import weakref
 import zlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import jax
@@ -37,6 +38,8 @@ _GRACE = 5.0
 # How often, in seconds, a waiting thread asks whether those that it has met have ended.
 _CHECK_EVERY = 1.0
 _POLL_MS = 1000
+_WORK_MS = 6 * 60 * 60 * 1000  # A process that dies is noticed long before.
+_TIMES: collections.Counter[str] = collections.Counter()
 
 
 def meet(processes: Collection[int], facts: Facts) -> Conflict | None:
@@ -63,6 +66,30 @@ def first_to_say(name: str, value: str) -> str:
     if store.key_value_increment(f"{key}/count", 1) == 1:
         store.key_value_set(f"{key}/value", value)
     return store.blocking_key_value_get(f"{key}/value", 60_000)
+
+
+@contextlib.contextmanager
+def once(name: str, result: Callable[[], str]) -> Iterator[bool]:
+    """Yields whether to do a piece of work that any of the processes may be about to do.
+
+    They take turns, and one is spared if it finds the `result` that another has left. It waits for
+    no process that has not begun.
+    """
+    _TIMES[name] += 1
+    me, store = str(jax.process_index()), _store()
+    for turn in range(jax.process_count()):
+        key = f"zero_jax/once/{name}/{_TIMES[name]}/{turn}"
+        if first_to_say(key, me) == me:
+            break
+        if json.loads(store.blocking_key_value_get(key, _WORK_MS)) == result():
+            yield False
+            return
+    left = None
+    try:
+        yield True
+        left = result()
+    finally:
+        store.key_value_set(key, json.dumps(left))
 
 
 @dataclasses.dataclass(eq=False)

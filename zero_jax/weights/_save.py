@@ -11,7 +11,9 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from zero_jax._core.disk import PathLike
+from zero_jax._core.processes import digest
 from zero_jax._core.quantized import is_quantized
+from zero_jax._core.rendezvous import once
 from zero_jax._core.trees import ArraysOf, Graphs, Leaf, PyTree, is_floating
 from zero_jax._optim.belonging import check_belongs
 from zero_jax._optim.clipping import needs_master
@@ -90,6 +92,11 @@ def write(
             entries = _entries(arrangements, dtype)
             merged = _adapters.merger(adapter, entries)
             export = stage(entries)
+            if jax.process_count() > 1 and not spans_processes(leaves):
+                # One process may be calling alone, or each with its own copy of the weights.
+                contents = list(map(digest, jax.tree.leaves([x.leaf.value for x in arrangements])))
+                name = str(digest((export.destination, entries, contents)))
+                writes = cleanup.enter_context(once(name, export.version))
             cleanup.callback(export.close)
             if writes:
                 export.start(overwrite)

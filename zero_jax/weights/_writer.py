@@ -65,6 +65,10 @@ class StagedExport:
         self._places: dict[str, tuple[pathlib.Path, int]] = {}
         self._staging: pathlib.Path | None = None
 
+    @property
+    def destination(self) -> pathlib.Path:
+        return self._folder / self._single
+
     def start(self, overwrite: bool) -> None:
         if not self._is_file and os.path.isfile(self._path):
             raise FileExistsError(
@@ -125,6 +129,12 @@ class StagedExport:
     def close(self) -> None:
         if self._staging:
             shutil.rmtree(self._staging, ignore_errors=True)
+
+    def version(self) -> str:
+        """Tells the files that are at the destination now from earlier ones, and from copies."""
+        with contextlib.suppress(OSError):
+            return str([(x.name, x.lstat().st_mtime_ns) for x in self._existing()])
+        return ""
 
     def _existing(self) -> list[pathlib.Path]:
         """The files that these weights would replace, starting with those that readers open."""
