@@ -92,7 +92,8 @@ def test_an_adapter_leaves_alone_the_config_of_a_pickled_one_and_the_targets_of_
 
 
 @pytest.mark.parametrize(
-    ("format", "changes", "scale"), [(None, {}, 1.5), ("nf4", {"use_rslora": True}, 3)]
+    ("format", "changes", "scale"),
+    [(None, {}, 1.5), ("nf4", {"use_rslora": True, "init_lora_weights": True}, 3)],
 )
 def test_an_adapter_is_merged_into_its_base(tmp_path, format, changes, scale):
     weights.save_adapter(tmp_path / "lora", LORA, names=lora_names, alpha=6, dtype=jnp.bfloat16)
@@ -125,7 +126,11 @@ def test_what_peft_would_not_load_is_refused(tmp_path, params, options, message)
         ({"norm": BASE["norm"]}, {}, "to 'layers.0.up.weight', but there is no such tensor"),
         ({"up": np.ones((2, 24, 64), "f")}, {}, r"adds \(24, 64\) .* has shape \(64, 24\)"),
         (BASE, {"alpha_pattern": {"up": 1}}, "sets alpha_pattern"),
-        (BASE, {"init_lora_weights": "pissa"}, "sets init_lora_weights"),
+        (BASE, {"kasa_config": {"beta": 1e-4}}, "sets kasa_config"),
+        *[
+            (BASE, {"init_lora_weights": name}, "sets init_lora_weights")
+            for name in ("pissa", "OLoRA", "lora_ga", "astra")
+        ],
         (BASE, {"peft_type": "IA3"}, "not the config of a LoRA adapter"),
     ],
 )

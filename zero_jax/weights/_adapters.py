@@ -18,8 +18,10 @@ from zero_jax.weights._writer import Entry
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 _NAME = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 # Settings under which an adapter is more than `alpha / r * B @ A`, though its tensors look alike.
-_VARIANTS = """alora_invocation_tokens alpha_pattern layer_replication rank_pattern use_dora
-    use_qalora""".split()  # noqa: SIM905
+_VARIANTS = """alora_invocation_tokens alpha_pattern arrow_config kasa_config layer_replication
+    rank_pattern use_bdlora use_dora use_qalora""".split()  # noqa: SIM905
+# Other initializers, such as PiSSA, take the first adapter out of the base, and PEFT adds more.
+_PLAIN_INITIALIZERS = ("none", "true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 def config_for(shapes: Mapping[str, Shape], alpha: float, base_model: str | None) -> dict[str, Any]:
@@ -108,8 +110,7 @@ def _read_config(file: Any) -> dict[str, Any]:
     if not is_lora:
         raise ValueError(f"{file} is not the config of a LoRA adapter, or is damaged.")
     variants = [name for name in _VARIANTS if config.get(name)]
-    # These take their first adapter out of the base, which must then be changed alike.
-    if str(config.get("init_lora_weights")).startswith(("pissa", "olora", "corda", "loftq")):
+    if str(config.get("init_lora_weights")).lower() not in _PLAIN_INITIALIZERS:
         variants.append("init_lora_weights")
     if variants:
         raise ValueError(
