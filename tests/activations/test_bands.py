@@ -80,6 +80,10 @@ SKIPPED = {
     "capped, with a slope": textbook(lambda s, _: causal(jnp.tanh(s) - 0.1 * abs(distance()))),
     "a fill of -1e9": textbook(lambda s, _: jnp.where(distance() > 0, -1e9, s)),
     "a softmax by hand": softmax_with(),
+    "zeros for a query with no key": textbook(
+        lambda s, _: jnp.where(distance() > 0, s, -jnp.inf),
+        lambda shares: jnp.where(distance() > 0, shares, 0),
+    ),
 }
 KEPT = {
     "no mask": textbook(lambda s, _: s),
@@ -135,7 +139,7 @@ def cases(table, quick):
     return [pytest.param(x, marks=() if x in quick else pytest.mark.long) for x in table]
 
 
-@pytest.mark.parametrize("name", cases(SKIPPED, ["causal"]))
+@pytest.mark.parametrize("name", cases(SKIPPED, ["causal", "zeros for a query with no key"]))
 def test_hidden_scores_are_skipped(name):
     check(SKIPPED[name], skips=True)
 
@@ -193,6 +197,16 @@ def test_a_softmax_in_the_users_shard_map_runs_as_written():
         jax.shard_map(SKIPPED["causal"], mesh=zero.mesh, in_specs=rows, out_specs=rows)
     )
     expected = jax.jit(jax.value_and_grad(loss_with(SKIPPED["causal"])))(PARAMS, X)
+    assert_close(fitted(zero, loss, PARAMS, X)[0], expected)
+
+
+def test_a_mask_in_the_users_shard_map_may_be_sliced():
+    def shifted(q, k, v):
+        return jnp.tril(jnp.einsum("bqhd,bkhd->bhqk", q, k + v) / 100)[:, :, 1:]
+
+    zero, rows = Zero(3, mesh(data=2), activation_memory="1GiB"), jax.P("data")
+    loss = loss_with(jax.shard_map(shifted, mesh=zero.mesh, in_specs=rows, out_specs=rows))
+    expected = jax.jit(jax.value_and_grad(loss_with(shifted)))(PARAMS, X)
     assert_close(fitted(zero, loss, PARAMS, X)[0], expected)
 
 

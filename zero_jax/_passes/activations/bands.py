@@ -116,6 +116,8 @@ class Banded(Replay):
         *steps, (last, position) = attention.path
         with source_of(steps[0][0].eqn), settings(last.eqn.ctx):
             total = jnp.expand_dims(env[attention.total], attention.key_dim)
+            # A query that sees no key has NaN for shares, which the model may replace with zeros.
+            total = jnp.where(jnp.isnan(total), 1, total)
             for node in (node for node, _ in steps if operation_of(node.eqn) in MOVES):
                 slices = [*queries, Slice(attention.keys, 1)]
                 (total,) = self.program.slicer.bind(node.eqn, [total], slices)

@@ -62,7 +62,7 @@ def sliced_early(
             enters = source.primitive is not lax.dot_general_p
             pairs = zip(source.invars, own.operands, strict=True)
             operands: list[Any] = [narrowed(y, at, enters) if at else y for y, at in pairs]  # type: ignore[arg-type]
-            params = resized_params(source, shape_of(operands[0]), shape)
+            params = resized_params(source, shape_of(operands[0]) if operands else (), shape)
             result = Var(aval_of(x).update(shape=shape))
             return define(source.replace(operands, [result], params=params), source)
 
