@@ -48,6 +48,10 @@ def with_z_loss(params, x):
     return loss + 1e-2 * jnp.mean(jax.nn.logsumexp(z, -1) ** 2), jnp.mean(z**2)
 
 
+def with_a_learned_term(params, x):
+    return losses(params, x).mean() + params["w"][0, 0], ()
+
+
 def with_accuracy(params, x):
     return losses(params, x, z := logits(params, x)).mean(), z.argmax(-1)
 
@@ -88,6 +92,7 @@ def check(loss, zero, **options):
         (masked, 1),
         (with_metrics, 1),
         (squared, 2),
+        (with_a_learned_term, 1),
         pytest.param(with_z_loss, 1, marks=long),
         pytest.param(with_accuracy, 2, marks=long),
         pytest.param(weighted_by_itself, 2, marks=long),

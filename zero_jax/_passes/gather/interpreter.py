@@ -16,6 +16,7 @@ from jax.sharding import NamedSharding
 from zero_jax._core.quantized import dequantize_p
 from zero_jax._jaxpr.dimensions import divisible_dims
 from zero_jax._jaxpr.interpret import Op, aval_of, bind, interpret, shape_of, source_of
+from zero_jax._jaxpr.notes import note_p
 from zero_jax._jaxpr.primitives import (
     ELEMENTWISE,
     HINTS,
@@ -141,6 +142,9 @@ class Interpreter:
                 operands = list(map(ahead.as_operand, operands))
             if not any(map(_is_weight, operands)):
                 results = bind(eqn, operands)
+            elif eqn.primitive is note_p and not shape_of(eqn.invars[0]):
+                # A loss that ends in a learned scalar looks like a weight, and keeps its notes.
+                results = self._unknown(eqn, operands, GatherMode.SHARDED)
             elif operation_of(eqn) in HINTS:  # ZeRO owns a weight's layout and lifetime.
                 return values[:1]
             elif can_retrace(eqn) and (rule := self.rules.get(construct_of(eqn))):
