@@ -33,6 +33,11 @@ def masked(values, mask):
     return (values * mask).sum() / mask.sum()
 
 
+def over_named_rows(e, m):
+    count = lax.pmax(m.sum(), "rows") + lax.pmin(m.sum(), "rows") + lax.pmean(m.sum(), "rows")
+    return lax.psum((e * m).sum(), "rows") / count
+
+
 def by_token(b):
     return jax.tree.map(lambda x: x.swapaxes(0, 1), b)
 
@@ -265,6 +270,7 @@ LINEAR = {
     "remat": jax.checkpoint(of(masked)),
     "cond": of(lambda e, m: lax.cond(m.sum() > 0, masked, lambda *_: 7.0, e, m)),
     "vmap": lambda p, b: jax.vmap(errors, (None, 0))(p, b).sum(),
+    "collectives under vmap": of(jax.vmap(over_named_rows, out_axes=None, axis_name="rows")),
     "map": lambda p, b: masked(lax.map(lambda row: errors(p, row), b), b["mask"]),
     "map with a remainder": mapped(7),
     "map with a remainder in micro-batches only": mapped(16),

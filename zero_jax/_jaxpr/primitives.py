@@ -72,6 +72,10 @@ REDUCTIONS = named(
 # How the results of a reduction over each part of its operands give that over the whole.
 COMBINERS: dict[Operation, Callable[..., jax.Array]] = {
     lax.dot_general_p: jnp.sum,
+    # `vmap` leaves these in a jaxpr, over a dimension in place of its named axis.
+    lax.pmax_p: jnp.max,
+    lax.pmin_p: jnp.min,
+    lax.psum_p: jnp.sum,
     lax.reduce_and_p: lambda x, axis: lax.reduce_and(x, [axis]),
     lax.reduce_max_p: jnp.max,
     lax.reduce_min_p: jnp.min,
