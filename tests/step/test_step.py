@@ -1,5 +1,6 @@
 """`zero.step` against plain JAX and optax on one device. Run on simulated devices."""
 
+import dataclasses
 import functools
 
 import backends
@@ -250,6 +251,19 @@ def test_abstract_params_give_the_state_and_the_program():
     shapes = zero.shard(jax.eval_shape(lambda: LINEAR), jnp.bfloat16)
     assert layout(step.init(shapes)) == layout(step.init(params))
     assert "all_gather" in step.lower(shapes, step.init(shapes), X).as_text()
+
+
+def test_settings_are_never_stale():
+    zero = Zero(3, mesh(data=2))
+    step = zero.step(lambda p, x, c: c.weight + 0 * p.sum(), zero.optimizer(optax.sgd(1.0)))
+    state = step.init(params := zero.shard(np.ones(2, np.float32)))
+    frozen = dataclasses.make_dataclass("Settings", ["weight"], frozen=True)
+    for weight in (1.0, 2.0):
+        params, state, loss = step(params, state, X, frozen(weight))
+        assert loss == weight
+    for eq in (False, True):  # Hashed by identity, and unhashable.
+        with pytest.raises(TypeError, match=r"Settings.*frozen dataclass"):
+            step(params, state, X, dataclasses.make_dataclass("Settings", ["weight"], eq=eq)(1.0))
 
 
 def test_what_it_cannot_run_is_refused_by_its_cause(tmp_path):

@@ -10,6 +10,7 @@ from flax import nnx
 from zero_jax._core.trees import (
     Graphs,
     PyTree,
+    flatten,
     flatten_arrays,
     is_array,
     is_number,
@@ -33,6 +34,8 @@ class Arguments(Graphs):
         leaves, self._pure_def = flatten_arrays(self.pure)
         self.arrays = {i: x for i, x in enumerate(leaves) if is_array(x)}
         self._static = tuple(None if is_array(x) else x for x in leaves)
+        if any(map(_may_change, self._static)):
+            _check_static(rest)
         self.structure: Hashable = self._treedef, self._graphdef, self._pure_def, self._static
 
     def emptied(self) -> "Arguments":
@@ -64,6 +67,22 @@ class Arguments(Graphs):
 
     def _pure_with(self, arrays: Mapping[int, Any]) -> PyTree:
         return self._pure_def.unflatten(arrays.get(i, x) for i, x in enumerate(self._static))
+
+
+def _may_change(x: Any) -> bool:
+    """Whether it holds values that its hash does not show."""
+    is_by_identity = type(x).__hash__ is object.__hash__ and not callable(x)
+    return type(x).__hash__ is None or (is_by_identity and bool(getattr(x, "__dict__", None)))
+
+
+def _check_static(arguments: PyTree) -> None:
+    for leaf in flatten(arguments)[0]:
+        if not leaf.in_module and not is_array(leaf.value) and _may_change(leaf.value):
+            raise TypeError(
+                f"An argument holds a {type(leaf.value).__name__}, and the compiled program would "
+                "not see it change. Pass a pytree or a frozen dataclass, or close over the object "
+                "if it never changes."
+            )
 
 
 def _with_arrays(tree: PyTree, kinds: tuple[type, ...]) -> PyTree:
