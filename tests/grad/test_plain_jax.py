@@ -36,6 +36,18 @@ def check(loss, *rest, zero=None, **options):
     assert_close(grads, expected[1])
 
 
+def test_a_callback_runs_on_an_explicit_mesh():
+    def loss(p, x):
+        signs = jax.pure_callback(np.sign, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+        return jnp.tanh(signs @ p["w"]).mean()
+
+    zero = Zero(3, mesh(explicit=True, data=2))
+    check(loss, zero=zero)
+    # No operand names the devices here.
+    found = jax.jit(zero.value_and_grad(loss))(PARAMS, X)
+    assert_close(found, jax.value_and_grad(loss)(PARAMS, X))
+
+
 @pytest.mark.parametrize(
     "branches",
     [

@@ -100,6 +100,11 @@ class Axes:
         types = (jax.sharding.AxisType.Auto,) * len(self.mesh.axis_names)
         return Mesh(self.mesh.devices, self.mesh.axis_names, axis_types=types)
 
+    @property
+    def traced_mesh(self) -> Mesh | jax.sharding.AbstractMesh:
+        """The Auto mesh in equations. With a callback or cuDNN, JAX takes only one with devices."""
+        return self.auto_mesh.abstract_mesh if self.explicit else self.mesh
+
     def size(self, names: Names) -> int:
         return math.prod(self.mesh.shape[name] for name in names)
 
@@ -138,12 +143,12 @@ class Axes:
         """Fixes the layout of `x` in Auto mode. Dimensions need not divide evenly."""
         if is_offloaded(x):
             return x  # It has come from a device in its final layout.
-        return jax.lax.with_sharding_constraint(x, NamedSharding(self.auto_mesh, spec))
+        return jax.lax.with_sharding_constraint(x, NamedSharding(self.traced_mesh, spec))
 
     def per_device(self, fn: Callable[..., Any], in_specs: Any, out_specs: Any) -> Any:
         """A `shard_map` over every axis. One over fewer would gather over the others too."""
         return jax.shard_map(
-            fn, mesh=self.auto_mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+            fn, mesh=self.traced_mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
         )
 
     def per_data_device(self, fn: Callable[..., Any], in_specs: Any, out_specs: Any) -> Any:
@@ -151,7 +156,7 @@ class Axes:
         manual = {n for n in self.mesh.axis_names if n in self.data or self.mesh.shape[n] == 1}
         return jax.shard_map(
             fn,
-            mesh=self.auto_mesh,
+            mesh=self.traced_mesh,
             in_specs=in_specs,
             out_specs=out_specs,
             axis_names=manual,
@@ -166,11 +171,24 @@ class Axes:
             untyped = NamedSharding(self.auto_mesh.abstract_mesh, PartitionSpec())
             return jax.tree.map(lambda x: jax.sharding.reshard(x, untyped), tree)
 
-    def leave(self, x: jax.Array, spec: PartitionSpec) -> jax.Array:
-        """Hands an array from Auto mode back to the user, laid out as `spec`."""
+    def retype(self, x: jax.Array, spec: PartitionSpec) -> jax.Array:
+        """Gives an array of Auto mode the user's types again, laid out as `spec`."""
         with self.auto_mode():
             x = self.constrain(x, spec)
         if not self.explicit:
             return x
         with self.mode(typed=True):
             return jax.sharding.reshard(x, self.sharding(self.type_spec(spec)))
+
+    def leave(self, x: jax.Array, spec: PartitionSpec) -> jax.Array:
+        """Hands an array from Auto mode back to the user, laid out as `spec`."""
+        x = self.retype(x, spec)
+        if not self.explicit or is_offloaded(x):
+            return x
+        # If no operand of the caller's `jit` lies on the mesh, only this names its devices.
+        with self.mode(typed=True):
+            return jax.jit(_as_it_is, out_shardings=self.sharding(spec))(x)
+
+
+def _as_it_is(x: jax.Array) -> jax.Array:
+    return x

@@ -71,7 +71,7 @@ def ulysses(axes: Axes, attention: Callable[..., jax.Array]) -> Callable[..., ja
                 result = axes.constrain(axes.constrain(attend(qkv, arrays), by_head), by_position)
             else:
                 result = evaluate(program, [*qkv, *arrays])[0]
-        return axes.leave(result, by_position) if typed else result
+        return axes.retype(result, by_position) if typed else result
 
     return parallel
 

@@ -64,7 +64,7 @@ class Reader:
 
     def place(self, x: jax.Array, spec: PartitionSpec) -> jax.Array:
         """Lays out an Auto-mode array for the surrounding program."""
-        return self.axes.leave(x, spec) if self.typed else self.axes.constrain(x, spec)
+        return self.axes.retype(x, spec) if self.typed else self.axes.constrain(x, spec)
 
     def in_auto_mode(
         self, fn: Callable[..., Sequence[Any]], args: Sequence[Any], specs: Sequence[Any]
@@ -76,7 +76,7 @@ class Reader:
         with self.axes.auto_mode():
             results = fn(*args)
         pairs = zip(results, specs, strict=True)
-        return [None if x is None else self.axes.leave(x, spec) for x, spec in pairs]
+        return [None if x is None else self.axes.retype(x, spec) for x, spec in pairs]
 
     def zero_sink(self, storage: Storage) -> jax.Array:
         """Zeros with the dtype and layout of a weight's gradient."""

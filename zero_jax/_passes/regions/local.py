@@ -67,7 +67,7 @@ class Localizer:
         if eqn.primitive is not lax.sharding_constraint_p:
             return None
         sharding, shape = eqn.params["sharding"], shape_of(eqn.outvars[0])
-        is_ours = isinstance(sharding, NamedSharding) and sharding.mesh == self._axes.auto_mesh
+        is_ours = isinstance(sharding, NamedSharding) and sharding.mesh == self._axes.traced_mesh
         if not is_ours or PartitionSpec.UNCONSTRAINED in sharding.spec or eqn.params["layout"]:
             return None
         if sharding != NamedSharding(sharding.mesh, sharding.spec):  # It names another memory.
@@ -77,7 +77,7 @@ class Localizer:
         return None if any(size % self._axes.size(names) for size, names in pairs) else entries
 
     def _as_it_is(self, eqn: JaxprEqn) -> Local | None:
-        mesh = self._axes.auto_mesh
+        mesh = self._axes.traced_mesh
         if construct_of(eqn) is not Construct.SHARD_MAP or eqn.params["check_vma"]:
             return None
         if eqn.params["mesh"] != mesh or compat.manual_axes(eqn) != set(mesh.axis_names):
