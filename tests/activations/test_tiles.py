@@ -89,6 +89,11 @@ def penalized(x, rate):
     return x
 
 
+@jax.custom_vjp
+def with_a_setting(x, rate):
+    return x
+
+
 @jax.custom_jvp
 def straight_through(x):
     return jnp.round(x)
@@ -103,6 +108,7 @@ clipped_by_entry.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -0.1, 0.1
 clipped_by_norm.defvjp(lambda x: (x, None), lambda _, g: (g / jnp.linalg.norm(g),))
 scaled.defvjp(lambda x, s: (x * s, (x, s)), lambda r, g: (2 * g * r[1], jnp.sum(g * r[0])))
 penalized.defvjp(lambda x, r: (2 * x, (x, r)), lambda s, g: (g + s[1] * s[0], jnp.sum(s[0] ** 2)))
+with_a_setting.defvjp(lambda x, r: (x, r), lambda r, g: (g * r, None))
 straight_through.defjvp(lambda x, t: (straight_through(*x), *t))
 centered_tangent.defjvp(lambda x, t: (*x, t[0] - t[0].mean()))
 
@@ -116,6 +122,7 @@ MIDDLES = {
     "a custom_vjp with a shared operand": (lambda h, x: scaled(h, x.mean()), True),
     "a gradient for a cotangent of zero": (lambda h, x: penalized(h, 0.3), True),
     "the same for a shared operand": (lambda h, x: penalized(h, x.mean()), True),
+    "a shared operand with no gradient": (lambda h, x: with_a_setting(h, 0.3), True),
     "a checkpoint": (lambda h, x: jax.checkpoint(jax.nn.softmax)(h * jnp.tri(61, 64)), True),
     "a clip before statistics": (lambda h, x: normalized(clipped_by_entry(h)), False),
     "a custom_jvp": (lambda h, x: straight_through(h), True),

@@ -12,6 +12,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from zero_jax._jaxpr.backward import differentiable, is_fragile, partly
 from zero_jax._jaxpr.factors import Cut, Factor, Shape, factor_of, resized_params
+from zero_jax._jaxpr.graph import Graph
 from zero_jax._jaxpr.interpret import aval_of, bind, interpret, shape_of, source_of
 from zero_jax._jaxpr.primitives import named, operation_of
 from zero_jax._jaxpr.rewrite import inlinable_body, types_of
@@ -168,7 +169,9 @@ class Slicer:
         if construct_of(eqn) is Construct.CUSTOM_JVP:
             expected = [*factor.operands, *of_operands, *factor.results, *of_results]
         else:  # JAX adds up what the slices give for the gradient of a whole operand.
-            gradients = [cut or _SUMMED for cut in of_operands]
+            are_zero = map(Graph(rule.eqns).is_zero, rule.jaxpr.outvars[len(eqn.outvars) :])
+            pairs = zip(of_operands, are_zero, strict=True)
+            gradients = [cut or (None if is_zero else _SUMMED) for cut, is_zero in pairs]
             expected = [*factor.operands, *of_results, *factor.results, *gradients]
         seeds = _seeds(rule, expected)
         axis = self.follow(rule.eqns, seeds, length, proves_rules=False)
