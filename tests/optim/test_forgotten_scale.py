@@ -69,6 +69,10 @@ FORGOTTEN = {
     "divided again": lambda p, s, x: jax.tree.map(
         lambda g: g / metrics(s).loss_scale, gradient(p, x, metrics(s).loss_scale)
     ),
+    "a soft cap": lambda p, s, x: jax.grad(lambda p: 15 * jnp.tanh(loss(p, x) / 15))(p),
+    "times its inverse": lambda p, s, x: optax.tree.scale(
+        1 / metrics(s).loss_scale, gradient(p, x, metrics(s).loss_scale)
+    ),
     "within jit": lambda p, s, x: jax.grad(jax.jit(loss))(p, x),
     "a sum": lambda p, s, x: zero.value_and_grad(lambda p, x: (x @ p["w"]).sum())(p, x)[1],
 }
@@ -549,11 +553,8 @@ def test_large_gradients_do_not_hide_it_from_a_jitted_grad():
 
 
 def penalty(params):
-    return jnp.sum(jnp.sin(params["w"]) * params["b"]) / 2**14
-
-
-def in_float16(params):
-    return penalty(optax.tree.cast(params, jnp.float16)).astype(jnp.float32)
+    params = optax.tree.cast(params, jnp.float16)
+    return jnp.sum(jnp.sin(params["w"]) * params["b"]).astype(jnp.float32) / 2**10
 
 
 UPDATES = {"eager": lambda fn, *_: fn, "jit": lambda fn, *_: jax.jit(fn), "ahead": ahead_of_time}
@@ -587,20 +588,13 @@ class TestASecondLoss:
             grads = grad_fn(trial.params)
             with pytest.raises(ValueError, match=r"not multiplied.*test_forgotten_scale\.py:\d+"):
                 step(grads)
-        grad_fn = jax.jit(jax.grad(lambda p: penalty(p) * 1024))
-        assert_close(step(grad_fn(trial.params)), optax.tree.scale(-1, grads))
-
-    def test_so_is_a_share_of_a_sum(self, prepare):
-        trial, step, right, _ = self.start(prepare)
-        grad_fn = jax.jit(jax.grad(penalty))
-        grads = optax.tree.add(right(), grad_fn(trial.params))
-        with pytest.raises(ValueError, match="not multiplied"):
-            step(grads)
+        grads = jax.jit(jax.grad(lambda p: penalty(p) * 1024))(trial.params)
+        assert_close(step(grads), optax.tree.scale(-1 / 1024, grads))
 
     @pytest.mark.parametrize("jit", [eager, jax.jit])
-    def test_so_is_one_of_a_copy_in_float16(self, prepare, jit):
+    def test_so_is_a_share_of_a_sum(self, prepare, jit):
         trial, step, right, _ = self.start(prepare)
-        grads = jit(jax.grad(in_float16))(jax.tree.map(jnp.copy, trial.params))
+        grads = jit(jax.grad(penalty))(trial.params)
         grads = optax.tree.add(right(), grads)
         with pytest.raises(ValueError, match="not multiplied"):
             step(grads)
@@ -608,10 +602,18 @@ class TestASecondLoss:
     def test_so_is_one_that_is_used_only_later(self, prepare):
         trial, step, right, _ = self.start(prepare)
         grad_fn = jax.jit(jax.grad(penalty))
-        grad_fn(trial.params)
         with pytest.raises(ValueError, match="not multiplied"):
-            for grads in [right(), right(), right(), grad_fn(trial.params)]:
-                step(grads)
+            for is_used in (False, False, True):
+                grads = grad_fn(trial.params)
+                step(grads if is_used else right())
+
+    def test_gradients_of_inputs_and_a_float32_baseline_may_be_taken(self, prepare):
+        trial, step, right, _ = self.start(prepare)
+        of_inputs = jax.jit(jax.grad(lambda x, p: penalty({**p, "b": (x * p["b"]).sum(0)})))
+        of_inputs(jnp.ones((4, *trial.params["b"].shape)), trial.params)
+        baseline = jax.jit(jax.grad(faint))
+        expected = optax.tree.scale(-1, baseline(trial.params))
+        assert_close(step(right()), expected)
 
     def test_a_reference_may_be_taken_between_steps(self, prepare):
         trial, step, right, traces = self.start(prepare)
@@ -747,3 +749,82 @@ def test_two_optimizers_may_be_chained_on_different_params():
     tx = both(lambda tx: zero.optimizer(tx, loss_scale=4.0))
     params, state = optimize(tx, zero.shard(START, jnp.bfloat16), optax.tree.scale(4, GRADS))
     assert_close(master_params(state, params), optimize(both(lambda tx: tx), START, GRADS)[0])
+
+
+def test_a_sweep_may_keep_a_gradient_that_reads_the_scale():
+    trial = Trial("dynamic")
+    grad_fn = jax.jit(lambda p, s: jax.grad(lambda p: faint(p) * metrics(s).loss_scale)(p))
+    found = []
+    for _ in range(2):  # The second time, no Python reads the scale.
+        trial.restart("dynamic")
+        found.append(trial.update(grad_fn(trial.params, trial.state), jax.jit))
+    assert_close(found, [trial.expected()] * 2)
+
+
+def test_another_run_may_go_without_a_scale_in_float16():
+    trial = Trial(1024.0)
+    other = jax.jit(jax.grad(penalty))
+    other(jax.tree.map(jnp.copy, trial.params))
+    assert_close(trial.update(trial.right(jax.jit), jax.jit), trial.expected())
+
+
+def test_a_second_eager_loss_may_be_much_smaller():
+    trial = Trial(128.0)
+    _, trial.state = trial.tx.update(trial.right(), trial.state)
+    grads = jax.grad(lambda p, s: faint(p) * s)(trial.params, metrics(trial.state).loss_scale / 20)
+    assert_close(trial.update(grads), optax.tree.scale(1 / 20, trial.expected()))
+
+
+DISGUISED = {
+    "one output": lambda p, _: jnp.mean((X @ p["w"][:, :1] + p["b"]) ** 2),
+    "a soft cap": lambda p, _: jnp.mean(30 * jnp.tanh((X @ p["w"] + p["b"]) / 30) ** 2),
+    "a small argument": lambda p, smoothing: loss(p, X) * (1 - smoothing),
+}
+
+
+@pytest.mark.parametrize("is_apart", [False, True])
+@pytest.mark.parametrize("name", DISGUISED)
+def test_the_numbers_of_a_model_do_not_pass_for_a_dynamic_scale(name, is_apart):
+    params = {"w": START["w"] / 8, "b": np.ones(1, np.float32)}
+    tx = zero_jax.skip_nonfinite(optax.sgd(1.0), loss_scale="dynamic")
+    grad_fn, state = jax.jit(jax.grad(DISGUISED[name])), tx.init(params)
+    if name != "a small argument":
+        metrics(state)
+
+    def step(params, state, smoothing):
+        return tx.update(grad_fn(params, smoothing), state)
+
+    with pytest.raises(ValueError, match="not multiplied"):
+        (step if is_apart else jax.jit(step))(params, state, 0.1)
+
+
+def test_a_doubt_outlasts_warm_ups_overflows_and_its_optimizer():
+    trial = Trial("dynamic")
+    update, grads = jax.jit(trial.tx.update), trial.forgotten(jax.jit)
+    with pytest.raises(ValueError, match="not multiplied"):
+        for given in [optax.tree.zeros_like(grads)] * 5 + [grads]:
+            update(given, trial.state)
+
+    trial = Trial("dynamic")
+    update, overflowing = jax.jit(trial.tx.update), jax.jit(jax.grad(lambda p, s: faint(p) * s))
+    trial.expected()
+    for _ in range(5):
+        update(overflowing(trial.params, jnp.inf), trial.state)
+    assert update._cache_size() == 1
+    with pytest.raises(ValueError, match="not multiplied"):
+        update(jax.jit(jax.grad(penalty))(trial.params), trial.state)
+
+    trial = Trial("dynamic")
+    update = ahead_of_time(trial.tx.update, trial.params, trial.state)
+    del trial.tx
+    gc.collect()
+    with pytest.raises(ValueError, match="not multiplied"):
+        update(trial.forgotten(jax.jit), trial.state)
+
+
+def test_both_programs_may_be_mapped_over_devices():
+    trial = Trial("dynamic")
+    params, state = jax.tree.map(lambda x: jnp.stack([x, x]), (trial.params, trial.state))
+    grads = jax.pmap(jax.grad(lambda p, s: faint(p) * s))(params, metrics(state).loss_scale)
+    updates, _ = jax.pmap(trial.tx.update)(grads, state, params)
+    assert_close(jax.tree.map(lambda x: np.asarray(x)[0], updates), trial.expected())

@@ -8,8 +8,8 @@ import dataclasses
 import enum
 import gc
 import weakref
-from collections.abc import Callable, Container, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn
@@ -34,37 +34,54 @@ class Status(enum.Enum):
     EXCUSED = enum.auto()  # Its gradients turned out to have the scale.
 
 
+class Results(NamedTuple):
+    """The shapes of what a pass returns: of all, of the gradients, and of those that are scaled."""
+
+    every: Shapes
+    gradients: Shapes
+    scaled: frozenset[Shape]
+
+    @classmethod
+    def of(cls, results: Iterable[tuple[Any, Fact]]) -> "Results":
+        pairs = list(results)
+        gradients = [(x, fact) for x, fact in pairs if fact.cotangent]
+        scaled = frozenset(_shape(x) for x, fact in gradients if fact.scaled)
+        return cls(shapes_of(x for x, _ in pairs), shapes_of(x for x, _ in gradients), scaled)
+
+    def verdicts(self, params: Shapes) -> list[bool]:
+        """Whether each gradient of these params may have the scale. Empty if they are of others."""
+        # A frozen param's gradient is a constant, and a scalar may be a statistic of gradients.
+        arrays = Shapes({x: n for x, n in self.gradients.items() if x})
+        if params <= self.gradients or (params <= self.every and arrays <= params):
+            return [x in self.scaled for x in self.gradients if x in params]
+        # Those of each example or device have one more dimension.
+        if params <= Shapes(x[1:] for x in arrays.elements()):
+            return [x in self.scaled for x in arrays if x[1:] in params]
+        return []
+
+
 @dataclasses.dataclass(eq=False)
 class Pass:
     """A backward pass.
 
     Attributes:
-      arrays: The shapes of what it takes and returns, among which are those of its params.
-      scaled: For the shape of each of its gradients, whether one of them may have the scale.
       site: The line that ran it.
       inputs: The arrays that it ran on, if they are known.
       program: Returns its jaxpr for as long as the user can run it again unannounced.
-      is_in_training: Whether its gradients may be meant for the optimizer: it ran on the very
-        params that an update was given, or it computes in float16, and so needs the scale anyway.
+      took_params: Whether its inputs have turned out to be the params of an update.
+      took_large_scalar: Whether it may have been handed the scale without reading it.
       peak: A bound on its gradients' elements, or 0 if none is known.
     """
 
-    arrays: Shapes
-    scaled: dict[Shape, bool]
+    results: Results
     site: origins.Site | None
     inputs: list[weakref.ref[Any]] | None = None
     program: Callable[[], Any] | None = None
-    is_in_training: bool = False
+    is_float16: bool = False
+    took_params: bool = False
+    took_large_scalar: bool = True
     peak: float = 0.0
     status: Status = Status.NEW
-
-    def verdicts(self, shapes: Shapes) -> list[bool]:
-        """Whether its gradients may have the scale, if it is a pass of params with these shapes."""
-        if not shapes <= self.arrays:
-            return []
-        own = [scaled for shape, scaled in self.scaled.items() if shape in shapes]
-        # Those of each example or device have one more dimension.
-        return own or [scaled for shape, scaled in self.scaled.items() if shape[1:] in shapes]
 
     def may_have_taken(self, params: list[Any]) -> bool:
         return self.inputs is None or bool({id(x()) for x in self.inputs} & set(map(id, params)))
@@ -90,7 +107,7 @@ class History:
         """Whether any code has read the scale in a state."""
         return self._reads != LossScaleState._reads
 
-    def of(self, shapes: Shapes, sites: Container[Any] = ()) -> tuple[list[Pass], list[Pass]]:
+    def of(self, shapes: Shapes, sites: Iterable[Any] = ()) -> tuple[list[Pass], list[Pass]]:
         """The passes of params with these shapes that may have the scale, and those without it.
 
         Earlier ones may be of any other run, so they count if they are all, or at one of `sites`.
@@ -98,59 +115,60 @@ class History:
         if shapes not in self._searched:
             self._searched.append(shapes)
             self._add_earlier(shapes)
-        found = [x for x in list(self._passes.values()) if x.verdicts(shapes)]
-        found = [x for x in found if x.status is not Status.EARLIER or x.site in sites] or found
-        scaled = [x for x in found if all(x.verdicts(shapes))]
+        found = [x for x in list(self._passes.values()) if x.results.verdicts(shapes)]
+        recent = [x for x in found if x.status is not Status.EARLIER]
+        unexplained = set(sites) - {x.site for x in recent}
+        found = [x for x in found if x in recent or x.site in unexplained] or found
+        scaled = [x for x in found if all(x.results.verdicts(shapes))]
         return scaled, [x for x in found if x not in scaled and x.status is not Status.EXCUSED]
 
     def report(self, shapes: Shapes) -> list[str]:
         """Notes that an update is refused, and returns the lines of the passes to blame."""
         lacking = self.of(shapes)[1]
         for x in lacking:
-            if x.status is Status.NEW and not x.can_run_again():
-                x.status = Status.REPORTED
+            x.status = Status.REPORTED if x.status is Status.NEW else x.status
         return sorted({str(x.site) for x in lacking if x.site})
 
     def add(self, new: Pass) -> None:
         """Notes a pass. One that a line has run before, as on another batch, keeps its status."""
-        key = new.site, new.program is None, frozenset(new.scaled.items())
+        key = new.site, new.program is None, frozenset(new.results.gradients), new.results.scaled
         if (old := self._passes.get(key)) and old.status is not Status.REPORTED:
-            new.status, new.arrays = old.status, old.arrays | new.arrays
-            new.is_in_training |= old.is_in_training
+            new.status, new.took_params = old.status, old.took_params
+        elif new.results.scaled:  # It may be a loss that has been mended.
+            for x in list(self._passes.values()):
+                x.status = Status.ASIDE if x.status is Status.REPORTED else x.status
         self._passes[key] = new
 
     def _add_earlier(self, shapes: Shapes) -> None:
         for program in filter(None, (ref() for ref in self._earlier)):
-            if shapes <= _arrays_of(program) and origins.has_backward_pass(program):
+            if _may_return(program, shapes) and origins.has_backward_pass(program):
                 found = self._analyzed(program, _programs[program])
                 self._passes[found], found.status = found, Status.EARLIER
 
     def _add_program(self, program: ClosedJaxpr) -> None:
-        found = self._analyzed(program, origins.running_site())
-        found.inputs = references(origins.running_arguments())
-        found.is_in_training = containing(_computes_in_float16)(program.jaxpr)
+        found, arguments = (
+            self._analyzed(program, origins.running_site()),
+            origins.running_arguments(),
+        )
+        found.inputs = references(arguments)
+        found.is_float16 = containing(_computes_in_float16)(program.jaxpr)
+        if arguments and not self.has_read_scale:
+            found.took_large_scalar = self._scaling.may_hold_scale([*program.consts, *arguments])
         self.add(found)
 
     def _add_eager(self, grad: origins.EagerGrad) -> None:
-        shapes = shapes_of(grad.params)
-        is_scaled = any(map(self._scaling.may_be_scale, grad.factors))
+        is_scaled = self._scaling.may_hold_scale(grad.factors)
         if not is_scaled and grad.has_computed_factor and self.has_read_scale:
             return  # It cannot be told. The factor may be the scale over a number of tokens.
-        scaled = dict.fromkeys(shapes, is_scaled)
-        found = Pass(shapes, scaled, origins.running_site(), references(grad.params))
-        found.is_in_training = containing(_computes_in_float16)(grad.linear)
+        results = Results.of((x, Fact(cotangent=True, scaled=is_scaled)) for x in grad.params)
+        found = Pass(results, origins.running_site(), references(grad.params))
+        found.is_float16 = containing(_computes_in_float16)(grad.linear)
         self.add(found)
 
     def _analyzed(self, program: ClosedJaxpr, site: origins.Site | None) -> Pass:
         facts = self._scaling.of_results(compat.consts_as_inputs(program))
-        scaled = by_shape(zip(map(_shape, program.out_avals), facts, strict=True))
-        return Pass(_arrays_of(program), scaled, site, program=weakref.ref(program))
-
-
-def by_shape(results: Iterable[tuple[Shape, Fact]]) -> dict[Shape, bool]:
-    gradients = [(shape, fact.scaled) for shape, fact in results if fact.cotangent]
-    scaled = {shape for shape, is_scaled in gradients if is_scaled}
-    return {shape: shape in scaled for shape, _ in gradients}
+        results = Results.of(zip(program.out_avals, facts, strict=True))
+        return Pass(results, site, program=weakref.ref(program))
 
 
 def shapes_of(arrays: Iterable[Any]) -> Shapes:
@@ -165,8 +183,9 @@ def _shape(x: Any) -> Shape:
     return getattr(x, "shape", ())
 
 
-def _arrays_of(program: ClosedJaxpr) -> Shapes:
-    return shapes_of([*program.consts, *program.in_avals]) | shapes_of(program.out_avals)
+def _may_return(program: ClosedJaxpr, shapes: Shapes) -> bool:
+    outputs = shapes_of(program.out_avals)
+    return shapes <= outputs + Shapes(x[1:] for x in outputs.elements())
 
 
 def _computes_in_float16(eqn: JaxprEqn) -> bool:

@@ -16,8 +16,10 @@ from zero_jax._core.memory import to_device
 from zero_jax._optim import origins
 from zero_jax._optim.backward_passes import History, Pass, Shapes, Status
 
-# A compiled update that keeps getting zeros or ones is not compiled again for ever.
+# A compiled update that is in doubt is traced again at each call, which cannot go on for ever.
 _MOST_WARM_UPS = 4
+# From one step to the next, no training shrinks its gradients by so much.
+_DROP = 256
 
 
 class Given(NamedTuple):
@@ -43,15 +45,13 @@ class Given(NamedTuple):
     def is_from_eager_grad(self) -> bool:
         return any(map(origins.is_from_eager_grad, self.arrays))
 
-    def is_real(self) -> bool:
-        """Whether they are neither made by hand, nor zero, nor those of a step that is skipped."""
-        is_by_hand = not self.is_from_eager_grad and all(map(_is_filled, self.arrays))
-        return not is_by_hand and 0 < peak(self.arrays) < math.inf
+    def are_constant(self) -> bool:
+        return all(_measure(x, lambda x: x.max() - x.min()) == 0 for x in self.arrays if np.size(x))
 
     def have_dropped(self) -> bool:
-        """Whether they are nearer in size to the last gradients without the scale than with it."""
         squares = (x.size * _measure(x, lambda x: jnp.mean(x**2)) for x in self.arrays if x.size)
-        return sum(squares) < peak([self.last_norm]) ** 2 * peak([self.scale]) < math.inf
+        expected = peak([self.last_norm]) * peak([self.scale])
+        return math.sqrt(sum(squares)) * _DROP < expected < math.inf
 
 
 class Judge:
@@ -63,38 +63,52 @@ class Judge:
         self._warm_ups = 0
 
     def refuses(self, shapes: Shapes, given: Given) -> bool:
-        sites = given.sites
+        sites, is_eager = given.sites, given.is_from_eager_grad
         scaled, lacking = self._history.of(shapes, sites)
+        lacking = [x for x in lacking if x.status is not Status.ASIDE or x.site in sites]
         if not lacking and sites <= self._accepted:
             return False
-        if not given.is_real():
-            self._warm_ups += given.is_compiled
-            return False
+        announced = {x.site for x in scaled + lacking}
+        if not is_eager and not sites & announced and given.are_constant():
+            return self._is_one_warm_up_too_many(lacking, given)
         # JAX announces nothing of an eager pass whose operations it had all compiled before.
-        known = self._accepted | {x.site for x in scaled + lacking}
-        if given.is_from_eager_grad and not sites <= known and given.have_dropped():
+        if is_eager and not sites <= announced | self._accepted and given.have_dropped():
             return True
-        # No earlier program has made an eager gradient, or had a dynamic scale that none has read.
-        if given.is_from_eager_grad or (self._is_dynamic and not self._history.has_read_scale):
-            scaled = [x for x in scaled if x.status is not Status.EARLIER]
+        if is_eager:  # The earlier passes that are known are all compiled ones.
+            scaled, lacking = (
+                [x for x in xs if x.status is not Status.EARLIER] for xs in (scaled, lacking)
+            )
+        elif self._is_dynamic and not self._history.has_read_scale:
+            scaled = [x for x in scaled if x.took_large_scalar]
         if scaled:
             is_refused = _refuses_beside_scaled_passes(scaled, lacking, given)
-        else:
+        elif 0 < peak(given.arrays) < math.inf:
             is_refused = self._refuses_without_scaled_passes(lacking, given)
+        else:
+            return self._is_one_warm_up_too_many(lacking, given)
         if not is_refused:
             self._accepted |= sites
             self._warm_ups = 0
+            for x in lacking:
+                x.status = Status.ASIDE if x.status is Status.REPORTED else x.status
         return is_refused
 
     def doubts(self, shapes: Shapes, can_look: bool) -> bool:
         """Whether to stop a compiled update. Another trace of it `can_look` at its gradients."""
         scaled, lacking = self._history.of(shapes)
-        if can_look and self._warm_ups >= _MOST_WARM_UPS:
-            return False
         if not scaled and not self._accepted:
             return bool(lacking)
-        new = [x for x in lacking if x.status is Status.NEW]
-        return any(can_look or x.is_in_training or x.can_run_again() for x in new)
+        pending = [x for x in lacking if x.status in (Status.NEW, Status.REPORTED)]
+        return any(can_look or x.is_float16 for x in pending)
+
+    def _is_one_warm_up_too_many(self, lacking: list[Pass], given: Given) -> bool:
+        """Notes gradients that tell nothing: constants, or those of a step that is skipped."""
+        self._warm_ups += given.is_compiled and bool(lacking)
+        if self._warm_ups <= _MOST_WARM_UPS:
+            return False
+        for x in lacking:
+            x.status = Status.EXCUSED if x.status is Status.EARLIER else x.status
+        return any(x.status is not Status.EXCUSED for x in lacking)
 
     def _refuses_without_scaled_passes(self, lacking: list[Pass], given: Given) -> bool:
         is_unread, sites = not self._history.has_read_scale, given.sites
@@ -128,32 +142,33 @@ def _refuses_beside_scaled_passes(scaled: list[Pass], lacking: list[Pass], given
     """A pass without the scale may serve another end, but not if it can have a share in these."""
     new, sites = [x for x in lacking if x.status is Status.NEW], given.sites
     for x in new:
-        x.is_in_training |= x.may_have_taken(given.params)
-    suspects = [x for x in new if x.is_in_training]
+        x.took_params |= x.may_have_taken(given.params)
     is_from_scaled = sites <= {x.site for x in scaled}
     # One line may run both kinds, as in a loop over losses.
     if any(x.site in sites for x in lacking) and (not is_from_scaled or given.have_dropped()):
         return True
+    suspects = [x for x in new if x.took_params]
     if suspects and not (is_from_scaled or all(map(origins.is_from_users_program, given.arrays))):
         return True
-    # A compiled update will not see what it is given later.
-    if (given.is_compiled or not is_from_scaled) and any(x.can_run_again() for x in suspects):
+    # A compiled update will not see what it is given later, and in float16 that pass underflows.
+    if given.is_compiled and any(x.is_float16 and x.can_run_again() for x in suspects):
         return True
     for x in new:
-        if not (x.is_in_training and x.program and x.program()):
-            x.status = Status.ASIDE
+        x.status = Status.ASIDE
     return False
 
 
 def peak(arrays: list[Any]) -> float:
     """The largest magnitude of any element."""
-    return float(np.max([_measure(x, lambda x: x.max(initial=0)) for x in arrays], initial=0))
+    return float(
+        np.max([_measure(x, lambda x: jnp.abs(x).max(initial=0)) for x in arrays], initial=0)
+    )
 
 
 def _measure(array: Any, measure: Callable[[jax.Array], jax.Array]) -> float:
     # An optimizer may be traced, as by `cond`, on gradients that it closes over.
     with jax.ensure_compile_time_eval(), jax.transfer_guard("allow"):
-        parts = (jnp.abs(to_device(x)).astype(jnp.float32) for x in _local_parts(array))
+        parts = (jnp.real(to_device(x)).astype(jnp.float32) for x in _local_parts(array))
         return float(np.max([measure(x) for x in parts]))
 
 
@@ -161,7 +176,3 @@ def _local_parts(array: Any) -> Iterator[Any]:
     """Another process may have no cause to look, and a collective would wait for it."""
     is_whole = getattr(array, "is_fully_addressable", True)
     return iter([array]) if is_whole else (x.data for x in array.addressable_shards)
-
-
-def _is_filled(array: Any) -> bool:
-    return origins.is_filled(array) if isinstance(array, jax.Array) else np.unique(array).size < 2

@@ -120,11 +120,6 @@ def is_from_eager_grad(array: Any) -> bool:
     return any(x.co_name == _GRAD for x in makers) and any(map(_is_backward_pass, makers))
 
 
-def is_filled(array: Any) -> bool:
-    """Whether `jnp.ones`, `jnp.full` or one of their kin has made an array."""
-    return any(x.co_name in ("full", "full_like") for x in _makers(array))
-
-
 def is_computed(array: Any) -> bool:
     """Whether a program has made an array, which was not just drawn or copied from the host."""
     makers = _makers(array)

@@ -29,6 +29,7 @@ _COPIES = HINTS | named("broadcast_in_dim convert_element_type reshape squeeze s
 _SUMS = named("add add_any concatenate dynamic_update_slice scatter-add sub")
 _ENTRIES = named("dynamic_slice gather slice split unstack")
 _POWERS = named("exp2 pow shift_left")
+_NEAR = 8
 
 
 class Fact(NamedTuple):
@@ -38,12 +39,14 @@ class Fact(NamedTuple):
       cotangent: Whether it comes from the backward pass of a loss.
       scaled: Whether it may be a multiple of the scale.
       is_scale: Whether it is the scale in the optimizer's state.
+      is_inverse: Whether it is one over that scale.
       is_one: Whether it is the number 1, with which a backward pass starts.
     """
 
     cotangent: bool = False
     scaled: bool = False
     is_scale: bool = False
+    is_inverse: bool = False
     is_one: bool = False
 
 
@@ -54,8 +57,19 @@ class Scaling(Analysis[Fact]):
         self._first, self._least = first, least
         self._visit: Callable[[Any, list[Fact]], None] = lambda *_: None
 
-    def may_be_scale(self, factor: float) -> bool:
-        return factor >= self._least
+    def _may_be_folded(self, factor: float) -> bool:
+        """Whether it is near the scale, or the scale over a count. A soft cap is neither."""
+        if factor < self._least:
+            return False
+        count = self._first / factor
+        return count <= _NEAR or math.isclose(count, round(count), abs_tol=1e-2)
+
+    def may_hold_scale(self, values: Iterable[Any]) -> bool:
+        """Whether any of them is a scalar that is large, or whose value is not known."""
+        scalars = (x for x in values if not np.shape(x) and _is_real(x))
+        # Read by NumPy, since an operation of JAX's would be lowered, and so announced.
+        with jax.transfer_guard_device_to_host("allow"):
+            return any(not _is_at_hand(x) or np.asarray(x) >= self._least for x in scalars)
 
     def of_operands(self, program: ClosedJaxpr, is_chosen: Callable[[Any], bool]) -> list[Fact]:
         """The facts about the operands of the chosen equations, however deep they lie."""
@@ -67,9 +81,11 @@ class Scaling(Analysis[Fact]):
         return [fact for facts in found.values() for fact in facts]
 
     def of_results(self, program: ClosedJaxpr) -> list[Fact]:
-        return self.run(program, [Fact(scaled=_is_scalar(x)) for x in program.jaxpr.invars])
+        return self.run(program, [Fact(scaled=_may_be_scale(x)) for x in program.jaxpr.invars])
 
-    def of_tracers(self, grads: PyTree, params: PyTree, scale: Any = None) -> dict[Path, Fact]:
+    def of_tracers(
+        self, grads: PyTree, params: PyTree, scale: Any = None, trusts_scalars: bool = True
+    ) -> dict[Path, Fact]:
         """The fact about each gradient that is being traced, from what its trace has so far."""
         facts = dict.fromkeys(_variables(params), Fact())
         facts |= dict.fromkeys(_variables(scale), Fact(scaled=True, is_scale=True))
@@ -77,7 +93,7 @@ class Scaling(Analysis[Fact]):
         def read(atom: Var | Literal) -> Fact:
             if isinstance(atom, Literal):
                 return Fact()
-            return facts.get(atom, Fact(scaled=_is_scalar(atom)))
+            return facts.get(atom, Fact(scaled=trusts_scalars and _may_be_scale(atom)))
 
         for eqn in _behind(jax.tree.leaves(grads))[0]:
             found = self.step(eqn, list(map(read, eqn.invars)))
@@ -104,7 +120,7 @@ class Scaling(Analysis[Fact]):
         is_backward = on_scalars or any(fact.cotangent for fact in facts)
         for i, (atom, number) in enumerate(zip(eqn.invars, numbers, strict=True)):
             factor = 1 / number if number and (op, i) == (lax.div_p, 1) else number
-            if factor == self._first or (is_backward and factor >= self._least):
+            if factor == self._first or (is_backward and self._may_be_folded(factor)):
                 facts[i] = Fact(scaled=True)
             elif number == 1:
                 facts[i] = Fact(is_one=True)
@@ -117,25 +133,29 @@ class Scaling(Analysis[Fact]):
     def transfer(self, eqn: JaxprEqn, facts: list[Fact]) -> list[Fact]:
         op = operation_of(eqn)
         fact = Fact(any(x.cotangent for x in facts), any(x.scaled for x in facts))
-        if op in _COPIES or all(x.is_one for x in facts or [fact]):
+        if op is lax.squeeze_p and _is_entry(eqn.outvars[0]) and not fact.cotangent:
+            fact = fact._replace(scaled=True)  # As each device's scale is, under `pmap`.
+        elif op in _COPIES or all(x.is_one for x in facts or [fact]):
             fact = facts[0]
         elif op in _SUMS:
             fact = _sum(facts)
+        elif op is lax.div_p and facts[1].is_scale and not fact.cotangent:
+            fact = Fact(is_inverse=facts[0].is_one)
+        elif op is lax.mul_p and any(x.is_inverse for x in facts):
+            fact = Fact(fact.cotangent)
         elif op is lax.div_p and not facts[1].cotangent:
             is_number = _number(eqn.invars[1]) > 0
             scaled = fact.scaled if is_number else facts[0].scaled
             fact = Fact(fact.cotangent, scaled and not (fact.cotangent and facts[1].is_scale))
         elif op in _POWERS | _ENTRIES:
-            is_float = jnp.issubdtype(aval_of(eqn.outvars[0]).dtype, jnp.floating)
-            is_scalar = _is_scalar(eqn.outvars[0]) and (is_float or op in _POWERS)
+            is_scalar = (_is_scalar if op in _POWERS else _is_entry)(eqn.outvars[0])
             fact = Fact(facts[0].cotangent, facts[0].scaled or (is_scalar and not fact.cotangent))
         return [fact if _is_numeric(var) else Fact() for var in eqn.outvars]
 
 
 def sources(arrays: list[Any]) -> list[Any]:
-    """What the open trace has made `arrays` of: its inputs and constants, but for scalars."""
-    own = set(map(id, arrays))
-    return [x for x in _behind(arrays)[1] if id(x) in own or jnp.ndim(x)]
+    """What the open trace has made `arrays` of: its inputs and constants, but for literals."""
+    return [x for x in _behind(arrays)[1] if not isinstance(getattr(x, "val", None), Literal)]
 
 
 def _sum(terms: list[Fact]) -> Fact:
@@ -193,6 +213,26 @@ def _is_numeric(atom: Var | Literal) -> bool:
 
 def _is_scalar(atom: Var | Literal) -> bool:
     return _is_numeric(atom) and math.prod(shape_of(atom)) == 1
+
+
+def _is_entry(var: Var) -> bool:
+    return _is_scalar(var) and jnp.issubdtype(aval_of(var).dtype, jnp.floating)
+
+
+def _may_be_scale(argument: Var) -> bool:
+    """An array of one element is rather the bias of a model with one output."""
+    return _is_numeric(argument) and not shape_of(argument)
+
+
+def _is_real(value: Any) -> bool:
+    dtype = getattr(value, "dtype", type(value))
+    return jnp.issubdtype(dtype, jnp.floating) or jnp.issubdtype(dtype, jnp.integer)
+
+
+def _is_at_hand(value: Any) -> bool:
+    if isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer):
+        return not value.is_deleted() and value.is_fully_replicated
+    return isinstance(value, int | float | np.ndarray | np.generic)
 
 
 def _number(atom: Var | Literal) -> float:

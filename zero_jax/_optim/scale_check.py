@@ -6,8 +6,7 @@ an update that is compiled for them is stopped as soon as that has new doubts.
 
 import dataclasses
 import math
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -17,7 +16,7 @@ from zero_jax._core.trees import Path, PyTree, flatten, is_inexact, strip_variab
 from zero_jax._jaxpr import compat
 from zero_jax._jaxpr.checked import checked_identity
 from zero_jax._optim import backward_passes, origins
-from zero_jax._optim.backward_passes import History, Pass, Shapes, shapes_of
+from zero_jax._optim.backward_passes import History, Pass, Results, Shapes, shapes_of
 from zero_jax._optim.chain_check import check_not_clipped_first, outer_arguments
 from zero_jax._optim.foreign_gradients import Given, Judge, peak
 from zero_jax._optim.loss_scaling import DynamicLossScale, LossScale
@@ -38,10 +37,9 @@ class ScaleCheck:
         self._name, self._is_dynamic = name, isinstance(rule, DynamicLossScale)
         self._first = (rule.initial if isinstance(rule, DynamicLossScale) else rule) or 1
         if self.is_needed:
-            self._elsewhere = Scaling(self._first, min(self._first, _LEAST_FOLDED))
-            strict = Scaling(self._first, math.sqrt(self._first))
-            self._here = strict if self._is_dynamic else self._elsewhere
-            self._history = History(self._elsewhere)
+            least = math.sqrt(self._first) if self._is_dynamic else min(self._first, _LEAST_FOLDED)
+            self._scaling = Scaling(self._first, least)
+            self._history = History(self._scaling)
             self._judge = Judge(self._history, self._is_dynamic)
 
     @property
@@ -57,11 +55,11 @@ class ScaleCheck:
         calls = [(grads, params, state), *outer_arguments()]
         paths = {leaf.path for leaf in flatten(grads)[0] if is_inexact(leaf.value)}
         shapes = shapes_of(_floats(grads))
-        if not self._is_scaled_here(calls, paths, shapes):
+        if not self._is_scaled_here(calls, paths):
             given = self._given(calls, paths)
-            if given and not self._is_near_one(given) and self._judge.refuses(shapes, given):
-                raise self._refusal(shapes)
-            assumption = _Assumption(weakref.ref(self), shapes, can_look=given is not None)
+            if given and self._judge.refuses(shapes, given):
+                raise self._refusal(self._history.report(shapes))
+            assumption = _Assumption(self, shapes, can_look=given is not None)
             if _is_traced(state.loss_scale) and state.loss_scale._ticket:
                 state.loss_scale._ticket.condition = assumption
             if given is None:
@@ -75,39 +73,45 @@ class ScaleCheck:
 
         The function that it returns takes the same after the call, when they may have values.
         """
-        facts = self._elsewhere.of_tracers(grads, params)
-        known = ((x.array.shape, facts[x.path]) for x in flatten(grads)[0] if x.path in facts)
-        scaled, site = backward_passes.by_shape(known), origins.running_site()
-        self._history.add(found := Pass(shapes_of(_floats(grads)), scaled, site, [], peak=math.inf))
+        facts = self._scaling.of_tracers(grads, params)
+        results = Results.of((x.array, facts.get(x.path, Fact())) for x in flatten(grads)[0])
+        found = Pass(results, origins.running_site(), [], took_large_scalar=False, peak=math.inf)
+        self._history.add(found)
 
         def measure(grads: PyTree, params: PyTree) -> None:
-            if not all(scaled.values()) and not _is_traced(grads):
+            if results.gradients.keys() - results.scaled and not _is_traced(grads):
                 found.peak = peak(_floats(grads))
                 found.inputs = backward_passes.references(_floats(params))
 
         return measure
 
-    def _is_scaled_here(self, calls: _Calls, paths: set[Path], shapes: Shapes) -> bool:
+    def _is_scaled_here(self, calls: _Calls, paths: set[Path]) -> bool:
         """Whether the open trace applies the scale. Raises if it has a backward pass without it."""
         is_scaled, scale = False, calls[0][2].loss_scale._current
         for grads, params, _ in calls:
-            facts = [
-                x for at, x in self._here.of_tracers(grads, params, scale).items() if at in paths
-            ]
-            if self._has_scaled_pass(facts, shapes):
+            found = self._scaling.of_tracers(grads, params, scale, self._trusts_scalars(grads))
+            facts = [fact for path, fact in found.items() if path in paths]
+            if self._has_scaled_pass(facts):
                 return True
             is_scaled |= bool(facts) and all(x.scaled for x in facts)
         return is_scaled
 
-    def _has_scaled_pass(self, facts: list[Fact], shapes: Shapes) -> bool:
+    def _trusts_scalars(self, grads: PyTree) -> bool:
+        """A small argument, such as a dropout rate, is no scale if none was read."""
+        if self._history.has_read_scale:
+            return True
+        return self._scaling.may_hold_scale(origins.arguments_behind(sources(_floats(grads))))
+
+    def _has_scaled_pass(self, facts: list[Fact]) -> bool:
         if any(x.cotangent and not x.scaled for x in facts):
-            raise self._refusal(shapes, is_own=True)
+            raise self._refusal()
         return any(x.cotangent for x in facts)
 
     def _given(self, calls: _Calls, paths: set[Path]) -> Given | None:
         """The values that the update is about to run on, unless its trace has none behind it."""
         for grads, params, state in calls:
-            arrays = _floats(sources([x.array for x in flatten(grads)[0] if x.path in paths]))
+            given = {id(x.array): x.array for x in flatten(grads)[0] if x.path in paths}
+            arrays = [x for x in _floats(sources([*given.values()])) if x.ndim or id(x) in given]
             if not _is_traced(arrays := origins.arguments_behind(arrays)):
                 own = next(filter(_has_scale, jax.tree.leaves(state, _has_scale)), calls[0][2])
                 scale, norm = origins.arguments_behind(
@@ -122,15 +126,11 @@ class ScaleCheck:
                 )
         return None
 
-    def _is_near_one(self, given: Given) -> bool:
-        """An eager pass cannot show a dynamic scale that has fallen so far."""
-        return self._is_dynamic and given.is_from_eager_grad and peak([given.scale]) < _LEAST_FOLDED
-
-    def _refusal(self, shapes: Shapes, is_own: bool = False) -> ValueError:
-        lines = self._history.report(shapes)
+    def _refusal(self, lines: Sequence[str] = ()) -> ValueError:
         which = (
-            f" The backward pass at {' and '.join(lines)} lacks it. If that serves another end, "
-            "scale its loss all the same and divide its gradients yourself, or delete the function."
+            f" The backward pass at {' and '.join(lines)} lacks it, and they may be from there. If "
+            "it serves another end, scale its loss all the same and divide its gradients yourself, "
+            "or take it before you make the optimizer."
         )
         return ValueError(
             "The optimizer has a loss scale, but these gradients are of a loss that was not "
@@ -138,7 +138,7 @@ class ScaleCheck:
             "the whole loss by `zero_jax.metrics(opt_state).loss_scale` inside the function that "
             "you differentiate, and leave it to the optimizer to divide. A scale that is written "
             "as a number cannot always be seen outside `jit`, so read a fixed one from there too."
-            + (which if lines and not is_own else "")
+            + (which if lines else "")
         )
 
 
@@ -151,27 +151,25 @@ class _Assumption:
       is_proven: Whether its program has turned out to hold a scaled pass of its own.
     """
 
-    check: weakref.ref[ScaleCheck]
+    check: ScaleCheck
     shapes: Shapes
     can_look: bool
     is_proven: bool = False
 
     def holds(self) -> bool:
-        check = self.check()
-        return self.is_proven or not check or not check._judge.doubts(self.shapes, self.can_look)
+        return self.is_proven or not self.check._judge.doubts(self.shapes, self.can_look)
 
     def enforce(self) -> None:
-        if not self.can_look and not self.holds() and (check := self.check()):
-            raise check._refusal(self.shapes)
+        if not self.can_look and not self.holds():
+            raise self.check._refusal(self.check._history.report(self.shapes))
 
 
 def _check_program(program: ClosedJaxpr, assumption: _Assumption) -> None:
     """The whole program shows a backward pass that a branch or a `jit` hid from the trace."""
-    if check := assumption.check():
-        facts = check._here.of_operands(
-            compat.consts_as_inputs(program), lambda x: x.params.get("assumption") is assumption
-        )
-        assumption.is_proven |= check._has_scaled_pass(facts, assumption.shapes)
+    facts = assumption.check._scaling.of_operands(
+        compat.consts_as_inputs(program), lambda x: x.params.get("assumption") is assumption
+    )
+    assumption.is_proven |= assumption.check._has_scaled_pass(facts)
     # A program that is compiled ahead of time is held to it when it is called.
     if origins.running_arguments():
         assumption.enforce()

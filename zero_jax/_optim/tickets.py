@@ -5,11 +5,14 @@ that it was traced for. So a state keeps a ticket in its structure, and all tick
 one of them has a condition that has failed.
 """
 
+import itertools
 from typing import Any, Protocol
 
 import jax
 
 from zero_jax._jaxpr.frames import callers
+
+_DEEPEST = 20  # How many functions may lie between a call of `jit` and the flattening.
 
 
 class Condition(Protocol):
@@ -49,7 +52,7 @@ def issue(last: Ticket | None, leaf: Any) -> Ticket:
     if last is None or _is_staged(leaf):
         return last or Ticket()
     # One call flattens its arguments several times: first in C++, unless it is one of `lower`.
-    running = {x.f_code.co_name for x in callers()}
+    running = {x.f_code.co_name for x in itertools.islice(callers(), _DEEPEST)}
     is_lowering = "_infer_params" in running and not (last.is_used or last.condition)
     return last if is_lowering or running & {"cache_miss", "aot_cache_miss"} else Ticket()
 
