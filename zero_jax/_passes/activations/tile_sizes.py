@@ -20,6 +20,8 @@ from zero_jax._passes.activations.tiles import Stages
 FLOPS_A_BYTE, _FLOPS_AN_ITERATION = 200, 2e10
 # Tiles are a multiple of one of these long, the first if they can be, as matmul units are.
 _ALIGNMENTS = (128, 8, 1)
+# Larger tiles are no faster, and at 2**31 elements a GPU's fused softmax spills its registers.
+_LARGEST = 2**33
 
 # For each loop, the position of its axis among the region's, and the size of its tiles.
 Pick = tuple[tuple[int, int], ...]
@@ -47,7 +49,8 @@ class TileSizes:
         rules = (has_backward_rule(node.eqn) for node in region.nodes)
         kind = room, types, tuple(axes), tuple(rules)
         if kind not in self._picks:
-            room = max(room, self._whole_bytes(region) // 4)  # Smaller tiles would save little.
+            least = self._whole_bytes(region) // 4  # Smaller tiles would save little.
+            room = max(min(room, _LARGEST), least)
             self._picks[kind] = min(
                 self._options(region, room),
                 key=lambda pick: self._rank(region, _tiling(region, pick), room),
