@@ -101,3 +101,21 @@ def test_plan_compiles_its_default_settings(target, settings):
     assert [c.host for c in found.candidates] == [0] * (settings - 2) + [16 * share, 18 * share]
     assert found.candidates[-2].peak < found.candidates[0].peak - 8 * share
     assert found.candidates[-1].parts["params"] == 0
+
+
+@pytest.mark.parametrize("offload", [None, "all"])
+def test_a_scanned_layer_may_offload_several_activations(offload):
+    layers, stream = 32, jax.ShapeDtypeStruct((16384, WIDTH), jnp.bfloat16)
+
+    def two_streams(stack, x):
+        def layer(streams, w):
+            a, b = streams
+            return (a + jnp.tanh(b @ w), b * jnp.sin(a @ w)), None
+
+        return sum(jax.lax.scan(layer, (x, -x), stack)[0]).astype(jnp.float32).mean()
+
+    zero = Zero(3, targets.need("1xH100").mesh(), offload=offload, activation_memory="768MiB")
+    step = zero.step(two_streams, zero.optimizer(optax.sgd(1e-3)))
+    params = zero.shard(jax.ShapeDtypeStruct((layers, WIDTH, WIDTH), jnp.bfloat16))
+    compiled = step.lower(params, step.init(params), zero.shard_batch(stream)).compile()
+    assert compiled.memory_analysis().host_temp_size_in_bytes >= 2 * layers * stream.size * 2

@@ -5,6 +5,7 @@ and put off every store until the end. A barrier with an activation holds each t
 """
 
 import bisect
+import functools
 import itertools
 from collections.abc import Sequence
 
@@ -18,7 +19,7 @@ from zero_jax._jaxpr.graph import Graph
 from zero_jax._jaxpr.interpret import aval_of
 from zero_jax._jaxpr.primitives import HINTS, MOVEMENT, operation_of
 from zero_jax._jaxpr.rewrite import Region, Writer, is_barrier, rewrite_bodies, variables
-from zero_jax._jaxpr.subjaxprs import Construct, construct_of, containing
+from zero_jax._jaxpr.subjaxprs import Construct, construct_of, containing, inner_jaxprs, with_bodies
 from zero_jax._passes.offload.moves import (
     bytes_of,
     is_fetch,
@@ -56,11 +57,15 @@ def prefetch_weights(program: ClosedJaxpr, backend: Backend) -> ClosedJaxpr:
 
 def pace_stores(program: ClosedJaxpr, backend: Backend) -> ClosedJaxpr:
     """Has each bucket of gradients leave while the next is computed, and be gone by its end."""
-    if not backend.barriers_span_memories:
-        return program
+    return _with_stores_paced(program) if backend.barriers_span_memories else program
+
+
+def _with_stores_paced(program: ClosedJaxpr, carries: int | None = None) -> ClosedJaxpr:
     region, writer = Region.of(program), Writer()
     progress = _Progress(region)
-    returned = {progress.source(x)[0] for x in variables(region.results) if is_on_host(x)}
+    # What a scan stacks is left alone: past a barrier, XLA would not put the stack on the host.
+    results = variables(region.results[:carries])
+    returned = {progress.source(x)[0] for x in results if is_on_host(x)}
     # The store of one layer ends where that is written into its stack.
     writes = (x for x in region.eqns if x.primitive is lax.dynamic_update_slice_p)
     ends = {x: x for x in returned} | {
@@ -77,9 +82,12 @@ def pace_stores(program: ClosedJaxpr, backend: Backend) -> ClosedJaxpr:
                 if x in returned or progress.last_read(x) > progress.position[eqn]
             )
             writer.join([activation, *unread], [], eqn)
-        writer.add(eqn)
-    paced = writer.region(region.results).as_body_of(program)
-    return rewrite_bodies(paced, lambda body: pace_stores(body, backend), containing(is_store))
+        if any(map(containing(is_store), inner_jaxprs(eqn))):
+            own = compat.scan_arity(eqn)[1] if construct_of(eqn) is Construct.SCAN else None
+            writer.add(with_bodies(eqn, functools.partial(_with_stores_paced, carries=own)))
+        else:
+            writer.add(eqn)
+    return writer.region(region.results).as_body_of(program)
 
 
 def _fetched_stacks(eqn: JaxprEqn) -> list[int]:
