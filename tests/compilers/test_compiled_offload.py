@@ -103,8 +103,8 @@ def test_plan_compiles_its_default_settings(target, settings):
     assert found.candidates[-1].parts["params"] == 0
 
 
-@pytest.mark.parametrize("offload", [None, "all"])
-def test_a_scanned_layer_may_offload_several_activations(offload):
+@pytest.mark.parametrize(("offload", "unroll"), [(None, 3), ("all", 1)])
+def test_a_scanned_layer_may_offload_several_activations(offload, unroll):
     layers, stream = 32, jax.ShapeDtypeStruct((16384, WIDTH), jnp.bfloat16)
 
     def two_streams(stack, x):
@@ -112,10 +112,40 @@ def test_a_scanned_layer_may_offload_several_activations(offload):
             a, b = streams
             return (a + jnp.tanh(b @ w), b * jnp.sin(a @ w)), None
 
-        return sum(jax.lax.scan(layer, (x, -x), stack)[0]).astype(jnp.float32).mean()
+        return sum(jax.lax.scan(layer, (x, -x), stack, unroll=unroll)[0]).astype(jnp.float32).mean()
 
     zero = Zero(3, targets.need("1xH100").mesh(), offload=offload, activation_memory="768MiB")
     step = zero.step(two_streams, zero.optimizer(optax.sgd(1e-3)))
     params = zero.shard(jax.ShapeDtypeStruct((layers, WIDTH, WIDTH), jnp.bfloat16))
     compiled = step.lower(params, step.init(params), zero.shard_batch(stream)).compile()
     assert compiled.memory_analysis().host_temp_size_in_bytes >= 2 * layers * stream.size * 2
+
+
+def layers(x, weights):
+    return jax.lax.scan(lambda x, w: (x + jnp.tanh(x @ w), None), x, weights)
+
+
+def branches(x, weights):
+    first, second = (jax.checkpoint(lambda x, i=i: jnp.tanh(x @ weights[i])) for i in range(2))
+    return jax.lax.cond(x.sum() > 0, first, second, x), None
+
+
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+@pytest.mark.parametrize("group", [layers, branches])
+def test_nothing_is_offloaded_from_within_a_loops_own_control_flow(group, is_checkpointed):
+    groups, x = 32, jax.ShapeDtypeStruct((16384, WIDTH), jnp.bfloat16)
+
+    def nested(stack, x):
+        body = jax.checkpoint(group) if is_checkpointed else group
+        return jax.lax.scan(body, x, stack)[0].astype(jnp.float32).mean()
+
+    zero = Zero(3, targets.need("1xH100").mesh(), activation_memory="800MiB")
+    step = zero.step(nested, zero.optimizer(optax.sgd(1e-3)))
+    params = zero.shard(jax.ShapeDtypeStruct((groups, 2, WIDTH, WIDTH), jnp.bfloat16))
+    arguments = params, step.init(params), zero.shard_batch(x)
+    if is_checkpointed:
+        memory = step.lower(*arguments).compile().memory_analysis()
+        assert memory.host_temp_size_in_bytes == groups * x.size * 2
+    else:
+        with pytest.raises(ValueError, match="cannot be brought under"):
+            step.lower(*arguments)

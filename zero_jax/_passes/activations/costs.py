@@ -1,7 +1,7 @@
 """Estimates a program's temporaries and FLOPs under a choice, with nothing traced or compiled."""
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
@@ -69,6 +69,7 @@ class Costs:
         self.tiled, self.relay = functools.cache(self._tiled), functools.cache(self._relay)
         self._insides: dict[object, tuple[list[Cost], Buffers]] = {}
         self._checkpoints: dict[object, Cost] = {}
+        self._may_offload = set(_offloading_nodes(self.program.root))
 
     def of(self, choice: Choice, with_gradients: bool = True) -> Estimate:
         root, weights = self.program.root, self.operations.context.weights
@@ -97,6 +98,11 @@ class Costs:
             for x, size in self.operations.cotangents(list(reads)).items()
             if size and self.program.depth[x] == depth and len(shape_of(x)) > 1
         ]
+
+    def offloaded(self, checkpoint: Block | Node) -> list[Var]:
+        """What a checkpoint sends to the host, under a choice that offloads."""
+        node = next(nodes_of(checkpoint.units)) if isinstance(checkpoint, Block) else checkpoint
+        return self.boundary(checkpoint.reads) if node in self._may_offload else []
 
     def holds_weights(self, units: Sequence[Unit]) -> bool:
         """Whether a checkpoint is one layer, which keeps its weights from recomputation on."""
@@ -248,7 +254,7 @@ class Costs:
             starts_early=True,
         )
         host = 0
-        for var in self.boundary(owner.reads) if offloads else ():
+        for var in self.offloaded(owner) if offloads else ():
             host += (size := saved.pop((var, Role.SAVED), 0))
             scratch[var, Role.COPY] = 2 * size  # The next layer's is on its way.
         return total._replace(
@@ -271,6 +277,17 @@ class Costs:
     def _relay(self, region: Region, tiling: Tiling) -> Relay | None:
         is_last = region in self.outline.last and len(tiling.loops) == 1
         return relay_of(region, tiling.loops[0].axis, self.operations) if is_last else None
+
+
+def _offloading_nodes(scope: Scope, is_in_loop: bool = False) -> Iterator[Node]:
+    """XLA can neither return host arrays from a branch, nor stack an inner loop's stacks there."""
+    for node in scope.nodes:
+        yield node
+        construct = construct_of(node.eqn)
+        is_loop = construct is Construct.SCAN
+        if construct is not Construct.COND and not (is_loop and is_in_loop):
+            for inner in node.scopes:
+                yield from _offloading_nodes(inner, is_in_loop or is_loop)
 
 
 def _early(step: Cost) -> Buffers:

@@ -2,6 +2,7 @@
 
 import abc
 import collections
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
@@ -98,7 +99,7 @@ class Emitter(Replay):
         if isinstance(part, Block):
             policy = Policy(self._costs.holds_weights(part.units))
             run = functools.partial(self.results, part.units, part.writes)
-            return self._checkpointed(run, part.reads, env, policy, True)
+            return self._checkpointed(run, part, env, policy, True)
         if isinstance(part, Region) and part not in self._choice.tilings:
             return super().region(part, env)
         pairs = zip(part.writes, super().part(part, env), strict=True)
@@ -124,24 +125,29 @@ class Emitter(Replay):
         if size := self._choice.nested.get(node):
             body = functools.partial(self.scope, node.scopes[0], outer=env)
             return in_groups(node.eqn, size, _operands(node, env), body)
+        if self._choice.offloads and construct_of(node.eqn) is Construct.SCAN:
+            # XLA writes to a stack on the host only one slice at a time.
+            node = dataclasses.replace(
+                node, eqn=node.eqn.replace(params=node.eqn.params | {"unroll": 1})
+            )
         if construct_of(node.eqn) is not Construct.REMAT:
             return super().construct(node, env)
         (scope,), own = node.scopes, params_of(node.eqn)["policy"]
         own = None if own is jax.checkpoint_policies.nothing_saveable else own
         policy = Policy(own is None and self._costs.holds_weights(scope.nodes), own)
         run = functools.partial(self.scope, scope, scope.inputs)
-        return self._checkpointed(run, node.reads, env, policy, prevents_cse(node.eqn))
+        return self._checkpointed(run, node, env, policy, prevents_cse(node.eqn))
 
     def _checkpointed(
         self,
         run: Callable[[Env], list[Any]],
-        reads: list[Var],
+        owner: Block | Node,
         env: Env,
         policy: Policy,
         prevent_cse: bool,
     ) -> list[Any]:
-        boundary = self._costs.boundary(reads)
-        offloaded = boundary if self._choice.offloads else ()
+        reads, boundary = owner.reads, self._costs.boundary(owner.reads)
+        offloaded = self._costs.offloaded(owner) if self._choice.offloads else ()
 
         @functools.partial(jax.checkpoint, policy=policy, prevent_cse=prevent_cse)
         def checkpointed(values: list[Any]) -> list[Any]:

@@ -155,7 +155,7 @@ def _offloaded(costs: Costs, choice: Choice) -> Iterator[_Entry]:
         is_remat = (
             isinstance(part, Node) and part.is_open and construct_of(part.eqn) is Construct.REMAT
         )
-        for var in costs.boundary(part.reads) if is_remat or isinstance(part, Block) else ():
+        for var in costs.offloaded(part) if is_remat or isinstance(part, Block) else ():
             yield var, times * costs.operations.size(var), ""
 
 
