@@ -58,7 +58,7 @@ class Zero:
         ZeRO keeps it and adds to it. Flax's partition metadata and Explicit types need no rule.
       shard_dims: `fn(path, shape)` giving the dimension to shard, or None to let `Zero` choose.
       reduce_dtype: The dtype in which gradients are reduced, accumulated and returned. bfloat16
-        halves their memory and traffic.
+        halves their memory and traffic. If a param is float64, float32 stands for float64.
       quantize_weights: `"int8"`, `"int4"` or `"fp8"`: the format in which stage 3 gathers weights
         (qwZ). The model sees them rounded, and the stored weights stay exact.
       quantize_grads: `"int8"` or `"int4"`: the format in which gradients travel, rounded without

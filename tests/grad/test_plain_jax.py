@@ -481,3 +481,15 @@ def test_a_matmul_of_empty_arrays():
     zero, w = Zero(3, MESH), normal(0, 8, 8)
     result = jax.jit(zero.value_and_grad(loss))(zero.shard(w), zero.shard_batch(X))
     assert_close(result, jax.value_and_grad(loss)(w, X))
+
+
+@pytest.mark.parametrize(("stage", "microbatches"), [(1, 2), (3, 1)])
+def test_float64_gradients_are_not_rounded(stage, microbatches):
+    def loss(params, x):
+        return jnp.tanh(x @ params["w"] + params["b"]).mean()
+
+    with jax.enable_x64():
+        zero, params = Zero(stage, MESH), {"w": PARAMS["w"].astype(np.float64), "b": PARAMS["b"]}
+        grad_fn = jax.jit(zero.value_and_grad(loss, microbatches=microbatches))
+        _, grads = grad_fn(zero.shard(params), zero.shard_batch(X))
+        np.testing.assert_allclose(grads["w"], jax.grad(loss)(params, X)["w"], rtol=1e-12)
