@@ -84,9 +84,9 @@ class Execution:
             i: weight(x, layout, layout, exact)._replace(is_frozen=True)
             for i, (x, layout) in traced.frozen.items()
         }
-        dtypes = (x.array.dtype for x in traced.call.weights.leaves)
-        if reduce_dtype == np.float32 and np.dtype(np.float64) in dtypes:
-            reduce_dtype = np.dtype(np.float64)  # The default never rounds a gradient.
+        has_float64 = any(x.array.dtype == np.float64 for x in traced.call.weights.leaves)
+        if has_float64 and reduce_dtype == np.float32:  # The default never rounds a gradient.
+            reduce_dtype = jax.dtypes.canonicalize_dtype(np.float64)
         reader, dims = (
             Reader(axes, reduce_dtype, program.typed),
             batch_dims_of_inputs(traced, len(axes.splits)),

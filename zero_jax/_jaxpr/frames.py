@@ -1,6 +1,7 @@
 """Reads call stacks: the one that is running, and the one that made an equation."""
 
 import inspect
+import itertools
 import os
 import sysconfig
 import types
@@ -20,6 +21,16 @@ def user_frame(eqn: JaxprEqn, outside: tuple[str, ...] = _OWN) -> Any:
     """The innermost frame that is `outside` some folders, by default JAX's and ours, or None."""
     frames = getattr(eqn.source_info.traceback, "frames", ())
     return next((x for x in frames if not x.file_name.startswith(outside)), None)
+
+
+def expression_of(eqn: JaxprEqn) -> Any:
+    """Where the code that called JAX has an operation, to the column, or None."""
+    traceback: Any = eqn.source_info.traceback
+    frames: Any = zip(*traceback.raw_frames(), strict=True) if traceback else ()
+    for code, offset in frames:
+        if not code.co_filename.startswith(_OWN):
+            return code, next(itertools.islice(code.co_positions(), offset // 2, None), None)
+    return None
 
 
 def callers() -> Iterator[types.FrameType]:

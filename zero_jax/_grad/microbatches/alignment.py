@@ -14,6 +14,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
+from zero_jax._grad.microbatches import unrolled
 from zero_jax._grad.microbatches.chunks import ChunkedMap, chunked_map
 from zero_jax._grad.microbatches.recipes import Recipe, is_readable, recipe_for, recipe_of_constant
 from zero_jax._jaxpr.graph import Graph
@@ -24,6 +25,7 @@ from zero_jax._jaxpr.subjaxprs import callee
 
 # Tracing leaves these out, or spells them differently, when a micro-batch has one row.
 _RESHAPES = named("broadcast_in_dim reshape squeeze")
+_CUTS = named("split unstack")
 
 
 class Extent(enum.IntEnum):
@@ -43,6 +45,8 @@ class Alignment:
     Attributes:
       eqns: The counterparts of the equations.
       seams: The equations that cut a `lax.map`'s rows into chunks and a remainder, or rejoin them.
+      row_terms: The additions of a Python loop over the rows, and which operand is the total.
+      row_stacks: The equations that stack the results of such a loop.
     """
 
     def __init__(
@@ -54,6 +58,9 @@ class Alignment:
     ):
         self.eqns: dict[JaxprEqn, JaxprEqn] = {}
         self.seams: set[JaxprEqn] = set()
+        self.row_terms: dict[JaxprEqn, int] = {}
+        self.row_stacks: set[JaxprEqn] = set()
+        self._chained: set[tuple[JaxprEqn, int]] = set()
         self._atoms: dict[Var, Atom] = {}
         self._micro, self._whole, self._caller = micro, whole, caller
         self._count, self._values = count, _values(micro)
@@ -84,12 +91,47 @@ class Alignment:
         while other and not _alike(eqn, other) and operation_of(other) in _RESHAPES:
             atom = other.invars[0]
             other = self._whole_producers.get(atom) if isinstance(atom, Var) else None
+        if other and self._match_unrolled(eqn, var, other):
+            return
         if other and _alike(eqn, other):
             self.eqns[eqn] = other
             self._pair([*eqn.outvars, *eqn.invars], [*other.outvars, *other.invars])
         elif operation_of(eqn) in _RESHAPES:
             self.eqns[eqn] = eqn.replace(invars=[atom])
             self._pair(eqn.invars, [atom])
+
+    def _match_unrolled(self, eqn: JaxprEqn, var: Var, other: JaxprEqn) -> bool:
+        """Matches a Python loop's iterations with the whole batch's last. True if that is all."""
+        for side in (x for x in (0, 1) if (eqn, x) not in self._chained):
+            chain = unrolled.chain(eqn, side, self._producers)
+            self._chained.update((x, side) for x in chain)
+            whole_chain = unrolled.chain(other, side, self._whole_producers)
+            ours, theirs = unrolled.looped(chain, whole_chain, self._count)
+            if ours:
+                self.row_terms |= dict.fromkeys(ours, side)
+                self._pair([ours[-1].invars[side]], [theirs[-1].invars[side]])
+        if {operation_of(eqn), operation_of(other)} <= _CUTS and not _alike(eqn, other):
+            self._pair(eqn.invars, other.invars[:1])
+        own = unrolled.pieces(var, self._producers)
+        whole = unrolled.pieces(other.outvars[0], self._whole_producers)
+        if own != [var] and len(whole) == self._count * len(own):
+            self.row_stacks.add(eqn)
+            self._pair(own, whole[-len(own) :])
+        return eqn in self.row_stacks
+
+    def behind(self, atoms: Sequence[Atom]) -> set[JaxprEqn]:
+        """The equations that lead to some values, back to where they read an array of rows."""
+        found: set[JaxprEqn] = set()
+        waiting = list(atoms)
+        while waiting:
+            var = waiting.pop()
+            eqn = (
+                self._producers.get(var) if isinstance(var, Var) and not self.extent(var) else None
+            )
+            if eqn and eqn not in found:
+                found.add(eqn)
+                waiting += eqn.invars
+        return found
 
     def _match_chunks(self, ours: ChunkedMap, theirs: ChunkedMap, result: Atom) -> None:
         """Matches the two loops, and this remainder with the body of the whole batch's loop."""

@@ -78,6 +78,7 @@ class Fact(NamedTuple):
       mixes_scales: Whether it adds an estimate to a term with another divisor.
       separate: Where the rows interact in such a way that it is the micro-batch's own.
       mixed: Where the rows interact on the way to it.
+      unfollowed: Where a Python loop on the way to it has terms that depend on the whole batch.
     """
 
     rows: bool = False
@@ -95,6 +96,7 @@ class Fact(NamedTuple):
     mixes_scales: bool = False
     separate: JaxprEqn | None = None
     mixed: JaxprEqn | None = None
+    unfollowed: JaxprEqn | None = None
 
     @property
     def is_estimate(self) -> bool:

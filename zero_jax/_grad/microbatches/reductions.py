@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from zero_jax._grad.microbatches import pairs
 from zero_jax._grad.microbatches.actions import Action, How
@@ -25,9 +25,10 @@ from zero_jax._grad.microbatches.facts import (
 )
 from zero_jax._grad.microbatches.row_order import order_after
 from zero_jax._grad.microbatches.running_sums import is_running_sum
+from zero_jax._grad.microbatches.unrolled import JOINS, Reads, is_size
 from zero_jax._jaxpr.analysis import Analysis
 from zero_jax._jaxpr.compat import has_side_effects
-from zero_jax._jaxpr.interpret import has_derivative, is_integer, shape_of
+from zero_jax._jaxpr.interpret import aval_of, has_derivative, is_integer, shape_of
 from zero_jax._jaxpr.primitives import (
     COMBINERS,
     ELEMENTWISE,
@@ -47,6 +48,7 @@ from zero_jax._jaxpr.subjaxprs import (
 )
 
 _PER_ROW = ELEMENTWISE | REDUCTIONS | COPIES | named("dot_general gather pad")
+_INDEXING = named("dynamic_slice gather slice split unstack")
 # Each level of totals that are made from totals takes another pass.
 _MAX_LEVEL = 4
 _BY_POSITION = Fact(rows=True, runs=1, has_whole=True, positional=True)
@@ -84,6 +86,7 @@ class Scope(Analysis[Fact]):
             caller[0]._per_device or construct_of(caller[1]) is Construct.SHARD_MAP
         )
         self._in_rule: bool = caller is not None and caller[0]._in_rule
+        self._reads: dict[JaxprEqn, Reads] = {}
         self._level = 0  # That of the totals which decide whether this scope runs.
 
     def analyze(self, facts: list[Fact]) -> list[Fact]:
@@ -128,6 +131,7 @@ class Scope(Analysis[Fact]):
                 facts[i], constants[i] = _BY_POSITION, value
             else:
                 facts[i], constants[i] = Fact(rows=bool(extent), has_whole=True), value
+        self._reads[eqn] = self._what_is_read(eqn, facts, constants)
         action = Action(How.REPEAT, [fact.has_whole for fact in facts], [], constants)
         if bodies(eqn) and eqn in self.alignment.eqns:
             results = [located(fact, eqn) for fact in self._nested(eqn, facts, action)]
@@ -150,6 +154,8 @@ class Scope(Analysis[Fact]):
         facts, has_pairs = pairs.follow(eqn, facts, self.alignment, action.constants)
         op, given, action.reads = operation_of(eqn), joined(facts), [x.has_whole for x in facts]
         extents = [self.alignment.extent(var) for var in eqn.outvars]
+        if extents and (unrolled := self._ends_python_loop(eqn, facts, action)):
+            return [unrolled]
         if eqn not in self.alignment.eqns:
             fact = given.apart(eqn) if given.has_whole or given.rows else given
             return [
@@ -180,6 +186,56 @@ class Scope(Analysis[Fact]):
             fact if extent or fact.in_row_loop or not fact.rows else pooled(fact.apart(eqn))
             for extent in extents
         ]
+
+    def _ends_python_loop(self, eqn: JaxprEqn, facts: list[Fact], action: Action) -> Fact | None:
+        """The fact about a total or a stack of terms that a Python loop has made of single rows."""
+        total = self.alignment.row_terms.get(eqn)
+        is_sum = total is not None and self.alignment.extent(eqn.outvars[0]) is Extent.FIXED
+        if not (is_sum or eqn in self.alignment.row_stacks) or any(x.in_row_loop for x in facts):
+            return None
+        terms = [i for i in range(len(facts)) if i != total]
+        behind = self.alignment.behind([eqn.invars[i] for i in terms])
+        reads = max(map(self._read_within, behind), default=Reads.ROWS)
+        if reads is Reads.BATCH:
+            return joined(facts).apart(eqn)._replace(unfollowed=eqn, rows=not is_sum)
+        if reads is not Reads.ROWS:
+            return None
+        term = Fact(rows=True, varies=any(facts[i].varies for i in terms))
+        if total is None:
+            return term._replace(runs=UNORDERED)
+        return without_rows(eqn, [facts[total], self._reduce(eqn, 0, term, action, jnp.sum, total)])
+
+    def _what_is_read(self, eqn: JaxprEqn, facts: list[Fact], constants: dict[int, Any]) -> Reads:
+        op = operation_of(eqn)
+
+        def of(i: int, fact: Fact) -> Reads:
+            atom = eqn.invars[i]
+            if fact.reductions or fact.positional:
+                return Reads.BATCH
+            if i in constants:
+                if is_size(self.alignment.value(eqn, i), constants[i], self.count):
+                    return Reads.SIZE
+                # An integer is an index, or the seed of a row's key.
+                return Reads.ROWS if is_integer(atom) else Reads.BATCH
+            if isinstance(atom, Var) and self.alignment.extent(atom):
+                is_pooled = fact.separate or not (op in _INDEXING or bodies(eqn))
+                return Reads.SIZE if fact.has_whole or is_pooled else Reads.ROWS
+            is_given = (
+                fact.has_whole
+                and jnp.issubdtype(aval_of(atom).dtype, jnp.floating)
+                and atom in self.jaxpr.jaxpr.invars
+            )
+            return Reads.SIZE if is_given else Reads.ROWS
+
+        # The constants of an equation with no counterpart may differ unseen.
+        is_unknown = eqn not in self.alignment.eqns and op not in _INDEXING | JOINS
+        return max([Reads.SIZE if is_unknown else Reads.ROWS, *map(of, range(len(facts)), facts)])
+
+    def _read_within(self, eqn: JaxprEqn) -> Reads:
+        # `jnp.take` reads the size only to check its index.
+        scopes = () if eqn.params.get("name") == "_take" else self.inner.get(eqn, ())
+        inner = (x._read_within(y) for x in scopes for y in x.jaxpr.eqns)
+        return max([self._reads.get(eqn, Reads.ROWS), *inner])
 
     def _row_numbers(self, iota: JaxprEqn) -> Fact:
         if self._per_device or self.alignment.row_dims(iota) != [iota.params["dimension"]]:

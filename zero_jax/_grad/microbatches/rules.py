@@ -77,6 +77,12 @@ def whole_batch_rule(
     scope = ScopeWithRules(micro.program.jaxpr, whole.program.jaxpr, count, set())
     scope.alignment.know(micro.consts, whole.consts)
     loss = scope.analyze(facts)[0]
+    if loss.unfollowed:
+        raise ValueError(
+            f"The loss has a Python loop over the rows ({describe(loss.unfollowed)}), whose terms "
+            "depend on their position or on a total over the batch. Micro-batches cannot give its "
+            "result. Write it with `jax.vmap`, or pass `weight=` to say how they combine."
+        )
     if not loss.has_whole and loss.separate:
         return mean_rule(micro.program, count, f"since rows interact in {describe(loss.separate)}")
     if not loss.has_whole:
