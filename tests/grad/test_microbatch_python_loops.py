@@ -43,11 +43,19 @@ LOOPS = {
     "size in each term": lambda w, x, _: sum(error(w, row) / len(x) for row in x),
     "size before the loop": lambda w, x, _: sum(jnp.tanh(x @ w).sum(1) / len(x)),
     "size in a call": lambda w, x, _: sum(jax.jit(lambda r: error(w, r) / len(x))(r) for r in x),
+    "size as an argument": lambda w, x, _: jax.jit(lambda x, n: sum(error(w, r) / n for r in x))(
+        x, len(x)
+    ),
     "total on the right": lambda w, x, _: functools.reduce(lambda t, r: error(w, r) + t, x, 0.0),
     "root": lambda w, x, _: jnp.sqrt(sum(jnp.square(x @ w).sum(1))),
     "after other terms": jax.jit(after_other_terms),
     "masked mean": masked_mean,
     "pairs": of_pairs,
+    "one chunk in each": lambda w, x, _: sum(error(w, x[i : i + 4]) for i in range(0, len(x), 4)),
+    "one chunk in each, joined": lambda w, x, _: jnp.concatenate(
+        [jnp.tanh(x[i : i + 4] @ w) for i in range(0, len(x), 4)]
+    ).sum(),
+    "one piece in each": lambda w, x, _: sum(error(w, y) for y in jnp.split(x, len(x) // 4)),
     "stacked": lambda w, x, _: jnp.array([error(w, row) for row in x]).sum(),
     "stacked and masked": lambda w, x, m: jnp.stack([r @ w for r in x]).sum(1).mean(where=m > 0),
     "size in a stack": lambda w, x, _: jnp.stack([error(w, row) / len(x) for row in x]).sum(),

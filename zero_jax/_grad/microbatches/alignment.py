@@ -25,7 +25,7 @@ from zero_jax._jaxpr.subjaxprs import callee
 
 # Tracing leaves these out, or spells them differently, when a micro-batch has one row.
 _RESHAPES = named("broadcast_in_dim reshape squeeze")
-_CUTS = named("split unstack")
+_CUTS, _SLICES = named("split unstack"), named("slice split")
 
 
 class Extent(enum.IntEnum):
@@ -63,7 +63,7 @@ class Alignment:
         self._chained: set[tuple[JaxprEqn, int]] = set()
         self._atoms: dict[Var, Atom] = {}
         self._micro, self._whole, self._caller = micro, whole, caller
-        self._count, self._values = count, _values(micro)
+        self.count, self._values = count, _values(micro)
         self._whole_values = {} if whole is None else _values(whole)
         self._producers = Graph(micro.eqns).producer
         self._whole_producers = Graph([] if whole is None else whole.eqns).producer
@@ -106,7 +106,7 @@ class Alignment:
             chain = unrolled.chain(eqn, side, self._producers)
             self._chained.update((x, side) for x in chain)
             whole_chain = unrolled.chain(other, side, self._whole_producers)
-            ours, theirs = unrolled.looped(chain, whole_chain, self._count)
+            ours, theirs = unrolled.looped(chain, whole_chain, self.count)
             if ours:
                 self.row_terms |= dict.fromkeys(ours, side)
                 self._pair([ours[-1].invars[side]], [theirs[-1].invars[side]])
@@ -114,10 +114,21 @@ class Alignment:
             self._pair(eqn.invars, other.invars[:1])
         own = unrolled.pieces(var, self._producers)
         whole = unrolled.pieces(other.outvars[0], self._whole_producers)
-        if own != [var] and len(whole) == self._count * len(own):
-            self.row_stacks.add(eqn)
+        if len(whole) != self.count * len(own):
+            return False
+        if own != [var]:
             self._pair(own, whole[-len(own) :])
-        return eqn in self.row_stacks
+        else:  # A single piece is not joined with anything.
+            last = self._whole_producers.get(whole[-1]) if isinstance(whole[-1], Var) else None
+            if not last or not _alike(eqn, last) or shape_of(whole[-1]) != shape_of(var):
+                return False
+            self.eqns[eqn] = last
+            self._pair(eqn.invars, last.invars)
+        self.row_stacks.add(eqn)
+        return True
+
+    def is_input(self, var: Var) -> bool:
+        return var not in self._producers
 
     def behind(self, atoms: Sequence[Atom]) -> set[JaxprEqn]:
         """The equations that lead to some values, back to where they read an array of rows."""
@@ -172,7 +183,22 @@ class Alignment:
     def _pair(self, atoms: list[Any], counterparts: list[Any]) -> None:
         for atom, counterpart in zip(atoms, counterparts, strict=True):
             if isinstance(atom, Var):
-                self._atoms.setdefault(atom, counterpart)
+                self._atoms.setdefault(atom, self._uncut(atom, counterpart) or counterpart)
+
+    def _uncut(self, var: Var, counterpart: Atom) -> Atom | None:
+        """Tracing leaves out a slice of all of a micro-batch's rows. This is what was sliced."""
+        cut = self._whole_producers.get(counterpart) if isinstance(counterpart, Var) else None
+        if not cut or operation_of(cut) not in _SLICES or shape_of(counterpart) != shape_of(var):
+            return None
+        own = self._producers.get(var)
+        is_all = self._extent(shape_of(var), shape_of(cut.invars[0])) is Extent.ROWS
+        return cut.invars[0] if is_all and not (own and operation_of(own) in _SLICES) else None
+
+    def takes_piece(self, eqn: JaxprEqn, operand: int) -> bool:
+        """Whether an equation reads all of the rows where its counterpart reads a slice of them."""
+        atom = eqn.invars[operand]
+        is_paired = eqn in self.eqns and isinstance(atom, Var)
+        return is_paired and bool(self._uncut(atom, self.eqns[eqn].invars[operand]))  # type: ignore[arg-type]
 
     def extent(self, var: Var) -> Extent | None:
         """None for a variable with no counterpart."""
@@ -190,21 +216,21 @@ class Alignment:
             return self._producers[atom] in self.seams
         own, whole = math.prod(shape_of(atom)), math.prod(shape_of(other))
         ratio = self._ratios.get(other, self._ratio)
-        return bool(ratio and own * ratio == whole != own * self._count)
+        return bool(ratio and own * ratio == whole != own * self.count)
 
     def is_square(self, atom: Atom) -> bool:
         """Whether a value grows as the square of the rows."""
         if not isinstance(atom, Var) or atom not in self._atoms:
             return False
         sizes = zip(shape_of(atom), shape_of(self._atoms[atom]), strict=False)
-        return [whole / size for size, whole in sizes if size != whole] == [self._count] * 2
+        return [whole / size for size, whole in sizes if size != whole] == [self.count] * 2
 
     def _extent(self, shape: tuple[int, ...], whole: tuple[int, ...]) -> Extent:
         if math.prod(whole) == math.prod(shape):
             return Extent.FIXED
-        if math.prod(whole) == self._count * math.prod(shape):
+        if math.prod(whole) == self.count * math.prod(shape):
             return Extent.ROWS
-        is_padded = math.prod(shape) < math.prod(whole) < self._count * math.prod(shape)
+        is_padded = math.prod(shape) < math.prod(whole) < self.count * math.prod(shape)
         return Extent.PADDED if is_padded else Extent.OTHER
 
     def row_dims(self, eqn: JaxprEqn, operand: int | None = None) -> list[int]:

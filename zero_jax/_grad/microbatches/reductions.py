@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from zero_jax._grad.microbatches import pairs
 from zero_jax._grad.microbatches.actions import Action, How
@@ -23,12 +23,12 @@ from zero_jax._grad.microbatches.facts import (
     pooled,
     without_rows,
 )
+from zero_jax._grad.microbatches.loop_terms import Reads, picks_rows, reads_of
 from zero_jax._grad.microbatches.row_order import order_after
 from zero_jax._grad.microbatches.running_sums import is_running_sum
-from zero_jax._grad.microbatches.unrolled import JOINS, Reads, is_size
 from zero_jax._jaxpr.analysis import Analysis
 from zero_jax._jaxpr.compat import has_side_effects
-from zero_jax._jaxpr.interpret import aval_of, has_derivative, is_integer, shape_of
+from zero_jax._jaxpr.interpret import has_derivative, is_integer, shape_of
 from zero_jax._jaxpr.primitives import (
     COMBINERS,
     ELEMENTWISE,
@@ -48,7 +48,6 @@ from zero_jax._jaxpr.subjaxprs import (
 )
 
 _PER_ROW = ELEMENTWISE | REDUCTIONS | COPIES | named("dot_general gather pad")
-_INDEXING = named("dynamic_slice gather slice split unstack")
 # Each level of totals that are made from totals takes another pass.
 _MAX_LEVEL = 4
 _BY_POSITION = Fact(rows=True, runs=1, has_whole=True, positional=True)
@@ -131,7 +130,11 @@ class Scope(Analysis[Fact]):
                 facts[i], constants[i] = _BY_POSITION, value
             else:
                 facts[i], constants[i] = Fact(rows=bool(extent), has_whole=True), value
-        self._reads[eqn] = self._what_is_read(eqn, facts, constants)
+        self._reads[eqn] = reads_of(eqn, facts, constants, self.alignment)
+        facts = [
+            pooled(x.apart(eqn)) if x.rows and self.alignment.takes_piece(eqn, i) else x
+            for i, x in enumerate(facts)
+        ]
         action = Action(How.REPEAT, [fact.has_whole for fact in facts], [], constants)
         if bodies(eqn) and eqn in self.alignment.eqns:
             results = [located(fact, eqn) for fact in self._nested(eqn, facts, action)]
@@ -195,45 +198,22 @@ class Scope(Analysis[Fact]):
             return None
         terms = [i for i in range(len(facts)) if i != total]
         behind = self.alignment.behind([eqn.invars[i] for i in terms])
-        reads = max(map(self._read_within, behind), default=Reads.ROWS)
+        reads = max(
+            map(self._read_within, behind if is_sum else {eqn, *behind}), default=Reads.ROWS
+        )
         if reads is Reads.BATCH:
             return joined(facts).apart(eqn)._replace(unfollowed=eqn, rows=not is_sum)
         if reads is not Reads.ROWS:
             return None
-        term = Fact(rows=True, varies=any(facts[i].varies for i in terms))
+        given = joined([facts[i] for i in terms])
+        mixed = given.mixed if given.mixed and not picks_rows(given.mixed) else None
+        term = Fact(rows=True, varies=given.varies, mixed=mixed)
         if total is None:
             return term._replace(runs=UNORDERED)
         return without_rows(eqn, [facts[total], self._reduce(eqn, 0, term, action, jnp.sum, total)])
 
-    def _what_is_read(self, eqn: JaxprEqn, facts: list[Fact], constants: dict[int, Any]) -> Reads:
-        op = operation_of(eqn)
-
-        def of(i: int, fact: Fact) -> Reads:
-            atom = eqn.invars[i]
-            if fact.reductions or fact.positional:
-                return Reads.BATCH
-            if i in constants:
-                if is_size(self.alignment.value(eqn, i), constants[i], self.count):
-                    return Reads.SIZE
-                # An integer is an index, or the seed of a row's key.
-                return Reads.ROWS if is_integer(atom) else Reads.BATCH
-            if isinstance(atom, Var) and self.alignment.extent(atom):
-                is_pooled = fact.separate or not (op in _INDEXING or bodies(eqn))
-                return Reads.SIZE if fact.has_whole or is_pooled else Reads.ROWS
-            is_given = (
-                fact.has_whole
-                and jnp.issubdtype(aval_of(atom).dtype, jnp.floating)
-                and atom in self.jaxpr.jaxpr.invars
-            )
-            return Reads.SIZE if is_given else Reads.ROWS
-
-        # The constants of an equation with no counterpart may differ unseen.
-        is_unknown = eqn not in self.alignment.eqns and op not in _INDEXING | JOINS
-        return max([Reads.SIZE if is_unknown else Reads.ROWS, *map(of, range(len(facts)), facts)])
-
     def _read_within(self, eqn: JaxprEqn) -> Reads:
-        # `jnp.take` reads the size only to check its index.
-        scopes = () if eqn.params.get("name") == "_take" else self.inner.get(eqn, ())
+        scopes = () if picks_rows(eqn) else self.inner.get(eqn, ())
         inner = (x._read_within(y) for x in scopes for y in x.jaxpr.eqns)
         return max([self._reads.get(eqn, Reads.ROWS), *inner])
 

@@ -1,12 +1,8 @@
 """Finds a Python loop over the rows, which leaves more terms in the whole batch's program."""
 
 import collections
-import enum
 from collections.abc import Mapping
-from typing import Any
 
-import jax
-import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
 from zero_jax._jaxpr.frames import expression_of
@@ -17,23 +13,6 @@ _SUMS = named("add sub"), named("add")
 JOINS = named("concatenate stack")
 
 Producers = Mapping[Var, JaxprEqn]
-
-
-class Reads(enum.IntEnum):
-    """What a term of such a loop depends on."""
-
-    ROWS = 0  # Its own, so the terms of all micro-batches are those of the whole batch.
-    SIZE = 1  # Also their number, as if to take a mean, or rows that interact.
-    BATCH = 2  # Also a total over the batch, or its position there.
-
-
-def is_size(own: Any, whole: Any, count: int) -> bool:
-    """Whether a constant grows with the batch, or shrinks with it."""
-    if isinstance(own, jax.core.Tracer) or isinstance(whole, jax.core.Tracer):
-        return True  # An outer trace has computed it, and only the size differs there.
-    return not np.ndim(own) and any(
-        np.isclose(whole, np.asarray(own) * x) for x in (count, 1 / count)
-    )
 
 
 def chain(last: JaxprEqn, side: int, producers: Producers) -> list[JaxprEqn]:
