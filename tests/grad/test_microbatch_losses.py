@@ -328,6 +328,7 @@ LINEAR = {
     "penalty in each row": lambda p, b: jnp.sum(errors(p, b) + penalty(p)),
     "penalty over the count": lambda p, b: (errors(p, b).sum() + penalty(p)) / b["mask"].sum(),
     "learned scale": lambda p, b: jnp.exp(-p["s"]) * masked(errors(p, b), b["mask"]) + p["s"],
+    "psum in each row": of(lambda e, m: jax.vmap(over_named_rows, axis_name="rows")(e, m).mean()),
     "penalty alone": lambda p, b: penalty(p),
 }
 # These need the model's own results first.
@@ -378,6 +379,11 @@ def test_a_loss_is_that_of_the_whole_batch(name):
 def test_on_other_meshes(name, zero, parts):
     loss = (LINEAR | NONLINEAR)[name]
     check(rule_and_result(zero, loss, parts)[1], jax.jit(jax.value_and_grad(loss))(PARAMS, BATCH))
+
+
+def test_copies_of_a_mean_may_be_summed_again():
+    loss = of(lambda e, m: jnp.sqrt(jnp.full(len(e), masked(e, m)).sum()))
+    check(rule_and_result(Zero(3, MESH), loss)[1], jax.value_and_grad(loss)(PARAMS, BATCH))
 
 
 def test_a_model_with_explicit_types():
@@ -437,6 +443,7 @@ INTERACTING = {
     "mean of pairs": lambda p, b: jnp.tanh(similarities(p, b)).mean(1).mean(),
     "pairs over len": lambda p, b: jnp.tanh(similarities(p, b)).sum() / len(b["x"]),
     "softmax over rows": of(lambda e, m: jnp.sum(e * jax.nn.softmax(e, 0))),
+    "copies times rows": of(lambda e, m: jnp.full(len(e), e.mean()) @ e[:, 0] / len(e)),
     "maximum": of(lambda e, m: e.max()),
     "neighbours": of(lambda e, m: jnp.mean(jnp.diff(e, axis=0) ** 2)),
     "halves": of(lambda e, m: jnp.mean(jnp.tanh(jnp.subtract(*jnp.split(e, 2))))),

@@ -176,6 +176,7 @@ class Scope(Analysis[Fact]):
         elif given.rows:
             combine = COMBINERS.get(op)
             is_valid = combine is jnp.sum or (combine is not None and not given.varies)
+            is_valid &= op is lax.reduce_sum_p or not (given.is_estimate and given.varies)
             is_chunk = any(map(self.alignment.is_remainder, eqn.invars))
             if not is_valid or is_chunk or any(fact.pooled for fact in facts):
                 return [pooled(given.apart(eqn))] * len(extents)
@@ -254,7 +255,8 @@ class Scope(Analysis[Fact]):
         )
 
         def read(i: int, fact: Fact) -> Fact:
-            if fact.is_estimate and fact.varies:
+            # A loss may be copied to each row, as `psum` under `vmap` does, and then averaged.
+            if fact.is_estimate and fact.varies and op is not lax.broadcast_in_dim_p:
                 return fact.apart(eqn)
             # Integers may be indices into the micro-batch's own rows, or sizes of their groups.
             is_index = i > 0 and op in named("gather dynamic_slice") and facts[0].rows
