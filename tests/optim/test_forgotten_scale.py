@@ -168,6 +168,13 @@ def test_any_way_to_apply_the_scale_works(name):
     assert_close(update_with(tx, fn, X, *args), optax.tree.scale(-1, jax.grad(loss)(START, X)))
 
 
+def test_a_cotangent_is_not_held_to_the_passes_of_another_program():
+    tx = zero.optimizer(optax.sgd(1.0), loss_scale=1024.0)
+    expected = optax.tree.scale(-1, jax.jit(jax.grad(lambda p: loss(p, X)))(START))
+    fn, cotangent = APPLIED["in a cotangent"]
+    assert_close(update_with(tx, fn, X, cotangent), expected)
+
+
 def apart(zero, tx, gradient, jit_gradient, jit_update):
     """One update, on gradients that come from another program."""
     params = zero.shard(START)

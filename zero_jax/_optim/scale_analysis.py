@@ -158,6 +158,10 @@ def sources(arrays: list[Any]) -> list[Any]:
     return [x for x in _behind(arrays)[1] if not isinstance(getattr(x, "val", None), Literal)]
 
 
+def are_from_backward_pass(arrays: list[Any]) -> bool:
+    return any(map(is_transposed, _behind(arrays)[0]))
+
+
 def _sum(terms: list[Fact]) -> Fact:
     """A sum of cotangents is scaled only if each of them is."""
     if cotangents := [fact for fact in terms if fact.cotangent]:

@@ -20,7 +20,7 @@ from zero_jax._optim.backward_passes import History, Pass, Results, Shapes, shap
 from zero_jax._optim.chain_check import check_not_clipped_first, outer_arguments
 from zero_jax._optim.foreign_gradients import Given, Judge, peak
 from zero_jax._optim.loss_scaling import DynamicLossScale, LossScale
-from zero_jax._optim.scale_analysis import GRADIENTS, Fact, Scaling, sources
+from zero_jax._optim.scale_analysis import GRADIENTS, Fact, Scaling, are_from_backward_pass, sources
 from zero_jax._optim.state import LossScaleState, SkipNonfiniteState, ZeroState
 
 # A fixed scale may have been folded into another constant, such as one over a batch size.
@@ -86,7 +86,7 @@ class ScaleCheck:
         return measure
 
     def _is_scaled_here(self, calls: _Calls, paths: set[Path]) -> bool:
-        """Whether the open trace applies the scale. Raises if it has a backward pass without it."""
+        """Whether the open trace may apply the scale. Raises if it has a pass without it."""
         is_scaled, scale = False, calls[0][2].loss_scale._current
         for grads, params, _ in calls:
             found = self._scaling.of_tracers(grads, params, scale, self._trusts_scalars(grads))
@@ -94,6 +94,8 @@ class ScaleCheck:
             if self._has_scaled_pass(facts):
                 return True
             is_scaled |= bool(facts) and all(x.scaled for x in facts)
+            # A pass that starts from an array, and not from a loss, may have the scale in that.
+            is_scaled |= are_from_backward_pass(_floats(grads))
         return is_scaled
 
     def _trusts_scalars(self, grads: PyTree) -> bool:
