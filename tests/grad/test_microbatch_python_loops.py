@@ -53,7 +53,7 @@ LOOPS = {
     "pairs": of_pairs,
     "one chunk in each": lambda w, x, _: sum(error(w, x[i : i + 4]) for i in range(0, len(x), 4)),
     "one chunk in each, joined": lambda w, x, _: jnp.concatenate(
-        [jnp.tanh(x[i : i + 4] @ w) for i in range(0, len(x), 4)]
+        [jnp.tanh(x[i : i + 4] @ w) ** 2 for i in range(0, len(x), 4)]
     ).sum(),
     "one piece in each": lambda w, x, _: sum(error(w, y) for y in jnp.split(x, len(x) // 4)),
     "stacked": lambda w, x, _: jnp.array([error(w, row) for row in x]).sum(),
