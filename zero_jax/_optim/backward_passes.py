@@ -142,14 +142,11 @@ class History:
     def _add_earlier(self, shapes: Shapes) -> None:
         for program in filter(None, (ref() for ref in self._earlier)):
             if _may_return(program, shapes) and origins.has_backward_pass(program):
-                found = self._analyzed(program, _programs[program])
+                found = self._analyzed(program)
                 self._passes[found], found.status = found, Status.EARLIER
 
     def _add_program(self, program: ClosedJaxpr) -> None:
-        found, arguments = (
-            self._analyzed(program, origins.running_site()),
-            origins.running_arguments(),
-        )
+        found, arguments = self._analyzed(program), origins.running_arguments()
         found.inputs = references(arguments)
         found.is_float16 = containing(_computes_in_float16)(program.jaxpr)
         if arguments and not self.has_read_scale:
@@ -165,10 +162,10 @@ class History:
         found.is_float16 = containing(_computes_in_float16)(grad.linear)
         self.add(found)
 
-    def _analyzed(self, program: ClosedJaxpr, site: origins.Site | None) -> Pass:
+    def _analyzed(self, program: ClosedJaxpr) -> Pass:
         facts = self._scaling.of_results(compat.consts_as_inputs(program))
         results = Results.of(zip(program.out_avals, facts, strict=True))
-        return Pass(results, site, program=weakref.ref(program))
+        return Pass(results, _programs[program], program=weakref.ref(program))
 
 
 def shapes_of(arrays: Iterable[Any]) -> Shapes:
@@ -199,12 +196,13 @@ _programs: weakref.WeakKeyDictionary[ClosedJaxpr, origins.Site | None] = weakref
 @origins.on_lowering
 def _note_lowering() -> None:
     """Listens from the import on, since a gradient may be compiled before its optimizer is made."""
+    histories = list(_histories)
     if origins.is_in_backward_pass():
-        for history in list(_histories):
-            if grad := origins.running_grad():
+        if histories and (grad := origins.running_grad()):
+            for history in histories:
                 history._add_eager(grad)
     elif (program := origins.program_being_lowered()) is not None:
         _programs[program] = origins.running_site()
-        for history in list(_histories):
-            if origins.has_backward_pass(program):
+        if histories and origins.has_backward_pass(program):
+            for history in histories:
                 history._add_program(program)

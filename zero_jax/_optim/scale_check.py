@@ -18,6 +18,7 @@ from zero_jax._jaxpr.checked import checked_identity
 from zero_jax._optim import backward_passes, origins
 from zero_jax._optim.backward_passes import History, Pass, Results, Shapes, shapes_of
 from zero_jax._optim.chain_check import check_not_clipped_first, outer_arguments
+from zero_jax._optim.clipping import inexact_leaves
 from zero_jax._optim.foreign_gradients import Given, Judge, peak
 from zero_jax._optim.loss_scaling import DynamicLossScale, LossScale
 from zero_jax._optim.scale_analysis import GRADIENTS, Fact, Scaling, are_from_backward_pass, sources
@@ -54,7 +55,7 @@ class ScaleCheck:
         # `MultiSteps` and its kin call the update within a `cond`, which hides what came before.
         calls = [(grads, params, state), *outer_arguments()]
         paths = {leaf.path for leaf in flatten(grads)[0] if is_inexact(leaf.value)}
-        shapes = shapes_of(_floats(grads))
+        shapes = shapes_of(inexact_leaves(grads))
         if not self._is_scaled_here(calls, paths):
             given = self._given(calls, paths)
             if given and self._judge.refuses(shapes, given):
@@ -63,7 +64,7 @@ class ScaleCheck:
             if _is_traced(state.loss_scale) and state.loss_scale._ticket:
                 state.loss_scale._ticket.condition = assumption
             if given is None:
-                checked = iter(_gradients_p.bind(*_floats(grads), assumption=assumption))
+                checked = iter(_gradients_p.bind(*inexact_leaves(grads), assumption=assumption))
                 grads = jax.tree.map(lambda x: next(checked) if is_inexact(x) else x, grads)
         # The ticket stays behind, or the update's own caches would depend on it.
         return state._replace(loss_scale=LossScaleState(*state.loss_scale)), grads
@@ -80,8 +81,8 @@ class ScaleCheck:
 
         def measure(grads: PyTree, params: PyTree) -> None:
             if results.gradients.keys() - results.scaled and not _is_traced(grads):
-                found.peak = peak(_floats(grads))
-                found.inputs = backward_passes.references(_floats(params))
+                found.peak = peak(inexact_leaves(grads))
+                found.inputs = backward_passes.references(inexact_leaves(params))
 
         return measure
 
@@ -95,14 +96,16 @@ class ScaleCheck:
                 return True
             is_scaled |= bool(facts) and all(x.scaled for x in facts)
             # A pass that starts from an array, and not from a loss, may have the scale in that.
-            is_scaled |= are_from_backward_pass(_floats(grads))
+            is_scaled |= are_from_backward_pass(inexact_leaves(grads))
         return is_scaled
 
     def _trusts_scalars(self, grads: PyTree) -> bool:
         """A small argument, such as a dropout rate, is no scale if none was read."""
         if self._history.has_read_scale:
             return True
-        return self._scaling.may_hold_scale(origins.arguments_behind(sources(_floats(grads))))
+        return self._scaling.may_hold_scale(
+            origins.arguments_behind(sources(inexact_leaves(grads)))
+        )
 
     def _has_scaled_pass(self, facts: list[Fact]) -> bool:
         if any(x.cotangent and not x.scaled for x in facts):
@@ -113,7 +116,9 @@ class ScaleCheck:
         """The values that the update is about to run on, unless its trace has none behind it."""
         for grads, params, state in calls:
             given = {id(x.array): x.array for x in flatten(grads)[0] if x.path in paths}
-            arrays = [x for x in _floats(sources([*given.values()])) if x.ndim or id(x) in given]
+            arrays = [
+                x for x in inexact_leaves(sources([*given.values()])) if x.ndim or id(x) in given
+            ]
             if not _is_traced(arrays := origins.arguments_behind(arrays)):
                 own = next(filter(_has_scale, jax.tree.leaves(state, _has_scale)), calls[0][2])
                 scale, norm = origins.arguments_behind(
@@ -121,7 +126,7 @@ class ScaleCheck:
                 )
                 return Given(
                     arrays,
-                    origins.arguments_behind(_floats(params)),
+                    origins.arguments_behind(inexact_leaves(params)),
                     self._first if _is_traced(scale) else scale,
                     0.0 if _is_traced(norm) else norm,
                     is_compiled=_is_traced(calls[-1]),
@@ -182,10 +187,6 @@ _gradients_p = checked_identity(GRADIENTS, _check_program)
 
 def _has_scale(state: Any) -> bool:
     return isinstance(state, ZeroState | SkipNonfiniteState) and state.loss_scale is not None
-
-
-def _floats(tree: PyTree) -> list[Any]:
-    return [x for x in jax.tree.leaves(tree) if is_inexact(x)]
 
 
 def _is_traced(tree: PyTree) -> bool:

@@ -87,10 +87,10 @@ class Alignment:
                 return self._match_chunks(ours, theirs, atom)
             if not ours and rows and rows[0] < theirs.size:
                 atom = self._one_chunk(theirs, rows[0])
-        other = self._whole_producers.get(atom) if isinstance(atom, Var) else None
+        other = unrolled.producer_of(atom, self._whole_producers)
         while other and not _alike(eqn, other) and operation_of(other) in _RESHAPES:
             atom = other.invars[0]
-            other = self._whole_producers.get(atom) if isinstance(atom, Var) else None
+            other = unrolled.producer_of(atom, self._whole_producers)
         if other and self._match_unrolled(eqn, var, other):
             return
         if other and _alike(eqn, other):
@@ -119,7 +119,7 @@ class Alignment:
         if own != [var]:
             self._pair(own, whole[-len(own) :])
         else:  # A single piece is not joined with anything.
-            last = self._whole_producers.get(whole[-1]) if isinstance(whole[-1], Var) else None
+            last = unrolled.producer_of(whole[-1], self._whole_producers)
             if not last or not _alike(eqn, last) or shape_of(whole[-1]) != shape_of(var):
                 return False
             self.eqns[eqn] = last
@@ -187,7 +187,7 @@ class Alignment:
 
     def _uncut(self, var: Var, counterpart: Atom) -> Atom | None:
         """Tracing leaves out a slice of all of a micro-batch's rows. This is what was sliced."""
-        cut = self._whole_producers.get(counterpart) if isinstance(counterpart, Var) else None
+        cut = unrolled.producer_of(counterpart, self._whole_producers)
         if not cut or operation_of(cut) not in _SLICES or shape_of(counterpart) != shape_of(var):
             return None
         own = self._producers.get(var)

@@ -21,7 +21,7 @@ def chain(last: JaxprEqn, side: int, producers: Producers) -> list[JaxprEqn]:
     eqn: JaxprEqn | None = last
     while eqn and operation_of(eqn) in _SUMS[side]:
         found.append(eqn)
-        eqn = _producer(eqn.invars[side], producers)
+        eqn = producer_of(eqn.invars[side], producers)
     return found
 
 
@@ -42,16 +42,16 @@ def looped(
 
 def pieces(atom: Atom, producers: Producers) -> list[Atom]:
     """What an array is stacked or concatenated from. JAX joins many pieces in several steps."""
-    eqn = _producer(atom, producers)
+    eqn = producer_of(atom, producers)
     if eqn is None or operation_of(eqn) not in JOINS:
         return [atom]
 
     def is_step(x: Atom) -> bool:
-        inner = _producer(x, producers)
+        inner = producer_of(x, producers)
         return inner is not None and expression_of(inner) == expression_of(eqn)
 
     return [y for x in eqn.invars for y in (pieces(x, producers) if is_step(x) else [x])]
 
 
-def _producer(atom: Atom, producers: Producers) -> JaxprEqn | None:
+def producer_of(atom: Atom, producers: Producers) -> JaxprEqn | None:
     return producers.get(atom) if isinstance(atom, Var) else None
