@@ -230,6 +230,10 @@ def _role_within(node: PyTree, role: Role) -> Role:
     return role
 
 
+def has_tracers(tree: PyTree) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
+
+
 def strip_variables(tree: PyTree) -> PyTree:
     """Replaces each `nnx.Variable` by its value."""
     return jax.tree.map(lambda x: x.get_value() if is_variable(x) else x, tree, is_leaf=is_variable)

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from zero_jax._core.trees import PyTree, flatten_arrays, is_array, is_typed_key
+from zero_jax._core.trees import PyTree, flatten_arrays, has_tracers, is_array, is_typed_key
 from zero_jax._jaxpr import compat
 from zero_jax._jaxpr.subjaxprs import constants_in
 
@@ -61,7 +61,7 @@ class Retracer:
         trace: Callable[[], ClosedJaxpr],
     ) -> PyTree:
         """Returns `fn(operands)`, where all that `fn` reads shows in `key` or in `trace()`."""
-        if _is_traced(operands) or _is_traced((program := trace()).consts):
+        if has_tracers(operands) or has_tracers((program := trace()).consts):
             return _jit(_Keyed(None, fn))(operands)
         digests = map(_digest, constants_in(program))
         key = key, jax.tree.structure(operands), str(program), *digests
@@ -73,10 +73,6 @@ def _jit(keyed: _Keyed) -> Callable[[PyTree], PyTree]:
         return keyed.fn(operands)
 
     return jax.jit(update, inline=compat.INLINE_WHEN_LOWERED)
-
-
-def _is_traced(tree: PyTree) -> bool:
-    return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
 
 
 def _digest(x: Any) -> Hashable:

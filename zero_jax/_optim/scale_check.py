@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr
 
-from zero_jax._core.trees import Path, PyTree, flatten, is_inexact, strip_variables
+from zero_jax._core.trees import Path, PyTree, flatten, has_tracers, is_inexact, strip_variables
 from zero_jax._jaxpr import compat
 from zero_jax._jaxpr.checked import checked_identity
 from zero_jax._optim import backward_passes, origins
@@ -61,7 +61,7 @@ class ScaleCheck:
             if given and self._judge.refuses(shapes, given):
                 raise self._refusal(self._history.report(shapes))
             assumption = _Assumption(self, shapes, can_look=given is not None)
-            if _is_traced(state.loss_scale) and state.loss_scale._ticket:
+            if has_tracers(state.loss_scale) and state.loss_scale._ticket:
                 state.loss_scale._ticket.condition = assumption
             if given is None:
                 checked = iter(_gradients_p.bind(*inexact_leaves(grads), assumption=assumption))
@@ -80,7 +80,7 @@ class ScaleCheck:
         self._history.add(found)
 
         def measure(grads: PyTree, params: PyTree) -> None:
-            if results.gradients.keys() - results.scaled and not _is_traced(grads):
+            if results.gradients.keys() - results.scaled and not has_tracers(grads):
                 found.peak = peak(inexact_leaves(grads))
                 found.inputs = backward_passes.references(inexact_leaves(params))
 
@@ -119,7 +119,7 @@ class ScaleCheck:
             arrays = [
                 x for x in inexact_leaves(sources([*given.values()])) if x.ndim or id(x) in given
             ]
-            if not _is_traced(arrays := origins.arguments_behind(arrays)):
+            if not has_tracers(arrays := origins.arguments_behind(arrays)):
                 own = next(filter(_has_scale, jax.tree.leaves(state, _has_scale)), calls[0][2])
                 scale, norm = origins.arguments_behind(
                     strip_variables([own.loss_scale._current, own.grad_norm])
@@ -127,9 +127,9 @@ class ScaleCheck:
                 return Given(
                     arrays,
                     origins.arguments_behind(inexact_leaves(params)),
-                    self._first if _is_traced(scale) else scale,
-                    0.0 if _is_traced(norm) else norm,
-                    is_compiled=_is_traced(calls[-1]),
+                    self._first if has_tracers(scale) else scale,
+                    0.0 if has_tracers(norm) else norm,
+                    is_compiled=has_tracers(calls[-1]),
                 )
         return None
 
@@ -187,7 +187,3 @@ _gradients_p = checked_identity(GRADIENTS, _check_program)
 
 def _has_scale(state: Any) -> bool:
     return isinstance(state, ZeroState | SkipNonfiniteState) and state.loss_scale is not None
-
-
-def _is_traced(tree: PyTree) -> bool:
-    return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))

@@ -8,7 +8,7 @@ import jax
 import optax
 
 from zero_jax._core.disk_array import DiskArray
-from zero_jax._core.trees import Path, PyTree
+from zero_jax._core.trees import Path, PyTree, has_tracers
 from zero_jax._grad.api import Differentiation
 from zero_jax._optim.sharded import ShardedOptimizer
 from zero_jax._optim.state import ZeroState
@@ -38,7 +38,7 @@ class Step:
         if any(isinstance(x, jax.ShapeDtypeStruct) for x in leaves):
             types = jax.eval_shape(create, on_disk.abstract(trained))
             return finish([on_disk.placed(*x, folder) for x in zip(types, layouts, strict=True)])
-        if folder and not on_disk.is_traced(leaves):
+        if folder and not has_tracers(leaves):
             return finish(
                 on_disk.Compiled(create, (trained,), lambda *_: shardings, folder)(trained)
             )

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from zero_jax._core.disk_array import AbstractDiskArray, DiskArray
-from zero_jax._core.trees import PyTree
+from zero_jax._core.trees import PyTree, has_tracers
 from zero_jax._driver import Driver
 from zero_jax._sharding.layout import Layout
 
@@ -50,14 +50,10 @@ def placed(x: Any, layout: Layout, folder: pathlib.Path | None) -> jax.ShapeDtyp
 
 def signature(args: Sequence[Any]) -> Hashable:
     """Equal for arguments on which a function traces alike."""
-    if is_traced(args):
+    if has_tracers(args):
         raise TypeError(
             'With offload="disk" this reads and writes files as it runs, so it cannot be called '
             "within `jit` or `scan`. Call it as it is: it compiles itself."
         )
     leaves, structure = jax.tree.flatten(abstract(args))
     return structure, tuple(map(jax.typeof, leaves))
-
-
-def is_traced(tree: PyTree) -> bool:
-    return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
