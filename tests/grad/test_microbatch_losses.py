@@ -9,6 +9,7 @@ from flax import nnx
 from helpers import assert_close, mesh, normal
 from jax import lax
 from jax.experimental import io_callback
+from jax.experimental import pallas as pl
 
 import zero_jax
 from zero_jax import Zero
@@ -329,6 +330,16 @@ LINEAR = {
     "penalty over the count": lambda p, b: (errors(p, b).sum() + penalty(p)) / b["mask"].sum(),
     "learned scale": lambda p, b: jnp.exp(-p["s"]) * masked(errors(p, b), b["mask"]) + p["s"],
     "psum in each row": of(lambda e, m: jax.vmap(over_named_rows, axis_name="rows")(e, m).mean()),
+    "last of a running sum": of(lambda e, m: jnp.cumsum(e * m)[-1] / jnp.cumsum(m, 0)[-1].sum()),
+    "first copy of a psum": of(lambda e, m: jax.vmap(over_named_rows, axis_name="rows")(e, m)[0]),
+    "one window": of(
+        lambda e, m: lax.reduce_window(e, 0.0, lax.add, e.shape, (1, 1), "VALID").sum()
+    ),
+    "lax.reduce": of(lambda e, m: lax.reduce(e, 0.0, lambda a, b: a + b, (0, 1))),
+    "correlation": of(lambda e, m: jnp.correlate(e.ravel(), m.ravel(), "valid")[0]),
+    "trace": of(lambda e, m: jnp.trace(e @ m.T) / m.sum()),
+    "diagonal": lambda p, b: masked(jnp.diag(jnp.tanh(similarities(p, b))), b["mask"][:, 0]),
+    "trace of distances": of(lambda e, m: jnp.trace(jnp.square(e[:, None] - m).sum(-1))),
     "penalty alone": lambda p, b: penalty(p),
 }
 # These need the model's own results first.
@@ -444,6 +455,11 @@ INTERACTING = {
     "pairs over len": lambda p, b: jnp.tanh(similarities(p, b)).sum() / len(b["x"]),
     "softmax over rows": of(lambda e, m: jnp.sum(e * jax.nn.softmax(e, 0))),
     "copies times rows": of(lambda e, m: jnp.full(len(e), e.mean()) @ e[:, 0] / len(e)),
+    "sum of pairs": lambda p, b: similarities(p, b).sum(),
+    "diagonal of a softmax": lambda p, b: jnp.trace(jax.nn.log_softmax(similarities(p, b))),
+    "beside the diagonal": lambda p, b: jnp.diag(similarities(p, b), 1).sum(),
+    "median": of(lambda e, m: jnp.median(e)),
+    "sum of squared steps": of(lambda e, m: jnp.sum(jnp.diff(e, axis=0) ** 2)),
     "maximum": of(lambda e, m: e.max()),
     "neighbours": of(lambda e, m: jnp.mean(jnp.diff(e, axis=0) ** 2)),
     "halves": of(lambda e, m: jnp.mean(jnp.tanh(jnp.subtract(*jnp.split(e, 2))))),
@@ -464,6 +480,60 @@ def test_where_rows_interact_the_parts_stay_separate(name):
     check(result, jax.jit(jax.value_and_grad(mean_of_parts(INTERACTING[name])))(PARAMS))
     assert "ows interact in" in rule
     assert f"{__file__}:" in rule or "optax" in rule
+
+
+def in_a_kernel(e, divisor=1):
+    def kernel(x, out):
+        out[...] = x[...].sum() / divisor
+
+    return pl.pallas_call(kernel, jax.ShapeDtypeStruct((), e.dtype), interpret=True)(e)
+
+
+def in_a_while_loop(e, divisor=1):
+    def add(carry):
+        return carry[0] + 1, carry[1] + e[carry[0]].sum() / divisor
+
+    return lax.while_loop(lambda carry: carry[0] < len(e), add, (0, 0.0))[1]
+
+
+def fused(total):
+    return lambda e, n=1: with_tangent(lambda t, _: t.sum() / n, lambda e, _: total(e, n))(e, 0.0)
+
+
+def in_chunks_of_three(e):
+    return [jnp.sin(e[i : i + 3]) for i in range(0, len(e), 3)]
+
+
+HIDDEN_SUMS = {
+    "kernel": fused(in_a_kernel),
+    "while loop": fused(in_a_while_loop),
+    "first row and the rest": lambda e: e[0].sum() + e[1:].sum(),
+    "last of a scan": lambda e: lax.scan(lambda c, x: (c + x.sum(),) * 2, 0.0, e)[1][-1],
+    "associative scan": lambda e: lax.associative_scan(jnp.add, e)[-1].sum(),
+    "fft": lambda e: jnp.fft.fft(e.ravel())[0].real,
+    "uneven chunks": lambda e: sum(x.sum() for x in in_chunks_of_three(e)),
+    "uneven chunks, joined": lambda e: jnp.square(jnp.concatenate(in_chunks_of_three(e))).sum(),
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN_SUMS)
+@pytest.mark.parametrize("divisor", [lambda m: 1, jnp.sum], ids=["sum", "masked mean"])
+def test_a_sum_that_cannot_be_read_is_refused(name, divisor):
+    loss = of(lambda e, m: HIDDEN_SUMS[name](e * m) / divisor(m) + 0.1 * e.max())
+    with pytest.raises(ValueError, match=r"cannot tell how .* combines the rows.*weight="):
+        rule_and_result(Zero(3, MESH), loss)
+
+
+@pytest.mark.parametrize("name", HIDDEN_SUMS)
+def test_its_mean_is_that_of_the_whole_batch(name):
+    loss = of(lambda e, m: HIDDEN_SUMS[name](e) / len(e))
+    check(rule_and_result(Zero(3, MESH), loss)[1], jax.jit(jax.value_and_grad(loss))(PARAMS, BATCH))
+
+
+@pytest.mark.parametrize("total", [in_a_kernel, in_a_while_loop])
+def test_so_is_a_mean_that_is_taken_within_it(total):
+    loss = of(lambda e, m: fused(total)(e, len(e)))
+    check(rule_and_result(Zero(3, MESH), loss)[1], jax.jit(jax.value_and_grad(loss))(PARAMS, BATCH))
 
 
 def test_rows_that_interact_only_in_a_rule_are_reported():

@@ -50,6 +50,11 @@ LOOPS = {
     "root": lambda w, x, _: jnp.sqrt(sum(jnp.square(x @ w).sum(1))),
     "after other terms": jax.jit(after_other_terms),
     "masked mean": masked_mean,
+    "over a count": lambda w, x, mask: sum(error(w, row) / mask.sum() for row in x),
+    "a mean and a sum": lambda w, x, _: sum(error(w, r) / len(x) + (r @ w).sum() for r in x),
+    "picked in a call": lambda w, x, _: sum(
+        jax.jit(lambda x, i: error(w, x[i]))(x, i) for i in range(len(x))
+    ),
     "pairs": of_pairs,
     "one chunk in each": lambda w, x, _: sum(error(w, x[i : i + 4]) for i in range(0, len(x), 4)),
     "one chunk in each, joined": lambda w, x, _: jnp.concatenate(
@@ -61,14 +66,17 @@ LOOPS = {
     "size in a stack": lambda w, x, _: jnp.stack([error(w, row) / len(x) for row in x]).sum(),
 }
 REFUSED = {
-    "by number": lambda w, x, _: sum(i * 0.5 * error(w, row) for i, row in enumerate(x)),
-    "over a count": lambda w, x, mask: sum(error(w, row) / mask.sum() for row in x),
+    "by number": lambda w, x, _: sum((i + 1.0) * error(w, row) for i, row in enumerate(x)),
+    "from the end": lambda w, x, _: sum(0.9 ** (len(x) - i) * error(w, r) for i, r in enumerate(x)),
+    "by number in a call": lambda w, x, _: sum(
+        jax.jit(lambda i, row: i * error(w, row))(i, row) for i, row in enumerate(x)
+    ),
 }
 
 
 def in_two_parts_and_whole(loss, rows=8):
     zero, batch = (
-        Zero(3, mesh(data=2)),
+        Zero(3, mesh(data=min(rows // 2, 2))),
         (normal(1, rows, 4), np.float32(np.arange(rows) < 0.7 * rows)),
     )
     grad_fn = zero.value_and_grad(lambda w, batch: loss(w, *batch), microbatches=2)
@@ -87,6 +95,7 @@ def test_so_is_a_stack_that_jax_joins_in_several_steps():
 
 
 @pytest.mark.parametrize("name", REFUSED)
-def test_terms_that_depend_on_the_whole_batch_are_refused(name):
+@pytest.mark.parametrize("rows", [2, 8])
+def test_terms_that_depend_on_their_position_are_refused(name, rows):
     with pytest.raises(ValueError, match=r"Python loop over the rows.*jax\.vmap"):
-        in_two_parts_and_whole(REFUSED[name])
+        in_two_parts_and_whole(REFUSED[name], rows)

@@ -21,11 +21,12 @@ from zero_jax._jaxpr.graph import Graph
 from zero_jax._jaxpr.interpret import shape_of
 from zero_jax._jaxpr.primitives import Operation, named, operation_of
 from zero_jax._jaxpr.rewrite import Atom
-from zero_jax._jaxpr.subjaxprs import callee
+from zero_jax._jaxpr.subjaxprs import CALLS, Construct, bodies, construct_of
 
 # Tracing leaves these out, or spells them differently, when a micro-batch has one row.
 _RESHAPES = named("broadcast_in_dim reshape squeeze")
 _CUTS, _SLICES = named("split unstack"), named("slice split")
+_PASS_CONSTANTS = CALLS | {Construct.COND}
 
 
 class Extent(enum.IntEnum):
@@ -46,6 +47,7 @@ class Alignment:
       eqns: The counterparts of the equations.
       seams: The equations that cut a `lax.map`'s rows into chunks and a remainder, or rejoin them.
       row_terms: The additions of a Python loop over the rows, and which operand is the total.
+      uneven_sums: Those of a loop whose terms do not divide among the micro-batches.
       row_stacks: The equations that stack the results of such a loop.
     """
 
@@ -59,6 +61,7 @@ class Alignment:
         self.eqns: dict[JaxprEqn, JaxprEqn] = {}
         self.seams: set[JaxprEqn] = set()
         self.row_terms: dict[JaxprEqn, int] = {}
+        self.uneven_sums: set[JaxprEqn] = set()
         self.row_stacks: set[JaxprEqn] = set()
         self._chained: set[tuple[JaxprEqn, int]] = set()
         self._atoms: dict[Var, Atom] = {}
@@ -66,7 +69,8 @@ class Alignment:
         self.count, self._values = count, _values(micro)
         self._whole_values = {} if whole is None else _values(whole)
         self._producers = Graph(micro.eqns).producer
-        self._whole_producers = Graph([] if whole is None else whole.eqns).producer
+        self.whole_eqns = [] if whole is None else whole.eqns
+        self._whole_producers = Graph(self.whole_eqns).producer
         # A remainder's counterpart is a full chunk, which is larger by a ratio of its own.
         self._ratios: dict[Var, Fraction] = {}
         self._ratio: Fraction | None = caller[0]._ratio_at(caller[1]) if caller else None
@@ -110,6 +114,8 @@ class Alignment:
             if ours:
                 self.row_terms |= dict.fromkeys(ours, side)
                 self._pair([ours[-1].invars[side]], [theirs[-1].invars[side]])
+            elif len(chain) < len(whole_chain):
+                self.uneven_sums.add(eqn)
         if {operation_of(eqn), operation_of(other)} <= _CUTS and not _alike(eqn, other):
             self._pair(eqn.invars, other.invars[:1])
         own = unrolled.pieces(var, self._producers)
@@ -126,9 +132,6 @@ class Alignment:
             self._pair(eqn.invars, last.invars)
         self.row_stacks.add(eqn)
         return True
-
-    def is_input(self, var: Var) -> bool:
-        return var not in self._producers
 
     def behind(self, atoms: Sequence[Atom]) -> set[JaxprEqn]:
         """The equations that lead to some values, back to where they read an array of rows."""
@@ -245,12 +248,16 @@ class Alignment:
         """The micro-batch's value for an operand that is a constant, and None for any other."""
         return _value(eqn.invars[operand], self._values)
 
+    def whole_value(self, atom: Atom) -> Any:
+        """The same for an operand in the whole batch's program."""
+        return _value(atom, self._whole_values)
+
     def constant(self, eqn: JaxprEqn, operand: int) -> tuple[Any, Extent] | None:
         """The whole batch's value for an operand that is a constant, if it has another one."""
         if eqn not in self.eqns:
             return None
         own = self.value(eqn, operand)
-        other = _value(self.eqns[eqn].invars[operand], self._whole_values)
+        other = self.whole_value(self.eqns[eqn].invars[operand])
         if own is None or other is None or _is_same(own, other):
             return None
         return other, self._extent(np.shape(own), np.shape(other))
@@ -263,10 +270,11 @@ class Alignment:
         def given(var: Var) -> Recipe | None:
             if var in values:
                 return recipe_of_constant(values[var])
-            if self._caller is None or callee(self._caller[1]) is None:
+            if self._caller is None or construct_of(self._caller[1]) not in _PASS_CONSTANTS:
                 return None
             outer, call = self._caller
-            return outer.recipe(call, jaxpr.jaxpr.invars.index(var), whole=whole)
+            port = bodies(call)[0].inputs[jaxpr.jaxpr.invars.index(var)]
+            return outer.recipe(call, port.position, whole=whole)
 
         atom = (self.eqns[eqn] if whole else eqn).invars[operand]
         return recipe_for(atom, self._whole_producers if whole else self._producers, given)

@@ -23,7 +23,7 @@ COPIES = (
     | HINTS
     | named("convert_element_type device_put optimization_barrier pvary stage tile")
 )
-_ADDITIVE = COPIES | named(
+ADDITIVE = COPIES | named(
     """add add_any cumsum dynamic_update_slice gather neg pad psum psum_invariant reduce_sum rev
     scatter scatter-add select_n sub"""
 )
@@ -37,8 +37,17 @@ class Pairs(enum.IntEnum):
     """What is known about a value that has rows along two dimensions (see `pairs`)."""
 
     NONE = 0
-    SPREAD = 1  # It repeats its entries along one of them.
+    PIECE = 1  # It is one of the blocks on the diagonal of the whole batch's.
     BLOCKS = 2  # In the whole batch, it is zero for rows of different micro-batches.
+
+
+class Form(enum.IntEnum):
+    """What the rows of a value have in common (see `totals`)."""
+
+    NONE = 0
+    COPIES = 1  # They are all the same.
+    RUNNING_SUM = 2  # The last is their total.
+    RANKED = 3  # They have been compared with each other.
 
 
 class Reduction(NamedTuple):
@@ -67,6 +76,7 @@ class Fact(NamedTuple):
       runs: How many times it runs through the rows (see `row_order`), or None if any order fits.
       in_row_loop: Whether it does so by differing between the iterations of a loop over rows.
       pairs: Whether it does so along two dimensions, and still is a piece of the whole batch's.
+      form: What one of its rows says about all of them.
       pooled: Whether it has no rows, but is made from some.
       varies: Whether it is differentiated.
       extensive: Whether it is made with a sum over rows that no count has divided.
@@ -78,13 +88,16 @@ class Fact(NamedTuple):
       mixes_scales: Whether it adds an estimate to a term with another divisor.
       separate: Where the rows interact in such a way that it is the micro-batch's own.
       mixed: Where the rows interact on the way to it.
-      unfollowed: Where a Python loop on the way to it has terms that depend on the whole batch.
+      by_position: Where a Python loop on the way to it has terms that depend on their position.
+      unread: Where rows may have been summed on the way to it, in a way that cannot be read.
+      linear_since: Where it became separate, if it has been linear in the rows from there on.
     """
 
     rows: bool = False
     runs: int | None = None
     in_row_loop: bool = False
     pairs: Pairs = Pairs.NONE
+    form: Form = Form.NONE
     pooled: bool = False
     varies: bool = False
     extensive: bool = False
@@ -96,7 +109,9 @@ class Fact(NamedTuple):
     mixes_scales: bool = False
     separate: JaxprEqn | None = None
     mixed: JaxprEqn | None = None
-    unfollowed: JaxprEqn | None = None
+    by_position: JaxprEqn | None = None
+    unread: JaxprEqn | None = None
+    linear_since: JaxprEqn | None = None
 
     @property
     def is_estimate(self) -> bool:
@@ -139,7 +154,7 @@ def without_rows(eqn: JaxprEqn, facts: Sequence[Fact]) -> Fact:
     def is_linear_in(operands: list[bool]) -> bool:
         if op in _BILINEAR or op is lax.div_p:
             return sum(operands) == 1 and (op is not lax.div_p or operands[0])
-        return op in _ADDITIVE and jnp.issubdtype(aval_of(eqn.outvars[0]).dtype, jnp.inexact)
+        return op in ADDITIVE and jnp.issubdtype(aval_of(eqn.outvars[0]).dtype, jnp.inexact)
 
     from_the_batch = [x.has_whole or bool(x.separate) for x in facts]
     if op is lax.div_p and facts[0].extensive and from_the_batch[1]:
@@ -154,7 +169,7 @@ def without_rows(eqn: JaxprEqn, facts: Sequence[Fact]) -> Fact:
     scales = {(x.is_estimate, x.extensive, x.counts) for x in facts if x.varies}
     return fact._replace(
         nonlinear=fact.nonlinear or not is_linear_in([x.is_estimate for x in facts]),
-        mixes_scales=fact.mixes_scales or (op in _ADDITIVE and len(scales) > 1),
+        mixes_scales=fact.mixes_scales or (op in ADDITIVE and len(scales) > 1),
     )
 
 
@@ -165,15 +180,24 @@ def pooled(fact: Fact) -> Fact:
     return fact._replace(rows=False, runs=None, positional=False, pooled=fact.rows or fact.pooled)
 
 
+def plain(fact: Fact, eqn: JaxprEqn) -> Fact:
+    """The fact about a value that passes through an equation which follows no pairs or form."""
+    return (fact.apart(eqn) if fact.pairs else fact)._replace(form=Form.NONE)
+
+
 def located(fact: Fact, call: JaxprEqn) -> Fact:
     """Blames a call in place of an equation within it that has no line in the user's code."""
 
     def cause(eqn: JaxprEqn | None) -> JaxprEqn | None:
         return call if eqn and not source_info_util.summarize(eqn.source_info) else eqn
 
-    return fact._replace(separate=cause(fact.separate), mixed=cause(fact.mixed))
+    causes = "separate", "mixed", "unread", "linear_since"
+    return fact._replace(**{name: cause(getattr(fact, name)) for name in causes})  # type: ignore[arg-type]
+
+
+def title(eqn: JaxprEqn) -> str:
+    return eqn.params.get("name") or name_of(eqn)
 
 
 def describe(eqn: JaxprEqn) -> str:
-    name = eqn.params.get("name", name_of(eqn))
-    return f"{name} at {source_info_util.summarize(eqn.source_info)}"
+    return f"{title(eqn)} at {source_info_util.summarize(eqn.source_info)}"

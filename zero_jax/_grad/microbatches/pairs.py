@@ -1,20 +1,22 @@
 """Follows matrices that have rows along two dimensions, but relate only those of one micro-batch.
 
 A one-hot matrix that sums adjacent rows is one. The whole batch's is zero outside the *blocks* on
-its diagonal, one for each micro-batch, so a sum along it needs no other micro-batch's rows.
+its diagonal, one for each micro-batch, so a sum along it needs no other micro-batch's rows. Nor
+does the diagonal of a matrix of similarities.
 """
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
 from zero_jax._grad.microbatches.alignment import Alignment
 from zero_jax._grad.microbatches.facts import Fact, Pairs
 from zero_jax._grad.microbatches.recipes import Recipe, now
-from zero_jax._jaxpr.primitives import HINTS, named, operation_of
+from zero_jax._jaxpr.primitives import ELEMENTWISE, HINTS, REDUCTIONS, named, operation_of
 
 _SUMS = named("dot_general reduce_sum")
 _COPIES = HINTS | named("broadcast_in_dim convert_element_type stop_gradient transpose")
@@ -35,7 +37,8 @@ def follow(
     )
     if is_followed and op in _SUMS | named("div mul select_n"):
         for i, fact in enumerate(facts):
-            if fact.separate and (matrix := _blocks(eqn, i, alignment)):
+            is_unknown = fact.separate or (fact.pairs is Pairs.PIECE and not fact.varies)
+            if is_unknown and (matrix := _blocks(eqn, i, alignment)):
                 found[i] = Fact(rows=True, has_whole=matrix[0] is not None, pairs=Pairs.BLOCKS)
                 known |= {} if matrix[0] is None else {i: matrix[0]}
     result = _result(eqn, found, alignment) if is_followed else None
@@ -59,10 +62,19 @@ def _result(eqn: JaxprEqn, facts: list[Fact], alignment: Alignment) -> Pairs | N
         if len(dims := alignment.row_dims(eqn)) != 2 or not alignment.is_square(eqn.outvars[0]):
             return None
         is_spread = op is lax.broadcast_in_dim_p and not facts[0].separate
-        return facts[0].pairs or (Pairs.SPREAD if is_spread and not facts[0].pooled else None)
+        return facts[0].pairs or (Pairs.PIECE if is_spread and not facts[0].pooled else None)
+    if op is lax.gather_p:
+        return Pairs.NONE if facts[0].pairs and _takes_diagonal(eqn, alignment) else None
     blocks = [i for i, fact in enumerate(facts) if fact.pairs is Pairs.BLOCKS]
-    if not blocks or any(fact.separate for fact in facts):
+    if any(fact.separate for fact in facts):
         return None
+    if not blocks:
+        # An entry that is made of its own two rows alone is the same in any batch that has both.
+        is_outer = op is lax.dot_general_p and not any(x.pairs for x in facts)
+        is_piece = (is_outer or op in ELEMENTWISE | REDUCTIONS) and alignment.is_square(
+            eqn.outvars[0]
+        )
+        return Pairs.PIECE if is_piece else None
     if len(dims := alignment.row_dims(eqn)) > 2:
         return None
     if op is lax.dot_general_p:
@@ -74,6 +86,15 @@ def _result(eqn: JaxprEqn, facts: list[Fact], alignment: Alignment) -> Pairs | N
     else:
         is_within = op in (lax.mul_p, lax.reduce_sum_p) or (op is lax.div_p and blocks[0] == 0)
     return (Pairs.BLOCKS if len(dims) == 2 else Pairs.NONE) if is_within else None
+
+
+def _takes_diagonal(gather: JaxprEqn, alignment: Alignment) -> bool:
+    indexed = list(gather.params["dimension_numbers"].start_index_map)
+    recipes = [alignment.recipe(gather, 1, whole=side) for side in (False, True)]
+    if indexed != alignment.row_dims(gather, 0) or not all(recipes):
+        return False
+    pairs = (np.reshape(now(recipe), (-1, 2)) for recipe in filter(None, recipes))
+    return all(np.all(x == np.arange(len(x))[:, None]) for x in pairs)
 
 
 def _blocks(eqn: JaxprEqn, operand: int, alignment: Alignment) -> tuple[Any] | None:

@@ -9,28 +9,30 @@ import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from zero_jax._grad.microbatches import pairs
+from zero_jax._grad.microbatches import hidden_sums, pairs, totals
 from zero_jax._grad.microbatches.actions import Action, How
 from zero_jax._grad.microbatches.alignment import Alignment, Extent
 from zero_jax._grad.microbatches.facts import (
     COPIES,
     UNORDERED,
     Fact,
+    Form,
     Path,
     Reduction,
     joined,
     located,
+    plain,
     pooled,
+    title,
     without_rows,
 )
-from zero_jax._grad.microbatches.loop_terms import Reads, picks_rows, reads_of
+from zero_jax._grad.microbatches.python_loops import PythonLoops
 from zero_jax._grad.microbatches.row_order import order_after
 from zero_jax._grad.microbatches.running_sums import is_running_sum
 from zero_jax._jaxpr.analysis import Analysis
 from zero_jax._jaxpr.compat import has_side_effects
 from zero_jax._jaxpr.interpret import has_derivative, is_integer, shape_of
 from zero_jax._jaxpr.primitives import (
-    COMBINERS,
     ELEMENTWISE,
     MATMULS,
     REDUCTIONS,
@@ -85,7 +87,7 @@ class Scope(Analysis[Fact]):
             caller[0]._per_device or construct_of(caller[1]) is Construct.SHARD_MAP
         )
         self._in_rule: bool = caller is not None and caller[0]._in_rule
-        self._reads: dict[JaxprEqn, Reads] = {}
+        self._loops = PythonLoops(self.alignment)
         self._level = 0  # That of the totals which decide whether this scope runs.
 
     def analyze(self, facts: list[Fact]) -> list[Fact]:
@@ -121,6 +123,9 @@ class Scope(Analysis[Fact]):
     def step(self, eqn: JaxprEqn, facts: list[Fact]) -> list[Fact]:
         constants = {}
         for i in range(len(facts)):
+            if position := self._loops.position(eqn, i):
+                facts[i] = position
+                continue
             if (found := self.alignment.constant(eqn, i)) is None:
                 continue
             value, extent = found
@@ -130,16 +135,14 @@ class Scope(Analysis[Fact]):
                 facts[i], constants[i] = _BY_POSITION, value
             else:
                 facts[i], constants[i] = Fact(rows=bool(extent), has_whole=True), value
-        self._reads[eqn] = reads_of(eqn, facts, constants, self.alignment)
-        facts = [
-            pooled(x.apart(eqn)) if x.rows and self.alignment.takes_piece(eqn, i) else x
-            for i, x in enumerate(facts)
-        ]
-        action = Action(How.REPEAT, [fact.has_whole for fact in facts], [], constants)
+        read = [self._loops.operand(eqn, i, fact) for i, fact in enumerate(facts)]
+        action = Action(How.REPEAT, [fact.has_whole for fact in read], [], constants)
         if bodies(eqn) and eqn in self.alignment.eqns:
-            results = [located(fact, eqn) for fact in self._nested(eqn, facts, action)]
+            results = [located(fact, eqn) for fact in self._nested(eqn, read, action)]
         else:
-            results = self._leaf(eqn, facts, action)
+            results = self._leaf(eqn, read, action)
+        results = [self._loops.result(eqn, fact) for fact in results]
+        results = [hidden_sums.follow(eqn, facts, fact, self.alignment) for fact in results]
         # In a rule, nothing that is made of a cotangent is known early enough to be a count.
         action.results = [
             fact._replace(varies=fact.varies and (self._in_rule or has_derivative(eqn, i)))
@@ -155,10 +158,13 @@ class Scope(Analysis[Fact]):
 
     def _leaf(self, eqn: JaxprEqn, facts: list[Fact], action: Action) -> list[Fact]:
         facts, has_pairs = pairs.follow(eqn, facts, self.alignment, action.constants)
-        op, given, action.reads = operation_of(eqn), joined(facts), [x.has_whole for x in facts]
+        op, action.reads = operation_of(eqn), [x.has_whole for x in facts]
+        given = joined(facts)._replace(form=Form.NONE)
         extents = [self.alignment.extent(var) for var in eqn.outvars]
-        if extents and (unrolled := self._ends_python_loop(eqn, facts, action)):
-            return [unrolled]
+        if eqn in self.alignment.row_terms and extents == [Extent.FIXED]:
+            return [self._add_term(eqn, facts, action)]
+        if self._loops.only_moves(eqn):
+            return [given] * len(extents)
         if eqn not in self.alignment.eqns:
             fact = given.apart(eqn) if given.has_whole or given.rows else given
             return [
@@ -166,15 +172,20 @@ class Scope(Analysis[Fact]):
                 for x in extents
             ]
         if has_pairs:
-            fact = self._per_row(eqn, facts, action)._replace(pairs=has_pairs)
+            fact = self._per_row(eqn, facts, action)._replace(pairs=has_pairs, form=Form.NONE)
         elif Extent.OTHER in extents:
             fact = given.apart(eqn)._replace(rows=True, pooled=False)
         elif op is lax.iota_p and extents[0]:
             action.how, fact = How.OFFSET, self._row_numbers(eqn)
         elif any(extents) or given.in_row_loop:
             fact = self._per_row(eqn, facts, action)
+            fact = fact._replace(form=totals.form_after(eqn, facts, self.alignment))
+        elif op is lax.slice_p and facts[0].form is Form.COPIES:
+            fact = pooled(given)
         elif given.rows:
-            combine = COMBINERS.get(op)
+            combine = totals.combiner(eqn, facts, self.alignment)
+            if combine and given.mixed and op is lax.slice_p and title(given.mixed) == "cumsum":
+                given = given._replace(mixed=None)
             is_valid = combine is jnp.sum or (combine is not None and not given.varies)
             is_valid &= op is lax.reduce_sum_p or not (given.is_estimate and given.varies)
             is_chunk = any(map(self.alignment.is_remainder, eqn.invars))
@@ -191,32 +202,13 @@ class Scope(Analysis[Fact]):
             for extent in extents
         ]
 
-    def _ends_python_loop(self, eqn: JaxprEqn, facts: list[Fact], action: Action) -> Fact | None:
-        """The fact about a total or a stack of terms that a Python loop has made of single rows."""
-        total = self.alignment.row_terms.get(eqn)
-        is_sum = total is not None and self.alignment.extent(eqn.outvars[0]) is Extent.FIXED
-        if not (is_sum or eqn in self.alignment.row_stacks) or any(x.in_row_loop for x in facts):
-            return None
-        terms = [i for i in range(len(facts)) if i != total]
-        behind = self.alignment.behind([eqn.invars[i] for i in terms])
-        reads = max(
-            map(self._read_within, behind if is_sum else {eqn, *behind}), default=Reads.ROWS
-        )
-        if reads is Reads.BATCH:
-            return joined(facts).apart(eqn)._replace(unfollowed=eqn, rows=not is_sum)
-        if reads is not Reads.ROWS:
-            return None
-        given = joined([facts[i] for i in terms])
-        mixed = given.mixed if given.mixed and not picks_rows(given.mixed) else None
-        term = Fact(rows=True, varies=given.varies, mixed=mixed)
-        if total is None:
-            return term._replace(runs=UNORDERED)
+    def _add_term(self, eqn: JaxprEqn, facts: list[Fact], action: Action) -> Fact:
+        """The fact about the total to which a Python loop adds the term of a row."""
+        total = self.alignment.row_terms[eqn]
+        term = facts[1 - total]._replace(in_row_loop=False)
+        if term.pooled:  # Such as the total of an inner loop.
+            return joined([facts[total], term]).apart(eqn)
         return without_rows(eqn, [facts[total], self._reduce(eqn, 0, term, action, jnp.sum, total)])
-
-    def _read_within(self, eqn: JaxprEqn) -> Reads:
-        scopes = () if picks_rows(eqn) else self.inner.get(eqn, ())
-        inner = (x._read_within(y) for x in scopes for y in x.jaxpr.eqns)
-        return max([self._reads.get(eqn, Reads.ROWS), *inner])
 
     def _row_numbers(self, iota: JaxprEqn) -> Fact:
         if self._per_device or self.alignment.row_dims(iota) != [iota.params["dimension"]]:
@@ -263,6 +255,8 @@ class Scope(Analysis[Fact]):
             if is_integer(eqn.invars[i]) and (is_index or given.mixed or op not in _PER_ROW):
                 mixed = fact.mixed or (eqn if fact.reductions or fact.wraps_around else None)
                 return fact.own()._replace(mixed=mixed, extensive=False)
+            if fact.positional and fact.runs is None and has_derivative(eqn):
+                return fact._replace(by_position=eqn)  # It counts the iterations of a Python loop.
             if fact.positional and order.runs == UNORDERED:
                 return fact.own() if is_integer(eqn.outvars[0]) else fact.apart(eqn)
             paths = [x.path for x in fact.reductions if not x.for_rule] if is_layer else []
@@ -286,7 +280,9 @@ class Scope(Analysis[Fact]):
         if not fact.separate:
             return fact
         # A layer's input may be normalized by the micro-batch's means. A sum would set its scale.
-        return fact.own()._replace(separate=None) if is_layer and not fact.extensive else fact.own()
+        if is_layer and not fact.extensive:
+            fact = fact._replace(separate=None, unread=None, linear_since=None)
+        return fact.own()
 
     def _nested(self, eqn: JaxprEqn, facts: list[Fact], action: Action) -> list[Fact]:
         construct, found = construct_of(eqn), bodies(eqn)
@@ -305,8 +301,9 @@ class Scope(Analysis[Fact]):
                     zip(found, wholes + [None] * len(found), strict=False)
                 )
             ]
-        keeps_pairs = construct in CALLS
-        facts = [x.apart(eqn) if x.pairs and not keeps_pairs else x for x in facts]
+        is_call = construct in CALLS
+        # `jnp.diagonal` has a branch for each platform.
+        facts = facts if is_call or construct is Construct.COND else [plain(x, eqn) for x in facts]
         index = facts[0] if construct is Construct.COND else Fact()
         for scope in self.inner[eqn]:
             scope._level = max(self._level, index.level)
@@ -317,7 +314,7 @@ class Scope(Analysis[Fact]):
                 for fact, (_, role) in zip(facts, found[0].inputs, strict=True)
             ]
         results = [self._chosen(eqn, fact, index) for fact in self.through(eqn, facts).results]
-        results = [x.apart(eqn) if x.pairs and not keeps_pairs else x for x in results]
+        results = results if is_call else [plain(x, eqn) for x in results]
         if self._loops_over_rows(eqn) and not in_row_loop:
             results = [self._after_row_loop(eqn, i, fact, action) for i, fact in enumerate(results)]
         if can_retrace(eqn) or construct is Construct.SHARD_MAP:

@@ -77,11 +77,17 @@ def whole_batch_rule(
     scope = ScopeWithRules(micro.program.jaxpr, whole.program.jaxpr, count, set())
     scope.alignment.know(micro.consts, whole.consts)
     loss = scope.analyze(facts)[0]
-    if loss.unfollowed:
+    if loss.by_position:
         raise ValueError(
-            f"The loss has a Python loop over the rows ({describe(loss.unfollowed)}), whose terms "
-            "depend on their position or on a total over the batch. Micro-batches cannot give its "
+            f"The loss has a Python loop over the rows ({describe(loss.by_position)}), whose terms "
+            "depend on their position. Micro-batches cannot give its "
             "result. Write it with `jax.vmap`, or pass `weight=` to say how they combine."
+        )
+    if hidden := loss.unread or loss.linear_since:
+        raise ValueError(
+            f"Micro-batches cannot tell how {describe(hidden)} combines the rows, so they "
+            "could weight the loss wrongly. Compute a value for each row and reduce those with "
+            "`jnp.sum` or `jnp.mean`, or pass `weight=` to say how micro-batches combine."
         )
     if not loss.has_whole and loss.separate:
         return mean_rule(micro.program, count, f"since rows interact in {describe(loss.separate)}")
