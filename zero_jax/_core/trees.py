@@ -1,10 +1,11 @@
 """Reading the trees that users hand over: paths, roles, Flax's boxes and nnx's graphs."""
 
+import copy
 import dataclasses
 import enum
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import flax.linen as nn
 import jax
@@ -235,8 +236,10 @@ def has_tracers(tree: PyTree) -> bool:
 
 
 def strip_variables(tree: PyTree) -> PyTree:
-    """Replaces each `nnx.Variable` by its value."""
-    return jax.tree.map(lambda x: x.get_value() if is_variable(x) else x, tree, is_leaf=is_variable)
+    """Replaces each `nnx.Variable` by what it holds, which a subclass's `get_value` may alter."""
+    return jax.tree.map(
+        lambda x: x.get_raw_value() if is_variable(x) else x, tree, is_leaf=is_variable
+    )
 
 
 def shapes_of(tree: PyTree) -> Shapes:
@@ -301,6 +304,12 @@ class Graphs:
         merge = merge or functools.partial(nnx.merge, copy=True)
         objects = merge(self._graphdef, nnx.State(_raw(states)))
         return self._with(parts, objects), objects
+
+    def detached(self, pure: PyTree) -> Self:
+        """A copy for `merge`, which has another `pure` and keeps none of the objects alive."""
+        other = copy.copy(self)
+        other.objects, other.pure = [], pure
+        return other
 
     def _with(self, parts: Sequence[Any], objects: Sequence[Any]) -> PyTree:
         replaced = dict(zip(self._positions, objects, strict=True))

@@ -104,7 +104,7 @@ class Call:
                 new_graph, _ = context.split(objects)
             is_same = nnx.graphdef(objects, graph=True) == graph
             found.update(
-                result=Graphs(result.merge(abstract(result.pure))[0]),
+                result=result.detached(abstract(result.pure)),
                 structure=None if is_same else (new_graph, list(after)),
                 changes=changes,
             )

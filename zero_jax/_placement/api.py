@@ -38,6 +38,7 @@ from zero_jax._core.trees import (
 )
 from zero_jax._grad.tracing import Call, type_of
 from zero_jax._placement import on_disk
+from zero_jax._placement.attributes import tracers_as_data, with_arrays_as_data
 from zero_jax._placement.making import Plan, convert, make
 from zero_jax._placement.scales import quantized_paths
 from zero_jax._placement.state import (
@@ -70,7 +71,7 @@ def specs(partitioner: Partitioner, params: PyTree) -> Specs:
 
 
 def shard(partitioner: Partitioner, tree: PyTree, dtype: Any) -> PyTree:
-    tree = recording_sizes(tree)
+    tree = recording_sizes(with_arrays_as_data(tree))
     graphs = Graphs(tree)
     check_states_belong(tree, graphs.pure)
     pure = trimmed(graphs.pure, keep=functools.partial(_is_padded_for, partitioner))
@@ -101,7 +102,8 @@ def init(
     axes, call = partitioner.axes, Call(None, args, kwargs)
 
     def create(_: None, *args: Any, **kwargs: Any) -> PyTree:
-        graphs = Graphs(fn(*args, **kwargs))
+        with tracers_as_data():
+            graphs = Graphs(fn(*args, **kwargs))
         # A `TrainState` starts its step at a Python zero, which would compile the step twice.
         return graphs.merge(numbers_as_arrays(graphs.pure))[0]
 

@@ -1,6 +1,5 @@
 """The arguments of a step, as arrays to trace and a hashable rest."""
 
-import copy
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from zero_jax._core.trees import (
     flatten_arrays,
     is_array,
     is_number,
+    is_variable,
     numbers_as_arrays,
 )
 
@@ -36,12 +36,14 @@ class Arguments(Graphs):
         self._static = tuple(None if is_array(x) else x for x in leaves)
         if any(map(_may_change, self._static)):
             _check_static(rest)
-        self.structure: Hashable = self._treedef, self._graphdef, self._pure_def, self._static
+        # As under `jit`, a module's settings are compared and not hashed: they may be lists.
+        graph = jax.tree.structure(self._graphdef)
+        self.structure: Hashable = self._treedef, graph, self._pure_def, self._static
 
     def emptied(self) -> "Arguments":
         """A copy for `rebuild`, which keeps no array alive."""
-        empty = copy.copy(self)
-        empty.objects, empty.pure, empty.arrays = [], None, {}
+        empty = self.detached(None)
+        empty.arrays = {}
         return empty
 
     def rebuild(self, arrays: Mapping[int, Any]) -> tuple[PyTree, Sequence[Any], dict[str, Any]]:
@@ -61,8 +63,12 @@ class Arguments(Graphs):
     def updated(self, changed: Mapping[int, Any]) -> PyTree:
         """Gives the nnx objects their `changed` arrays, and returns the params with theirs."""
         parts = self._treedef.flatten_up_to(self._pure_with(self.arrays | dict(changed)))
+        new = set(map(id, changed.values()))
         for own, position in zip(self.objects, self._positions, strict=True):
-            nnx.update(own, parts[position])
+            state = parts[position]
+            if isinstance(state, nnx.State):  # Flax cannot set a bare array within a tuple.
+                state = nnx.filter_state(state, lambda _, x: is_variable(x) or id(x) in new)
+            nnx.update(own, state)
         return self._with(parts, self.objects)[0]
 
     def _pure_with(self, arrays: Mapping[int, Any]) -> PyTree:
