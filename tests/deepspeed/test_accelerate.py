@@ -80,6 +80,7 @@ SAVED = {
     "exponent": CLEAN.replace("0.5", "5e-1"),
     "indented": "".join(f"    {line}\n" for line in CLEAN.splitlines()),
     "empty sections": CLEAN + "fsdp_config: {}\nmegatron_lm_config: {}\ndynamo_config:\n",
+    "for Intel": CLEAN + "ipex_config:\n  ipex: false\n",
     "unset paths": CLEAN.replace(
         "  zero_stage",
         "  deepspeed_config_file: none\n  offload_param_nvme_path: none\n  zero_stage",

@@ -47,7 +47,9 @@ _IGNORED = {
         "tpu_name tpu_zone tpu_use_cluster tpu_use_sudo tpu_vm tpu_env command_file commands",
     ),
     **keys.each("JAX finds the devices. To choose among them, pass mesh=.", "gpu_ids use_cpu"),
-    **keys.each("It only concerns PyTorch.", "debug downcast_bf16 dynamo_backend dynamo_config"),
+    **keys.each(
+        "It only concerns PyTorch.", "debug downcast_bf16 dynamo_backend dynamo_config ipex_config"
+    ),
     **keys.each(
         "As in Accelerate, it has no effect with DeepSpeed.", "fsdp_config megatron_lm_config"
     ),
