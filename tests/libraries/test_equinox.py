@@ -298,3 +298,23 @@ def test_a_filter_spec_chooses_what_is_trained():
     _, grads = eqx.filter_jit(zero.value_and_grad(loss, wrt=spec))(zero.shard(model), x)
     assert_close(grads.layers[0].bias, eqx.filter_grad(loss)(model, x).layers[0].bias)
     assert not grads.layers[1].bias.any()
+
+
+class Typed(eqx.Module):
+    weight: jax.Array
+    dtype: type
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, np.float32])
+def test_a_dtype_in_a_field_is_not_taken_for_an_array(dtype):
+    def loss(model, x):
+        return jnp.mean((x @ model.weight.astype(model.dtype)) ** 2)
+
+    start, x = Typed(jnp.asarray(normal(0, 8, 8), BF16), dtype), normal(1, 8, 8)
+    wide = cast(start, jnp.float32)
+    expected = wide.weight - RATE * eqx.filter_grad(loss)(wide, x).weight
+
+    model, step = ZERO.shard(start), ZERO.step(loss, TX)
+    model, state, _ = step(model, step.init(model), ZERO.shard_batch(x))
+    assert_close(zero_jax.master_params(state, model).weight, expected)
+    assert model.dtype is dtype

@@ -78,7 +78,8 @@ class Leaf:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(getattr(self.value, "shape", ()))
+        is_class = isinstance(self.value, type)  # `np.float32` has a `shape`, for its instances.
+        return () if is_class else tuple(getattr(self.value, "shape", ()))
 
     @property
     def array(self) -> Any:

@@ -8,7 +8,7 @@ import jax
 import optax
 
 from zero_jax._core.disk_array import DiskArray
-from zero_jax._core.trees import Path, PyTree, has_tracers
+from zero_jax._core.trees import Path, PyTree, has_tracers, is_array
 from zero_jax._grad.api import Differentiation
 from zero_jax._optim.sharded import ShardedOptimizer
 from zero_jax._optim.state import ZeroState
@@ -80,9 +80,7 @@ class Step:
                 "Call `step(params, opt_state, batch)`."
             )
         # `wrt` may ask for a leaf's shape or dtype.
-        types = tuple(
-            (x.shape, x.dtype) for x in jax.tree.leaves(arguments.pure[0]) if hasattr(x, "dtype")
-        )
+        types = tuple((x.shape, x.dtype) for x in jax.tree.leaves(arguments.pure[0]) if is_array(x))
         if (key := (arguments.structure, types)) not in self._programs:
             selection = Selection(params, arguments, self._wrt)
             self._programs[key] = Program(
