@@ -113,3 +113,26 @@ def test_bare_arrays_are_restored_into_an_abstract_module(tmp_path):
     checkpoint.save(tmp_path, ZERO.init(Tables))
     restored = checkpoint.restore(tmp_path, Zero(1).shard(nnx.eval_shape(Tables)))
     assert_same_bits([restored.mask, restored.rotary.cos], [Tables().mask, Rotary().cos])
+
+
+def test_an_array_beside_a_module_is_trained_with_it():
+    def loss(params, x):
+        return loss_fn(params["model"], x * params["temperature"])
+
+    start = {"model": Tables(), "temperature": jnp.ones(8)}
+    expected, params = nnx.grad(loss)(start, X), ZERO.shard(start)
+    assert_close(nnx.jit(ZERO.value_and_grad(loss))(params, X)[1], expected)
+
+    step = ZERO.step(loss, ZERO.optimizer(optax.sgd(1.0)))
+    params, _, _ = step(params, step.init(params), ZERO.shard_batch(X))
+    assert_close(params["temperature"], 1 - expected["temperature"])
+
+
+def test_a_step_that_would_train_nothing_is_refused():
+    params = ZERO.shard(nnx.State({"prompt": nnx.Variable(jnp.ones(8))}))
+    loss, tx = lambda p, x: jnp.sum(x * p["prompt"]), ZERO.optimizer(optax.sgd(1.0))
+    with pytest.raises(ValueError, match="Name what to train with `wrt=`"):
+        ZERO.step(loss, tx).init(params)
+
+    step = ZERO.step(loss, tx, wrt="prompt")
+    assert_close(step(params, step.init(params), X)[0], [1 - X.sum(0)])

@@ -7,15 +7,12 @@ import jax
 from flax import nnx
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 
-from zero_jax._core.trees import Leaf, PyTree, flatten, is_inexact
+from zero_jax._core.trees import Leaf, PyTree, flatten, is_inexact, plain_key
 
 
 def select(params: PyTree, leaves: Sequence[Leaf], wrt: Any) -> list[int]:
     """Returns the positions of the leaves to differentiate."""
-    if wrt is None:
-        parts = jax.tree.leaves(params, is_leaf=lambda x: isinstance(x, nnx.Pytree))
-        wrt = nnx.Param if any(isinstance(part, nnx.Pytree) for part in parts) else ...
-    predicate = _predicate(wrt, leaves)
+    predicate = _default_predicate(params) if wrt is None else _predicate(wrt, leaves)
     chosen = [
         i
         for i, leaf in enumerate(leaves)
@@ -23,10 +20,11 @@ def select(params: PyTree, leaves: Sequence[Leaf], wrt: Any) -> list[int]:
     ]
     if not chosen:
         names = [leaf.name for leaf in leaves[:5]]
+        wanted = "the default, which in a module is nnx.Param" if wrt is None else f"wrt={wrt!r}"
         frozen = " Quantized weights are never trained." * any(x.encoding for x in leaves)
         raise ValueError(
             f"There is nothing to differentiate: no floating-point leaf of the params matches "
-            f"wrt={wrt!r}. Their first paths are {names}. Pass the params as the first argument, "
+            f"{wanted}. Their first paths are {names}. Pass the params as the first argument, "
             "and as wrt a key, a function of (path, leaf), a tree of booleans or an nnx filter."
             + frozen
         )
@@ -36,6 +34,13 @@ def select(params: PyTree, leaves: Sequence[Leaf], wrt: Any) -> list[int]:
 def is_statistic(leaf: Leaf) -> bool:
     """Whether Flax overwrites a leaf with its gradient, as it does the scales of fp8 layers."""
     return OVERWRITE_WITH_GRADIENT in (*leaf.path, type(leaf.box).__name__)
+
+
+def _default_predicate(params: PyTree) -> Any:
+    """As in `nnx.grad`: a module's `nnx.Param`s, and all that lies outside a module."""
+    parts = jax.tree.leaves_with_path(params, is_leaf=lambda x: isinstance(x, nnx.Pytree))
+    modules = [tuple(map(plain_key, keys)) for keys, x in parts if isinstance(x, nnx.Pytree)]
+    return nnx.Any(nnx.Param, lambda path, _: all(path[: len(x)] != x for x in modules))
 
 
 def _predicate(wrt: Any, leaves: Sequence[Leaf]) -> Any:

@@ -36,6 +36,11 @@ class Selection:
         self.statistics = [x.path for x in chosen if is_statistic(x)]
         # Running statistics are no weights, unless they are asked for.
         chosen = [x for x in chosen if wrt is not None or x.role is not Role.BUFFER]
+        if not chosen:
+            raise ValueError(
+                "The params hold only statistics, or nnx Variables that are no `nnx.Param`, and a "
+                "step leaves those alone. Name what to train with `wrt=`."
+            )
         self.trained = [x.path for x in chosen if not is_statistic(x)]
 
     def trained_part(self, params: PyTree, pure: PyTree) -> PyTree:
