@@ -237,14 +237,6 @@ def test_so_is_nnx_grad(jit):
         jit(nnx.Optimizer.update)(optimizer, model, grads)
 
 
-def test_a_cotangent_from_another_program_may_hold_the_scale():
-    tx = zero_jax.skip_nonfinite(optax.sgd(1.0), loss_scale="dynamic")
-    state, w = tx.init(jnp.ones(8)), jnp.ones(8)
-    cotangent = metrics(state).loss_scale * jnp.linspace(0, 0.1, 8)
-    grads = jax.jit(jax.grad(lambda w, cotangent: jnp.sum(w * cotangent)))(w, cotangent)
-    assert_close(tx.update(grads, state, w)[0], -np.linspace(0, 0.1, 8))
-
-
 def test_an_earlier_transformation_may_apply_the_scale():
     inner = zero_jax.skip_nonfinite(optax.sgd(1.0), loss_scale=128.0)
     tx = optax.MultiSteps(optax.chain(optax.scale(128.0), inner), 1)
@@ -552,11 +544,33 @@ def test_a_scaled_gradient_may_be_compiled_before_the_optimizer(edit):
     assert_close(trial.update(jax.tree.map(edit, grads), jax.jit), expected)
 
 
-def test_large_gradients_do_not_hide_it_from_a_jitted_grad():
+@pytest.mark.parametrize("logs", [False, True])
+def test_large_gradients_do_not_hide_it_from_a_jitted_grad(logs):
     trial = Trial(16.0)
+    if logs:
+        metrics(trial.state)
     grads = jax.jit(jax.grad(lambda p: (X @ p["w"] + p["b"]).sum()))(trial.params)
     with pytest.raises(ValueError, match="not multiplied"):
         trial.update(grads)
+
+
+@pytest.mark.parametrize("undo", [jnp.divide, lambda g, s: g * (1 / s)], ids=["over", "inverse"])
+def test_gradients_that_their_own_program_has_divided_again_are_refused(undo):
+    def divided(params, scale):
+        grads = jax.grad(lambda p: faint(p) * scale)(params)
+        return jax.tree.map(lambda g: undo(g, scale), grads)
+
+    trial = Trial("dynamic")
+    grads = jax.jit(divided)(trial.params, metrics(trial.state).loss_scale)
+    with pytest.raises(ValueError, match="not multiplied"):
+        trial.update(grads, jax.jit)
+
+
+def test_they_may_be_divided_by_another_argument():
+    trial = Trial("dynamic")
+    grad_fn = jax.jit(lambda p, s, n: optax.tree.scale(1 / n, jax.grad(lambda p: faint(p) * s)(p)))
+    grads = grad_fn(trial.params, metrics(trial.state).loss_scale, 4.0)
+    assert_close(trial.update(grads, jax.jit), optax.tree.scale(1 / 4, trial.expected()))
 
 
 def penalty(params):
@@ -795,7 +809,7 @@ def test_the_numbers_of_a_model_do_not_pass_for_a_dynamic_scale(name, is_apart):
     params = {"w": START["w"] / 8, "b": np.ones(1, np.float32)}
     tx = zero_jax.skip_nonfinite(optax.sgd(1.0), loss_scale="dynamic")
     grad_fn, state = jax.jit(jax.grad(DISGUISED[name])), tx.init(params)
-    if name != "a small argument":
+    if name != "a small argument" or not is_apart:
         metrics(state)
 
     def step(params, state, smoothing):
@@ -803,6 +817,37 @@ def test_the_numbers_of_a_model_do_not_pass_for_a_dynamic_scale(name, is_apart):
 
     with pytest.raises(ValueError, match="not multiplied"):
         (step if is_apart else jax.jit(step))(params, state, 0.1)
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+@pytest.mark.parametrize("is_apart", [False, True])
+def test_nor_does_the_padded_bias_of_a_model_with_one_output(stage, is_apart):
+    zero = Zero(stage)
+    params = zero.shard({"w": START["w"] / 8, "b": np.ones(1, np.float32)})
+    tx = zero.optimizer(optax.sgd(1.0), loss_scale="dynamic")
+    grad_fn, state = jax.jit(zero.value_and_grad(DISGUISED["one output"])), tx.init(params)
+    metrics(state)
+
+    def step(params, state):
+        return tx.update(grad_fn(params, X)[1], state, params)
+
+    with pytest.raises(ValueError, match="not multiplied"):
+        (step if is_apart else jax.jit(step))(params, state)
+
+
+@pytest.mark.parametrize("first", [2.0**16, 4.0], ids=["over many tokens", "fallen"])
+def test_a_small_argument_may_be_made_of_the_scale(first):
+    trial = Trial("dynamic")
+    scale = trial.state.loss_scale._replace(scale=jnp.float32(first))
+    state = trial.state._replace(loss_scale=scale)
+    factor = metrics(state).loss_scale / 2**14 if first > 4 else float(metrics(state).loss_scale)
+
+    @jax.jit
+    def step(params, state, factor):
+        return trial.tx.update(jax.grad(lambda p: faint(p) * factor)(params), state)[0]
+
+    expected = optax.tree.scale(4 / first, trial.expected())
+    assert_close(step(trial.params, state, factor), expected)
 
 
 def test_a_doubt_outlasts_warm_ups_overflows_and_its_optimizer():

@@ -157,7 +157,9 @@ class History:
         is_scaled = self._scaling.may_hold_scale(grad.factors)
         if not is_scaled and grad.has_computed_factor and self.has_read_scale:
             return  # It cannot be told. The factor may be the scale over a number of tokens.
-        results = Results.of((x, Fact(cotangent=True, scaled=is_scaled)) for x in grad.params)
+        results = Results.of(
+            (x, Fact(True, frozenset(grad.factors if is_scaled else ()))) for x in grad.params
+        )
         found = Pass(results, origins.running_site(), references(grad.params))
         found.is_float16 = containing(_computes_in_float16)(grad.linear)
         self.add(found)

@@ -113,7 +113,8 @@ class Judge:
     def _refuses_without_scaled_passes(self, lacking: list[Pass], given: Given) -> bool:
         is_unread, sites = not self._history.has_read_scale, given.sites
         makers = [x for x in lacking if x.site in sites]
-        if is_unread and any(x.program for x in makers):
+        is_direct = all(map(origins.is_from_users_program, given.arrays))
+        if (is_unread or is_direct) and any(x.program for x in makers):
             return True
         is_suspect, bound = bool(makers), 1.0
         is_first = is_unread and not self._accepted

@@ -6,7 +6,7 @@ only if nothing that could be the scale multiplies it.
 
 import graphlib
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +19,7 @@ from zero_jax._core.trees import Path, PyTree, flatten
 from zero_jax._jaxpr.analysis import Analysis
 from zero_jax._jaxpr.composite import Composite
 from zero_jax._jaxpr.interpret import aval_of, shape_of
-from zero_jax._jaxpr.primitives import HINTS, named, operation_of
+from zero_jax._jaxpr.primitives import HINTS, Operation, named, operation_of
 from zero_jax._jaxpr.rewrite import is_barrier, variables
 from zero_jax._jaxpr.subjaxprs import bodies
 from zero_jax._optim.origins import is_transposed
@@ -29,7 +29,9 @@ _COPIES = HINTS | named("broadcast_in_dim convert_element_type reshape squeeze s
 _SUMS = named("add add_any concatenate dynamic_update_slice scatter-add sub")
 _ENTRIES = named("dynamic_slice gather slice split unstack")
 _POWERS = named("exp2 pow shift_left")
+_NONLINEAR = named("cos erf exp log log1p logistic rsqrt sin tanh")
 _NEAR = 8
+_STATE, _UNKNOWN = "the scale in the optimizer's state", "a constant or an entry of an array"
 
 
 class Fact(NamedTuple):
@@ -37,17 +39,33 @@ class Fact(NamedTuple):
 
     Attributes:
       cotangent: Whether it comes from the backward pass of a loss.
-      scaled: Whether it may be a multiple of the scale.
-      is_scale: Whether it is the scale in the optimizer's state.
-      is_inverse: Whether it is one over that scale.
+      factors: What it is a multiple of that may be the scale: inputs, `_STATE` or `_UNKNOWN`.
+      equals: The one of those that it is a copy of.
+      inverts: The one that it is one over.
+      of_params: Whether it is made of the params, and so is no scale even if it is one number.
       is_one: Whether it is the number 1, with which a backward pass starts.
     """
 
     cotangent: bool = False
-    scaled: bool = False
-    is_scale: bool = False
-    is_inverse: bool = False
+    factors: frozenset[Hashable] = frozenset()
+    equals: Hashable = None
+    inverts: Hashable = None
+    of_params: bool = False
     is_one: bool = False
+
+    @classmethod
+    def of(cls, factor: Hashable) -> "Fact":
+        return cls(factors=frozenset([factor]), equals=factor)
+
+    @property
+    def scaled(self) -> bool:
+        return bool(self.factors)
+
+    def over(self, factor: Hashable) -> "Fact":
+        return Fact(self.cotangent, frozenset() if factor == _STATE else self.factors - {factor})
+
+
+_MAY_BE_SCALED = Fact(factors=frozenset([_UNKNOWN]))
 
 
 class Scaling(Analysis[Fact]):
@@ -81,19 +99,21 @@ class Scaling(Analysis[Fact]):
         return [fact for facts in found.values() for fact in facts]
 
     def of_results(self, program: ClosedJaxpr) -> list[Fact]:
-        return self.run(program, [Fact(scaled=_may_be_scale(x)) for x in program.jaxpr.invars])
+        return self.run(program, list(map(_input, program.jaxpr.invars)))
 
     def of_tracers(
-        self, grads: PyTree, params: PyTree, scale: Any = None, trusts_scalars: bool = True
+        self, grads: PyTree, params: PyTree, scale: Any = None, others: Iterable[Any] = ()
     ) -> dict[Path, Fact]:
-        """The fact about each gradient that is being traced, from what its trace has so far."""
-        facts = dict.fromkeys(_variables(params), Fact())
-        facts |= dict.fromkeys(_variables(scale), Fact(scaled=True, is_scale=True))
+        """The fact about each gradient that is being traced, from what its trace has so far.
+
+        `others` are inputs that are known not to be the scale.
+        """
+        facts = dict.fromkeys(_variables(others), Fact())
+        facts |= dict.fromkeys(_variables(params), Fact(of_params=True))
+        facts |= dict.fromkeys(_variables(scale), Fact.of(_STATE))
 
         def read(atom: Var | Literal) -> Fact:
-            if isinstance(atom, Literal):
-                return Fact()
-            return facts.get(atom, Fact(scaled=trusts_scalars and _may_be_scale(atom)))
+            return Fact() if isinstance(atom, Literal) else facts.get(atom) or _input(atom)
 
         for eqn in _behind(jax.tree.leaves(grads))[0]:
             found = self.step(eqn, list(map(read, eqn.invars)))
@@ -105,7 +125,7 @@ class Scaling(Analysis[Fact]):
         return Fact()
 
     def join(self, a: Fact, b: Fact) -> Fact:
-        return _sum([a, b])
+        return _sum([a, b])._replace(of_params=a.of_params or b.of_params)
 
     def step(self, eqn: Any, facts: list[Fact]) -> list[Fact]:
         self._visit(eqn, facts)
@@ -121,35 +141,38 @@ class Scaling(Analysis[Fact]):
         for i, (atom, number) in enumerate(zip(eqn.invars, numbers, strict=True)):
             factor = 1 / number if number and (op, i) == (lax.div_p, 1) else number
             if factor == self._first or (is_backward and self._may_be_folded(factor)):
-                facts[i] = Fact(scaled=True)
+                facts[i] = _MAY_BE_SCALED
             elif number == 1:
                 facts[i] = Fact(is_one=True)
             # Only the backward pass of a loss starts from a scalar.
             is_seed = (on_scalars and i == 0) or (is_call and facts[i].is_one and _is_scalar(atom))
             if is_seed and is_transposed(eqn) and (number or isinstance(atom, Var)):
-                facts[i] = Fact(cotangent=True, scaled=facts[i].scaled)
+                facts[i] = Fact(True, facts[i].factors)
         return super().step(eqn, facts)
 
     def transfer(self, eqn: JaxprEqn, facts: list[Fact]) -> list[Fact]:
         op = operation_of(eqn)
-        fact = Fact(any(x.cotangent for x in facts), any(x.scaled for x in facts))
-        if op is lax.squeeze_p and _is_entry(eqn.outvars[0]) and not fact.cotangent:
-            fact = fact._replace(scaled=True)  # As each device's scale is, under `pmap`.
+        fact = Fact(any(x.cotangent for x in facts), _factors(facts))
+        of_params = any(x.of_params for x in facts)
+        is_free = not (fact.cotangent or of_params)
+        if op is lax.squeeze_p and _is_entry(eqn.outvars[0]) and is_free:
+            fact = _MAY_BE_SCALED  # As each device's scale is, under `pmap`.
         elif op in _COPIES or all(x.is_one for x in facts or [fact]):
             fact = facts[0]
+        elif not (fact.cotangent or _keeps_factors(op, facts) or _is_scalar(eqn.outvars[0])):
+            fact = Fact()
         elif op in _SUMS:
             fact = _sum(facts)
-        elif op is lax.div_p and facts[1].is_scale and not fact.cotangent:
-            fact = Fact(is_inverse=facts[0].is_one)
-        elif op is lax.mul_p and any(x.is_inverse for x in facts):
-            fact = Fact(fact.cotangent)
-        elif op is lax.div_p and not facts[1].cotangent:
-            is_number = _number(eqn.invars[1]) > 0
-            scaled = fact.scaled if is_number else facts[0].scaled
-            fact = Fact(fact.cotangent, scaled and not (fact.cotangent and facts[1].is_scale))
+        elif op is lax.mul_p and (inverted := facts[0].inverts or facts[1].inverts):
+            fact = fact.over(inverted)
+        elif op is lax.div_p and facts[0].is_one and not fact.cotangent and facts[1].equals:
+            fact = Fact(inverts=facts[1].equals)
+        elif op is lax.div_p and not facts[1].cotangent and _number(eqn.invars[1]) <= 0:
+            fact = facts[0].over(facts[1].equals)
         elif op in _POWERS | _ENTRIES:
             is_scalar = (_is_scalar if op in _POWERS else _is_entry)(eqn.outvars[0])
-            fact = Fact(facts[0].cotangent, facts[0].scaled or (is_scalar and not fact.cotangent))
+            fact = _MAY_BE_SCALED if is_scalar and is_free else Fact(*facts[0][:2])
+        fact = fact._replace(of_params=of_params)
         return [fact if _is_numeric(var) else Fact() for var in eqn.outvars]
 
 
@@ -165,8 +188,17 @@ def are_from_backward_pass(arrays: list[Any]) -> bool:
 def _sum(terms: list[Fact]) -> Fact:
     """A sum of cotangents is scaled only if each of them is."""
     if cotangents := [fact for fact in terms if fact.cotangent]:
-        return Fact(True, all(fact.scaled for fact in cotangents))
-    return Fact(scaled=any(fact.scaled for fact in terms))
+        return Fact(True, _factors(cotangents if all(x.scaled for x in cotangents) else []))
+    return Fact(factors=_factors(terms))
+
+
+def _keeps_factors(op: Operation, facts: list[Fact]) -> bool:
+    """Activations are no multiple of a bias that was added to them, or of a temperature."""
+    return all(x.scaled for x in facts) if op in named("add sub") else op not in _NONLINEAR
+
+
+def _factors(facts: list[Fact]) -> frozenset[Hashable]:
+    return frozenset().union(*(x.factors for x in facts))
 
 
 class _Equation(NamedTuple):
@@ -223,9 +255,9 @@ def _is_entry(var: Var) -> bool:
     return _is_scalar(var) and jnp.issubdtype(aval_of(var).dtype, jnp.floating)
 
 
-def _may_be_scale(argument: Var) -> bool:
-    """An array of one element is rather the bias of a model with one output."""
-    return _is_numeric(argument) and not shape_of(argument)
+def _input(argument: Var) -> Fact:
+    """A scalar may be the scale. An array of one element is rather a model's only bias."""
+    return Fact.of(argument) if _is_numeric(argument) and not shape_of(argument) else Fact()
 
 
 def _is_real(value: Any) -> bool:

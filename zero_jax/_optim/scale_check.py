@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from zero_jax._core.trees import Path, PyTree, flatten, has_tracers, is_inexact, strip_variables
@@ -90,7 +91,9 @@ class ScaleCheck:
         """Whether the open trace may apply the scale. Raises if it has a pass without it."""
         is_scaled, scale = False, calls[0][2].loss_scale._current
         for grads, params, _ in calls:
-            found = self._scaling.of_tracers(grads, params, scale, self._trusts_scalars(grads))
+            found = self._scaling.of_tracers(
+                grads, params, scale, self._small_scalars(grads, scale)
+            )
             facts = [fact for path, fact in found.items() if path in paths]
             if self._has_scaled_pass(facts):
                 return True
@@ -99,13 +102,20 @@ class ScaleCheck:
             is_scaled |= are_from_backward_pass(inexact_leaves(grads))
         return is_scaled
 
-    def _trusts_scalars(self, grads: PyTree) -> bool:
-        """A small argument, such as a dropout rate, is no scale if none was read."""
-        if self._history.has_read_scale:
+    def _small_scalars(self, grads: PyTree, scale: Any) -> list[Any]:
+        """The arguments that are no scale by their value, such as a dropout rate."""
+        tracers = [x for x in sources(inexact_leaves(grads)) if not np.shape(x)]
+        scale, *values = origins.arguments_behind([scale, *tracers])
+        pairs = zip(tracers, values, strict=True)
+        return [x for x, value in pairs if not self._may_be_scale(value, scale)]
+
+    def _may_be_scale(self, value: Any, scale: Any) -> bool:
+        if self._scaling.may_hold_scale([value]):
             return True
-        return self._scaling.may_hold_scale(
-            origins.arguments_behind(sources(inexact_leaves(grads)))
-        )
+        # An array may be the scale over a number of tokens. A dynamic scale may have fallen.
+        is_array = isinstance(value, jax.Array) and not value.weak_type
+        has_fallen = not has_tracers(scale) and not self._scaling.may_hold_scale([scale])
+        return self._history.has_read_scale and (is_array or has_fallen)
 
     def _has_scaled_pass(self, facts: list[Fact]) -> bool:
         if any(x.cotangent and not x.scaled for x in facts):
