@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 from helpers import assert_close, assert_same_bits, mesh, normal
 
-from zero_jax import Zero, checkpoint
+from zero_jax import Zero, checkpoint, master_params
 
 X = normal(0, 8, 8)
 ZERO = Zero(3, mesh(data=2))
@@ -136,3 +136,17 @@ def test_a_step_that_would_train_nothing_is_refused():
 
     step = ZERO.step(loss, tx, wrt="prompt")
     assert_close(step(params, step.init(params), X)[0], [1 - X.sum(0)])
+
+
+def test_any_variable_that_is_trained_has_its_master_read():
+    class Gate(nnx.Variable):
+        pass
+
+    model = nnx.Linear(8, 8, rngs=nnx.Rngs(0))
+    model.gate, model.count = Gate(jnp.ones(8, jnp.bfloat16)), nnx.Variable(jnp.zeros(()))
+    model = ZERO.shard(model)
+    step = ZERO.step(lambda m, x: m.gate[...].sum(), ZERO.optimizer(optax.sgd(2**-12)), wrt=Gate)
+    _, state, *_ = step(model, step.init(model), X)
+    masters = master_params(state, model)
+    assert set(masters) == {"bias", "gate", "kernel"}
+    assert_same_bits(masters["gate"][...], jnp.full(8, 1 - 2**-12))

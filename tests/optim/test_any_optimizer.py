@@ -9,7 +9,17 @@ import numpy as np
 import optax
 import optax.contrib
 import pytest
-from helpers import STAGES, assert_close, device_bytes, layout, mesh, normal, optimize, whole_bytes
+from helpers import (
+    STAGES,
+    assert_close,
+    assert_same_bits,
+    device_bytes,
+    layout,
+    mesh,
+    normal,
+    optimize,
+    whole_bytes,
+)
 
 import zero_jax
 from zero_jax import Zero, master_params
@@ -111,3 +121,41 @@ def test_every_optimizer_of_optax(name):
     assert [(x.shape, x.dtype) for x in jax.tree.leaves(zero.unshard(state).inner)] == [
         (x.shape, x.dtype) for x in jax.tree.leaves(expected_state)
     ]
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [zero_jax.skip_nonfinite, Zero(3).optimizer, Zero(2, offload="optimizer").optimizer],
+    ids=["no mesh", "sharded", "offloaded"],
+)
+def test_nans_that_the_chain_zeroes_do_not_skip_the_step(wrap):
+    start = {"w": normal(0, 16, 8), "b": normal(1, 8)}
+    grads = [{"w": normal(i, 16, 8), "b": np.float32([np.nan, 1] * 4)} for i in range(2)]
+    tx = optax.chain(optax.zero_nans(), zero_jax.clip_by_global_norm(1.0), optax.sgd(0.1, 0.9))
+    params, state = optimize(wrap(tx), start, [*grads, optax.tree.scale(np.inf, grads[0])])
+    assert_close(params, optimize(tx, start, grads)[0])
+    assert zero_jax.metrics(state).skipped == 1
+
+
+@pytest.mark.parametrize(
+    ("first", "scale"),
+    [
+        (optax.zero_nans(), 1.0),
+        (optax.masked(optax.zero_nans(), {"w": True, "b": False}), None),
+        (optax.chain(optax.trace(0.9), optax.zero_nans()), None),
+    ],
+    ids=["a loss scale", "another weight", "after a moment"],
+)
+def test_other_nans_do(first, scale):
+    start = {"w": normal(0, 16, 8), "b": normal(1, 8)}
+    tx = Zero(3).optimizer(optax.chain(first, optax.sgd(0.1)), loss_scale=scale)
+    params, state = optimize(tx, start, [start | {"b": np.full(8, np.nan, np.float32)}])
+    assert_same_bits(params, start)
+    assert zero_jax.metrics(state).skipped == 1
+
+
+def test_a_python_number_may_seed_a_master():
+    zero, weights = Zero(3), {"w": np.ones(8, np.float32), "t": 1.001}
+    params = zero.shard(jax.tree.map(jnp.asarray, weights), dtype=jnp.bfloat16)
+    state = zero_jax.seed_masters(zero.optimizer(optax.sgd(0.1)).init(params), weights)
+    assert zero_jax.master_params(state, params)["t"] == np.float32(1.001)

@@ -21,6 +21,7 @@ from zero_jax._core.trees import (
     children,
     flatten,
     is_inexact,
+    numbers_as_arrays,
     path_name,
     strip_variables,
 )
@@ -105,13 +106,14 @@ def master_params(opt_state: PyTree, params: PyTree) -> PyTree:
     Args:
       opt_state: The state of a chain with `zero.optimizer` or `master_weights` in it, or a
         `TrainState` or `nnx.Optimizer` that holds one.
-      params: The current params. For an nnx module, the result is the state of its `nnx.Param`s.
+      params: The current params. For an nnx module, the result is the state of its `nnx.Param`s
+        and of any other Variables that have masters.
 
     Returns:
       Each weight's master, still sharded. A weight without one, such as a frozen one, is cast to
       float32. `zero.unshard` brings the result to the host.
     """
-    leaves, treedef = flatten(_as_tree(params))
+    leaves, treedef = flatten(_as_tree(params, opt_state))
     masters = find_masters(opt_state, leaves, "params")
 
     def full_precision(leaf: Leaf) -> Any:
@@ -147,12 +149,12 @@ def seed_masters(opt_state: PyTree, weights: PyTree) -> PyTree:
       >>> print(params["w"], zero_jax.master_params(state, params)["w"])
       [1] [1.001]
     """
-    leaves = flatten(_as_tree(weights))[0]
+    leaves = flatten(_as_tree(weights, opt_state))[0]
     masters = find_masters(opt_state, leaves, "weights")
     by_path = {masters[leaf.path].path: leaf for leaf in leaves if leaf.path in masters}
 
     def seeded(old: Leaf) -> Any:
-        new = by_path[old.path].value
+        new = numbers_as_arrays(by_path[old.path].value)
         new = pad_to(decode(jax.tree.map(lambda x: to_device(in_memory(x)), new)), old.shape)
         if not isinstance(old.value, jax.core.Tracer):
             sharding = old.value.sharding
@@ -183,8 +185,13 @@ def replace_masters(opt_state: PyTree, new: Callable[[Leaf], jax.Array]) -> PyTr
     return jax.tree.map(replace, opt_state, is_leaf=has_masters)
 
 
-def _as_tree(params: PyTree) -> PyTree:
-    return nnx.state(params, nnx.Param) if isinstance(params, nnx.Module) else params
+def _as_tree(params: PyTree, opt_state: PyTree) -> PyTree:
+    """Of a module, the `nnx.Param`s and whatever else has a master."""
+    if not isinstance(params, nnx.Module):
+        return params
+    states = _find(opt_state, (), (ZeroState, MasterWeightsState))
+    paths = {leaf.path for _, state in states for leaf in flatten(state.master)[0]}
+    return nnx.state(params, nnx.Any(nnx.Param, lambda path, _: path in paths))
 
 
 def find_masters(opt_state: PyTree, weights: list[Leaf], name: str) -> dict[Path, Leaf]:

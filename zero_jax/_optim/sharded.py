@@ -40,6 +40,7 @@ from zero_jax._optim.offloading import device_types, update_context, with_frozen
 from zero_jax._optim.rescale_check import RescaleCheck
 from zero_jax._optim.retracing import ExtraArgs, Retracer
 from zero_jax._optim.scale_check import ScaleCheck
+from zero_jax._optim.skip_nonfinite import as_measured
 from zero_jax._optim.state import (
     ZeroState,
     has_foreign_sizes,
@@ -276,7 +277,8 @@ class ShardedOptimizer:
         wide = [_widen(g, by_bits) if is_inexact(g) else g for g in grads]
         # Plain sums can be taken slice by slice, as offloaded arrays pass through the device.
         count = plain_sum if self.partitioner.offload else global_sum
-        norm = jnp.where(skips, jnp.inf, global_norm(grads, plain_sum if per_example else count))
+        norm = global_norm(as_measured(grads, state), plain_sum if per_example else count)
+        norm = jnp.where(skips, jnp.inf, norm)
         tree = treedef.unflatten(shards)
         grads_def = jax.tree.structure(tree if len(wide) == len(shards) else tree.fast)
         update = self._plain.update_fn(params, count, lambda _: norm)

@@ -20,7 +20,7 @@ from zero_jax._optim.clipping import (
     with_known_norm,
 )
 from zero_jax._optim.scale_check import ScaleCheck
-from zero_jax._optim.state import SkipNonfiniteState
+from zero_jax._optim.state import SkipNonfiniteState, ZeroState
 
 
 def skip_nonfinite(
@@ -72,7 +72,7 @@ def guard(
     def update(
         grads: PyTree, state: SkipNonfiniteState, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, SkipNonfiniteState]:
-        scaled, norm = inexact_leaves(grads), norm_of(grads)
+        scaled, norm = inexact_leaves(grads), norm_of(as_measured(grads, state))
         unscale: Any = 1.0
         if state.loss_scale is not None:
             unscale = 1 / state.loss_scale._current
@@ -98,6 +98,21 @@ def guard(
         )
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def as_measured(grads: PyTree, state: SkipNonfiniteState | ZeroState) -> PyTree:
+    """Without their NaNs, if the chain begins by zeroing them. A skip would keep it from that."""
+
+    def zeroes_nans(x: Any) -> bool:
+        return isinstance(x, optax.ZeroNansState)
+
+    first = next(iter(jax.tree.leaves(state.inner, zeroes_nans)), None)
+    # Under a loss scale a NaN may be all that shows an overflow.
+    if not zeroes_nans(first) or state.loss_scale is not None:
+        return grads
+    if len(jax.tree.leaves(first)) < len(inexact_leaves(grads)):
+        return grads
+    return jax.tree.map(lambda g: jnp.where(jnp.isnan(g), 0, g) if is_inexact(g) else g, grads)
 
 
 @jax.jit(inline=True)  # Traced for each shape. A call would cost the partitioner time.
