@@ -508,6 +508,9 @@ HIDDEN_SUMS = {
     "kernel": fused(in_a_kernel),
     "while loop": fused(in_a_while_loop),
     "first row and the rest": lambda e: e[0].sum() + e[1:].sum(),
+    "the same of each row's largest": lambda e: (
+        (top := lax.top_k(e, 2)[0])[0, 0] + top[1:, 0].sum()
+    ),
     "last of a scan": lambda e: lax.scan(lambda c, x: (c + x.sum(),) * 2, 0.0, e)[1][-1],
     "associative scan": lambda e: lax.associative_scan(jnp.add, e)[-1].sum(),
     "fft": lambda e: jnp.fft.fft(e.ravel())[0].real,

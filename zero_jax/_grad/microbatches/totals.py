@@ -10,8 +10,9 @@ from jax.extend.core import JaxprEqn, Literal
 
 from zero_jax._grad.microbatches.alignment import Alignment
 from zero_jax._grad.microbatches.facts import Fact, Form
+from zero_jax._grad.microbatches.row_order import order_after
 from zero_jax._jaxpr.interpret import shape_of
-from zero_jax._jaxpr.primitives import COMBINERS, HINTS, named, operation_of
+from zero_jax._jaxpr.primitives import COMBINERS, HINTS, MATMULS, named, operation_of
 
 RANKING = named("cumlogsumexp cummax cummin cumprod sort top_k")
 _KEEPS_FORM = HINTS | named("convert_element_type")
@@ -45,7 +46,9 @@ def form_after(eqn: JaxprEqn, facts: list[Fact], alignment: Alignment) -> Form:
     op = operation_of(eqn)
     if op is lax.cumsum_p and alignment.row_dims(eqn, 0) == [eqn.params["axis"]]:
         return Form.NONE if eqn.params["reverse"] else Form.RUNNING_SUM
-    if op in RANKING or any(x.form is Form.RANKED for x in facts):
+    if op in RANKING and order_after(eqn, 1, alignment).relates_rows:
+        return Form.RANKED
+    if op not in MATMULS and any(x.form is Form.RANKED for x in facts):
         return Form.RANKED
     if op is lax.broadcast_in_dim_p and not facts[0].rows:
         return Form.COPIES
