@@ -138,6 +138,19 @@ def test_custom_derivatives_with_closures(rule, wrap):
     check(loss, jnp.float32(0.3))
 
 
+@pytest.mark.parametrize("parts", [1, 2])
+def test_a_mapped_custom_derivative_with_constants_stays_differentiable(parts):
+    @jax.custom_vjp
+    def layer(x, w):
+        return jnp.tanh(x @ w) * np.arange(8, dtype=np.float32)
+
+    layer.defvjp(lambda x, w: jax.vjp(layer.fun, x, w), lambda pull_back, g: pull_back(g))
+    mapped = jax.vmap(jax.jit(layer), (0, None))
+
+    for _ in range(2):  # JAX keeps the call's trace, and what it has made of the rule.
+        check(lambda p, x: mapped(x, p["w"]).sum(), microbatches=parts)
+
+
 def test_a_closure_over_the_step_s_own_argument_in_micro_batches():
     def gradient(transform, **options):
         def step(p, x, strength):

@@ -1,6 +1,7 @@
 """How the supported JAX versions differ in their jaxprs."""
 
 import dataclasses
+import inspect
 from collections.abc import Container, Sequence
 from typing import Any
 
@@ -44,8 +45,22 @@ def has_been_differentiated(custom_vjp: JaxprEqn) -> bool:
 def closure_size(custom_derivative: JaxprEqn) -> int:
     """How many of an equation's first operands its function closed over."""
     if (operation := hijax_operation(custom_derivative)) is None:
-        return custom_derivative.params["num_consts"]
+        params = custom_derivative.params
+        return params["num_consts"] + _hidden_closure_size(params.get("fwd_jaxpr_thunk"))
     return len(jax.tree.leaves(operation.in_avals[0])) if jax.__version_info__ >= (0, 11) else 0
+
+
+def _hidden_closure_size(forward: Any) -> int:
+    """Under `vmap`, only a `custom_vjp`'s forward rule still tells a closure from its operands.
+
+    Finding that out by differentiating would leave the rule broken, in plain JAX too.
+    """
+    function = getattr(forward, "f", forward)
+    if not inspect.isfunction(function) or not function.__globals__["__name__"].startswith("jax."):
+        return 0
+    known = inspect.getclosurevars(function).nonlocals
+    inner = known.get("fwd_jaxpr_thunk") or known.get("fwd") or known.get("fn")
+    return known.get("num_consts", 0) + _hidden_closure_size(inner)
 
 
 def dependent_outputs(pull_back: Any) -> list[int]:
