@@ -154,6 +154,16 @@ APPLIED = {
         lambda p, s, x: jax.grad(lambda p: jnp.mean(by_row(p, x) * (jnp.ones((16, 1)) * 1024)))(p),
     ),
     "a divisor": (lambda p, s, x: jax.grad(lambda p: loss(p, x) / 2**-10)(p),),
+    "in a count": (
+        lambda p, s, x: jax.grad(lambda p: by_row(p, x).sum() / (128 / metrics(s).loss_scale))(p),
+    ),
+    "in a sum of weights": (
+        lambda p, s, x: jax.grad(
+            lambda p: jnp.mean(
+                by_row(p, x) * sum(m * metrics(s).loss_scale for m in (x < 0, x >= 0))
+            )
+        )(p),
+    ),
     "on the gradients": (
         lambda p, s, x: optax.tree.scale(metrics(s).loss_scale, jax.grad(loss)(p, x)),
     ),
@@ -835,18 +845,22 @@ def test_nor_does_the_padded_bias_of_a_model_with_one_output(stage, is_apart):
         (step if is_apart else jax.jit(step))(params, state)
 
 
-@pytest.mark.parametrize("first", [2.0**16, 4.0], ids=["over many tokens", "fallen"])
-def test_a_small_argument_may_be_made_of_the_scale(first):
+@pytest.mark.parametrize(
+    ("first", "make"),
+    [(2.0**16, lambda s: s / 2**17), (2.0**16, lambda s: float(s) / 70_000), (1.0, float)],
+    ids=["an array", "over many tokens", "fallen"],
+)
+def test_a_small_argument_may_be_made_of_the_scale(first, make):
     trial = Trial("dynamic")
     scale = trial.state.loss_scale._replace(scale=jnp.float32(first))
     state = trial.state._replace(loss_scale=scale)
-    factor = metrics(state).loss_scale / 2**14 if first > 4 else float(metrics(state).loss_scale)
+    factor = make(metrics(state).loss_scale)
 
     @jax.jit
     def step(params, state, factor):
         return trial.tx.update(jax.grad(lambda p: faint(p) * factor)(params), state)[0]
 
-    expected = optax.tree.scale(4 / first, trial.expected())
+    expected = optax.tree.scale(factor / first, trial.expected())
     assert_close(step(trial.params, state, factor), expected)
 
 

@@ -19,7 +19,7 @@ from zero_jax._core.trees import Path, PyTree, flatten
 from zero_jax._jaxpr.analysis import Analysis
 from zero_jax._jaxpr.composite import Composite
 from zero_jax._jaxpr.interpret import aval_of, shape_of
-from zero_jax._jaxpr.primitives import HINTS, Operation, named, operation_of
+from zero_jax._jaxpr.primitives import HINTS, MATMULS, Operation, named, operation_of
 from zero_jax._jaxpr.rewrite import is_barrier, variables
 from zero_jax._jaxpr.subjaxprs import bodies
 from zero_jax._optim.origins import is_transposed
@@ -41,8 +41,8 @@ class Fact(NamedTuple):
       cotangent: Whether it comes from the backward pass of a loss.
       factors: What it is a multiple of that may be the scale: inputs, `_STATE` or `_UNKNOWN`.
       equals: The one of those that it is a copy of.
-      inverts: The one that it is one over.
-      of_params: Whether it is made of the params, and so is no scale even if it is one number.
+      inverts: The one that it is a number over.
+      of_model: Whether it is made of params or a matmul, and so is no scale even as one number.
       is_one: Whether it is the number 1, with which a backward pass starts.
     """
 
@@ -50,7 +50,7 @@ class Fact(NamedTuple):
     factors: frozenset[Hashable] = frozenset()
     equals: Hashable = None
     inverts: Hashable = None
-    of_params: bool = False
+    of_model: bool = False
     is_one: bool = False
 
     @classmethod
@@ -109,7 +109,7 @@ class Scaling(Analysis[Fact]):
         `others` are inputs that are known not to be the scale.
         """
         facts = dict.fromkeys(_variables(others), Fact())
-        facts |= dict.fromkeys(_variables(params), Fact(of_params=True))
+        facts |= dict.fromkeys(_variables(params), Fact(of_model=True))
         facts |= dict.fromkeys(_variables(scale), Fact.of(_STATE))
 
         def read(atom: Var | Literal) -> Fact:
@@ -125,7 +125,7 @@ class Scaling(Analysis[Fact]):
         return Fact()
 
     def join(self, a: Fact, b: Fact) -> Fact:
-        return _sum([a, b])._replace(of_params=a.of_params or b.of_params)
+        return _sum([a, b])._replace(of_model=a.of_model or b.of_model)
 
     def step(self, eqn: Any, facts: list[Fact]) -> list[Fact]:
         self._visit(eqn, facts)
@@ -153,8 +153,8 @@ class Scaling(Analysis[Fact]):
     def transfer(self, eqn: JaxprEqn, facts: list[Fact]) -> list[Fact]:
         op = operation_of(eqn)
         fact = Fact(any(x.cotangent for x in facts), _factors(facts))
-        of_params = any(x.of_params for x in facts)
-        is_free = not (fact.cotangent or of_params)
+        of_model = op in MATMULS or any(x.of_model for x in facts)
+        is_free = not (fact.cotangent or of_model)
         if op is lax.squeeze_p and _is_entry(eqn.outvars[0]) and is_free:
             fact = _MAY_BE_SCALED  # As each device's scale is, under `pmap`.
         elif op in _COPIES or all(x.is_one for x in facts or [fact]):
@@ -165,14 +165,15 @@ class Scaling(Analysis[Fact]):
             fact = _sum(facts)
         elif op is lax.mul_p and (inverted := facts[0].inverts or facts[1].inverts):
             fact = fact.over(inverted)
-        elif op is lax.div_p and facts[0].is_one and not fact.cotangent and facts[1].equals:
-            fact = Fact(inverts=facts[1].equals)
+        elif op is lax.div_p and facts[1].inverts:
+            fact = Fact(fact.cotangent, fact.factors | {facts[1].inverts})
         elif op is lax.div_p and not facts[1].cotangent and _number(eqn.invars[1]) <= 0:
-            fact = facts[0].over(facts[1].equals)
+            inverts = facts[1].equals if is_free and _is_scalar(eqn.outvars[0]) else None
+            fact = facts[0].over(facts[1].equals)._replace(inverts=inverts)
         elif op in _POWERS | _ENTRIES:
             is_scalar = (_is_scalar if op in _POWERS else _is_entry)(eqn.outvars[0])
             fact = _MAY_BE_SCALED if is_scalar and is_free else Fact(*facts[0][:2])
-        fact = fact._replace(of_params=of_params)
+        fact = fact._replace(of_model=of_model)
         return [fact if _is_numeric(var) else Fact() for var in eqn.outvars]
 
 
@@ -194,7 +195,9 @@ def _sum(terms: list[Fact]) -> Fact:
 
 def _keeps_factors(op: Operation, facts: list[Fact]) -> bool:
     """Activations are no multiple of a bias that was added to them, or of a temperature."""
-    return all(x.scaled for x in facts) if op in named("add sub") else op not in _NONLINEAR
+    if op in named("add sub"):
+        return all(x.scaled for x in facts if x.of_model)
+    return op not in _NONLINEAR
 
 
 def _factors(facts: list[Fact]) -> frozenset[Hashable]:

@@ -112,10 +112,12 @@ class ScaleCheck:
     def _may_be_scale(self, value: Any, scale: Any) -> bool:
         if self._scaling.may_hold_scale([value]):
             return True
-        # An array may be the scale over a number of tokens. A dynamic scale may have fallen.
-        is_array = isinstance(value, jax.Array) and not value.weak_type
+        if not self._history.has_read_scale:
+            return False
+        # It may be the scale over a number of tokens, unless it looks as if someone had typed it.
+        is_typed = not isinstance(value, jax.Array) and _is_short_fraction(value)
         has_fallen = not has_tracers(scale) and not self._scaling.may_hold_scale([scale])
-        return self._history.has_read_scale and (is_array or has_fallen)
+        return has_fallen or not is_typed
 
     def _has_scaled_pass(self, facts: list[Fact]) -> bool:
         if any(x.cotangent and not x.scaled for x in facts):
@@ -153,8 +155,8 @@ class ScaleCheck:
             "The optimizer has a loss scale, but these gradients are of a loss that was not "
             f"multiplied by it, so they would come out {self._first:g} times too small. Multiply "
             "the whole loss by `zero_jax.metrics(opt_state).loss_scale` inside the function that "
-            "you differentiate, and leave it to the optimizer to divide. A scale that is written "
-            "as a number cannot always be seen outside `jit`, so read a fixed one from there too."
+            "you differentiate, and leave it to the optimizer to divide. Pass it in as the "
+            "scalar that it is: within an array, or written as a number, it cannot always be seen."
             + (which if lines else "")
         )
 
@@ -197,3 +199,7 @@ _gradients_p = checked_identity(GRADIENTS, _check_program)
 
 def _has_scale(state: Any) -> bool:
     return isinstance(state, ZeroState | SkipNonfiniteState) and state.loss_scale is not None
+
+
+def _is_short_fraction(number: Any) -> bool:
+    return bool(abs(number) <= 1 and np.isclose(number, np.round(number, 4), rtol=1e-6, atol=0))
