@@ -1,5 +1,7 @@
 """However a loss reduces its rows, micro-batches give the whole batch's loss and gradient."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -227,6 +229,20 @@ def mapped(size):
     return loss
 
 
+def padded_if_needed(p, b):
+    """Of 96 tokens in chunks of 16, only a micro-batch's 24 leave a remainder."""
+    b = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), b)
+    if extra := -len(b["x"]) % 16:
+        b = jax.tree.map(lambda x: jnp.pad(x, [(0, extra)] + [(0, 0)] * (x.ndim - 1)), b)
+    return scan_of_sums(p, jax.tree.map(lambda x: x.reshape(-1, 16, *x.shape[1:]), b), lambda b: b)
+
+
+def padded_for_a_layer(p, b):
+    x = b["x"].reshape(-1, 8)
+    h = (jnp.pad(x, ((0, -len(x) % 16), (0, 0))) @ p["w"])[: len(x)]
+    return masked(jnp.tanh(h).sum(1), b["mask"].ravel())
+
+
 def pairs(rows, dtype=float):
     return jax.nn.one_hot(jnp.arange(rows) // 2, rows // 2, dtype=dtype)
 
@@ -315,6 +331,9 @@ LINEAR = {
     ),
     "decay in a rule": with_decay_in_the_rule,
     "loss attached by a rule": with_a_loss_attached,
+    "padded if needed": padded_if_needed,
+    "padded for a layer": padded_for_a_layer,
+    "with an empty slice": of(lambda e, m: jnp.concatenate([e[:, :0], e], 1).sum()),
     "padded chunks": in_padded_chunks,
     "size known early": of(over_a_size_that_is_known_early),
     "chosen and rejected": chosen_and_rejected,
@@ -458,6 +477,9 @@ INTERACTING = {
     "sum of pairs": lambda p, b: similarities(p, b).sum(),
     "diagonal of a softmax": lambda p, b: jnp.trace(jax.nn.log_softmax(similarities(p, b))),
     "beside the diagonal": lambda p, b: jnp.diag(similarities(p, b), 1).sum(),
+    "contrastive, row by row": lambda p, b: sum(
+        jax.nn.logsumexp(row) - row[i] for i, row in enumerate(similarities(p, b))
+    ),
     "median": of(lambda e, m: jnp.median(e)),
     "sum of squared steps": of(lambda e, m: jnp.sum(jnp.diff(e, axis=0) ** 2)),
     "maximum": of(lambda e, m: e.max()),
@@ -514,6 +536,10 @@ HIDDEN_SUMS = {
     "last of a scan": lambda e: lax.scan(lambda c, x: (c + x.sum(),) * 2, 0.0, e)[1][-1],
     "associative scan": lambda e: lax.associative_scan(jnp.add, e)[-1].sum(),
     "fft": lambda e: jnp.fft.fft(e.ravel())[0].real,
+    "set row by row": lambda e: functools.reduce(
+        lambda out, i: out.at[i].set(jnp.sin(e[i]).sum()), range(len(e)), jnp.zeros(len(e))
+    ).sum(),
+    "padded to one block": lambda e: jnp.sin(jnp.pad(e, ((0, 32 - len(e)), (0, 0)))).sum(),
     "uneven chunks": lambda e: sum(x.sum() for x in in_chunks_of_three(e)),
     "uneven chunks, joined": lambda e: jnp.square(jnp.concatenate(in_chunks_of_three(e))).sum(),
 }
@@ -536,6 +562,29 @@ def test_its_mean_is_that_of_the_whole_batch(name):
 @pytest.mark.parametrize("total", [in_a_kernel, in_a_while_loop])
 def test_so_is_a_mean_that_is_taken_within_it(total):
     loss = of(lambda e, m: fused(total)(e, len(e)))
+    check(rule_and_result(Zero(3, MESH), loss)[1], jax.jit(jax.value_and_grad(loss))(PARAMS, BATCH))
+
+
+def test_and_one_in_a_branch_that_depends_on_the_size():
+    def loss(p, b):
+        mean = of(lambda e, m: e.mean())
+        return (jax.checkpoint(mean) if len(b["x"]) > ROWS // PARTS else mean)(p, b)
+
+    check(rule_and_result(Zero(3, MESH), loss)[1], jax.jit(jax.value_and_grad(loss))(PARAMS, BATCH))
+
+
+def test_a_penalty_that_is_joined_to_the_rows_is_refused():
+    with pytest.raises(ValueError, match="cannot tell how append"):
+        rule_and_result(Zero(3, MESH), lambda p, b: jnp.append(errors(p, b), penalty(p)).sum())
+
+
+def test_a_masked_mean_over_the_tokens_that_nonzero_picks():
+    def loss(p, b):
+        b = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), b)
+        (kept,), count = jnp.nonzero(b["mask"], size=len(b["x"])), b["mask"].sum()
+        e = errors(p, jax.tree.map(lambda x: x[kept], b))
+        return jnp.where(jnp.arange(len(e)) < count, e, 0).sum() / count
+
     check(rule_and_result(Zero(3, MESH), loss)[1], jax.jit(jax.value_and_grad(loss))(PARAMS, BATCH))
 
 

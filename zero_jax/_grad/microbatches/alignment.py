@@ -5,6 +5,7 @@ differ is the batch's size, as in the divisor of a mean.
 """
 
 import enum
+import itertools
 import math
 from collections.abc import Sequence
 from fractions import Fraction
@@ -12,16 +13,25 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from zero_jax._grad.microbatches import unrolled
 from zero_jax._grad.microbatches.chunks import ChunkedMap, chunked_map
+from zero_jax._grad.microbatches.facts import title
 from zero_jax._grad.microbatches.recipes import Recipe, is_readable, recipe_for, recipe_of_constant
 from zero_jax._jaxpr.graph import Graph
 from zero_jax._jaxpr.interpret import shape_of
 from zero_jax._jaxpr.primitives import Operation, named, operation_of
 from zero_jax._jaxpr.rewrite import Atom
-from zero_jax._jaxpr.subjaxprs import CALLS, Construct, bodies, construct_of
+from zero_jax._jaxpr.subjaxprs import (
+    CALLS,
+    Construct,
+    bodies,
+    construct_of,
+    equations_in,
+    inner_jaxprs,
+)
 
 # Tracing leaves these out, or spells them differently, when a micro-batch has one row.
 _RESHAPES = named("broadcast_in_dim reshape squeeze")
@@ -47,8 +57,8 @@ class Alignment:
       eqns: The counterparts of the equations.
       seams: The equations that cut a `lax.map`'s rows into chunks and a remainder, or rejoin them.
       row_terms: The additions of a Python loop over the rows, and which operand is the total.
-      uneven_sums: Those of a loop whose terms do not divide among the micro-batches.
       row_stacks: The equations that stack the results of such a loop.
+      paddings: Those that pad the rows, or cut the padding off, where the whole batch needs none.
     """
 
     def __init__(
@@ -61,7 +71,7 @@ class Alignment:
         self.eqns: dict[JaxprEqn, JaxprEqn] = {}
         self.seams: set[JaxprEqn] = set()
         self.row_terms: dict[JaxprEqn, int] = {}
-        self.uneven_sums: set[JaxprEqn] = set()
+        self.paddings: set[JaxprEqn] = set()
         self.row_stacks: set[JaxprEqn] = set()
         self._chained: set[tuple[JaxprEqn, int]] = set()
         self._atoms: dict[Var, Atom] = {}
@@ -69,7 +79,7 @@ class Alignment:
         self.count, self._values = count, _values(micro)
         self._whole_values = {} if whole is None else _values(whole)
         self._producers = Graph(micro.eqns).producer
-        self.whole_eqns = [] if whole is None else whole.eqns
+        self.own_eqns, self.whole_eqns = micro.eqns, [] if whole is None else whole.eqns
         self._whole_producers = Graph(self.whole_eqns).producer
         # A remainder's counterpart is a full chunk, which is larger by a ratio of its own.
         self._ratios: dict[Var, Fraction] = {}
@@ -92,6 +102,9 @@ class Alignment:
             if not ours and rows and rows[0] < theirs.size:
                 atom = self._one_chunk(theirs, rows[0])
         other = unrolled.producer_of(atom, self._whole_producers)
+        if self._is_padding(eqn, atom) and not (other and title(other) == title(eqn)):
+            self.paddings.add(eqn)
+            return self._pair(eqn.invars[:1], [atom])
         while other and not _alike(eqn, other) and operation_of(other) in _RESHAPES:
             atom = other.invars[0]
             other = unrolled.producer_of(atom, self._whole_producers)
@@ -104,6 +117,13 @@ class Alignment:
             self.eqns[eqn] = eqn.replace(invars=[atom])
             self._pair(eqn.invars, [atom])
 
+    def _is_padding(self, eqn: JaxprEqn, counterpart: Atom) -> bool:
+        if title(eqn) not in ("_pad", "pad", "slice") or any(eqn.params.get("start_indices", ())):
+            return False
+        sides = (eqn.invars[0], eqn.outvars[0])
+        extents = tuple(self._extent(shape_of(x), shape_of(counterpart)) for x in sides)
+        return extents == (Extent.ROWS, Extent.PADDED)[:: -1 if title(eqn) == "slice" else 1]
+
     def _match_unrolled(self, eqn: JaxprEqn, var: Var, other: JaxprEqn) -> bool:
         """Matches a Python loop's iterations with the whole batch's last. True if that is all."""
         for side in (x for x in (0, 1) if (eqn, x) not in self._chained):
@@ -114,8 +134,6 @@ class Alignment:
             if ours:
                 self.row_terms |= dict.fromkeys(ours, side)
                 self._pair([ours[-1].invars[side]], [theirs[-1].invars[side]])
-            elif len(chain) < len(whole_chain):
-                self.uneven_sums.add(eqn)
         if {operation_of(eqn), operation_of(other)} <= _CUTS and not _alike(eqn, other):
             self._pair(eqn.invars, other.invars[:1])
         own = unrolled.pieces(var, self._producers)
@@ -133,15 +151,31 @@ class Alignment:
         self.row_stacks.add(eqn)
         return True
 
-    def behind(self, atoms: Sequence[Atom]) -> set[JaxprEqn]:
-        """The equations that lead to some values, back to where they read an array of rows."""
+    def ends_in_mean(self, var: Var) -> bool:
+        """Whether the counterpart of a scalar is made of one that a number divides."""
+        waiting, tail = [self._atoms.get(var)], set()
+        while waiting:
+            atom = waiting.pop()
+            if isinstance(atom, Var) and not shape_of(atom) and atom in self._whole_producers:
+                waiting += [] if (eqn := self._whole_producers[atom]) in tail else eqn.invars
+                tail.add(eqn)
+        inner = (x for eqn in tail for body in inner_jaxprs(eqn) for x in equations_in(body))
+        return any(
+            operation_of(x) is lax.div_p
+            and not shape_of(x.outvars[0])
+            and isinstance(x.invars[1], Literal)
+            and x.invars[1].val % self.count == 0
+            for x in itertools.chain(tail, inner)
+        )
+
+    def behind(self, atoms: Sequence[Atom], past_rows: bool = False) -> set[JaxprEqn]:
+        """The equations that lead to some values, by default back to an array of rows."""
         found: set[JaxprEqn] = set()
         waiting = list(atoms)
         while waiting:
             var = waiting.pop()
-            eqn = (
-                self._producers.get(var) if isinstance(var, Var) and not self.extent(var) else None
-            )
+            is_followed = isinstance(var, Var) and (past_rows or not self.extent(var))
+            eqn = unrolled.producer_of(var, self._producers) if is_followed else None
             if eqn and eqn not in found:
                 found.add(eqn)
                 waiting += eqn.invars
@@ -229,6 +263,8 @@ class Alignment:
         return [whole / size for size, whole in sizes if size != whole] == [self.count] * 2
 
     def _extent(self, shape: tuple[int, ...], whole: tuple[int, ...]) -> Extent:
+        if 0 in shape and 0 in whole:  # An empty array has rows all the same.
+            shape, whole = (tuple(filter(None, x)) for x in (shape, whole))
         if math.prod(whole) == math.prod(shape):
             return Extent.FIXED
         if math.prod(whole) == self.count * math.prod(shape):

@@ -9,7 +9,8 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
 from zero_jax._grad.microbatches.alignment import Alignment
-from zero_jax._grad.microbatches.facts import ADDITIVE, Fact, Form
+from zero_jax._grad.microbatches.facts import ADDITIVE, Fact, Form, title
+from zero_jax._grad.microbatches.python_loops import PythonLoops
 from zero_jax._grad.microbatches.totals import RANKING
 from zero_jax._jaxpr.interpret import is_integer
 from zero_jax._jaxpr.primitives import ELEMENTWISE, MATMULS, REDUCTIONS, named, operation_of
@@ -19,23 +20,40 @@ _OPAQUE = "custom_partitioning", "ffi_call", "io_callback", "pallas_call", "pure
 _NONLINEAR = (ELEMENTWISE | REDUCTIONS | RANKING) - (ADDITIVE | named("complex conj imag real"))
 
 
-def follow(eqn: JaxprEqn, facts: list[Fact], result: Fact, alignment: Alignment) -> Fact:
-    """Adds to the fact about a result whether it may be such a sum."""
-    if not (result.separate and result.varies):
-        return result
-    if _scales_by_size(eqn, facts):
-        return result._replace(unread=None, linear_since=None)
-    if not any(x.rows or x.pooled for x in facts):
-        return result
-    is_matched, is_opaque = eqn in alignment.eqns, eqn.primitive.name in _OPAQUE
-    if is_matched and is_opaque and _numbers_in(eqn) != _numbers_in(alignment.eqns[eqn]):
-        return result._replace(linear_since=None)  # The batch's size is in it, as in a mean.
-    if not is_matched or is_opaque or eqn in alignment.row_terms or eqn in alignment.uneven_sums:
-        return result._replace(unread=result.unread or eqn)
-    if _is_nonlinear(eqn, facts):
-        return result._replace(linear_since=None)
-    have_met = any(x.separate or x.pairs or x.form is Form.RANKED for x in facts)
-    return result if have_met or bodies(eqn) else result._replace(linear_since=eqn)
+class HiddenSums:
+    """Those of one jaxpr."""
+
+    def __init__(self, alignment: Alignment, loops: PythonLoops):
+        self._alignment, self._loops = alignment, loops
+
+    def follow(self, eqn: JaxprEqn, facts: list[Fact], result: Fact) -> Fact:
+        """Adds to the fact about a result whether it may be such a sum."""
+        if not result.separate or not any(x.rows or x.pooled for x in facts):
+            return result
+        if _scales_by_size(eqn, facts) or self._is_own_mean(eqn):
+            return result._replace(unread=None, linear_since=None)
+        if self._is_unread(eqn, facts, result):
+            return result._replace(unread=eqn)
+        if not result.varies or _is_nonlinear(eqn, facts):
+            return result._replace(linear_since=None)
+        have_met = any(x.separate or x.pairs or x.form is Form.RANKED for x in facts)
+        return result if have_met or bodies(eqn) else result._replace(linear_since=eqn)
+
+    def _is_own_mean(self, eqn: JaxprEqn) -> bool:
+        """Whether code that cannot be read takes a mean by itself."""
+        if (other := self._alignment.eqns.get(eqn)) is None:
+            return any(map(self._alignment.ends_in_mean, eqn.outvars))
+        return eqn.primitive.name in _OPAQUE and _numbers_in(eqn) != _numbers_in(other)
+
+    def _is_unread(self, eqn: JaxprEqn, facts: list[Fact], result: Fact) -> bool:
+        if eqn in self._alignment.paddings or self._loops.only_moves(eqn):
+            return False
+        is_split = title(eqn) == "unstack" and any(x.pairs or x.separate for x in facts)
+        if not (eqn in self._alignment.eqns or is_split) or self._loops.is_uneven(eqn):
+            return True
+        # Rows that are padded to one block in both programs can no longer be told.
+        fills_block = operation_of(eqn) is lax.pad_p and not result.rows
+        return fills_block or (result.varies and eqn.primitive.name in _OPAQUE)
 
 
 def _scales_by_size(eqn: JaxprEqn, facts: list[Fact]) -> bool:

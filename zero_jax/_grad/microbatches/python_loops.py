@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
-from zero_jax._grad.microbatches.alignment import Alignment
+from zero_jax._grad.microbatches.alignment import Alignment, Extent
 from zero_jax._grad.microbatches.facts import UNORDERED, Fact, pooled
 from zero_jax._grad.microbatches.recipes import recipe_of_constant
 from zero_jax._grad.microbatches.unrolled import JOINS
 from zero_jax._jaxpr.frames import expression_of
 from zero_jax._jaxpr.interpret import is_integer
 from zero_jax._jaxpr.primitives import named, operation_of
+from zero_jax._jaxpr.rewrite import variables
 
 _PICKS = named("dynamic_slice gather slice split unstack")
 _INDEX = Fact(rows=True, in_row_loop=True, positional=True)
@@ -27,13 +28,29 @@ class PythonLoops:
         self._alignment = alignment
         terms = [eqn.invars[1 - total] for eqn, total in alignment.row_terms.items()]
         stacks = alignment.row_stacks
-        self._eqns = stacks | alignment.behind([*terms, *(x for y in stacks for x in y.invars)])
+        terms += [x for eqn in stacks for x in eqn.invars]
+        self._eqns = stacks | alignment.behind(terms)
+        # A term may compare its row with all others, and so be made of an array of rows.
+        self._ancestors = alignment.behind(terms, past_rows=True)
         self._results = {var for eqn in self._eqns for var in eqn.outvars}
 
     def only_moves(self, eqn: JaxprEqn) -> bool:
         """Whether it takes rows apart or joins them, and so needs no counterpart."""
         is_unmatched = eqn in self._eqns and eqn not in self._alignment.eqns
         return is_unmatched and operation_of(eqn) in _PICKS | JOINS
+
+    def is_uneven(self, eqn: JaxprEqn) -> bool:
+        """Whether its loop cuts the whole batch elsewhere, or neither adds nor stacks its terms."""
+        alignment = self._alignment
+        if eqn in self._eqns:
+            grown = (x for x in variables(eqn.invars) if (alignment.extent(x) or 0) > Extent.ROWS)
+            return not all(map(alignment.is_square, grown))
+        if eqn in alignment.row_terms or len(alignment.whole_eqns) <= len(alignment.own_eqns):
+            return False
+        if eqn in self._ancestors or any(map(alignment.extent, eqn.outvars)):
+            return False
+        key = _expression(eqn)
+        return len(self._whole[key]) > len(self._own[key])
 
     def position(self, eqn: JaxprEqn, operand: int) -> Fact | None:
         """The fact about a constant that is another one for the same row of the whole batch."""
@@ -59,17 +76,24 @@ class PythonLoops:
         return fact._replace(rows=True, in_row_loop=False, runs=UNORDERED)
 
     @functools.cached_property
+    def _own(self) -> dict[Any, list[JaxprEqn]]:
+        return _by_expression(self._alignment.own_eqns)
+
+    @functools.cached_property
+    def _whole(self) -> dict[Any, list[JaxprEqn]]:
+        return _by_expression(self._alignment.whole_eqns)
+
+    @functools.cached_property
     def _positions(self) -> set[tuple[JaxprEqn, int]]:
         """Only the last iterations of the whole batch are matched. The others must repeat them."""
         alignment, found = self._alignment, set()
-        whole = _by_expression(alignment.whole_eqns)
         matched = (self._eqns & alignment.eqns.keys()) - alignment.row_terms.keys()
         for key, own in _by_expression(matched).items():
-            if len(whole[key]) != alignment.count * len(own):
+            if len(self._whole[key]) != alignment.count * len(own):
                 continue
             for i in range(len(own[0].invars)):
                 last = self._constants([alignment.eqns[x] for x in own] * alignment.count, i)
-                if last != self._constants(whole[key], i):
+                if last != self._constants(self._whole[key], i):
                     found |= {(x, i) for x in own if alignment.value(x, i) is not None}
         return found
 
@@ -78,10 +102,14 @@ class PythonLoops:
         return collections.Counter(np.asarray(x).tobytes() for x in values if _is_number(x))
 
 
+def _expression(eqn: JaxprEqn) -> Any:
+    return expression_of(eqn), operation_of(eqn), len(eqn.invars)
+
+
 def _by_expression(eqns: Iterable[JaxprEqn]) -> dict[Any, list[JaxprEqn]]:
     groups = collections.defaultdict(list)
     for eqn in eqns:
-        groups[expression_of(eqn), operation_of(eqn), len(eqn.invars)].append(eqn)
+        groups[_expression(eqn)].append(eqn)
     return groups
 
 

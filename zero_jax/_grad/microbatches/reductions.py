@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from zero_jax._grad.microbatches import hidden_sums, pairs, totals
+from zero_jax._grad.microbatches import pairs, totals
 from zero_jax._grad.microbatches.actions import Action, How
 from zero_jax._grad.microbatches.alignment import Alignment, Extent
 from zero_jax._grad.microbatches.facts import (
@@ -26,6 +26,7 @@ from zero_jax._grad.microbatches.facts import (
     title,
     without_rows,
 )
+from zero_jax._grad.microbatches.hidden_sums import HiddenSums
 from zero_jax._grad.microbatches.python_loops import PythonLoops
 from zero_jax._grad.microbatches.row_order import order_after
 from zero_jax._grad.microbatches.running_sums import is_running_sum
@@ -88,6 +89,7 @@ class Scope(Analysis[Fact]):
         )
         self._in_rule: bool = caller is not None and caller[0]._in_rule
         self._loops = PythonLoops(self.alignment)
+        self._hidden_sums = HiddenSums(self.alignment, self._loops)
         self._level = 0  # That of the totals which decide whether this scope runs.
 
     def analyze(self, facts: list[Fact]) -> list[Fact]:
@@ -142,7 +144,7 @@ class Scope(Analysis[Fact]):
         else:
             results = self._leaf(eqn, read, action)
         results = [self._loops.result(eqn, fact) for fact in results]
-        results = [hidden_sums.follow(eqn, facts, fact, self.alignment) for fact in results]
+        results = [self._hidden_sums.follow(eqn, facts, fact) for fact in results]
         # In a rule, nothing that is made of a cotangent is known early enough to be a count.
         action.results = [
             fact._replace(varies=fact.varies and (self._in_rule or has_derivative(eqn, i)))
@@ -163,6 +165,8 @@ class Scope(Analysis[Fact]):
         extents = [self.alignment.extent(var) for var in eqn.outvars]
         if eqn in self.alignment.row_terms and extents == [Extent.FIXED]:
             return [self._add_term(eqn, facts, action)]
+        if eqn in self.alignment.paddings:
+            return [given._replace(runs=given.runs and UNORDERED)]
         if self._loops.only_moves(eqn):
             return [given] * len(extents)
         if eqn not in self.alignment.eqns:
@@ -246,6 +250,8 @@ class Scope(Analysis[Fact]):
             )
         )
 
+        is_padded = Extent.PADDED in map(self.alignment.extent, eqn.outvars)
+
         def read(i: int, fact: Fact) -> Fact:
             # A loss may be copied to each row, as `psum` under `vmap` does, and then averaged.
             if fact.is_estimate and fact.varies and op is not lax.broadcast_in_dim_p:
@@ -258,7 +264,11 @@ class Scope(Analysis[Fact]):
             if fact.positional and fact.runs is None and has_derivative(eqn):
                 return fact._replace(by_position=eqn)  # It counts the iterations of a Python loop.
             if fact.positional and order.runs == UNORDERED:
-                return fact.own() if is_integer(eqn.outvars[0]) else fact.apart(eqn)
+                # The first so many of `nonzero`'s results are those that the micro-batch has.
+                is_own = fact.reductions or is_integer(eqn.outvars[0])
+                return fact.own() if is_own else fact.apart(eqn)
+            if op is lax.concatenate_p and is_padded and fact.varies and not fact.rows:
+                return fact.apart(eqn)  # Each micro-batch would count it again.
             paths = [x.path for x in fact.reductions if not x.for_rule] if is_layer else []
             if paths and not fact.extensive:
                 self.in_layers.update(paths)

@@ -36,6 +36,8 @@ def order_after(eqn: JaxprEqn, runs: int | None, alignment: Alignment) -> Order:
     if runs is None or eqn in alignment.seams or not (dims := alignment.row_dims(eqn, 0)):
         return Order(runs)
     before, after, dim = shape_of(eqn.invars[0]), shape_of(eqn.outvars[0]), dims[0]
+    if op == "Nonzero":
+        return Order(UNORDERED, True)
     if op in _ALONG:
         along = params.get(_ALONG[op], len(before) - 1)
         if dim in (along if isinstance(along, tuple) else [along]):

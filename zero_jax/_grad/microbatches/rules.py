@@ -86,8 +86,9 @@ def whole_batch_rule(
     if hidden := loss.unread or loss.linear_since:
         raise ValueError(
             f"Micro-batches cannot tell how {describe(hidden)} combines the rows, so they "
-            "could weight the loss wrongly. Compute a value for each row and reduce those with "
-            "`jnp.sum` or `jnp.mean`, or pass `weight=` to say how micro-batches combine."
+            "could weight the loss wrongly. Compute a value for each row, by the same code for any "
+            "number of rows, and reduce those with `jnp.sum` or `jnp.mean`. Or pass `weight=` to "
+            "say how micro-batches combine, such as by their number of tokens."
         )
     if not loss.has_whole and loss.separate:
         return mean_rule(micro.program, count, f"since rows interact in {describe(loss.separate)}")
