@@ -99,3 +99,12 @@ def test_so_is_a_stack_that_jax_joins_in_several_steps():
 def test_terms_that_depend_on_their_position_are_refused(name, rows):
     with pytest.raises(ValueError, match=r"Python loop over the rows.*jax\.vmap"):
         in_two_parts_and_whole(REFUSED[name], rows)
+
+
+@pytest.mark.parametrize("join", [lambda xs: sum(map(jnp.sum, xs)), jnp.concatenate])
+def test_chunks_that_are_cut_elsewhere_are_refused_though_their_number_divides(join):
+    def loss(w, x, _):
+        return join([jnp.tanh(x[i : i + 3] @ w) for i in range(0, len(x), 3)]).sum()
+
+    with pytest.raises(ValueError, match="cannot tell how"):
+        in_two_parts_and_whole(loss, rows=16)

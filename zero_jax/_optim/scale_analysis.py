@@ -172,7 +172,11 @@ class Scaling(Analysis[Fact]):
             fact = facts[0].over(facts[1].equals)._replace(inverts=inverts)
         elif op in _POWERS | _ENTRIES:
             is_scalar = (_is_scalar if op in _POWERS else _is_entry)(eqn.outvars[0])
-            fact = _MAY_BE_SCALED if is_scalar and is_free else Fact(*facts[0][:2])
+            fact = (
+                _MAY_BE_SCALED
+                if is_scalar and is_free
+                else Fact(facts[0].cotangent, facts[0].factors)
+            )
         fact = fact._replace(of_model=of_model)
         return [fact if _is_numeric(var) else Fact() for var in eqn.outvars]
 

@@ -91,9 +91,8 @@ class ScaleCheck:
         """Whether the open trace may apply the scale. Raises if it has a pass without it."""
         is_scaled, scale = False, calls[0][2].loss_scale._current
         for grads, params, _ in calls:
-            found = self._scaling.of_tracers(
-                grads, params, scale, self._small_scalars(grads, scale)
-            )
+            others = self._small_scalars(grads, scale)
+            found = self._scaling.of_tracers(grads, params, scale, others)
             facts = [fact for path, fact in found.items() if path in paths]
             if self._has_scaled_pass(facts):
                 return True

@@ -46,11 +46,13 @@ class HiddenSums:
         return eqn.primitive.name in _OPAQUE and _numbers_in(eqn) != _numbers_in(other)
 
     def _is_unread(self, eqn: JaxprEqn, facts: list[Fact], result: Fact) -> bool:
-        if eqn in self._alignment.paddings or self._loops.only_moves(eqn):
-            return False
-        is_split = title(eqn) == "unstack" and any(x.pairs or x.separate for x in facts)
-        if not (eqn in self._alignment.eqns or is_split) or self._loops.is_uneven(eqn):
+        if self._loops.is_uneven(eqn):
             return True
+        if eqn not in self._alignment.eqns:
+            splits_pairs = title(eqn) == "unstack" and any(x.pairs or x.separate for x in facts)
+            return not (
+                splits_pairs or eqn in self._alignment.paddings or self._loops.only_moves(eqn)
+            )
         # Rows that are padded to one block in both programs can no longer be told.
         fills_block = operation_of(eqn) is lax.pad_p and not result.rows
         return fills_block or (result.varies and eqn.primitive.name in _OPAQUE)

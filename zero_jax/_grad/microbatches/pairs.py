@@ -71,10 +71,8 @@ def _result(eqn: JaxprEqn, facts: list[Fact], alignment: Alignment) -> Pairs | N
     if not blocks:
         # An entry that is made of its own two rows alone is the same in any batch that has both.
         is_outer = op is lax.dot_general_p and not any(x.pairs for x in facts)
-        is_piece = (is_outer or op in ELEMENTWISE | REDUCTIONS) and alignment.is_square(
-            eqn.outvars[0]
-        )
-        return Pairs.PIECE if is_piece else None
+        is_own = is_outer or op in ELEMENTWISE | REDUCTIONS
+        return Pairs.PIECE if is_own and alignment.is_square(eqn.outvars[0]) else None
     if len(dims := alignment.row_dims(eqn)) > 2:
         return None
     if op is lax.dot_general_p:
