@@ -223,6 +223,16 @@ def test_learned_queries_attend_a_tile_of_keys_at_a_time():
     assert_close(result, jax.jit(jax.value_and_grad(loss))(params, x))
 
 
+def test_tiles_stop_growing_at_8_gib():
+    def loss(w, x):
+        q = x @ w
+        return jnp.sum(jax.nn.softmax(q @ q.T) @ q)
+
+    zero = Zero(3, mesh(data=1), activation_memory=60 * 2**30)
+    summary = summary_of(trace(zero, loss, normal(0, 8, 8), np.zeros((2**17, 8), np.float32))[0])
+    assert summary.tiled and 2**32 < summary.estimate < 1.1 * 2**33
+
+
 def test_the_index_of_a_random_number_may_pass_32_bits():
     shape, corner = (3, 70001, 65537), np.s_[:, -2:, -3:]
     high, low = jax.jit(lambda: [jnp.broadcast_to(x, shape)[corner] for x in flat_index(shape)])()
