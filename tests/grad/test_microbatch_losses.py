@@ -255,6 +255,11 @@ def of(reduce):
     return lambda p, b: reduce(errors(p, b), b["mask"])
 
 
+def real_and_fake(p, b):
+    scores = (jnp.concatenate([b["x"][:, 0], b["x"][:, 1]]) @ p["w"]).sum(-1)
+    return optax.sigmoid_binary_cross_entropy(scores, jnp.arange(len(scores)) < len(b["x"])).mean()
+
+
 LINEAR = {
     "mean": of(lambda e, m: e.mean()),
     "sum": of(lambda e, m: e.sum()),
@@ -338,6 +343,10 @@ LINEAR = {
     "size known early": of(over_a_size_that_is_known_early),
     "chosen and rejected": chosen_and_rejected,
     "by position": by_position,
+    "labels by position in two halves": real_and_fake,
+    "time major constants": of(
+        lambda e, m: jnp.mean(e.T.ravel() * np.repeat(range(TOKENS), len(e)))
+    ),
     "weights before a matrix": of(lambda e, m: jnp.sum(e * m / m.sum() @ normal(4, TOKENS, 3))),
     "weights along tokens": of(lambda e, m: jnp.sum(e * jnp.flip(m / m.sum(), 1).at[:, 0].set(0))),
     "shard_map": by_device,
@@ -441,21 +450,12 @@ def contrastive(p, b):
     return optax.softmax_cross_entropy_with_integer_labels(scores, jnp.arange(len(scores))).mean()
 
 
-def real_and_fake(p, b):
-    scores = (jnp.concatenate([b["x"][:, 0], b["x"][:, 1]]) @ p["w"]).sum(-1)
-    return optax.sigmoid_binary_cross_entropy(scores, jnp.arange(len(scores)) < len(b["x"])).mean()
-
-
 def reconstruction(p, b):
     x = b["x"] - b["x"].mean(0)
     return jnp.mean((x @ p["w"] @ p["w"].T - x) ** 2)
 
 
 INTERACTING = {
-    "labels by position in two halves": real_and_fake,
-    "time major constants": of(
-        lambda e, m: jnp.mean(e.T.ravel() * np.repeat(range(TOKENS), len(e)))
-    ),
     "centred input and target": reconstruction,
     "softmax before a matrix": of(
         lambda e, m: jnp.sum(e * jax.nn.softmax(e, 0) @ normal(4, TOKENS, 3))

@@ -12,6 +12,7 @@ class How(enum.Enum):
 
     REPEAT = enum.auto()  # By the same equation, on the whole versions of its operands.
     OFFSET = enum.auto()  # Row numbers count from the micro-batch's first row.
+    SHIFT = enum.auto()  # So does a slice that takes an entry for each row from a table.
     ENTER = enum.auto()  # Within its bodies.
     RESCALE = enum.auto()  # By the factor that its body gives, since its own rule must run.
     DERIVE = enum.auto()  # Within its body, and its derivative within its rule.
@@ -29,6 +30,7 @@ class Action:
       reductions: The results that are reduced over micro-batches, each with its function, and the
         operand that holds what it starts from.
       rows: For `DERIVE`, which cotangents of its operands and then of its results have rows.
+      counters: For a loop over rows, the operands that its counters start from.
     """
 
     how: How
@@ -39,3 +41,4 @@ class Action:
         default_factory=dict
     )
     rows: list[bool] = dataclasses.field(default_factory=list)
+    counters: list[int] = dataclasses.field(default_factory=list)

@@ -36,7 +36,7 @@ from zero_jax._jaxpr.subjaxprs import (
 # Tracing leaves these out, or spells them differently, when a micro-batch has one row.
 _RESHAPES = named("broadcast_in_dim reshape squeeze")
 _CUTS, _SLICES = named("split unstack"), named("slice split")
-_PASS_CONSTANTS = CALLS | {Construct.COND}
+PASS_CONSTANTS = CALLS | {Construct.COND}
 
 
 class Extent(enum.IntEnum):
@@ -79,6 +79,7 @@ class Alignment:
         self.count, self._values = count, _values(micro)
         self._whole_values = {} if whole is None else _values(whole)
         self._producers = Graph(micro.eqns).producer
+        self.inputs = micro.jaxpr.invars
         self.own_eqns, self.whole_eqns = micro.eqns, [] if whole is None else whole.eqns
         self._whole_producers = Graph(self.whole_eqns).producer
         # A remainder's counterpart is a full chunk, which is larger by a ratio of its own.
@@ -284,6 +285,9 @@ class Alignment:
         """The micro-batch's value for an operand that is a constant, and None for any other."""
         return _value(eqn.invars[operand], self._values)
 
+    def is_given(self, var: Var) -> bool:
+        return var in self._values
+
     def whole_value(self, atom: Atom) -> Any:
         """The same for an operand in the whole batch's program."""
         return _value(atom, self._whole_values)
@@ -306,7 +310,7 @@ class Alignment:
         def given(var: Var) -> Recipe | None:
             if var in values:
                 return recipe_of_constant(values[var])
-            if self._caller is None or construct_of(self._caller[1]) not in _PASS_CONSTANTS:
+            if self._caller is None or construct_of(self._caller[1]) not in PASS_CONSTANTS:
                 return None
             outer, call = self._caller
             port = bodies(call)[0].inputs[jaxpr.jaxpr.invars.index(var)]

@@ -35,7 +35,10 @@ class ScopeWithRules(Scope):
         facts = [x if reads else x.own() for x, reads in zip(facts, action.reads, strict=True)]
         given = joined(facts)
         inside = [found for scope in self.inner[eqn] for _, found in scope.walk()]
-        is_plain = not any(x.constants or x.reductions or x.how is How.OFFSET for x in inside)
+        is_plain = not any(
+            x.constants or x.reductions or x.counters or x.how in (How.OFFSET, How.SHIFT)
+            for x in inside
+        )
         if has_side_effects(eqn) or (
             not is_plain and (given.is_estimate or len(self.inner[eqn]) > 1)
         ):
@@ -175,7 +178,7 @@ class ScopeWithRules(Scope):
             self.rules[eqn] = None
             if own and whole and not has_side_effects(own):
                 path = *self.path_of(eqn), len(self.inner[eqn])
-                rule = ScopeWithRules(own, whole, self.count, self.in_layers, path, (self, eqn))
+                rule = ScopeWithRules(own, whole, self.count, self.kept_apart, path, (self, eqn))
                 rule._in_rule, self.rules[eqn] = True, rule
         return self.rules[eqn]
 

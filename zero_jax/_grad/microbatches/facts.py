@@ -48,6 +48,8 @@ class Form(enum.IntEnum):
     COPIES = 1  # They are all the same.
     RUNNING_SUM = 2  # The last is their total.
     RANKED = 3  # They have been compared with each other.
+    NUMBERS = 4  # Each is its own number.
+    NEIGHBOURS = 5  # Each is the number of another row.
 
 
 class Reduction(NamedTuple):
@@ -81,7 +83,8 @@ class Fact(NamedTuple):
       varies: Whether it is differentiated.
       extensive: Whether it is made with a sum over rows that no count has divided.
       has_whole: Whether it has a whole version.
-      positional: Whether that is made of row numbers or constants alone, as if in one run.
+      positional: Whether that is made of row numbers or constants alone.
+      placed: Whether it is made with such a value, among others.
       wraps_around: Whether those were taken modulo the batch's size.
       reductions: Those that it reads.
       nonlinear: Whether that is not linear in its estimates.
@@ -103,6 +106,7 @@ class Fact(NamedTuple):
     extensive: bool = False
     has_whole: bool = False
     positional: bool = False
+    placed: bool = False
     wraps_around: bool = False
     reductions: frozenset[Reduction] = frozenset()
     nonlinear: bool = False
@@ -127,12 +131,17 @@ class Fact(NamedTuple):
 
     def own(self) -> "Fact":
         """The same value without its whole version."""
-        flags = dict.fromkeys(("has_whole", "positional", "nonlinear", "mixes_scales"), False)
+        names = "has_whole", "positional", "placed", "nonlinear", "mixes_scales"
+        flags = dict.fromkeys(names, False)
         return self._replace(reductions=frozenset(), **flags)  # type: ignore[arg-type]
 
     def apart(self, cause: JaxprEqn) -> "Fact":
         cause = self.separate or cause
         return self.own()._replace(separate=cause, mixed=self.mixed or cause, pairs=Pairs.NONE)
+
+
+BY_POSITION = Fact(rows=True, runs=1, has_whole=True, positional=True, placed=True)
+ROW_NUMBERS = BY_POSITION._replace(form=Form.NUMBERS)
 
 
 def joined(facts: Sequence[Fact]) -> Fact:
@@ -177,7 +186,9 @@ def pooled(fact: Fact) -> Fact:
     """The fact about a value without rows that is made from one with them."""
     if fact.in_row_loop:
         return fact
-    return fact._replace(rows=False, runs=None, positional=False, pooled=fact.rows or fact.pooled)
+    return fact._replace(
+        rows=False, runs=None, positional=False, placed=False, pooled=fact.rows or fact.pooled
+    )
 
 
 def plain(fact: Fact, eqn: JaxprEqn) -> Fact:

@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Var
 
-from zero_jax._grad.microbatches.alignment import Alignment
+from zero_jax._grad.microbatches.alignment import Alignment, Extent
 from zero_jax._grad.microbatches.facts import Fact, Pairs
 from zero_jax._grad.microbatches.recipes import Recipe, now
-from zero_jax._jaxpr.primitives import ELEMENTWISE, HINTS, REDUCTIONS, named, operation_of
+from zero_jax._jaxpr.primitives import ELEMENTWISE, HINTS, MATMULS, REDUCTIONS, named, operation_of
 
 _SUMS = named("dot_general reduce_sum")
 _COPIES = HINTS | named("broadcast_in_dim convert_element_type stop_gradient transpose")
@@ -54,6 +54,15 @@ def groups_by_data(eqn: JaxprEqn, alignment: Alignment) -> bool:
         return False
     indexed = list(eqn.params["dimension_numbers"].scatter_dims_to_operand_dims)
     return indexed == alignment.row_dims(eqn) and not alignment.recipe(eqn, 1, whole=True)
+
+
+def are_reduced_in_loop(eqn: JaxprEqn, facts: list[Fact], alignment: Alignment) -> bool:
+    """Whether an iteration of a loop over rows reduces what it has made with each other row."""
+    return operation_of(eqn) in REDUCTIONS | MATMULS and any(
+        fact.in_row_loop and not fact.positional and alignment.extent(x) is Extent.ROWS
+        for i, (fact, x) in enumerate(zip(facts, eqn.invars, strict=True))
+        if isinstance(x, Var) and not (alignment.is_remainder(x) or alignment.takes_piece(eqn, i))
+    )
 
 
 def _result(eqn: JaxprEqn, facts: list[Fact], alignment: Alignment) -> Pairs | None:

@@ -34,6 +34,9 @@ class PythonLoops:
         self._ancestors = alignment.behind(terms, past_rows=True)
         self._results = {var for eqn in self._eqns for var in eqn.outvars}
 
+    def holds(self, eqn: JaxprEqn) -> bool:
+        return eqn in self._eqns
+
     def only_moves(self, eqn: JaxprEqn) -> bool:
         """Whether it takes rows apart or joins them, and so needs no counterpart."""
         is_unmatched = eqn in self._eqns and eqn not in self._alignment.eqns

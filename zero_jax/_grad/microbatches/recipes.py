@@ -5,13 +5,13 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from zero_jax._core.trees import is_typed_key
 from zero_jax._jaxpr.interpret import Op, interpret, is_ref, run_equations
 from zero_jax._jaxpr.primitives import HINTS, operation_of
 from zero_jax._jaxpr.rewrite import Atom, variables
-from zero_jax._jaxpr.subjaxprs import callee, inner_jaxprs
+from zero_jax._jaxpr.subjaxprs import CALLS, CUSTOM_DERIVATIVES, bodies, construct_of, inner_jaxprs
 
 Recipe = Callable[[], Any]
 
@@ -52,14 +52,19 @@ def is_readable(x: jax.Array) -> bool:
     return not isinstance(x, jax.core.Tracer) and x.is_fully_addressable and not is_typed_key(x)
 
 
+def _body(eqn: JaxprEqn) -> ClosedJaxpr | None:
+    found = bodies(eqn) if construct_of(eqn) in CALLS | CUSTOM_DERIVATIVES else []
+    return found[0].jaxpr if found else None
+
+
 def _can_run(eqn: JaxprEqn) -> bool:
-    if (body := callee(eqn)) is not None:
+    if (body := _body(eqn)) is not None:
         return all(map(recipe_of_constant, body.consts)) and all(map(_can_run, body.eqns))
     return not eqn.effects and next(inner_jaxprs(eqn), None) is None
 
 
 def _unsharded(eqn: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
-    if (body := callee(eqn)) is not None:
+    if (body := _body(eqn)) is not None:
         return interpret(body, operands, _unsharded, np.asarray)
     is_copy = operation_of(eqn) in HINTS or eqn.primitive is jax.lax.device_put_p
     return operands if is_copy else Op.of(eqn)(*operands)

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
@@ -13,7 +12,9 @@ from zero_jax._grad.microbatches import pairs, totals
 from zero_jax._grad.microbatches.actions import Action, How
 from zero_jax._grad.microbatches.alignment import Alignment, Extent
 from zero_jax._grad.microbatches.facts import (
+    BY_POSITION,
     COPIES,
+    ROW_NUMBERS,
     UNORDERED,
     Fact,
     Form,
@@ -28,8 +29,9 @@ from zero_jax._grad.microbatches.facts import (
 )
 from zero_jax._grad.microbatches.hidden_sums import HiddenSums
 from zero_jax._grad.microbatches.python_loops import PythonLoops
-from zero_jax._grad.microbatches.row_order import order_after
-from zero_jax._grad.microbatches.running_sums import is_running_sum
+from zero_jax._grad.microbatches.row_constants import RowConstants, is_cut_from_table
+from zero_jax._grad.microbatches.row_loops import Carries
+from zero_jax._grad.microbatches.row_order import Order, indexes_rows, order_after
 from zero_jax._jaxpr.analysis import Analysis
 from zero_jax._jaxpr.compat import has_side_effects
 from zero_jax._jaxpr.interpret import has_derivative, is_integer, shape_of
@@ -44,16 +46,14 @@ from zero_jax._jaxpr.subjaxprs import (
     CALLS,
     Body,
     Construct,
-    PortKind,
     bodies,
     can_retrace,
     construct_of,
 )
 
-_PER_ROW = ELEMENTWISE | REDUCTIONS | COPIES | named("dot_general gather pad")
+_PER_ROW = ELEMENTWISE | REDUCTIONS | COPIES | named("dot_general dynamic_slice gather pad")
 # Each level of totals that are made from totals takes another pass.
 _MAX_LEVEL = 4
-_BY_POSITION = Fact(rows=True, runs=1, has_whole=True, positional=True)
 
 
 class Scope(Analysis[Fact]):
@@ -63,8 +63,8 @@ class Scope(Analysis[Fact]):
       actions: For each equation with a result that has a whole version, how to compute it.
       inner: The scopes of each equation's bodies.
       rules: The scopes of the backward passes of custom derivatives, or None if they fail.
-      in_layers: The reductions, in any scope, that give a layer statistics as BatchNorm's do. All
-        their uses get the micro-batch's own.
+      kept_apart: The values, in any scope, for which all uses get the micro-batch's own: reductions
+        that give a layer statistics as BatchNorm's do, and constants that fit no order of the rows.
     """
 
     def __init__(
@@ -72,11 +72,11 @@ class Scope(Analysis[Fact]):
         jaxpr: ClosedJaxpr,
         whole: ClosedJaxpr | None,
         count: int,
-        in_layers: set[Path],
+        kept_apart: set[Path],
         path: Path = (),
         caller: "tuple[Scope, JaxprEqn] | None" = None,
     ):
-        self.jaxpr, self.count, self.in_layers, self.path = jaxpr, count, in_layers, path
+        self.jaxpr, self.count, self.kept_apart, self.path = jaxpr, count, kept_apart, path
         outer = (caller[0].alignment, caller[1]) if caller else None
         self.alignment: Alignment = Alignment(jaxpr, whole, count, outer)
         self.actions: dict[JaxprEqn, Action] = {}
@@ -90,13 +90,16 @@ class Scope(Analysis[Fact]):
         self._in_rule: bool = caller is not None and caller[0]._in_rule
         self._loops = PythonLoops(self.alignment)
         self._hidden_sums = HiddenSums(self.alignment, self._loops)
+        self._constants: RowConstants = RowConstants(
+            self.alignment, kept_apart, (caller[0]._constants, caller[1]) if caller else None
+        )
         self._level = 0  # That of the totals which decide whether this scope runs.
 
     def analyze(self, facts: list[Fact]) -> list[Fact]:
-        """Returns the facts about the outputs, once all of `in_layers` are known."""
+        """Returns the facts about the outputs, once all of `kept_apart` are known."""
         while True:
-            known, outputs = len(self.in_layers), self.run(self.jaxpr, list(facts))
-            if len(self.in_layers) == known:
+            known, outputs = len(self.kept_apart), self.run(self.jaxpr, list(facts))
+            if len(self.kept_apart) == known:
                 return outputs
 
     def path_of(self, eqn: JaxprEqn) -> Path:
@@ -123,20 +126,7 @@ class Scope(Analysis[Fact]):
         return self.inner[eqn][index].run(body.jaxpr, facts)
 
     def step(self, eqn: JaxprEqn, facts: list[Fact]) -> list[Fact]:
-        constants = {}
-        for i in range(len(facts)):
-            if position := self._loops.position(eqn, i):
-                facts[i] = position
-                continue
-            if (found := self.alignment.constant(eqn, i)) is None:
-                continue
-            value, extent = found
-            if extent > Extent.ROWS:
-                facts[i] = Fact(rows=True).apart(eqn)
-            elif extent and np.any(np.asarray(value) != np.ravel(value)[0]):
-                facts[i], constants[i] = _BY_POSITION, value
-            else:
-                facts[i], constants[i] = Fact(rows=bool(extent), has_whole=True), value
+        constants = self._read_constants(eqn, facts)
         read = [self._loops.operand(eqn, i, fact) for i, fact in enumerate(facts)]
         action = Action(How.REPEAT, [fact.has_whole for fact in read], [], constants)
         if bodies(eqn) and eqn in self.alignment.eqns:
@@ -150,10 +140,27 @@ class Scope(Analysis[Fact]):
             fact._replace(varies=fact.varies and (self._in_rule or has_derivative(eqn, i)))
             for i, fact in enumerate(results)
         ]
+        inner = (scope._constants for scope in self.inner.get(eqn, ()))
+        self._constants.record(eqn, self.path_of(eqn), inner)
         self.actions.pop(eqn, None)
         if any(fact.has_whole for fact in results):
             self.actions[eqn] = action
         return action.results
+
+    def _read_constants(self, eqn: JaxprEqn, facts: list[Fact]) -> dict[int, Any]:
+        """Sets the facts about operands that are constants, and returns their whole values."""
+        constants = {}
+        for i, atom in enumerate(eqn.invars):
+            if position := self._loops.position(eqn, i):
+                facts[i] = position
+            elif found := self._constants.given(eqn, i):
+                facts[i], constants[i] = found
+            elif self._loops.holds(eqn) and facts[i].rows and self._constants.is_weighting(atom):
+                facts[i] = facts[i]._replace(by_position=eqn)
+        for i in range(len(facts)):
+            if not self._loops.holds(eqn) and (found := self._constants.met(eqn, i, facts)):
+                facts[i], constants[i] = found
+        return {i: x for i, x in constants.items() if x is not None}
 
     def transfer(self, eqn: JaxprEqn, facts: list[Fact]) -> list[Fact]:
         return [joined(facts)] * len(eqn.outvars)
@@ -169,6 +176,9 @@ class Scope(Analysis[Fact]):
             return [given._replace(runs=given.runs and UNORDERED)]
         if self._loops.only_moves(eqn):
             return [given] * len(extents)
+        if not self._per_device and is_cut_from_table(eqn, given, self.alignment):
+            action.how = How.SHIFT
+            return [joined([given, BY_POSITION])]
         if eqn not in self.alignment.eqns:
             fact = given.apart(eqn) if given.has_whole or given.rows else given
             return [
@@ -181,6 +191,8 @@ class Scope(Analysis[Fact]):
             fact = given.apart(eqn)._replace(rows=True, pooled=False)
         elif op is lax.iota_p and extents[0]:
             action.how, fact = How.OFFSET, self._row_numbers(eqn)
+        elif not any(extents) and pairs.are_reduced_in_loop(eqn, facts, self.alignment):
+            fact = given.apart(eqn)
         elif any(extents) or given.in_row_loop:
             fact = self._per_row(eqn, facts, action)
             fact = fact._replace(form=totals.form_after(eqn, facts, self.alignment))
@@ -218,7 +230,7 @@ class Scope(Analysis[Fact]):
         if self._per_device or self.alignment.row_dims(iota) != [iota.params["dimension"]]:
             return Fact(rows=True)
         is_padded = self.alignment.extent(iota.outvars[0]) is Extent.PADDED
-        return Fact(rows=True).apart(iota) if is_padded else _BY_POSITION
+        return Fact(rows=True).apart(iota) if is_padded else ROW_NUMBERS
 
     def _reduce(
         self,
@@ -231,7 +243,7 @@ class Scope(Analysis[Fact]):
     ) -> Fact:
         level, path = max(fact.level, self._level) + 1, (*self.path_of(eqn), result)
         fact = fact._replace(extensive=combine is jnp.sum)
-        if fact.separate or level > _MAX_LEVEL or path in self.in_layers:
+        if fact.separate or level > _MAX_LEVEL or path in self.kept_apart:
             return pooled(fact.apart(eqn))
         reduction = Reduction(path, level, fact.varies, not fact.has_whole)
         action.reductions[result] = reduction, combine, start
@@ -241,6 +253,10 @@ class Scope(Analysis[Fact]):
         """The fact about a result with rows. It reads a count's total, but no estimate."""
         op, given = operation_of(eqn), joined(facts)
         order = order_after(eqn, given.runs, self.alignment)
+        picks_rows = op in named("gather dynamic_slice") and facts[0].rows
+        picks_rows = picks_rows and indexes_rows(eqn, self.alignment)
+        if picks_rows and any(x.form is Form.NEIGHBOURS for x in facts[1:]):
+            order = Order(UNORDERED, True)
         is_layer = (
             op in MATMULS
             and not self._in_rule
@@ -257,7 +273,7 @@ class Scope(Analysis[Fact]):
             if fact.is_estimate and fact.varies and op is not lax.broadcast_in_dim_p:
                 return fact.apart(eqn)
             # Integers may be indices into the micro-batch's own rows, or sizes of their groups.
-            is_index = i > 0 and op in named("gather dynamic_slice") and facts[0].rows
+            is_index = i > 0 and picks_rows
             if is_integer(eqn.invars[i]) and (is_index or given.mixed or op not in _PER_ROW):
                 mixed = fact.mixed or (eqn if fact.reductions or fact.wraps_around else None)
                 return fact.own()._replace(mixed=mixed, extensive=False)
@@ -267,11 +283,13 @@ class Scope(Analysis[Fact]):
                 # The first so many of `nonzero`'s results are those that the micro-batch has.
                 is_own = fact.reductions or is_integer(eqn.outvars[0])
                 return fact.own() if is_own else fact.apart(eqn)
+            if fact.placed and order.relates_rows and op in named("reshape slice split"):
+                return fact.own()  # Its positions have told the halves of a micro-batch apart.
             if op is lax.concatenate_p and is_padded and fact.varies and not fact.rows:
                 return fact.apart(eqn)  # Each micro-batch would count it again.
             paths = [x.path for x in fact.reductions if not x.for_rule] if is_layer else []
             if paths and not fact.extensive:
-                self.in_layers.update(paths)
+                self.kept_apart.update(paths)
                 return fact.apart(eqn)
             return fact
 
@@ -303,7 +321,7 @@ class Scope(Analysis[Fact]):
                     body.jaxpr,
                     whole,
                     self.count,
-                    self.in_layers,
+                    self.kept_apart,
                     (*self.path_of(eqn), i),
                     (self, eqn),
                 )
@@ -318,15 +336,16 @@ class Scope(Analysis[Fact]):
         for scope in self.inner[eqn]:
             scope._level = max(self._level, index.level)
         in_row_loop = any(fact.in_row_loop for fact in facts)
+        carries = None
         if self._loops_over_rows(eqn):
-            facts = [
-                self.sliced(eqn, fact) if role is PortKind.CARRY else fact
-                for fact, (_, role) in zip(facts, found[0].inputs, strict=True)
-            ]
+            carries = Carries(eqn, facts, self.alignment, in_row_loop or self._per_device)
+            facts, action.counters = carries.at_start(facts), carries.counters
         results = [self._chosen(eqn, fact, index) for fact in self.through(eqn, facts).results]
         results = results if is_call else [plain(x, eqn) for x in results]
-        if self._loops_over_rows(eqn) and not in_row_loop:
-            results = [self._after_row_loop(eqn, i, fact, action) for i, fact in enumerate(results)]
+        if carries and not in_row_loop:
+            results = [
+                self._after_row_loop(eqn, carries, i, x, action) for i, x in enumerate(results)
+            ]
         if can_retrace(eqn) or construct is Construct.SHARD_MAP:
             action.how = How.ENTER
             return results
@@ -344,14 +363,16 @@ class Scope(Analysis[Fact]):
         is_scan = construct_of(eqn) is Construct.SCAN
         return is_scan and self.alignment.eqns[eqn].params["length"] != eqn.params["length"]
 
-    def _after_row_loop(self, eqn: JaxprEqn, result: int, fact: Fact, action: Action) -> Fact:
-        fact, (body,) = fact._replace(in_row_loop=False), bodies(eqn)
+    def _after_row_loop(
+        self, eqn: JaxprEqn, carries: Carries, result: int, fact: Fact, action: Action
+    ) -> Fact:
+        fact = fact._replace(in_row_loop=False)
         extent = self.alignment.extent(eqn.outvars[result])
         if extent is not Extent.FIXED:
             return fact.apart(eqn) if extent is Extent.OTHER else fact
-        start = [i for i, role in body.inputs if role is PortKind.CARRY][result]
-        if not is_running_sum(body.jaxpr, start, result):
-            return pooled(fact.apart(eqn))
+        start = carries.starts[result]
+        if found := carries.unless_summed(start, fact):
+            return found
         return self._reduce(eqn, result, fact, action, jnp.sum, start)
 
     @abc.abstractmethod

@@ -1,28 +1,131 @@
-"""Recognizes the carry of a loop that only adds to it."""
+"""Tells apart the carries of a `scan` over rows.
 
+A *running sum* is only added to. A *counter*, such as `fori_loop`'s index or a discount, depends on
+nothing but the row's position. Through any other that a term reads, the rows interact.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import JaxprEqn
+from jax.interpreters import partial_eval
 
-from zero_jax._jaxpr.analysis import Analysis
+from zero_jax._grad.microbatches.alignment import Alignment
+from zero_jax._grad.microbatches.facts import ROW_NUMBERS, Fact, joined, pooled
+from zero_jax._jaxpr import compat
+from zero_jax._jaxpr.analysis import Analysis, Sources
+from zero_jax._jaxpr.interpret import aval_of, evaluate
 from zero_jax._jaxpr.primitives import named, operation_of
+from zero_jax._jaxpr.subjaxprs import PortKind, bodies
+
+_OTHER_USE = 2
 
 
 class _RunningSum(Analysis[int]):
-    """Counts how often a value has one carry added to it. Any other use of it counts as two."""
+    """Counts how often a value has one carry added to it, up to `_OTHER_USE`."""
 
     def constant(self) -> int:
         return 0
 
     def join(self, a: int, b: int) -> int:
-        return a if a == b else 2
+        return a if a == b else _OTHER_USE
 
     def transfer(self, eqn: JaxprEqn, facts: list[int]) -> list[int]:
         op = operation_of(eqn)
-        is_sum = op in named("add convert_element_type") or (op is lax.sub_p and not facts[1])
-        return [min(sum(facts) * (1 if is_sum else 2), 2)] * len(eqn.outvars)
+        if op is lax.select_n_p and not facts[0]:
+            return [facts[1] if len(set(facts[1:])) == 1 else _OTHER_USE]
+        is_sum = op in named("add add_any convert_element_type") or (
+            op in named("scatter-add sub") and not any(facts[1:])
+        )
+        return [min(sum(facts) * (1 if is_sum else _OTHER_USE), _OTHER_USE)] * len(eqn.outvars)
 
 
-def is_running_sum(body: ClosedJaxpr, carry: int, result: int) -> bool:
-    return (
-        _RunningSum().run(body, [int(i == carry) for i in range(len(body.in_avals))])[result] == 1
-    )
+class Carries:
+    """Those of one loop, each named by the position of the operand that it starts from.
+
+    Attributes:
+      starts: All of them, in the order of the results.
+      counters: The counters that another result reads, if they can count through the whole batch.
+    """
+
+    def __init__(self, scan: JaxprEqn, facts: list[Fact], alignment: Alignment, is_nested: bool):
+        self._scan, (self._body,) = scan, bodies(scan)
+        inputs = self._body.inputs
+        self.starts = [i for i, role in inputs if role is PortKind.CARRY]
+        outputs = Sources().run(self._body.jaxpr, [frozenset([i]) for i, _ in inputs])
+        self._reads = dict(zip(self.starts, outputs, strict=False))
+        shared = {
+            i
+            for own, i in enumerate(self.starts)
+            if any(i in reads for k, reads in enumerate(outputs) if k != own)
+        }
+        self._states = shared & self._made_of(
+            i for i, role in inputs if role is PortKind.SLICED or facts[i].rows or facts[i].pooled
+        )
+        # Keys differ between micro-batches already.
+        keys = self._made_of(i for i in self.starts if _may_be_key(aval_of(scan.invars[i]).dtype))
+        # A loop over neighbours, say, has more iterations than its micro-batches have together.
+        self._surplus = alignment.eqns[scan].params["length"]
+        self._surplus -= alignment.count * scan.params["length"]
+        is_own = is_nested or self._states or self._surplus
+        self.counters = [] if is_own else sorted(shared - keys)
+
+    def at_start(self, facts: list[Fact]) -> list[Fact]:
+        """The facts about the operands, as the body gets them."""
+
+        def carried(i: int, fact: Fact) -> Fact:
+            fact = joined([fact, ROW_NUMBERS]) if i in self.counters else fact
+            mixed = fact.mixed or (self._scan if i in self._states else None)
+            return fact._replace(rows=True, in_row_loop=True, mixed=mixed)
+
+        return [carried(i, x) if i in self.starts else x for i, x in enumerate(facts)]
+
+    def unless_summed(self, start: int, fact: Fact) -> Fact | None:
+        """The fact about a carry's last value. None for a sum over all rows."""
+        if start in self.counters:
+            return pooled(fact)._replace(pooled=False, has_whole=True)
+        is_sum = self._is_running_sum(start)
+        if is_sum and self._surplus <= 0:
+            return None
+        # A masked mean may be kept up to date with a running count, as in Welford's algorithm.
+        is_sum |= any(map(self._is_running_sum, self._reads[start] & self._states))
+        unread = self._scan if is_sum and fact.varies else None
+        return pooled(fact.apart(self._scan))._replace(linear_since=unread)
+
+    def _made_of(self, operands: Iterable[int]) -> set[int]:
+        found = set(operands)
+        for _ in self.starts:
+            found |= {i for i, reads in self._reads.items() if reads & found}
+        return found
+
+    def _is_running_sum(self, start: int) -> bool:
+        uses = [int(i == start) for i, _ in self._body.inputs]
+        return _RunningSum().run(self._body.jaxpr, uses)[self.starts.index(start)] == 1
+
+
+def count_through(
+    whole: JaxprEqn, operands: Sequence[Any], counters: Sequence[int], count: int, index: Any
+) -> tuple[Mapping[int, Any], Mapping[int, Any]]:
+    """The counters of the whole batch's loop where it enters a micro-batch, and where it ends."""
+    (body,) = bodies(whole)
+    starts = [i for i, role in body.inputs if role is PortKind.CARRY]
+    kept = [k < len(starts) and starts[k] in counters for k in range(len(body.outputs))]
+    jaxpr, used = partial_eval.dce_jaxpr(compat.consts_as_inputs(body.jaxpr).jaxpr, kept)
+
+    def step(values: dict[int, Any], _: None) -> tuple[dict[int, Any], dict[int, Any]]:
+        args = [*body.jaxpr.consts, *(values.get(i, x) for i, x in enumerate(operands))]
+        args = [x for x, is_used in zip(args, used, strict=True) if is_used]
+        results = evaluate(compat.closed(jaxpr), args)
+        return dict(zip(counters, results, strict=True)), values
+
+    length = whole.params["length"]
+    last, steps = lax.scan(step, {i: operands[i] for i in counters}, length=length)
+    block = count - 1 - index if whole.params["reverse"] else index
+    return {i: x[block * (length // count)] for i, x in steps.items()}, last
+
+
+def _may_be_key(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jax.dtypes.prng_key) or dtype == jnp.uint32

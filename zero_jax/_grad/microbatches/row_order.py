@@ -57,3 +57,10 @@ def order_after(eqn: JaxprEqn, runs: int | None, alignment: Alignment) -> Order:
 def _divided(runs: int, by: int) -> Order:
     """Cutting a run in two puts other rows together in a micro-batch than in the whole batch."""
     return Order(UNORDERED, True) if by == 0 or runs % by else Order(runs // by)
+
+
+def indexes_rows(eqn: JaxprEqn, alignment: Alignment) -> bool:
+    """Whether a gather or a dynamic slice of an array that has rows may pick among them."""
+    if operation_of(eqn) is not lax.gather_p or not (dims := alignment.row_dims(eqn, 0)):
+        return True
+    return bool(set(dims) & set(eqn.params["dimension_numbers"].start_index_map))

@@ -69,7 +69,7 @@ class _Labels(Sources):
 
 def _added(eqn: JaxprEqn, action: Action, result: int, read: frozenset[Label]) -> set[Label]:
     fact = action.results[result]
-    if action.how is How.OFFSET:
+    if action.how in (How.OFFSET, How.SHIFT):
         return {Label(through="iota")}
     if fact.varies:
         return set()

@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn, Literal
 from zero_jax._grad.microbatches.alignment import Alignment
 from zero_jax._grad.microbatches.facts import Fact, Form
 from zero_jax._grad.microbatches.row_order import order_after
-from zero_jax._jaxpr.interpret import shape_of
+from zero_jax._jaxpr.interpret import is_integer, shape_of
 from zero_jax._jaxpr.primitives import COMBINERS, HINTS, MATMULS, named, operation_of
 
 RANKING = named("cumlogsumexp cummax cummin cumprod sort top_k")
@@ -50,9 +50,20 @@ def form_after(eqn: JaxprEqn, facts: list[Fact], alignment: Alignment) -> Form:
         return Form.RANKED
     if op not in MATMULS and any(x.form is Form.RANKED for x in facts):
         return Form.RANKED
+    if is_integer(eqn.outvars[0]) and _names_neighbours(eqn, facts):
+        return Form.NEIGHBOURS
     if op is lax.broadcast_in_dim_p and not facts[0].rows:
         return Form.COPIES
     return facts[0].form if op in _KEEPS_FORM else Form.NONE
+
+
+def _names_neighbours(eqn: JaxprEqn, facts: list[Fact]) -> bool:
+    """Adding the batch's size does not: that is how indexing treats negative numbers."""
+    forms, op = [x.form for x in facts], operation_of(eqn)
+    if op not in named("add sub") or Form.NUMBERS not in forms:
+        return Form.NEIGHBOURS in forms
+    is_step = any(isinstance(x, Literal) and x.val for x in eqn.invars)
+    return op is lax.sub_p or (is_step and sum(x.has_whole for x in facts) == 1)
 
 
 def _is_one_window(eqn: JaxprEqn, dim: int) -> bool:

@@ -21,6 +21,7 @@ from zero_jax._grad.microbatches.actions import Action, How
 from zero_jax._grad.microbatches.derivatives import added_to
 from zero_jax._grad.microbatches.facts import Path, Reduction
 from zero_jax._grad.microbatches.reductions import Scope
+from zero_jax._grad.microbatches.row_loops import count_through
 from zero_jax._jaxpr import compat
 from zero_jax._jaxpr.backward import differentiable
 from zero_jax._jaxpr.interpret import (
@@ -131,6 +132,8 @@ class Rewriter:
     def _compute(
         self, scope: Scope, eqn: JaxprEqn, action: Action, operands: list[Pair], totals: ByPath
     ) -> tuple[list[Pair], ByPath]:
+        if action.counters:
+            return self._counted(scope, eqn, action, operands, totals)
         if action.how is How.ENTER:
             with eqn.ctx.manager:
                 return self._enter(scope.inner[eqn], eqn, action, operands, totals)
@@ -139,6 +142,10 @@ class Rewriter:
         if action.how is How.OFFSET:
             rows = own[0].shape[eqn.params["dimension"]]
             whole = [own[0] + (self.index * rows).astype(own[0].dtype)]
+        elif action.how is How.SHIFT:
+            other, args = scope.alignment.eqns.get(eqn), [x.best for x in operands]
+            (table,) = bind(other, args) if other else args[:1]
+            whole = [self._own_rows(table, own[0].shape)]
         elif action.how is How.RESCALE:
             whole, partials = self._rescaled(scope.inner[eqn][0], eqn, action, operands, totals)
         elif action.how is How.DERIVE:
@@ -146,6 +153,18 @@ class Rewriter:
         else:
             whole = bind(eqn, [x.best for x in operands]) if any(action.reads) else own
         return list(map(Pair, own, whole)), partials
+
+    def _counted(
+        self, scope: Scope, eqn: JaxprEqn, action: Action, operands: list[Pair], totals: ByPath
+    ) -> tuple[list[Pair], ByPath]:
+        """A loop over rows, whose counters go on from where the micro-batches before left them."""
+        whole, args = scope.alignment.eqns[eqn], [x.best for x in operands]
+        first, last = count_through(whole, args, action.counters, scope.count, self.index)
+        operands = [Pair(x.own, first.get(i, x.whole)) for i, x in enumerate(operands)]
+        with eqn.ctx.manager:
+            results, partials = self._enter(scope.inner[eqn], eqn, action, operands, totals)
+        offset, _ = compat.scan_arity(eqn)
+        return [Pair(x.own, last.get(i, x.whole)) for i, x in enumerate(results, offset)], partials
 
     def _rescaled(
         self, body: Scope, eqn: JaxprEqn, action: Action, operands: list[Pair], totals: ByPath

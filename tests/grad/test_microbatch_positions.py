@@ -1,0 +1,249 @@
+"""A row's position is the one in the whole batch, whether a loop counts it or a constant has it."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from helpers import assert_close, mesh, normal
+from jax import lax
+
+import zero_jax
+from zero_jax import Zero
+
+ROWS, PARTS = 16, 4
+PARAMS = {"w": normal(0, 4, 2), "table": normal(1, 20), "discount": np.float32(0.9)}
+BATCH = {
+    "x": normal(2, ROWS, 4),
+    "mask": np.float32([1, 0, 1, 1, 0, 0, 0, 0, 1, 1, 1, 0] + [1] * 4),
+}
+TABLE = np.abs(normal(3, ROWS))
+
+
+def errors(p, x):
+    return jnp.sum(jnp.tanh(x @ p["w"]) ** 2, -1)
+
+
+WEIGHTS = {
+    "linspace": lambda n: jnp.linspace(0.1, 1, n),
+    "reversed": lambda n: jnp.arange(n)[::-1] + 1.0,
+    "cumprod": lambda n: jnp.cumprod(jnp.full(n, 0.9)),
+    "two halves": lambda n: jnp.concatenate([jnp.ones(n // 2), jnp.zeros(n // 2)]),
+    "repeat": lambda n: jnp.repeat(jnp.array([1, 2]), n // 2),
+    "without the last": lambda n: jnp.ones(n, bool).at[-3:].set(False),
+    "pad": lambda n: jnp.pad(jnp.ones(n - 1), (1, 0)),
+    "softplus": lambda n: jax.nn.softplus(jnp.linspace(-1, 1, n)),
+    "head of a table": lambda n: jnp.asarray(TABLE)[:n],
+    "tail of a table": lambda n: jnp.asarray(TABLE)[-n:],
+}
+
+
+def weighted(weights):
+    def loss(p, b):
+        w = weights(len(b["x"]))
+        return jnp.sum(errors(p, b["x"]) * w) / w.sum()
+
+    return loss
+
+
+def fori(term):
+    def loss(p, b):
+        add = lambda i, total: total + term(i, errors(p, b["x"][i]), b)  # noqa: E731
+        return lax.fori_loop(0, len(b["x"]), add, 0.5)
+
+    return loss
+
+
+def scan(step, start, finish=lambda carry: carry, **options):
+    def loss(p, b):
+        body = lambda carry, row: (step(p, carry, errors(p, row["x"]), row["mask"]), None)  # noqa: E731
+        return finish(lax.scan(body, start, b, **options)[0])
+
+    return loss
+
+
+def discounted(**options):
+    step = lambda p, c, e, m: (c[0] + c[1] * e, c[2], c[2] * p["discount"])  # noqa: E731
+    return scan(step, (0.0, 1.0, 0.8), lambda c: c[0] / (1 - c[1]), **options)
+
+
+def real_and_fake(labels):
+    def loss(p, b):
+        scores = errors(p, jnp.concatenate([b["x"], jnp.sin(b["x"])]))
+        return optax.sigmoid_binary_cross_entropy(scores, labels(len(b["x"]))).sum()
+
+    return loss
+
+
+def classes_by_position(p, b):
+    labels = jnp.repeat(jnp.arange(2), len(b["x"]) // 2)
+    return optax.softmax_cross_entropy_with_integer_labels(b["x"] @ p["w"], labels).mean()
+
+
+def with_a_rule(p, b):
+    def total(e):
+        return e @ jnp.linspace(0, 1, len(e))
+
+    fused = jax.custom_vjp(total)
+    fused.defvjp(lambda e: (total(e), e), lambda e, g: (g * jnp.linspace(0, 1, len(e)),))
+    return fused(errors(p, b["x"]))
+
+
+EXACT = {
+    **{name: weighted(weights) for name, weights in WEIGHTS.items()},
+    "average": lambda p, b: jnp.average(
+        errors(p, b["x"]), weights=jnp.logspace(-1, 0, len(b["x"])) * b["mask"]
+    ),
+    "learned table": lambda p, b: errors(p, b["x"]) @ p["table"][2 : 2 + len(b["x"])],
+    "dynamic slice": lambda p, b: (
+        errors(p, b["x"]) @ lax.dynamic_slice_in_dim(p["table"], 3, len(b["x"]))
+    ),
+    "times a weight": lambda p, b: (
+        errors(p, b["x"]) @ (p["discount"] * jnp.linspace(0, 1, len(b["x"])))
+    ),
+    "input of the model": lambda p, b: errors(
+        p, b["x"] + jnp.linspace(0, 1, len(b["x"]))[:, None]
+    ).mean(),
+    "labels of two runs": real_and_fake(lambda n: jnp.concatenate([jnp.ones(n), jnp.zeros(n)])),
+    "numpy labels of two runs": real_and_fake(lambda n: np.repeat(np.float32([1, 0]), n)),
+    "row numbers of two runs": real_and_fake(lambda n: jnp.arange(2 * n) < n // 2 + 1),
+    "time major": lambda p, b: jnp.sin(b["x"] @ p["w"]).T.ravel() @ np.arange(2.0 * len(b["x"])),
+    "mapped in chunks": lambda p, b: lax.map(
+        lambda x: errors(p, x[0]) * x[1], (b["x"], jnp.linspace(0, 1, len(b["x"]))), batch_size=3
+    ).sum(),
+    "classes": classes_by_position,
+    "custom derivative": with_a_rule,
+    "index as a weight": fori(lambda i, e, b: 0.9**i * e),
+    "index below a count": fori(lambda i, e, b: jnp.where(i < b["mask"].sum(), e, 0)),
+    "index into a table": fori(lambda i, e, b: jnp.asarray(TABLE)[i] * e),
+    "index into row constants": fori(lambda i, e, b: jnp.linspace(0, 1, len(b["x"]))[i] * e),
+    "learned discount": discounted(),
+    "discount in reverse": discounted(reverse=True),
+    "counter that divides": scan(
+        lambda p, c, e, m: (c[0] + c[1] * e, c[1] + 1), (0.0, 1), lambda c: c[0] / c[1]
+    ),
+    "sum under where": scan(lambda p, c, e, m: jnp.where(m > 0, c + e, c), 1.0),
+    "sums by class": scan(
+        lambda p, c, e, m: c.at[m.astype(int)].add(e), jnp.ones(2), lambda c: c[1] - c[0] / 2
+    ),
+}
+
+
+def rule_and_result(loss, zero=None, parts=PARTS):
+    zero = zero or Zero(3, mesh(data=2))
+    step = jax.jit(zero.value_and_grad(loss, microbatches=parts))
+    args = zero.shard(PARAMS), zero.shard_batch(BATCH)
+    (rule,) = zero_jax.report(zero, step, *args).accumulation
+    return rule, step(*args)
+
+
+def check(result, loss):
+    value, grads = jax.jit(jax.value_and_grad(loss))(PARAMS, BATCH)
+    assert_close(result[0], value)
+    assert_close(result[1], grads)
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_the_loss_is_that_of_the_whole_batch(name):
+    rule, result = rule_and_result(EXACT[name])
+    check(result, EXACT[name])
+    assert rule.startswith("The loss is reduced over the whole batch")
+
+
+@pytest.mark.parametrize(
+    "name", ["linspace", "cumprod", "learned table", "labels of two runs", "learned discount"]
+)
+@pytest.mark.parametrize(
+    ("zero", "parts"),
+    [(Zero(0, mesh(data=1)), ROWS), (Zero(1, mesh(True, data=4)), 2)],
+    ids=["one row", "explicit"],
+)
+@pytest.mark.long
+def test_on_other_meshes(name, zero, parts):
+    check(rule_and_result(EXACT[name], zero, parts)[1], EXACT[name])
+
+
+def next_row(p, b):
+    mask = jnp.ones(len(b["x"])).at[-1].set(0)
+    return jnp.sum(errors(p, b["x"] - jnp.roll(b["x"], -1, 0)) * mask) / mask.sum()
+
+
+def by_rank(p, b):
+    weights = jnp.linspace(0, 1, len(b["x"])) ** 2
+    return jnp.sort(errors(p, b["x"])) @ weights / weights.sum()
+
+
+def recurrent(p, b):
+    def step(state, x):
+        state = jnp.tanh(state + x @ p["w"])
+        return state, state
+
+    return jnp.mean(lax.scan(step, jnp.zeros(2), b["x"])[1] ** 2)
+
+
+def halves(p, b):
+    signs = jnp.repeat(jnp.array([1.0, -1.0]), len(b["x"]) // 2)
+    return jax.nn.softplus((errors(p, b["x"]) * signs).reshape(2, -1).sum(0)).mean()
+
+
+def step_to_neighbour(start):
+    def loss(p, b):
+        def add(i, total):
+            return total + jnp.where(i > 0, errors(p, b["x"][i] - b["x"][i - 1]), 0)
+
+        return lax.fori_loop(start, len(b["x"]), add, 0.0) / (len(b["x"]) - start)
+
+    return loss
+
+
+def with_each_other_row(p, b):
+    h = jnp.tanh(b["x"] @ p["w"])
+    add = lambda i, total: total + jnp.exp(h @ h[i]).mean()  # noqa: E731
+    return lax.fori_loop(0, len(h), add, 0.0) / len(h)
+
+
+INTERACTING = {
+    "next row": next_row,
+    "by rank": by_rank,
+    "recurrent": recurrent,
+    "halves": halves,
+    "neighbours": step_to_neighbour(0),
+    "neighbours from the second": step_to_neighbour(1),
+    "each other row": with_each_other_row,
+}
+
+
+@pytest.mark.parametrize("name", INTERACTING)
+def test_among_rows_that_interact_a_position_is_the_micro_batch_s_own(name):
+    loss = INTERACTING[name]
+
+    def mean_of_parts(p, b):
+        parts = jax.tree.map(lambda x: x.reshape(PARTS, -1, *x.shape[1:]), b)
+        return jax.vmap(loss, (None, 0))(p, parts).mean()
+
+    rule, result = rule_and_result(loss)
+    check(result, mean_of_parts)
+    assert "ows interact in" in rule
+
+
+def running_mean(weight):
+    def step(p, carry, e, m):
+        count = carry[1] + weight(m)
+        return carry[0] + weight(m) * (e - carry[0]) / jnp.maximum(count, 1), count
+
+    return scan(step, (0.0, 0.0), lambda carry: carry[0])
+
+
+def test_a_running_mean_is_exact_and_a_masked_one_is_refused():
+    check(rule_and_result(plain := running_mean(lambda m: 1))[1], plain)
+    with pytest.raises(ValueError, match=r"cannot tell how scan at .* combines the rows"):
+        rule_and_result(running_mean(lambda m: m))
+
+
+def test_a_python_loop_with_weights_by_position_is_refused():
+    def loss(p, b):
+        weights = jnp.linspace(0, 1, len(b["x"]))
+        return sum(w * errors(p, x) for w, x in zip(weights, b["x"], strict=True))
+
+    with pytest.raises(ValueError, match="depend on their position"):
+        rule_and_result(loss)
