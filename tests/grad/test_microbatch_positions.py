@@ -10,6 +10,7 @@ from jax import lax
 
 import zero_jax
 from zero_jax import Zero
+from zero_jax._grad.microbatches import row_constants
 
 ROWS, PARTS = 16, 4
 PARAMS = {"w": normal(0, 4, 2), "table": normal(1, 20), "discount": np.float32(0.9)}
@@ -89,6 +90,27 @@ def with_a_rule(p, b):
     return fused(errors(p, b["x"]))
 
 
+def in_each_shard(p, b):
+    def local(p, b):
+        labels = lambda n: jnp.concatenate([jnp.ones(n), jnp.zeros(n)])  # noqa: E731
+        return lax.psum(real_and_fake(labels)(p, b), "data")
+
+    specs = {"in_specs": (jax.P(), jax.P("data")), "out_specs": jax.P()}
+    return jax.shard_map(local, mesh=mesh(data=2), **specs)(p, b)
+
+
+def next_token(p, b):
+    tokens, i = b["x"].ravel(), jnp.arange(b["x"].size)
+    gaps = jnp.sin(p["discount"] * tokens) - jnp.take(tokens, i + 1, mode="clip")
+    return jnp.where(i % 4 < 3, gaps**2, 0).sum()
+
+
+def by_segment(p, b):
+    rows = jnp.arange(len(b["x"]))
+    values, segments = jnp.sin(b["x"] @ p["w"]).ravel(), jnp.repeat(rows, 2)
+    return lax.map(lambda i: jnp.where(segments == i, values, 0).sum(), rows).sum()
+
+
 EXACT = {
     **{name: weighted(weights) for name, weights in WEIGHTS.items()},
     "average": lambda p, b: jnp.average(
@@ -111,6 +133,9 @@ EXACT = {
     "mapped in chunks": lambda p, b: lax.map(
         lambda x: errors(p, x[0]) * x[1], (b["x"], jnp.linspace(0, 1, len(b["x"]))), batch_size=3
     ).sum(),
+    "shard_map": in_each_shard,
+    "next token": next_token,
+    "by segment": by_segment,
     "classes": classes_by_position,
     "custom derivative": with_a_rule,
     "index as a weight": fori(lambda i, e, b: 0.9**i * e),
@@ -163,6 +188,14 @@ def test_on_other_meshes(name, zero, parts):
     check(rule_and_result(EXACT[name], zero, parts)[1], EXACT[name])
 
 
+def test_a_mask_by_position_may_be_cut_into_a_fixed_number_of_chunks():
+    def loss(p, b):
+        mask = jnp.arange(len(b["x"])) < 13
+        return jnp.sum((errors(p, b["x"]) * mask).reshape(2, -1)) / mask.sum()
+
+    check(rule_and_result(loss)[1], loss)
+
+
 def next_row(p, b):
     mask = jnp.ones(len(b["x"])).at[-1].set(0)
     return jnp.sum(errors(p, b["x"] - jnp.roll(b["x"], -1, 0)) * mask) / mask.sum()
@@ -209,6 +242,9 @@ INTERACTING = {
     "halves": halves,
     "neighbours": step_to_neighbour(0),
     "neighbours from the second": step_to_neighbour(1),
+    "rows like it": lambda p, b: lax.map(
+        lambda row: errors(p, row["x"]) / jnp.sum(b["mask"] == row["mask"]), b
+    ).mean(),
     "each other row": with_each_other_row,
 }
 
@@ -240,6 +276,15 @@ def test_a_running_mean_is_exact_and_a_masked_one_is_refused():
         rule_and_result(running_mean(lambda m: m))
 
 
+def test_a_loop_that_counts_down_and_weights_by_position_is_refused():
+    def loss(p, b):
+        last = len(b["x"]) - 1
+        return lax.fori_loop(0, last + 1, lambda i, t: t + i * errors(p, b["x"][last - i]), 0.0)
+
+    with pytest.raises(ValueError, match=r"cannot tell how .* combines the rows"):
+        rule_and_result(loss)
+
+
 def test_a_python_loop_with_weights_by_position_is_refused():
     def loss(p, b):
         weights = jnp.linspace(0, 1, len(b["x"]))
@@ -247,3 +292,44 @@ def test_a_python_loop_with_weights_by_position_is_refused():
 
     with pytest.raises(ValueError, match="depend on their position"):
         rule_and_result(loss)
+
+
+def test_counting_repeats_no_side_effect():
+    logged = []
+
+    def term(i, e, b):
+        jax.debug.callback(logged.append, e)
+        return i * e
+
+    zero = Zero(3, mesh(data=1))
+    result = jax.jit(zero.value_and_grad(fori(term), microbatches=PARTS))(zero.shard(PARAMS), BATCH)
+    jax.effects_barrier()
+    assert_close(np.sort(logged), np.sort(errors(PARAMS, BATCH["x"])))
+    check(result, fori(lambda i, e, b: i * e))
+
+
+def test_weights_that_a_loop_carries_are_not_counted_through():
+    def loss(p, b):
+        add = jax.checkpoint(lambda c, x: ((c[0], c[1] + errors(c[0], x)), None))
+        return lax.scan(add, ({"w": p["w"]}, 0.0), b["x"])[0][1]
+
+    zero = Zero(0, mesh(data=1))
+    step = jax.jit(zero.value_and_grad(loss, microbatches=2))
+    program = str(step.trace(zero.shard(PARAMS), BATCH).jaxpr)
+    assert "f32[4,2]" in program and "f32[2,4,2]" not in program
+
+
+def test_attention_biases_are_not_computed_for_the_whole_batch(monkeypatch):
+    def loss(p, b):
+        slopes = jnp.repeat(jnp.array([0.5, 0.25]), len(b["x"]))[:, None, None]
+        bias = slopes * jnp.tri(1024)
+        return jnp.mean(jnp.sin(jnp.tile(errors(p, b["x"]), 2)[:, None, None] + bias))
+
+    sizes = []
+    now = row_constants.now
+    monkeypatch.setattr(
+        row_constants, "now", lambda f: sizes.append(jax.eval_shape(f)[1].size) or now(f)
+    )
+    zero = Zero(0, mesh(data=1))
+    jax.eval_shape(zero.value_and_grad(loss, microbatches=PARTS), zero.shard(PARAMS), BATCH)
+    assert sizes == [2 * ROWS]

@@ -48,8 +48,8 @@ class Form(enum.IntEnum):
     COPIES = 1  # They are all the same.
     RUNNING_SUM = 2  # The last is their total.
     RANKED = 3  # They have been compared with each other.
-    NUMBERS = 4  # Each is its own number.
-    NEIGHBOURS = 5  # Each is the number of another row.
+    INDEX = 4  # Each is its own number, which a loop has counted.
+    NEIGHBOUR = 5  # Each is the number of another row.
 
 
 class Reduction(NamedTuple):
@@ -84,7 +84,8 @@ class Fact(NamedTuple):
       extensive: Whether it is made with a sum over rows that no count has divided.
       has_whole: Whether it has a whole version.
       positional: Whether that is made of row numbers or constants alone.
-      placed: Whether it is made with such a value, among others.
+      in_pieces: Whether it reads constants that would be the micro-batch's own, if its rows were
+        cut into equal pieces. Signs for two halves are such.
       wraps_around: Whether those were taken modulo the batch's size.
       reductions: Those that it reads.
       nonlinear: Whether that is not linear in its estimates.
@@ -106,7 +107,7 @@ class Fact(NamedTuple):
     extensive: bool = False
     has_whole: bool = False
     positional: bool = False
-    placed: bool = False
+    in_pieces: bool = False
     wraps_around: bool = False
     reductions: frozenset[Reduction] = frozenset()
     nonlinear: bool = False
@@ -131,7 +132,7 @@ class Fact(NamedTuple):
 
     def own(self) -> "Fact":
         """The same value without its whole version."""
-        names = "has_whole", "positional", "placed", "nonlinear", "mixes_scales"
+        names = "has_whole", "positional", "in_pieces", "nonlinear", "mixes_scales"
         flags = dict.fromkeys(names, False)
         return self._replace(reductions=frozenset(), **flags)  # type: ignore[arg-type]
 
@@ -140,8 +141,7 @@ class Fact(NamedTuple):
         return self.own()._replace(separate=cause, mixed=self.mixed or cause, pairs=Pairs.NONE)
 
 
-BY_POSITION = Fact(rows=True, runs=1, has_whole=True, positional=True, placed=True)
-ROW_NUMBERS = BY_POSITION._replace(form=Form.NUMBERS)
+BY_POSITION = Fact(rows=True, runs=1, has_whole=True, positional=True)
 
 
 def joined(facts: Sequence[Fact]) -> Fact:
@@ -187,7 +187,7 @@ def pooled(fact: Fact) -> Fact:
     if fact.in_row_loop:
         return fact
     return fact._replace(
-        rows=False, runs=None, positional=False, placed=False, pooled=fact.rows or fact.pooled
+        rows=False, runs=None, positional=False, in_pieces=False, pooled=fact.rows or fact.pooled
     )
 
 

@@ -13,10 +13,10 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
-from zero_jax._grad.microbatches.alignment import Alignment, Extent
+from zero_jax._grad.microbatches.alignment import Alignment
 from zero_jax._grad.microbatches.facts import Fact, Pairs
 from zero_jax._grad.microbatches.recipes import Recipe, now
-from zero_jax._jaxpr.primitives import ELEMENTWISE, HINTS, MATMULS, REDUCTIONS, named, operation_of
+from zero_jax._jaxpr.primitives import ELEMENTWISE, HINTS, REDUCTIONS, named, operation_of
 
 _SUMS = named("dot_general reduce_sum")
 _COPIES = HINTS | named("broadcast_in_dim convert_element_type stop_gradient transpose")
@@ -56,13 +56,14 @@ def groups_by_data(eqn: JaxprEqn, alignment: Alignment) -> bool:
     return indexed == alignment.row_dims(eqn) and not alignment.recipe(eqn, 1, whole=True)
 
 
-def are_reduced_in_loop(eqn: JaxprEqn, facts: list[Fact], alignment: Alignment) -> bool:
-    """Whether an iteration of a loop over rows reduces what it has made with each other row."""
-    return operation_of(eqn) in REDUCTIONS | MATMULS and any(
-        fact.in_row_loop and not fact.positional and alignment.extent(x) is Extent.ROWS
-        for i, (fact, x) in enumerate(zip(facts, eqn.invars, strict=True))
-        if isinstance(x, Var) and not (alignment.is_remainder(x) or alignment.takes_piece(eqn, i))
-    )
+def are_made_in_loop(eqn: JaxprEqn, facts: list[Fact], alignment: Alignment) -> bool:
+    """Whether an iteration of a loop over rows combines its row with all of them."""
+    kinds = {
+        (fact.in_row_loop, bool(alignment.extent(x)))
+        for x, fact in zip(eqn.invars, facts, strict=True)
+        if isinstance(x, Var) and fact.runs is not None and not fact.positional
+    }
+    return {(True, False), (False, True)} <= kinds
 
 
 def _result(eqn: JaxprEqn, facts: list[Fact], alignment: Alignment) -> Pairs | None:

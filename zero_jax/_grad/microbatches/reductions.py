@@ -14,7 +14,6 @@ from zero_jax._grad.microbatches.alignment import Alignment, Extent
 from zero_jax._grad.microbatches.facts import (
     BY_POSITION,
     COPIES,
-    ROW_NUMBERS,
     UNORDERED,
     Fact,
     Form,
@@ -157,8 +156,8 @@ class Scope(Analysis[Fact]):
                 facts[i], constants[i] = found
             elif self._loops.holds(eqn) and facts[i].rows and self._constants.is_weighting(atom):
                 facts[i] = facts[i]._replace(by_position=eqn)
-        for i in range(len(facts)):
-            if not self._loops.holds(eqn) and (found := self._constants.met(eqn, i, facts)):
+        for i in range(0 if self._loops.holds(eqn) or self._per_device else len(facts)):
+            if found := self._constants.met(eqn, i, facts):
                 facts[i], constants[i] = found
         return {i: x for i, x in constants.items() if x is not None}
 
@@ -191,7 +190,7 @@ class Scope(Analysis[Fact]):
             fact = given.apart(eqn)._replace(rows=True, pooled=False)
         elif op is lax.iota_p and extents[0]:
             action.how, fact = How.OFFSET, self._row_numbers(eqn)
-        elif not any(extents) and pairs.are_reduced_in_loop(eqn, facts, self.alignment):
+        elif any(extents) and pairs.are_made_in_loop(eqn, facts, self.alignment):
             fact = given.apart(eqn)
         elif any(extents) or given.in_row_loop:
             fact = self._per_row(eqn, facts, action)
@@ -230,7 +229,7 @@ class Scope(Analysis[Fact]):
         if self._per_device or self.alignment.row_dims(iota) != [iota.params["dimension"]]:
             return Fact(rows=True)
         is_padded = self.alignment.extent(iota.outvars[0]) is Extent.PADDED
-        return Fact(rows=True).apart(iota) if is_padded else ROW_NUMBERS
+        return Fact(rows=True).apart(iota) if is_padded else BY_POSITION
 
     def _reduce(
         self,
@@ -255,7 +254,7 @@ class Scope(Analysis[Fact]):
         order = order_after(eqn, given.runs, self.alignment)
         picks_rows = op in named("gather dynamic_slice") and facts[0].rows
         picks_rows = picks_rows and indexes_rows(eqn, self.alignment)
-        if picks_rows and any(x.form is Form.NEIGHBOURS for x in facts[1:]):
+        if picks_rows and any(x.form is Form.NEIGHBOUR for x in facts[1:]):
             order = Order(UNORDERED, True)
         is_layer = (
             op in MATMULS
@@ -283,8 +282,8 @@ class Scope(Analysis[Fact]):
                 # The first so many of `nonzero`'s results are those that the micro-batch has.
                 is_own = fact.reductions or is_integer(eqn.outvars[0])
                 return fact.own() if is_own else fact.apart(eqn)
-            if fact.placed and order.relates_rows and op in named("reshape slice split"):
-                return fact.own()  # Its positions have told the halves of a micro-batch apart.
+            if fact.in_pieces and order.relates_rows and op in named("reshape slice split"):
+                return fact.own()  # The constants were meant for these pieces.
             if op is lax.concatenate_p and is_padded and fact.varies and not fact.rows:
                 return fact.apart(eqn)  # Each micro-batch would count it again.
             paths = [x.path for x in fact.reductions if not x.for_rule] if is_layer else []

@@ -6,6 +6,7 @@ for the whole batch, and cut up in the order of the rows that it meets.
 """
 
 import functools
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -26,6 +27,8 @@ from zero_jax._jaxpr.subjaxprs import bodies, construct_of
 
 _CUTS = named("dynamic_slice slice")
 _UPDATES = named("dynamic_update_slice scatter scatter-add scatter-max scatter-min scatter-mul")
+# Larger arrays, such as attention masks, would take the host long to compute for the whole batch.
+_MAX_SIZE = 2**23
 
 
 class RowConstants:
@@ -44,13 +47,13 @@ class RowConstants:
         self._alignment, self._kept_apart, self._caller = alignment, kept_apart, caller
         self._made: dict[Var, frozenset[Path]] = {}
         self._settled: set[tuple[JaxprEqn, int]] = set()
-        self._values: dict[Atom, Any] = {}
+        self._found: dict[tuple[int, int | None, bool], tuple[Fact, Any] | None] = {}
 
     def record(self, eqn: JaxprEqn, path: Path, inner: Iterable["RowConstants"]) -> None:
         """Notes the results of an equation, if all of its operands are constants."""
         found = list(map(self._arrangements, eqn.invars))
         is_constant = None not in found and all(map(self._is_plain_array, eqn.outvars))
-        if not is_constant or eqn in self._alignment.seams:
+        if not is_constant or any((eqn, i) in self._settled for i in range(len(found))):
             return
         found += [x for body in inner for x in body._made.values()]
         found += [frozenset([path])] if self._arranges(eqn) else []
@@ -76,23 +79,26 @@ class RowConstants:
         arrangements = self._arrangements(atom)
         if arrangements is None or not (arrangements or fact.positional):
             return None
+        if eqn not in alignment.eqns or self._may_be_index(eqn, atom):
+            return None
         others = [i for i, x in enumerate(eqn.invars) if self._arrangements(x) is None]
-        meets = eqn in alignment.seams or (others and eqn in alignment.eqns)
-        if not meets or self._may_be_index(eqn, atom):
+        grows = not others and any(map(_is_large, alignment.eqns[eqn].outvars))
+        if not (others or grows or eqn in alignment.seams):
             return None
         sizes = self._row_sizes(eqn, operand)
         met = joined([facts[i] for i in others if sizes & self._row_sizes(eqn, i)])
         if not arrangements and met.runs in (None, UNORDERED, fact.runs):
             return None
         is_ordered = not (met.separate or met.runs == UNORDERED or arrangements & self._kept_apart)
-        if not is_ordered or not (values := self._own_and_whole(eqn, operand)):
+        key = id(alignment.eqns[eqn].invars[operand]), met.runs, grows  # A literal has no hash.
+        if is_ordered and key not in self._found:
+            self._found[key] = self._compute(eqn, operand, met.runs, grows)
+        if not (is_ordered and self._found[key]):
             self._kept_apart |= arrangements
+            self._settled.discard((eqn, operand))
             return None
         self._settled.add((eqn, operand))
-        own, whole = values
-        if not sizes:
-            return (Fact(), None) if np.array_equal(own, whole) else (Fact(has_whole=True), whole)
-        return _by_position(own, whole, alignment.row_dims(eqn, operand)[0], met.runs)
+        return self._found[key]
 
     def is_weighting(self, atom: Atom) -> bool:
         return bool(self._arrangements(atom)) and not is_integer(atom)
@@ -143,18 +149,24 @@ class RowConstants:
     def _row_sizes(self, eqn: JaxprEqn, operand: int) -> set[int]:
         return {shape_of(eqn.invars[operand])[x] for x in self._alignment.row_dims(eqn, operand)}
 
-    def _own_and_whole(self, eqn: JaxprEqn, operand: int) -> tuple[Any, Any] | None:
-        alignment, atom = self._alignment, eqn.invars[operand]
-        shape, other = shape_of(atom), alignment.eqns[eqn].invars[operand]
-        dims = alignment.row_dims(eqn, operand)[:1]
-        if shape_of(other) != tuple(
+    def _compute(
+        self, eqn: JaxprEqn, operand: int, runs: int | None, grows: bool
+    ) -> tuple[Fact, Any] | None:
+        alignment = self._alignment
+        other, dims = alignment.eqns[eqn].invars[operand], alignment.row_dims(eqn, operand)[:1]
+        shape = shape_of(eqn.invars[operand])
+        is_even = shape_of(other) == tuple(
             x * alignment.count ** (i in dims) for i, x in enumerate(shape)
-        ):
+        )
+        if not is_even or _is_large(other) or any(shape[x] % (runs or 1) for x in dims):
             return None
-        if other not in self._values:
-            own, whole = (alignment.recipe(eqn, operand, whole=side) for side in (False, True))
-            self._values[other] = now(lambda: (own(), whole())) if own and whole else None
-        return self._values[other]
+        own, whole = (alignment.recipe(eqn, operand, whole=side) for side in (False, True))
+        if not (own and whole):
+            return None
+        values = now(lambda: (own(), whole()))
+        if dims:
+            return _by_position(values[0], values[1], dims[0], runs, grows)
+        return (Fact(), None) if np.array_equal(*values) else (Fact(has_whole=True), values[1])
 
 
 def is_cut_from_table(eqn: JaxprEqn, operands: Fact, alignment: Alignment) -> bool:
@@ -162,10 +174,16 @@ def is_cut_from_table(eqn: JaxprEqn, operands: Fact, alignment: Alignment) -> bo
     if operation_of(eqn) not in _CUTS or operands.rows or operands.pooled:
         return False
     is_table = has_derivative(eqn) and not any(map(alignment.extent, variables(eqn.invars)))
+    table, result = (math.prod(shape_of(x)) for x in (eqn.invars[0], eqn.outvars[0]))
+    is_table &= eqn in alignment.eqns or table == alignment.count * result
     return is_table and alignment.extent(eqn.outvars[0]) is Extent.ROWS
 
 
-def _by_position(own: Any, whole: Any, dim: int, runs: int | None) -> tuple[Fact, Any]:
+def _is_large(atom: Atom) -> bool:
+    return math.prod(shape_of(atom)) > _MAX_SIZE
+
+
+def _by_position(own: Any, whole: Any, dim: int, runs: int | None, grows: bool) -> tuple[Fact, Any]:
     """If no rows are met, the order is the one in which each micro-batch's own value is right."""
     size = own.shape[dim]
 
@@ -179,5 +197,8 @@ def _by_position(own: Any, whole: Any, dim: int, runs: int | None) -> tuple[Fact
 
     if fits(runs or 1):
         return Fact(rows=True, runs=runs), None
-    runs = runs or next((x for x in range(2, size + 1) if size % x == 0 and fits(x)), 1)
-    return BY_POSITION._replace(runs=runs), in_order(runs)
+    pieces = next((x for x in range(2, size + 1) if size % x == 0 and fits(x)), None)
+    if pieces and grows:  # As the biases of attention heads do. Both versions would be costly.
+        return Fact(rows=True, runs=pieces), None
+    runs = runs or pieces or 1
+    return BY_POSITION._replace(runs=runs, in_pieces=bool(pieces)), in_order(runs)

@@ -4,22 +4,23 @@ A *running sum* is only added to. A *counter*, such as `fori_loop`'s index or a 
 nothing but the row's position. Through any other that a term reads, the rows interact.
 """
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Literal
 from jax.interpreters import partial_eval
 
 from zero_jax._grad.microbatches.alignment import Alignment
-from zero_jax._grad.microbatches.facts import ROW_NUMBERS, Fact, joined, pooled
+from zero_jax._grad.microbatches.facts import BY_POSITION, Fact, Form, joined, pooled
 from zero_jax._jaxpr import compat
-from zero_jax._jaxpr.analysis import Analysis, Sources
-from zero_jax._jaxpr.interpret import aval_of, evaluate
+from zero_jax._jaxpr.analysis import Analysis, Sources, forwarded
+from zero_jax._jaxpr.interpret import Step, aval_of, evaluate, interpret, touches_refs
 from zero_jax._jaxpr.primitives import named, operation_of
-from zero_jax._jaxpr.subjaxprs import PortKind, bodies
+from zero_jax._jaxpr.subjaxprs import CALLS, Construct, PortKind, bodies, construct_of, containing
 
 _OTHER_USE = 2
 
@@ -43,6 +44,17 @@ class _RunningSum(Analysis[int]):
         return [min(sum(facts) * (1 if is_sum else _OTHER_USE), _OTHER_USE)] * len(eqn.outvars)
 
 
+class _Reads(Sources):
+    """It enters only what `dce_jaxpr` can cut down to some of its results."""
+
+    def enters(self, eqn: JaxprEqn, facts: list[frozenset[Any]]) -> bool:
+        return construct_of(eqn) in CALLS | {Construct.COND, Construct.SCAN}
+
+    def step(self, eqn: JaxprEqn, facts: list[frozenset[Any]]) -> list[frozenset[Any]]:
+        index = facts[0] if construct_of(eqn) is Construct.COND else frozenset()
+        return [x | index for x in super().step(eqn, facts)]
+
+
 class Carries:
     """Those of one loop, each named by the position of the operand that it starts from.
 
@@ -55,12 +67,13 @@ class Carries:
         self._scan, (self._body,) = scan, bodies(scan)
         inputs = self._body.inputs
         self.starts = [i for i, role in inputs if role is PortKind.CARRY]
-        outputs = Sources().run(self._body.jaxpr, [frozenset([i]) for i, _ in inputs])
+        outputs = _Reads().run(self._body.jaxpr, [frozenset([i]) for i, _ in inputs])
         self._reads = dict(zip(self.starts, outputs, strict=False))
+        sources = forwarded(self._body.jaxpr)
         shared = {
             i
             for own, i in enumerate(self.starts)
-            if any(i in reads for k, reads in enumerate(outputs) if k != own)
+            if sources[own] != i and any(i in reads for k, reads in enumerate(outputs) if k != own)
         }
         self._states = shared & self._made_of(
             i for i, role in inputs if role is PortKind.SLICED or facts[i].rows or facts[i].pooled
@@ -70,14 +83,21 @@ class Carries:
         # A loop over neighbours, say, has more iterations than its micro-batches have together.
         self._surplus = alignment.eqns[scan].params["length"]
         self._surplus -= alignment.count * scan.params["length"]
-        is_own = is_nested or self._states or self._surplus
+        is_own = (
+            is_nested
+            or self._states
+            or self._surplus
+            or containing(touches_refs)(self._body.jaxpr.jaxpr)
+        )
         self.counters = [] if is_own else sorted(shared - keys)
 
     def at_start(self, facts: list[Fact]) -> list[Fact]:
         """The facts about the operands, as the body gets them."""
 
         def carried(i: int, fact: Fact) -> Fact:
-            fact = joined([fact, ROW_NUMBERS]) if i in self.counters else fact
+            if i in self.counters:
+                is_index = isinstance(start := self._scan.invars[i], Literal) and not start.val
+                fact = joined([fact, BY_POSITION, Fact(form=Form.INDEX if is_index else Form.NONE)])
             mixed = fact.mixed or (self._scan if i in self._states else None)
             return fact._replace(rows=True, in_row_loop=True, mixed=mixed)
 
@@ -107,24 +127,33 @@ class Carries:
 
 
 def count_through(
-    whole: JaxprEqn, operands: Sequence[Any], counters: Sequence[int], count: int, index: Any
+    whole: JaxprEqn, operands: Sequence[Any], counters: Sequence[int], count: int, quietly: Step
 ) -> tuple[Mapping[int, Any], Mapping[int, Any]]:
-    """The counters of the whole batch's loop where it enters a micro-batch, and where it ends."""
+    """The counters of the whole batch's loop where it enters each micro-batch, and where it ends.
+
+    `quietly` runs an equation without its side effects, which would keep all of the body alive.
+    """
     (body,) = bodies(whole)
     starts = [i for i, role in body.inputs if role is PortKind.CARRY]
-    kept = [k < len(starts) and starts[k] in counters for k in range(len(body.outputs))]
-    jaxpr, used = partial_eval.dce_jaxpr(compat.consts_as_inputs(body.jaxpr).jaxpr, kept)
 
-    def step(values: dict[int, Any], _: None) -> tuple[dict[int, Any], dict[int, Any]]:
-        args = [*body.jaxpr.consts, *(values.get(i, x) for i, x in enumerate(operands))]
-        args = [x for x, is_used in zip(args, used, strict=True) if is_used]
-        results = evaluate(compat.closed(jaxpr), args)
-        return dict(zip(counters, results, strict=True)), values
+    def advance(*args: Any) -> list[Any]:
+        results = interpret(body.jaxpr, args, quietly)
+        return [results[starts.index(i)] for i in counters]
 
-    length = whole.params["length"]
-    last, steps = lax.scan(step, {i: operands[i] for i in counters}, length=length)
-    block = count - 1 - index if whole.params["reverse"] else index
-    return {i: x[block * (length // count)] for i, x in steps.items()}, last
+    program = jax.make_jaxpr(advance)(*body.jaxpr.in_avals)
+    jaxpr, used = partial_eval.dce_jaxpr(compat.consts_as_inputs(program).jaxpr, True)
+
+    def row(values: dict[int, Any], _: None) -> tuple[dict[int, Any], None]:
+        args = [*program.consts, *(values.get(i, x) for i, x in enumerate(operands))]
+        results = evaluate(compat.closed(jaxpr), list(itertools.compress(args, used)))
+        return dict(zip(counters, results, strict=True)), None
+
+    def microbatch(values: dict[int, Any], _: None) -> tuple[dict[int, Any], dict[int, Any]]:
+        return lax.scan(row, values, length=whole.params["length"] // count)[0], values
+
+    start = {i: operands[i] for i in counters}
+    last, first = lax.scan(microbatch, start, length=count, reverse=whole.params["reverse"])
+    return first, last
 
 
 def _may_be_key(dtype: Any) -> bool:

@@ -50,20 +50,19 @@ def form_after(eqn: JaxprEqn, facts: list[Fact], alignment: Alignment) -> Form:
         return Form.RANKED
     if op not in MATMULS and any(x.form is Form.RANKED for x in facts):
         return Form.RANKED
-    if is_integer(eqn.outvars[0]) and _names_neighbours(eqn, facts):
-        return Form.NEIGHBOURS
+    if is_integer(eqn.outvars[0]) and _names_neighbour(eqn, facts):
+        return Form.NEIGHBOUR
     if op is lax.broadcast_in_dim_p and not facts[0].rows:
         return Form.COPIES
     return facts[0].form if op in _KEEPS_FORM else Form.NONE
 
 
-def _names_neighbours(eqn: JaxprEqn, facts: list[Fact]) -> bool:
-    """Adding the batch's size does not: that is how indexing treats negative numbers."""
-    forms, op = [x.form for x in facts], operation_of(eqn)
-    if op not in named("add sub") or Form.NUMBERS not in forms:
-        return Form.NEIGHBOURS in forms
-    is_step = any(isinstance(x, Literal) and x.val for x in eqn.invars)
-    return op is lax.sub_p or (is_step and sum(x.has_whole for x in facts) == 1)
+def _names_neighbour(eqn: JaxprEqn, facts: list[Fact]) -> bool:
+    """As `i - 1` and `n - 1 - i` do. A product is rather where a chunk starts."""
+    op, forms = operation_of(eqn), [x.form for x in facts]
+    if op is lax.sub_p and Form.INDEX in forms:
+        return not all(x.rows for x in facts)
+    return op is not lax.mul_p and Form.NEIGHBOUR in forms
 
 
 def _is_one_window(eqn: JaxprEqn, dim: int) -> bool:

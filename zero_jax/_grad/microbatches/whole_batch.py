@@ -159,8 +159,11 @@ class Rewriter:
     ) -> tuple[list[Pair], ByPath]:
         """A loop over rows, whose counters go on from where the micro-batches before left them."""
         whole, args = scope.alignment.eqns[eqn], [x.best for x in operands]
-        first, last = count_through(whole, args, action.counters, scope.count, self.index)
-        operands = [Pair(x.own, first.get(i, x.whole)) for i, x in enumerate(operands)]
+        quietly = dataclasses.replace(self, quiet=True)._as_written
+        first, last = count_through(whole, args, action.counters, scope.count, quietly)
+        operands = [
+            Pair(x.own, first[i][self.index]) if i in first else x for i, x in enumerate(operands)
+        ]
         with eqn.ctx.manager:
             results, partials = self._enter(scope.inner[eqn], eqn, action, operands, totals)
         offset, _ = compat.scan_arity(eqn)
