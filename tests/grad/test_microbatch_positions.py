@@ -7,23 +7,21 @@ import optax
 import pytest
 from helpers import assert_close, mesh, normal
 from jax import lax
+from microbatch_rules import (
+    BATCH,
+    PARAMS,
+    PARTS,
+    ROWS,
+    check,
+    errors,
+    mean_of_parts,
+    rule_and_result,
+)
 
-import zero_jax
 from zero_jax import Zero
 from zero_jax._grad.microbatches import row_constants
 
-ROWS, PARTS = 16, 4
-PARAMS = {"w": normal(0, 4, 2), "table": normal(1, 20), "discount": np.float32(0.9)}
-BATCH = {
-    "x": normal(2, ROWS, 4),
-    "mask": np.float32([1, 0, 1, 1, 0, 0, 0, 0, 1, 1, 1, 0] + [1] * 4),
-}
 TABLE = np.abs(normal(3, ROWS))
-
-
-def errors(p, x):
-    return jnp.sum(jnp.tanh(x @ p["w"]) ** 2, -1)
-
 
 WEIGHTS = {
     "linspace": lambda n: jnp.linspace(0.1, 1, n),
@@ -99,12 +97,6 @@ def in_each_shard(p, b):
     return jax.shard_map(local, mesh=mesh(data=2), **specs)(p, b)
 
 
-def next_token(p, b):
-    tokens, i = b["x"].ravel(), jnp.arange(b["x"].size)
-    gaps = jnp.sin(p["discount"] * tokens) - jnp.take(tokens, i + 1, mode="clip")
-    return jnp.where(i % 4 < 3, gaps**2, 0).sum()
-
-
 def by_segment(p, b):
     rows = jnp.arange(len(b["x"]))
     values, segments = jnp.sin(b["x"] @ p["w"]).ravel(), jnp.repeat(rows, 2)
@@ -134,7 +126,6 @@ EXACT = {
         lambda x: errors(p, x[0]) * x[1], (b["x"], jnp.linspace(0, 1, len(b["x"]))), batch_size=3
     ).sum(),
     "shard_map": in_each_shard,
-    "next token": next_token,
     "by segment": by_segment,
     "classes": classes_by_position,
     "custom derivative": with_a_rule,
@@ -152,20 +143,6 @@ EXACT = {
         lambda p, c, e, m: c.at[m.astype(int)].add(e), jnp.ones(2), lambda c: c[1] - c[0] / 2
     ),
 }
-
-
-def rule_and_result(loss, zero=None, parts=PARTS):
-    zero = zero or Zero(3, mesh(data=2))
-    step = jax.jit(zero.value_and_grad(loss, microbatches=parts))
-    args = zero.shard(PARAMS), zero.shard_batch(BATCH)
-    (rule,) = zero_jax.report(zero, step, *args).accumulation
-    return rule, step(*args)
-
-
-def check(result, loss):
-    value, grads = jax.jit(jax.value_and_grad(loss))(PARAMS, BATCH)
-    assert_close(result[0], value)
-    assert_close(result[1], grads)
 
 
 @pytest.mark.parametrize("name", EXACT)
@@ -251,14 +228,8 @@ INTERACTING = {
 
 @pytest.mark.parametrize("name", INTERACTING)
 def test_among_rows_that_interact_a_position_is_the_micro_batch_s_own(name):
-    loss = INTERACTING[name]
-
-    def mean_of_parts(p, b):
-        parts = jax.tree.map(lambda x: x.reshape(PARTS, -1, *x.shape[1:]), b)
-        return jax.vmap(loss, (None, 0))(p, parts).mean()
-
-    rule, result = rule_and_result(loss)
-    check(result, mean_of_parts)
+    rule, result = rule_and_result(INTERACTING[name])
+    check(result, mean_of_parts(INTERACTING[name]))
     assert "ows interact in" in rule
 
 

@@ -30,6 +30,7 @@ class Action:
       reductions: The results that are reduced over micro-batches, each with its function, and the
         operand that holds what it starts from.
       rows: For `DERIVE`, which cotangents of its operands and then of its results have rows.
+      own_columns: For a gather or a scatter, the columns of its index that name rows.
       counters: For a loop over rows, the operands that its counters start from.
     """
 
@@ -41,4 +42,5 @@ class Action:
         default_factory=dict
     )
     rows: list[bool] = dataclasses.field(default_factory=list)
+    own_columns: list[bool] = dataclasses.field(default_factory=list)
     counters: list[int] = dataclasses.field(default_factory=list)

@@ -285,6 +285,9 @@ class Alignment:
         """The micro-batch's value for an operand that is a constant, and None for any other."""
         return _value(eqn.invars[operand], self._values)
 
+    def producer(self, atom: Atom) -> JaxprEqn | None:
+        return unrolled.producer_of(atom, self._producers)
+
     def is_given(self, var: Var) -> bool:
         return var in self._values
 

@@ -84,6 +84,7 @@ class Fact(NamedTuple):
       extensive: Whether it is made with a sum over rows that no count has divided.
       has_whole: Whether it has a whole version.
       positional: Whether that is made of row numbers or constants alone.
+      reads_position: Whether a row's position has gone into it, with or without its data.
       in_pieces: Whether it reads constants that would be the micro-batch's own, if its rows were
         cut into equal pieces. Signs for two halves are such.
       wraps_around: Whether those were taken modulo the batch's size.
@@ -92,6 +93,7 @@ class Fact(NamedTuple):
       mixes_scales: Whether it adds an estimate to a term with another divisor.
       separate: Where the rows interact in such a way that it is the micro-batch's own.
       mixed: Where the rows interact on the way to it.
+      has_partners: Whether rows that were moved there have met rows that were not.
       by_position: Where a Python loop on the way to it has terms that depend on their position.
       unread: Where rows may have been summed on the way to it, in a way that cannot be read.
       linear_since: Where it became separate, if it has been linear in the rows from there on.
@@ -107,6 +109,7 @@ class Fact(NamedTuple):
     extensive: bool = False
     has_whole: bool = False
     positional: bool = False
+    reads_position: bool = False
     in_pieces: bool = False
     wraps_around: bool = False
     reductions: frozenset[Reduction] = frozenset()
@@ -114,6 +117,7 @@ class Fact(NamedTuple):
     mixes_scales: bool = False
     separate: JaxprEqn | None = None
     mixed: JaxprEqn | None = None
+    has_partners: bool = False
     by_position: JaxprEqn | None = None
     unread: JaxprEqn | None = None
     linear_since: JaxprEqn | None = None
@@ -141,7 +145,7 @@ class Fact(NamedTuple):
         return self.own()._replace(separate=cause, mixed=self.mixed or cause, pairs=Pairs.NONE)
 
 
-BY_POSITION = Fact(rows=True, runs=1, has_whole=True, positional=True)
+BY_POSITION = Fact(rows=True, runs=1, has_whole=True, positional=True, reads_position=True)
 
 
 def joined(facts: Sequence[Fact]) -> Fact:

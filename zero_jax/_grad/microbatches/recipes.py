@@ -9,11 +9,12 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from zero_jax._core.trees import is_typed_key
 from zero_jax._jaxpr.interpret import Op, interpret, is_ref, run_equations
-from zero_jax._jaxpr.primitives import HINTS, operation_of
+from zero_jax._jaxpr.primitives import HINTS, named, operation_of
 from zero_jax._jaxpr.rewrite import Atom, variables
 from zero_jax._jaxpr.subjaxprs import CALLS, CUSTOM_DERIVATIVES, bodies, construct_of, inner_jaxprs
 
 Recipe = Callable[[], Any]
+_PLACEMENTS = HINTS | named("device_put pvary")
 
 
 def recipe_for(
@@ -66,5 +67,4 @@ def _can_run(eqn: JaxprEqn) -> bool:
 def _unsharded(eqn: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
     if (body := _body(eqn)) is not None:
         return interpret(body, operands, _unsharded, np.asarray)
-    is_copy = operation_of(eqn) in HINTS or eqn.primitive is jax.lax.device_put_p
-    return operands if is_copy else Op.of(eqn)(*operands)
+    return operands if operation_of(eqn) in _PLACEMENTS else Op.of(eqn)(*operands)

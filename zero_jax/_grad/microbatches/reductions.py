@@ -29,8 +29,9 @@ from zero_jax._grad.microbatches.facts import (
 from zero_jax._grad.microbatches.hidden_sums import HiddenSums
 from zero_jax._grad.microbatches.python_loops import PythonLoops
 from zero_jax._grad.microbatches.row_constants import RowConstants, is_cut_from_table
+from zero_jax._grad.microbatches.row_indices import RowIndices, names_rows
 from zero_jax._grad.microbatches.row_loops import Carries
-from zero_jax._grad.microbatches.row_order import Order, indexes_rows, order_after
+from zero_jax._grad.microbatches.row_order import Order, order_after, pairs_up
 from zero_jax._jaxpr.analysis import Analysis
 from zero_jax._jaxpr.compat import has_side_effects
 from zero_jax._jaxpr.interpret import has_derivative, is_integer, shape_of
@@ -88,6 +89,7 @@ class Scope(Analysis[Fact]):
         )
         self._in_rule: bool = caller is not None and caller[0]._in_rule
         self._loops = PythonLoops(self.alignment)
+        self._indices = RowIndices(self.alignment, self.actions)
         self._hidden_sums = HiddenSums(self.alignment, self._loops)
         self._constants: RowConstants = RowConstants(
             self.alignment, kept_apart, (caller[0]._constants, caller[1]) if caller else None
@@ -227,7 +229,7 @@ class Scope(Analysis[Fact]):
 
     def _row_numbers(self, iota: JaxprEqn) -> Fact:
         if self._per_device or self.alignment.row_dims(iota) != [iota.params["dimension"]]:
-            return Fact(rows=True)
+            return Fact(rows=True, reads_position=True)
         is_padded = self.alignment.extent(iota.outvars[0]) is Extent.PADDED
         return Fact(rows=True).apart(iota) if is_padded else BY_POSITION
 
@@ -252,9 +254,7 @@ class Scope(Analysis[Fact]):
         """The fact about a result with rows. It reads a count's total, but no estimate."""
         op, given = operation_of(eqn), joined(facts)
         order = order_after(eqn, given.runs, self.alignment)
-        picks_rows = op in named("gather dynamic_slice") and facts[0].rows
-        picks_rows = picks_rows and indexes_rows(eqn, self.alignment)
-        if picks_rows and any(x.form is Form.NEIGHBOUR for x in facts[1:]):
+        if self._indices.reach_across(eqn, facts):
             order = Order(UNORDERED, True)
         is_layer = (
             op in MATMULS
@@ -272,16 +272,20 @@ class Scope(Analysis[Fact]):
             if fact.is_estimate and fact.varies and op is not lax.broadcast_in_dim_p:
                 return fact.apart(eqn)
             # Integers may be indices into the micro-batch's own rows, or sizes of their groups.
-            is_index = i > 0 and picks_rows
-            if is_integer(eqn.invars[i]) and (is_index or given.mixed or op not in _PER_ROW):
+            is_own = op not in _PER_ROW
+            if columns := names_rows(eqn, i, self.alignment):
+                is_own = order.relates_rows or not self._indices.has_labels(eqn, i, action)
+                if any(columns) and not is_own:
+                    action.own_columns = columns
+            if is_integer(eqn.invars[i]) and (is_own or given.mixed):
                 mixed = fact.mixed or (eqn if fact.reductions or fact.wraps_around else None)
                 return fact.own()._replace(mixed=mixed, extensive=False)
             if fact.positional and fact.runs is None and has_derivative(eqn):
                 return fact._replace(by_position=eqn)  # It counts the iterations of a Python loop.
             if fact.positional and order.runs == UNORDERED:
                 # The first so many of `nonzero`'s results are those that the micro-batch has.
-                is_own = fact.reductions or is_integer(eqn.outvars[0])
-                return fact.own() if is_own else fact.apart(eqn)
+                is_count = fact.reductions or is_integer(eqn.outvars[0])
+                return fact.own() if is_count else fact.apart(eqn)
             if fact.in_pieces and order.relates_rows and op in named("reshape slice split"):
                 return fact.own()  # The constants were meant for these pieces.
             if op is lax.concatenate_p and is_padded and fact.varies and not fact.rows:
@@ -303,6 +307,7 @@ class Scope(Analysis[Fact]):
             positional=fact.positional and all(x.positional or x.runs is None for x in facts),
             wraps_around=fact.wraps_around or wraps_around,
             mixed=fact.mixed or (eqn if order.relates_rows or is_grouped else None),
+            has_partners=fact.has_partners or pairs_up(facts),
         )
         if not fact.separate:
             return fact

@@ -19,7 +19,8 @@ from jax.extend.core import JaxprEqn, Literal, Var
 from zero_jax._grad.microbatches.alignment import PASS_CONSTANTS, Alignment, Extent
 from zero_jax._grad.microbatches.facts import BY_POSITION, UNORDERED, Fact, Path, joined
 from zero_jax._grad.microbatches.recipes import now
-from zero_jax._grad.microbatches.row_order import indexes_rows, order_after
+from zero_jax._grad.microbatches.row_indices import joins_columns, names_rows
+from zero_jax._grad.microbatches.row_order import order_after
 from zero_jax._jaxpr.interpret import has_derivative, is_integer, shape_of
 from zero_jax._jaxpr.primitives import ELEMENTWISE, named, operation_of
 from zero_jax._jaxpr.rewrite import Atom, variables
@@ -79,7 +80,7 @@ class RowConstants:
         arrangements = self._arrangements(atom)
         if arrangements is None or not (arrangements or fact.positional):
             return None
-        if eqn not in alignment.eqns or self._may_be_index(eqn, atom):
+        if eqn not in alignment.eqns or self._may_be_index(eqn, operand):
             return None
         others = [i for i, x in enumerate(eqn.invars) if self._arrangements(x) is None]
         grows = not others and any(map(_is_large, alignment.eqns[eqn].outvars))
@@ -87,18 +88,21 @@ class RowConstants:
             return None
         sizes = self._row_sizes(eqn, operand)
         met = joined([facts[i] for i in others if sizes & self._row_sizes(eqn, i)])
-        if not arrangements and met.runs in (None, UNORDERED, fact.runs):
+        if not arrangements and met.runs in (None, fact.runs):
             return None
-        is_ordered = not (met.separate or met.runs == UNORDERED or arrangements & self._kept_apart)
-        key = id(alignment.eqns[eqn].invars[operand]), met.runs, grows  # A literal has no hash.
-        if is_ordered and key not in self._found:
-            self._found[key] = self._compute(eqn, operand, met.runs, grows)
-        if not (is_ordered and self._found[key]):
+        runs, found = met.runs or None, None
+        if not (met.separate or arrangements & self._kept_apart):
+            key = id(alignment.eqns[eqn].invars[operand]), runs, grows  # A literal has no hash.
+            if key not in self._found:
+                self._found[key] = self._compute(eqn, operand, runs, grows)
+            found = self._found[key]
+        # Rows that interact may still meet one that repeats, such as a mask of their last tokens.
+        if not found or (met.runs == UNORDERED and (found[0].has_whole or not met.mixed)):
             self._kept_apart |= arrangements
             self._settled.discard((eqn, operand))
             return None
         self._settled.add((eqn, operand))
-        return self._found[key]
+        return found
 
     def is_weighting(self, atom: Atom) -> bool:
         return bool(self._arrangements(atom)) and not is_integer(atom)
@@ -141,10 +145,10 @@ class RowConstants:
         is_cut = op in _CUTS and not self._row_sizes(eqn, 0)
         return (is_cut and Extent.ROWS in extents) or order_after(eqn, 1, alignment).runs != 1
 
-    def _may_be_index(self, eqn: JaxprEqn, atom: Atom) -> bool:
-        op = operation_of(eqn)
-        is_label = op is lax.gather_p and not indexes_rows(eqn, self._alignment)
-        return is_integer(atom) and not (op in ELEMENTWISE or is_label)
+    def _may_be_index(self, eqn: JaxprEqn, operand: int) -> bool:
+        has_labels = not all(names_rows(eqn, operand, self._alignment))
+        is_value = has_labels or joins_columns(eqn) or operation_of(eqn) in ELEMENTWISE
+        return is_integer(eqn.invars[operand]) and not is_value
 
     def _row_sizes(self, eqn: JaxprEqn, operand: int) -> set[int]:
         return {shape_of(eqn.invars[operand])[x] for x in self._alignment.row_dims(eqn, operand)}

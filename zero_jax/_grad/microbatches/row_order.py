@@ -5,13 +5,14 @@ flattens `[time, rows]`. A micro-batch then holds a piece of each *run*, and not
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jax import lax
 from jax.extend.core import JaxprEqn
 
 from zero_jax._grad.microbatches.alignment import Alignment
-from zero_jax._grad.microbatches.facts import UNORDERED
+from zero_jax._grad.microbatches.facts import UNORDERED, Fact
 from zero_jax._jaxpr.interpret import shape_of
 from zero_jax._jaxpr.primitives import named, operation_of
 
@@ -59,8 +60,7 @@ def _divided(runs: int, by: int) -> Order:
     return Order(UNORDERED, True) if by == 0 or runs % by else Order(runs // by)
 
 
-def indexes_rows(eqn: JaxprEqn, alignment: Alignment) -> bool:
-    """Whether a gather or a dynamic slice of an array that has rows may pick among them."""
-    if operation_of(eqn) is not lax.gather_p or not (dims := alignment.row_dims(eqn, 0)):
-        return True
-    return bool(set(dims) & set(eqn.params["dimension_numbers"].start_index_map))
+def pairs_up(facts: Sequence[Fact]) -> bool:
+    """Whether rows that have been moved meet rows that have not."""
+    is_moved = any(x.mixed and x.runs == UNORDERED for x in facts)
+    return is_moved and any(x.runs and not x.positional for x in facts)

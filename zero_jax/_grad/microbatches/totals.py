@@ -58,10 +58,13 @@ def form_after(eqn: JaxprEqn, facts: list[Fact], alignment: Alignment) -> Form:
 
 
 def _names_neighbour(eqn: JaxprEqn, facts: list[Fact]) -> bool:
-    """As `i - 1` and `n - 1 - i` do. A product is rather where a chunk starts."""
+    """As `i + 1` and `n - 1 - i` do. A product is rather where a chunk starts."""
     op, forms = operation_of(eqn), [x.form for x in facts]
     if op is lax.sub_p and Form.INDEX in forms:
         return not all(x.rows for x in facts)
+    if op is lax.add_p and Form.INDEX in forms:  # Indexing adds the size, in case `i` is negative.
+        pairs = zip(eqn.invars, facts, strict=True)
+        return any(isinstance(x, Literal) and x.val and not fact.has_whole for x, fact in pairs)
     return op is not lax.mul_p and Form.NEIGHBOUR in forms
 
 

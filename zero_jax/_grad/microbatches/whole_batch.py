@@ -113,6 +113,10 @@ class Rewriter:
         for i, value in action.constants.items():
             operands[i] = Pair(operands[i].own, self._own_rows(value, shape_of(eqn.invars[i])))
         operands = [x.having(reads) for x, reads in zip(operands, action.reads, strict=True)]
+        if action.own_columns:
+            own, whole = operands[1].own, operands[1].best
+            is_own = np.reshape(action.own_columns, (1,) * (np.ndim(own) - 1) + (-1,))
+            operands[1] = Pair(own, jnp.where(is_own, own, whole))
         path = scope.path_of(eqn)
         inner = {key: x for key, x in totals.items() if key[: len(path)] == path != key[:-1]}
         results, partials = self._compute(scope, eqn, action, operands, inner)
