@@ -171,7 +171,15 @@ def test_offloaded_activations_are_never_joined(tmp_path, types):
     assert max(math.prod(shape) for shape, _ in types) <= stack.size == 2 * x.size
 
 
-def test_ctrl_c_during_the_update_waits_for_the_next_step(tmp_path, monkeypatch):
+@pytest.fixture
+def handler():
+    """A process that a script starts in the background ignores Ctrl-C."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield signal.default_int_handler
+    signal.signal(signal.SIGINT, previous)
+
+
+def test_ctrl_c_during_the_update_waits_for_the_next_step(tmp_path, monkeypatch, handler):
     def interrupted(array, donate=DiskArray.donate):
         monkeypatch.undo()
         signal.raise_signal(signal.SIGINT)
@@ -179,7 +187,7 @@ def test_ctrl_c_during_the_update_waits_for_the_next_step(tmp_path, monkeypatch)
 
     zero, w = Zero(3, mesh=mesh(data=1), offload="disk", offload_dir=tmp_path), normal(0, 8, 8)
     step = zero.step(lambda w, x: jnp.sum(w * x), zero.optimizer(optax.sgd(1.0)))
-    params, x, handler = zero.shard(w), normal(1, 8, 8), signal.getsignal(signal.SIGINT)
+    params, x = zero.shard(w), normal(1, 8, 8)
     state = step.init(params)
     monkeypatch.setattr(DiskArray, "donate", interrupted)
     params, state, _ = step(params, state, x)
