@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 from helpers import mesh
 from jax import lax
-from microbatch_rules import ROWS, check, errors, mean_of_parts, rule_and_result
+from jax.scipy.ndimage import map_coordinates
+from microbatch_rules import BATCH, PARAMS, ROWS, check, errors, mean_of_parts, rule_and_result
 
-from zero_jax import Zero
+from zero_jax import Zero, report
 
 
 def of_scores(loss):
@@ -35,6 +36,11 @@ def masked_mean(values, mask):
     return jnp.sum(values * mask[:, None]) / mask.sum()
 
 
+def over_pairs(s, i, y):
+    step = lambda i, _: (i + 2, i * s[i] @ s[i + 1])  # noqa: E731
+    return lax.scan(step, 0, length=len(s) // 2)[1].sum()
+
+
 EXACT = {
     "labels from the data": of_scores(lambda s, i, y: s[i, y].sum()),
     "flat labels": of_scores(lambda s, i, y: s.ravel()[2 * i + y].sum()),
@@ -51,6 +57,7 @@ EXACT = {
         ].sum()
     ),
     "scatter": of_scores(lambda s, i, y: s.at[i, (i < 5).astype(int)].set(1).sum()),
+    "subtracted": of_scores(lambda s, i, y: jnp.sum(s.at[i, (i < 5).astype(int)].subtract(1) ** 2)),
     "one-hot by scatter": of_scores(
         lambda s, i, y: jnp.sum(s * jnp.zeros(s.shape).at[i, halves(i)].set(1))
     ),
@@ -60,6 +67,11 @@ EXACT = {
     "loop": loop(lambda s, i: s[i, i // 8]),
     "loop within the row": loop(lambda s, i: s[i].take(i // 8)),
     "loop from an offset of zero": loop(lambda s, i: i * s[i + 0].sum()),
+    "loop over pairs": of_scores(over_pairs),
+    "mapped with a remainder": of_scores(
+        lambda s, i, y: lax.map(lambda i: s[i, y[i]], i, batch_size=3).sum()
+    ),
+    "each row twice": of_scores(lambda s, i, y: s[jnp.tile(i, 2)].sum()),
     "partners": of_scores(lambda s, i, y: masked_mean(s * s[i ^ 1], i < 11)),
     "time major": of_scores(lambda s, i, y: s.T.ravel()[i[:, None] + len(s) * jnp.arange(2)].sum()),
     "labels in a shard": in_each_shard(of_scores(lambda s, i, y: s[i, y].sum())),
@@ -86,23 +98,16 @@ def test_on_other_meshes(name, zero, parts):
     check(rule_and_result(EXACT[name], zero, parts)[1], EXACT[name])
 
 
-def previous_input(p, b):
-    i = jnp.arange(len(b["x"]))
-    return jnp.where(i > 0, errors(p, b["x"] - b["x"][i - 1]), 0).mean()
-
-
 def next_in_a_loop(s, i):
     return jnp.where(i < len(s) - 1, jnp.sum((s[i] - s[i + 1]) ** 2), 0) / (len(s) - 1)
 
 
 INTERACTING = {
-    "previous": of_scores(lambda s, i, y: masked_mean((s - s[i - 1]) ** 2, i > 0)),
-    "previous input": previous_input,
+    "previous": of_scores(lambda s, i, y: jnp.mean((s - s[i - 1]) ** 2)),
     "previous row's label": of_scores(lambda s, i, y: s[i - 1, y].mean()),
-    "next": of_scores(
-        lambda s, i, y: masked_mean(s * s.take(i + 1, 0, mode="clip"), i < len(s) - 1)
-    ),
+    "next": of_scores(lambda s, i, y: jnp.mean(s * s.take(i + 1, 0, mode="clip"))),
     "next in a loop": loop(next_in_a_loop),
+    "written to the next": of_scores(lambda s, i, y: jnp.mean(s * s.at[i + 1].set(s))),
     "mirrored": of_scores(lambda s, i, y: jnp.mean(s * s[len(s) - 1 - i])),
     "first": of_scores(lambda s, i, y: jnp.mean(s * s[0 * i])),
     "named by the data": of_scores(lambda s, i, y: jnp.mean(s * s[y])),
@@ -113,18 +118,34 @@ INTERACTING = {
 def test_rows_of_other_micro_batches_are_reported_as_interacting(name):
     rule, result = rule_and_result(INTERACTING[name])
     check(result, mean_of_parts(INTERACTING[name]))
-    assert "ows interact in" in rule
+    assert "ows interact in" in rule and f"{__file__}:" in rule
 
 
-def test_the_next_token_is_exact_where_a_mask_keeps_it_within_its_row():
+def next_token(s, i, y):
+    gaps = s.ravel() - s.take(jnp.arange(s.size) + 1, mode="clip")
+    return gaps.reshape(s.shape)[:, 0] ** 2 @ jnp.linspace(0, 1, len(s))
+
+
+MASKED = {
+    "next token": next_token,
+    "interpolated": lambda s, i, y: jnp.sum(i * map_coordinates(s, [i, y / 2], order=1)),
+    "padded rows": lambda s, i, y: masked_mean(s[jnp.minimum(i, 12)], i < 13),
+}
+
+
+@pytest.mark.parametrize("name", MASKED)
+def test_they_leave_the_loss_exact_if_they_are_masked(name):
+    rule, result = rule_and_result(of_scores(MASKED[name]))
+    check(result, of_scores(MASKED[name]))
+    assert "unless those entries are masked" in rule
+
+
+def test_an_index_that_only_aux_reads_is_not_reported():
     def loss(p, b):
-        tokens, i = b["x"].ravel(), jnp.arange(b["x"].size)
-        gaps = jnp.sin(p["discount"] * tokens) - jnp.take(tokens, i + 1, mode="clip")
-        return jnp.where(i % 4 < 3, gaps**2, 0).sum()
+        e = errors(p, b["x"])
+        return e.sum(), e[jnp.arange(len(e)) - 1]
 
-    check(rule_and_result(loss)[1], loss)
-
-
-def test_mirrored_rows_with_weights_by_position_are_refused():
-    with pytest.raises(ValueError, match=r"cannot tell how .* combines the rows"):
-        rule_and_result(of_scores(lambda s, i, y: jnp.sum(s[len(s) - 1 - i, 0] * i)))
+    zero = Zero(0, mesh(data=1))
+    step = zero.value_and_grad(loss, has_aux=True, microbatches=2)
+    (rule,) = report(zero, step, zero.shard(PARAMS), BATCH).accumulation
+    assert rule.startswith("The loss is reduced over the whole batch")

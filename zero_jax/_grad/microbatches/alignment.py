@@ -320,6 +320,8 @@ class Alignment:
             return outer.recipe(call, port.position, whole=whole)
 
         atom = (self.eqns[eqn] if whole else eqn).invars[operand]
+        if isinstance(atom, Var) and atom in self._ratios:
+            return None  # The chunk that stands in for a remainder has shapes, but no values.
         return recipe_for(atom, self._whole_producers if whole else self._producers, given)
 
 

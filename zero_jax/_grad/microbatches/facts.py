@@ -25,8 +25,9 @@ COPIES = (
 )
 ADDITIVE = COPIES | named(
     """add add_any cumsum dynamic_update_slice gather neg pad psum psum_invariant reduce_sum rev
-    scatter scatter-add select_n sub"""
+    scatter scatter-add scatter-sub select_n sub"""
 )
+SCATTERS = named("scatter scatter-add scatter-max scatter-min scatter-mul scatter-sub")
 _BILINEAR = named("mul dot_general")
 
 Path = tuple[int, ...]
@@ -93,7 +94,6 @@ class Fact(NamedTuple):
       mixes_scales: Whether it adds an estimate to a term with another divisor.
       separate: Where the rows interact in such a way that it is the micro-batch's own.
       mixed: Where the rows interact on the way to it.
-      has_partners: Whether rows that were moved there have met rows that were not.
       by_position: Where a Python loop on the way to it has terms that depend on their position.
       unread: Where rows may have been summed on the way to it, in a way that cannot be read.
       linear_since: Where it became separate, if it has been linear in the rows from there on.
@@ -117,7 +117,6 @@ class Fact(NamedTuple):
     mixes_scales: bool = False
     separate: JaxprEqn | None = None
     mixed: JaxprEqn | None = None
-    has_partners: bool = False
     by_position: JaxprEqn | None = None
     unread: JaxprEqn | None = None
     linear_since: JaxprEqn | None = None
@@ -200,14 +199,14 @@ def plain(fact: Fact, eqn: JaxprEqn) -> Fact:
     return (fact.apart(eqn) if fact.pairs else fact)._replace(form=Form.NONE)
 
 
+def blamed(eqn: JaxprEqn, call: JaxprEqn) -> JaxprEqn:
+    """A call, in place of an equation within it that has no line in the user's code."""
+    return eqn if source_info_util.summarize(eqn.source_info) else call
+
+
 def located(fact: Fact, call: JaxprEqn) -> Fact:
-    """Blames a call in place of an equation within it that has no line in the user's code."""
-
-    def cause(eqn: JaxprEqn | None) -> JaxprEqn | None:
-        return call if eqn and not source_info_util.summarize(eqn.source_info) else eqn
-
-    causes = "separate", "mixed", "unread", "linear_since"
-    return fact._replace(**{name: cause(getattr(fact, name)) for name in causes})  # type: ignore[arg-type]
+    causes = {x: getattr(fact, x) for x in ("separate", "mixed", "unread", "linear_since")}
+    return fact._replace(**{name: blamed(x, call) for name, x in causes.items() if x})  # type: ignore[arg-type]
 
 
 def title(eqn: JaxprEqn) -> str:

@@ -37,7 +37,6 @@ class HiddenSums:
         if not result.varies or _is_nonlinear(eqn, facts):
             return result._replace(linear_since=None)
         have_met = any(x.separate or x.pairs or x.form is Form.RANKED for x in facts)
-        have_met |= any(x.positional for x in facts) and any(x.has_partners for x in facts)
         return result if have_met or bodies(eqn) else result._replace(linear_since=eqn)
 
     def _is_own_mean(self, eqn: JaxprEqn) -> bool:

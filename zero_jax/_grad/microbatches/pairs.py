@@ -14,7 +14,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from zero_jax._grad.microbatches.alignment import Alignment
-from zero_jax._grad.microbatches.facts import Fact, Pairs
+from zero_jax._grad.microbatches.facts import SCATTERS, Fact, Pairs
 from zero_jax._grad.microbatches.recipes import Recipe, now
 from zero_jax._jaxpr.primitives import ELEMENTWISE, HINTS, REDUCTIONS, named, operation_of
 
@@ -50,7 +50,7 @@ def follow(
 
 def groups_by_data(eqn: JaxprEqn, alignment: Alignment) -> bool:
     """Whether a scatter sends rows to groups that any other micro-batch's rows may belong to."""
-    if operation_of(eqn) not in named("scatter-add scatter-max scatter-min scatter-mul"):
+    if operation_of(eqn) not in SCATTERS - {lax.scatter_p}:
         return False
     indexed = list(eqn.params["dimension_numbers"].scatter_dims_to_operand_dims)
     return indexed == alignment.row_dims(eqn) and not alignment.recipe(eqn, 1, whole=True)

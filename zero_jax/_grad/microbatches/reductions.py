@@ -1,7 +1,7 @@
 """Reads how a loss reduces its rows, and decides how to compute its whole version."""
 
 import abc
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from zero_jax._grad.microbatches.facts import (
     Form,
     Path,
     Reduction,
+    blamed,
     joined,
     located,
     plain,
@@ -29,9 +30,10 @@ from zero_jax._grad.microbatches.facts import (
 from zero_jax._grad.microbatches.hidden_sums import HiddenSums
 from zero_jax._grad.microbatches.python_loops import PythonLoops
 from zero_jax._grad.microbatches.row_constants import RowConstants, is_cut_from_table
-from zero_jax._grad.microbatches.row_indices import RowIndices, names_rows
+from zero_jax._grad.microbatches.row_indices import has_whole_labels, names_rows, reads_neighbour
 from zero_jax._grad.microbatches.row_loops import Carries
-from zero_jax._grad.microbatches.row_order import Order, order_after, pairs_up
+from zero_jax._grad.microbatches.row_order import Order, order_after
+from zero_jax._grad.microbatches.row_picks import Pick, pick_of
 from zero_jax._jaxpr.analysis import Analysis
 from zero_jax._jaxpr.compat import has_side_effects
 from zero_jax._jaxpr.interpret import has_derivative, is_integer, shape_of
@@ -42,6 +44,7 @@ from zero_jax._jaxpr.primitives import (
     named,
     operation_of,
 )
+from zero_jax._jaxpr.rewrite import Atom
 from zero_jax._jaxpr.subjaxprs import (
     CALLS,
     Body,
@@ -89,7 +92,7 @@ class Scope(Analysis[Fact]):
         )
         self._in_rule: bool = caller is not None and caller[0]._in_rule
         self._loops = PythonLoops(self.alignment)
-        self._indices = RowIndices(self.alignment, self.actions)
+        self._picks: dict[JaxprEqn, Pick | None] = {}
         self._hidden_sums = HiddenSums(self.alignment, self._loops)
         self._constants: RowConstants = RowConstants(
             self.alignment, kept_apart, (caller[0]._constants, caller[1]) if caller else None
@@ -113,6 +116,14 @@ class Scope(Analysis[Fact]):
                 yield from scope.walk()
             if action.how is How.DERIVE and (rule := self.rules.get(eqn)):
                 yield from rule.walk()
+
+    def picks(self, outputs: Sequence[Atom]) -> Iterator[Pick]:
+        """Those that lead to some outputs, each blamed on a line of the user's code."""
+        for eqn in sorted(self.alignment.behind(outputs, past_rows=True), key=self.path_of):
+            yield from filter(None, [self._picks.get(eqn)])
+            for scope in self.inner.get(eqn, ()):
+                for pick in scope.picks(scope.jaxpr.jaxpr.outvars):
+                    yield pick._replace(eqn=blamed(pick.eqn, eqn))
 
     def constant(self) -> Fact:
         return Fact()
@@ -254,7 +265,8 @@ class Scope(Analysis[Fact]):
         """The fact about a result with rows. It reads a count's total, but no estimate."""
         op, given = operation_of(eqn), joined(facts)
         order = order_after(eqn, given.runs, self.alignment)
-        if self._indices.reach_across(eqn, facts):
+        self._picks[eqn] = pick_of(eqn, facts, self.alignment)
+        if reads_neighbour(eqn, facts, self.alignment):
             order = Order(UNORDERED, True)
         is_layer = (
             op in MATMULS
@@ -272,11 +284,14 @@ class Scope(Analysis[Fact]):
             if fact.is_estimate and fact.varies and op is not lax.broadcast_in_dim_p:
                 return fact.apart(eqn)
             # Integers may be indices into the micro-batch's own rows, or sizes of their groups.
-            is_own = op not in _PER_ROW
-            if columns := names_rows(eqn, i, self.alignment):
-                is_own = order.relates_rows or not self._indices.has_labels(eqn, i, action)
-                if any(columns) and not is_own:
-                    action.own_columns = columns
+            columns = names_rows(eqn, i, self.alignment)
+            is_own = any(columns) if columns else op not in _PER_ROW
+            if (
+                is_own
+                and not all(columns)
+                and has_whole_labels(eqn, action, self.alignment, self.actions)
+            ):
+                is_own, action.own_columns = False, columns
             if is_integer(eqn.invars[i]) and (is_own or given.mixed):
                 mixed = fact.mixed or (eqn if fact.reductions or fact.wraps_around else None)
                 return fact.own()._replace(mixed=mixed, extensive=False)
@@ -307,7 +322,6 @@ class Scope(Analysis[Fact]):
             positional=fact.positional and all(x.positional or x.runs is None for x in facts),
             wraps_around=fact.wraps_around or wraps_around,
             mixed=fact.mixed or (eqn if order.relates_rows or is_grouped else None),
-            has_partners=fact.has_partners or pairs_up(facts),
         )
         if not fact.separate:
             return fact

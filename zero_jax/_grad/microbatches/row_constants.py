@@ -17,7 +17,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from zero_jax._grad.microbatches.alignment import PASS_CONSTANTS, Alignment, Extent
-from zero_jax._grad.microbatches.facts import BY_POSITION, UNORDERED, Fact, Path, joined
+from zero_jax._grad.microbatches.facts import BY_POSITION, SCATTERS, UNORDERED, Fact, Path, joined
 from zero_jax._grad.microbatches.recipes import now
 from zero_jax._grad.microbatches.row_indices import joins_columns, names_rows
 from zero_jax._grad.microbatches.row_order import order_after
@@ -27,7 +27,7 @@ from zero_jax._jaxpr.rewrite import Atom, variables
 from zero_jax._jaxpr.subjaxprs import bodies, construct_of
 
 _CUTS = named("dynamic_slice slice")
-_UPDATES = named("dynamic_update_slice scatter scatter-add scatter-max scatter-min scatter-mul")
+_UPDATES = SCATTERS | {lax.dynamic_update_slice_p}
 # Larger arrays, such as attention masks, would take the host long to compute for the whole batch.
 _MAX_SIZE = 2**23
 
@@ -88,21 +88,18 @@ class RowConstants:
             return None
         sizes = self._row_sizes(eqn, operand)
         met = joined([facts[i] for i in others if sizes & self._row_sizes(eqn, i)])
-        if not arrangements and met.runs in (None, fact.runs):
+        if not arrangements and met.runs in (None, UNORDERED, fact.runs):
             return None
-        runs, found = met.runs or None, None
-        if not (met.separate or arrangements & self._kept_apart):
-            key = id(alignment.eqns[eqn].invars[operand]), runs, grows  # A literal has no hash.
-            if key not in self._found:
-                self._found[key] = self._compute(eqn, operand, runs, grows)
-            found = self._found[key]
-        # Rows that interact may still meet one that repeats, such as a mask of their last tokens.
-        if not found or (met.runs == UNORDERED and (found[0].has_whole or not met.mixed)):
+        is_ordered = not (met.separate or met.runs == UNORDERED or arrangements & self._kept_apart)
+        key = id(alignment.eqns[eqn].invars[operand]), met.runs, grows  # A literal has no hash.
+        if is_ordered and key not in self._found:
+            self._found[key] = self._compute(eqn, operand, met.runs, grows)
+        if not (is_ordered and self._found[key]):
             self._kept_apart |= arrangements
             self._settled.discard((eqn, operand))
             return None
         self._settled.add((eqn, operand))
-        return found
+        return self._found[key]
 
     def is_weighting(self, atom: Atom) -> bool:
         return bool(self._arrangements(atom)) and not is_integer(atom)

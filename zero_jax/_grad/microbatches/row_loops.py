@@ -16,8 +16,10 @@ from jax.interpreters import partial_eval
 
 from zero_jax._grad.microbatches.alignment import Alignment
 from zero_jax._grad.microbatches.facts import BY_POSITION, Fact, Form, joined, pooled
+from zero_jax._grad.microbatches.unrolled import producer_of
 from zero_jax._jaxpr import compat
 from zero_jax._jaxpr.analysis import Analysis, Sources, forwarded
+from zero_jax._jaxpr.graph import Graph
 from zero_jax._jaxpr.interpret import Step, aval_of, evaluate, interpret, touches_refs
 from zero_jax._jaxpr.primitives import named, operation_of
 from zero_jax._jaxpr.subjaxprs import CALLS, Construct, PortKind, bodies, construct_of, containing
@@ -39,7 +41,7 @@ class _RunningSum(Analysis[int]):
         if op is lax.select_n_p and not facts[0]:
             return [facts[1] if len(set(facts[1:])) == 1 else _OTHER_USE]
         is_sum = op in named("add add_any convert_element_type") or (
-            op in named("scatter-add sub") and not any(facts[1:])
+            op in named("scatter-add scatter-sub sub") and not any(facts[1:])
         )
         return [min(sum(facts) * (1 if is_sum else _OTHER_USE), _OTHER_USE)] * len(eqn.outvars)
 
@@ -96,8 +98,8 @@ class Carries:
 
         def carried(i: int, fact: Fact) -> Fact:
             if i in self.counters:
-                is_index = isinstance(start := self._scan.invars[i], Literal) and not start.val
-                fact = joined([fact, BY_POSITION, Fact(form=Form.INDEX if is_index else Form.NONE)])
+                form = Form.INDEX if self._is_index(i) else Form.NONE
+                fact = joined([fact, BY_POSITION, Fact(form=form)])
             mixed = fact.mixed or (self._scan if i in self._states else None)
             return fact._replace(rows=True, in_row_loop=True, mixed=mixed)
 
@@ -120,6 +122,14 @@ class Carries:
         for _ in self.starts:
             found |= {i for i, reads in self._reads.items() if reads & found}
         return found
+
+    def _is_index(self, start: int) -> bool:
+        """Whether a counter goes 0, 1, 2, as that of `fori_loop` does."""
+        jaxpr = self._body.jaxpr.jaxpr
+        step = producer_of(jaxpr.outvars[self.starts.index(start)], Graph(jaxpr.eqns).producer)
+        atoms = [self._scan.invars[start], *(step.invars if step else ())]
+        numbers = [x.val for x in atoms if isinstance(x, Literal)]
+        return step is not None and step.primitive is lax.add_p and numbers == [0, 1]
 
     def _is_running_sum(self, start: int) -> bool:
         uses = [int(i == start) for i, _ in self._body.inputs]

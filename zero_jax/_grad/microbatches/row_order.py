@@ -5,14 +5,13 @@ flattens `[time, rows]`. A micro-batch then holds a piece of each *run*, and not
 """
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from jax import lax
 from jax.extend.core import JaxprEqn
 
 from zero_jax._grad.microbatches.alignment import Alignment
-from zero_jax._grad.microbatches.facts import UNORDERED, Fact
+from zero_jax._grad.microbatches.facts import UNORDERED
 from zero_jax._jaxpr.interpret import shape_of
 from zero_jax._jaxpr.primitives import named, operation_of
 
@@ -58,9 +57,3 @@ def order_after(eqn: JaxprEqn, runs: int | None, alignment: Alignment) -> Order:
 def _divided(runs: int, by: int) -> Order:
     """Cutting a run in two puts other rows together in a micro-batch than in the whole batch."""
     return Order(UNORDERED, True) if by == 0 or runs % by else Order(runs // by)
-
-
-def pairs_up(facts: Sequence[Fact]) -> bool:
-    """Whether rows that have been moved meet rows that have not."""
-    is_moved = any(x.mixed and x.runs == UNORDERED for x in facts)
-    return is_moved and any(x.runs and not x.positional for x in facts)

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.interpreters import partial_eval
 
 from zero_jax._grad.microbatches.custom import ScopeWithRules
 from zero_jax._grad.microbatches.facts import Fact, Path, describe
 from zero_jax._grad.microbatches.reductions import Scope
+from zero_jax._grad.microbatches.row_picks import first_across
 from zero_jax._grad.microbatches.whole_batch import LeftOut, Pair, Rewriter
 from zero_jax._grad.tracing import Program, Traced
 from zero_jax._jaxpr import compat
@@ -92,8 +93,10 @@ def whole_batch_rule(
         )
     if not loss.has_whole and loss.separate:
         return mean_rule(micro.program, count, f"since rows interact in {describe(loss.separate)}")
+    picks = [] if loss.mixed else list(scope.picks(scope.jaxpr.jaxpr.outvars[:1]))
+    across = first_across(picks, count)
     if not loss.has_whole:
-        return Rule(_in_words(loss, count, 0), _taking_index(micro.program))
+        return Rule(_in_words(loss, across, count, 0), _taking_index(micro.program))
 
     needed = {
         reduction.path for reduction in loss.reductions if loss.nonlinear or not reduction.varies
@@ -108,10 +111,10 @@ def whole_batch_rule(
     if any(notes_in(x.program.jaxpr, LeftOut) for x in passes):
         return mean_rule(micro.program, count, "since its counts come from a side effect")
     forward = sum(_reads_weights(x.program, chosen) for x in passes)
-    return Rule(_in_words(loss, count, forward), builder.loss(), passes)
+    return Rule(_in_words(loss, across, count, forward), builder.loss(), passes)
 
 
-def _in_words(loss: Fact, count: int, forward_passes: int) -> str:
+def _in_words(loss: Fact, across: JaxprEqn | None, count: int, forward_passes: int) -> str:
     if loss.separate:
         text = (
             f"Rows interact in {describe(loss.separate)}, so that term is its mean over "
@@ -121,6 +124,12 @@ def _in_words(loss: Fact, count: int, forward_passes: int) -> str:
         text = (
             f"Rows interact in {describe(loss.mixed)}, where each of {count} micro-batches sees "
             "only its own. The loss is then reduced over the whole batch."
+        )
+    elif across:
+        text = (
+            f"Rows interact in {describe(across)}, unless those entries are masked: its index may "
+            f"cross from one of {count} micro-batches to another, and each has only its own rows. "
+            "The loss is then reduced over the whole batch."
         )
     else:
         text = f"The loss is reduced over the whole batch, as without its {count} micro-batches."
