@@ -41,7 +41,7 @@ LOOPS = {
     "sum": lambda w, x, _: sum(error(w, row) for row in x),
     "mean": lambda w, x, _: sum(error(w, row) for row in x) / len(x),
     "size in each term": lambda w, x, _: sum(error(w, row) / len(x) for row in x),
-    "size before the loop": lambda w, x, _: sum(jnp.tanh(x @ w).sum(1) / len(x)),
+    "size before the loop": lambda w, x, _: sum(jnp.square(x @ w).sum(1) / len(x)),
     "size in a call": lambda w, x, _: sum(jax.jit(lambda r: error(w, r) / len(x))(r) for r in x),
     "size as an argument": lambda w, x, _: jax.jit(lambda x, n: sum(error(w, r) / n for r in x))(
         x, len(x)
