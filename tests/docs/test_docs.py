@@ -48,6 +48,7 @@ def starting(*words):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES[1:] if manual.blocks(page, "python")], ids=lambda p: p.name
 )
+@pytest.mark.long
 def test_python_blocks(page):
     """Each block runs, passes its own assertions, and leaves only finite arrays behind."""
     namespace = preamble()

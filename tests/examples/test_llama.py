@@ -139,6 +139,7 @@ def check_step(loss_fn, plain_fn, rows, gathers, *rest):
     assert sum(traffic.values()) < 0.05 * size
 
 
+@pytest.mark.long
 def test_packed_chats_give_the_loss_and_gradients_of_the_documents_alone():
     documents = random_documents([24, 2, 13, 9, 3, 11, 7, 7, 12, 4])
     rows, count = packing.pack(documents, LENGTH), sum(x.is_target[1:].sum() for x in documents)
@@ -148,6 +149,7 @@ def test_packed_chats_give_the_loss_and_gradients_of_the_documents_alone():
     check_step(loss, lambda params: losses_alone(params, documents).sum() / count, rows, 2)
 
 
+@pytest.mark.long
 def test_dpo_gives_the_loss_and_gradients_of_the_paper():
     documents, reference = random_documents([20, 9, 7, 24, 11, 12, 5, 16]), random_params(1)
 

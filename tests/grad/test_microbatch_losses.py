@@ -398,6 +398,7 @@ def check(result, expected):
 
 
 @pytest.mark.parametrize("name", LINEAR | NONLINEAR)
+@pytest.mark.long
 def test_a_loss_is_that_of_the_whole_batch(name):
     loss = (LINEAR | NONLINEAR)[name]
     rule, result = rule_and_result(Zero(3, MESH), loss)

@@ -61,6 +61,7 @@ ZERO_PLUS_PLUS = {
     ],
     ids=[*map(str, STAGES), "offload", "ZeRO++"],
 )
+@pytest.mark.long
 def test_a_transformers_step_lowers_for_tpus(options):
     zero, task = on("tpu", Zero(**options, pad=options["stage"] == 3)), models.LINEN["scanned"]
     stats = dict(jax.eval_shape(task.init))
