@@ -110,6 +110,7 @@ INTERACTING = {
     "written to the next": of_scores(lambda s, i, y: jnp.mean(s * s.at[i + 1].set(s))),
     "mirrored": of_scores(lambda s, i, y: jnp.mean(s * s[len(s) - 1 - i])),
     "first": of_scores(lambda s, i, y: jnp.mean(s * s[0 * i])),
+    "rotated by the data": of_scores(lambda s, i, y: jnp.mean(s * s[(i + y) % len(s)])),
     "named by the data": of_scores(lambda s, i, y: jnp.mean(s * s[y])),
 }
 

@@ -530,6 +530,7 @@ def in_chunks_of_three(e):
 HIDDEN_SUMS = {
     "kernel": fused(in_a_kernel),
     "while loop": fused(in_a_while_loop),
+    "logarithm of a product": lambda e: jnp.log(jnp.prod(1 + e / 100)),
     "first row and the rest": lambda e: e[0].sum() + e[1:].sum(),
     "the same of each row's largest": lambda e: (
         (top := lax.top_k(e, 2)[0])[0, 0] + top[1:, 0].sum()

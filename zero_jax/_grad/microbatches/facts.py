@@ -88,7 +88,7 @@ class Fact(NamedTuple):
       reads_position: Whether a row's position has gone into it, with or without its data.
       in_pieces: Whether it reads constants that would be the micro-batch's own, if its rows were
         cut into equal pieces. Signs for two halves are such.
-      wraps_around: Whether those were taken modulo the batch's size.
+      wraps_around: Whether a position on the way to it was taken modulo the batch's size.
       reductions: Those that it reads.
       nonlinear: Whether that is not linear in its estimates.
       mixes_scales: Whether it adds an estimate to a term with another divisor.

@@ -55,7 +55,9 @@ class HiddenSums:
             )
         # Rows that are padded to one block in both programs can no longer be told.
         fills_block = operation_of(eqn) is lax.pad_p and not result.rows
-        return fills_block or (result.varies and eqn.primitive.name in _OPAQUE)
+        # The logarithm of a product over the rows is a sum.
+        is_product = operation_of(eqn) is lax.reduce_prod_p and not result.rows
+        return fills_block or (result.varies and (is_product or eqn.primitive.name in _OPAQUE))
 
 
 def _scales_by_size(eqn: JaxprEqn, facts: list[Fact]) -> bool:

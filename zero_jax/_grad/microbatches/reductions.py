@@ -314,7 +314,7 @@ class Scope(Analysis[Fact]):
         is_grouped = not given.in_row_loop and pairs.groups_by_data(eqn, self.alignment)
         facts = [read(i, fact) for i, fact in enumerate(facts)]
         action.reads, fact = [x.has_whole for x in facts], joined(facts)
-        wraps_around = op is lax.rem_p and fact.positional and facts[1].has_whole
+        wraps_around = op is lax.rem_p and fact.reads_position and facts[1].has_whole
         fact = fact._replace(
             rows=True,
             runs=order.runs,
