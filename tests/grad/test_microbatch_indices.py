@@ -104,9 +104,7 @@ def next_in_a_loop(s, i):
 
 INTERACTING = {
     "previous": of_scores(lambda s, i, y: jnp.mean((s - s[i - 1]) ** 2)),
-    "previous row's label": of_scores(lambda s, i, y: s[i - 1, y].mean()),
     "next": of_scores(lambda s, i, y: jnp.mean(s * s.take(i + 1, 0, mode="clip"))),
-    "next in a loop": loop(next_in_a_loop),
     "written to the next": of_scores(lambda s, i, y: jnp.mean(s * s.at[i + 1].set(s))),
     "mirrored": of_scores(lambda s, i, y: jnp.mean(s * s[len(s) - 1 - i])),
     "first": of_scores(lambda s, i, y: jnp.mean(s * s[0 * i])),
@@ -127,18 +125,21 @@ def next_token(s, i, y):
     return gaps.reshape(s.shape)[:, 0] ** 2 @ jnp.linspace(0, 1, len(s))
 
 
-MASKED = {
-    "next token": next_token,
-    "interpolated": lambda s, i, y: jnp.sum(i * map_coordinates(s, [i, y / 2], order=1)),
-    "padded rows": lambda s, i, y: masked_mean(s[jnp.minimum(i, 12)], i < 13),
+ACROSS = {
+    "next token": of_scores(next_token),
+    "interpolated": of_scores(lambda s, i, y: jnp.sum(i * map_coordinates(s, [i, y / 2], order=1))),
+    "padded rows": of_scores(lambda s, i, y: masked_mean(s[jnp.minimum(i, 12)], i < 13)),
+    "previous row's label": of_scores(lambda s, i, y: s[i - 1, y].mean()),
+    "previous by position": of_scores(lambda s, i, y: jnp.mean(i * s[i - 1, 0])),
+    "steps by position": of_scores(lambda s, i, y: jnp.mean(i * (s - s[i - 1])[:, 0] ** 2)),
+    "moved by the data": of_scores(lambda s, i, y: s.take(i + y, 0, mode="clip").sum()),
+    "next in a loop": loop(next_in_a_loop),
 }
 
 
-@pytest.mark.parametrize("name", MASKED)
-def test_they_leave_the_loss_exact_if_they_are_masked(name):
-    rule, result = rule_and_result(of_scores(MASKED[name]))
-    check(result, of_scores(MASKED[name]))
-    assert "unless those entries are masked" in rule
+@pytest.mark.parametrize("name", ACROSS)
+def test_they_are_reached_if_they_are_masked_or_only_added_or_weighted_by_position(name):
+    check(rule_and_result(ACROSS[name])[1], ACROSS[name])
 
 
 def test_an_index_that_only_aux_reads_is_not_reported():

@@ -461,11 +461,6 @@ INTERACTING = {
     "softmax before a matrix": of(
         lambda e, m: jnp.sum(e * jax.nn.softmax(e, 0) @ normal(4, TOKENS, 3))
     ),
-    "halves by reshape": of(lambda e, m: jnp.mean(jnp.tanh(jnp.subtract(*e.reshape(2, -1))))),
-    "halves by one-hot": of(lambda e, m: jnp.sin(jnp.tile(jnp.eye(len(e) // 2), (1, 2)) @ e).sum()),
-    "groups that the data names": lambda p, b: jnp.mean(
-        jnp.sin(jax.ops.segment_sum(errors(p, b), b["y"][:, 0], len(b["y"]) // 2))
-    ),
     "next row": of(lambda e, m: jnp.mean(e * e[(jnp.arange(len(e)) + 1) % len(e)])),
     "hardest quarter": of(lambda e, m: lax.top_k(e.ravel(), e.size // 4)[0].mean()),
     "batch norm": lambda p, b: jnp.mean(jnp.tanh(normalized(b["x"] @ p["w"]) + 1)),
@@ -503,6 +498,21 @@ def test_where_rows_interact_the_parts_stay_separate(name):
     check(result, jax.jit(jax.value_and_grad(mean_of_parts(INTERACTING[name])))(PARAMS))
     assert "ows interact in" in rule
     assert f"{__file__}:" in rule or "optax" in rule
+
+
+GROUPED = {
+    "halves by reshape": of(lambda e, m: jnp.mean(jnp.tanh(jnp.subtract(*e.reshape(2, -1))))),
+    "halves by one-hot": of(lambda e, m: jnp.sin(jnp.tile(jnp.eye(len(e) // 2), (1, 2)) @ e).sum()),
+    "groups that the data names": lambda p, b: jnp.mean(
+        jnp.sin(jax.ops.segment_sum(errors(p, b), b["y"][:, 0], len(b["y"]) // 2))
+    ),
+}
+
+
+@pytest.mark.parametrize("name", GROUPED)
+def test_groups_may_span_micro_batches(name):
+    expected = jax.jit(jax.value_and_grad(GROUPED[name]))(PARAMS, BATCH)
+    check(rule_and_result(Zero(3, MESH), GROUPED[name])[1], expected)
 
 
 def in_a_kernel(e, divisor=1):
@@ -548,16 +558,13 @@ HIDDEN_SUMS = {
 
 
 @pytest.mark.parametrize("name", HIDDEN_SUMS)
-@pytest.mark.parametrize("divisor", [lambda m: 1, jnp.sum], ids=["sum", "masked mean"])
-def test_a_sum_that_cannot_be_read_is_refused(name, divisor):
-    loss = of(lambda e, m: HIDDEN_SUMS[name](e * m) / divisor(m) + 0.1 * e.max())
-    with pytest.raises(ValueError, match=r"cannot tell how .* combines the rows.*weight="):
-        rule_and_result(Zero(3, MESH), loss)
-
-
-@pytest.mark.parametrize("name", HIDDEN_SUMS)
-def test_its_mean_is_that_of_the_whole_batch(name):
-    loss = of(lambda e, m: HIDDEN_SUMS[name](e) / len(e))
+@pytest.mark.parametrize(
+    "divisor",
+    [jnp.sum, *(pytest.param(x, marks=pytest.mark.long) for x in (len, lambda m: 1))],
+    ids=["masked mean", "mean", "sum"],
+)
+def test_a_sum_that_cannot_be_read_is_that_of_the_whole_batch(name, divisor):
+    loss = of(lambda e, m: HIDDEN_SUMS[name](e * m) / divisor(m))
     check(rule_and_result(Zero(3, MESH), loss)[1], jax.jit(jax.value_and_grad(loss))(PARAMS, BATCH))
 
 
@@ -575,9 +582,11 @@ def test_and_one_in_a_branch_that_depends_on_the_size():
     check(rule_and_result(Zero(3, MESH), loss)[1], jax.jit(jax.value_and_grad(loss))(PARAMS, BATCH))
 
 
-def test_a_penalty_that_is_joined_to_the_rows_is_refused():
-    with pytest.raises(ValueError, match="cannot tell how append"):
-        rule_and_result(Zero(3, MESH), lambda p, b: jnp.append(errors(p, b), penalty(p)).sum())
+def test_a_penalty_that_is_joined_to_the_rows_counts_once():
+    def loss(p, b):
+        return jnp.append(errors(p, b), penalty(p)).sum()
+
+    check(rule_and_result(Zero(3, MESH), loss)[1], jax.jit(jax.value_and_grad(loss))(PARAMS, BATCH))
 
 
 def test_a_masked_mean_over_the_tokens_that_nonzero_picks():
@@ -590,14 +599,12 @@ def test_a_masked_mean_over_the_tokens_that_nonzero_picks():
     check(rule_and_result(Zero(3, MESH), loss)[1], jax.jit(jax.value_and_grad(loss))(PARAMS, BATCH))
 
 
-def test_rows_that_interact_only_in_a_rule_are_reported():
+def test_a_rule_may_centre_its_cotangents_over_the_rows():
     def loss(p, b):
         centre = with_tangent(lambda t, _: t - t.mean(0))
         return jnp.sin(centre(errors(p, b), b["mask"])).mean()
 
-    rule, result = rule_and_result(Zero(3, MESH), loss)
-    check(result, jax.jit(jax.value_and_grad(mean_of_parts(loss)))(PARAMS))
-    assert "ows interact in" in rule
+    check(rule_and_result(Zero(3, MESH), loss)[1], jax.jit(jax.value_and_grad(loss))(PARAMS, BATCH))
 
 
 def test_a_fused_loss_whose_rule_counts_as_it_does_runs_once():

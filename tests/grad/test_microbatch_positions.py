@@ -216,12 +216,6 @@ INTERACTING = {
     "next row": next_row,
     "by rank": by_rank,
     "recurrent": recurrent,
-    "halves": halves,
-    "neighbours": step_to_neighbour(0),
-    "neighbours from the second": step_to_neighbour(1),
-    "rows like it": lambda p, b: lax.map(
-        lambda row: errors(p, row["x"]) / jnp.sum(b["mask"] == row["mask"]), b
-    ).mean(),
     "each other row": with_each_other_row,
 }
 
@@ -241,28 +235,42 @@ def running_mean(weight):
     return scan(step, (0.0, 0.0), lambda carry: carry[0])
 
 
-def test_a_running_mean_is_exact_and_a_masked_one_is_refused():
-    check(rule_and_result(plain := running_mean(lambda m: 1))[1], plain)
-    with pytest.raises(ValueError, match=r"cannot tell how scan at .* combines the rows"):
-        rule_and_result(running_mean(lambda m: m))
+def counting_down(p, b):
+    last = len(b["x"]) - 1
+    return lax.fori_loop(0, last + 1, lambda i, t: t + i * errors(p, b["x"][last - i]), 0.0)
 
 
-def test_a_loop_that_counts_down_and_weights_by_position_is_refused():
-    def loss(p, b):
-        last = len(b["x"]) - 1
-        return lax.fori_loop(0, last + 1, lambda i, t: t + i * errors(p, b["x"][last - i]), 0.0)
-
-    with pytest.raises(ValueError, match=r"cannot tell how .* combines the rows"):
-        rule_and_result(loss)
+def python_loop(p, b):
+    weights = jnp.linspace(0, 1, len(b["x"]))
+    return sum(w * errors(p, x) for w, x in zip(weights, b["x"], strict=True))
 
 
-def test_a_python_loop_with_weights_by_position_is_refused():
-    def loss(p, b):
-        weights = jnp.linspace(0, 1, len(b["x"]))
-        return sum(w * errors(p, x) for w, x in zip(weights, b["x"], strict=True))
+ON_ALL_ROWS = {
+    "running mean": running_mean(lambda m: 1),
+    "masked running mean": running_mean(lambda m: m),
+    "counting down": counting_down,
+    "python loop": python_loop,
+    "halves": halves,
+    "neighbours": step_to_neighbour(0),
+    "neighbours from the second": step_to_neighbour(1),
+    "rows like it": lambda p, b: lax.map(
+        lambda row: errors(p, row["x"]) / jnp.sum(b["mask"] == row["mask"]), b
+    ).mean(),
+}
 
-    with pytest.raises(ValueError, match="depend on their position"):
-        rule_and_result(loss)
+
+@pytest.mark.parametrize("name", ON_ALL_ROWS)
+def test_positions_that_cannot_be_followed_are_the_whole_batch_s_too(name):
+    rule, result = rule_and_result(ON_ALL_ROWS[name])
+    check(result, ON_ALL_ROWS[name])
+    assert "on all rows at once" in rule
+
+
+def test_so_are_weights_that_are_too_large_for_the_host(monkeypatch):
+    monkeypatch.setattr(row_constants, "_MAX_SIZE", ROWS - 1)
+    rule, result = rule_and_result(EXACT["cumprod"])
+    check(result, EXACT["cumprod"])
+    assert "on all rows at once" not in rule
 
 
 def test_counting_repeats_no_side_effect():

@@ -1,4 +1,4 @@
-"""A loss that loops over its rows in Python is that of the whole batch, or is refused."""
+"""A loss that loops over its rows in Python is that of the whole batch."""
 
 import functools
 
@@ -65,7 +65,7 @@ LOOPS = {
     "stacked and masked": lambda w, x, m: jnp.stack([r @ w for r in x]).sum(1).mean(where=m > 0),
     "size in a stack": lambda w, x, _: jnp.stack([error(w, row) / len(x) for row in x]).sum(),
 }
-REFUSED = {
+BY_POSITION = {
     "by number": lambda w, x, _: sum((i + 1.0) * error(w, row) for i, row in enumerate(x)),
     "from the end": lambda w, x, _: sum(0.9 ** (len(x) - i) * error(w, r) for i, r in enumerate(x)),
     "by number in a call": lambda w, x, _: sum(
@@ -94,17 +94,15 @@ def test_so_is_a_stack_that_jax_joins_in_several_steps():
     assert_close(*in_two_parts_and_whole(LOOPS["stacked"], rows=40))
 
 
-@pytest.mark.parametrize("name", REFUSED)
+@pytest.mark.parametrize("name", BY_POSITION)
 @pytest.mark.parametrize("rows", [2, 8])
-def test_terms_that_depend_on_their_position_are_refused(name, rows):
-    with pytest.raises(ValueError, match=r"Python loop over the rows.*jax\.vmap"):
-        in_two_parts_and_whole(REFUSED[name], rows)
+def test_terms_that_depend_on_their_position(name, rows):
+    assert_close(*in_two_parts_and_whole(BY_POSITION[name], rows))
 
 
 @pytest.mark.parametrize("join", [lambda xs: sum(map(jnp.sum, xs)), jnp.concatenate])
-def test_chunks_that_are_cut_elsewhere_are_refused_though_their_number_divides(join):
+def test_chunks_that_are_cut_elsewhere_though_their_number_divides(join):
     def loss(w, x, _):
         return join([jnp.tanh(x[i : i + 3] @ w) for i in range(0, len(x), 3)]).sum()
 
-    with pytest.raises(ValueError, match="cannot tell how"):
-        in_two_parts_and_whole(loss, rows=16)
+    assert_close(*in_two_parts_and_whole(loss, rows=16))

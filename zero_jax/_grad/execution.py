@@ -224,14 +224,16 @@ class Execution:
         scale: Any = 1,
         unreduced: bool = False,
         varying: Sequence[int] = (),
+        others: Sequence[int] = (),
     ) -> tuple[dict[int, Any], dict[int, jax.Array]]:
         """Evaluates the program, and the gradient of `scale` times its first output.
 
         With `unreduced`, the gradients that go to sinks are per-device, and still to be reduced.
+        `others` are inputs that are no weights, and are differentiated too.
         """
 
         def run(varied: dict[int, jax.Array]) -> tuple[jax.Array, dict[int, Any]]:
-            sinks = {i: x for i, x in varied.items() if self.has_sink(i)}
+            sinks = {i: x for i, x in varied.items() if i not in others and self.has_sink(i)}
             arrays = [x if i in sinks else varied.get(i, x) for i, x in enumerate(inputs)]
             outputs = self._evaluate(arrays, consts, varying, sinks, unreduced)
             return outputs[0], outputs
@@ -239,10 +241,10 @@ class Execution:
         varied = {
             i: self.zero_gradient(i, unreduced) if self.has_sink(i) else to_device(inputs[i])
             for i in chosen
-        }
+        } | {i: inputs[i] for i in others}
         loss, pull_back, outputs = jax.vjp(run, varied, has_aux=True)
         (grads,) = pull_back(jnp.asarray(scale, loss.dtype) * jnp.ones_like(loss))
-        return outputs, {i: x.astype(self._gradient_dtype(i)) for i, x in grads.items()}
+        return outputs, grads | {i: grads[i].astype(self._gradient_dtype(i)) for i in chosen}
 
     def has_sink(self, i: int) -> bool:
         """Whether a weight's gradient goes to a sink. Otherwise JAX differentiates its value."""

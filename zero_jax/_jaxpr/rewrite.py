@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, no_effects
+from jax.interpreters import partial_eval
 
 from zero_jax._jaxpr import compat
 from zero_jax._jaxpr.interpret import run_equations
@@ -145,6 +146,15 @@ def rewrite_bodies(
         for eqn in program.eqns
     ]
     return Region(eqns, program.jaxpr.outvars).as_body_of(program)
+
+
+def pruned(program: ClosedJaxpr, outputs: Iterable[int]) -> ClosedJaxpr:
+    """A program with the same inputs that computes only some of the outputs."""
+    jaxpr = compat.consts_as_inputs(program).jaxpr
+    jaxpr = jaxpr.replace(outvars=[jaxpr.outvars[i] for i in outputs])
+    return compat.with_constants(
+        partial_eval.dce_jaxpr(jaxpr, True, instantiate=True)[0], program.consts
+    )
 
 
 def isolated(eqn: JaxprEqn) -> ClosedJaxpr:

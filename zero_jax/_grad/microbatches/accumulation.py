@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from zero_jax._core.memory import Tier, move, to_device
@@ -17,6 +18,7 @@ from zero_jax._grad.microbatches import keys, split
 from zero_jax._grad.microbatches.derivatives import with_added_gradients_shared
 from zero_jax._grad.microbatches.rules import Rule, RuleNote, Totals, mean_rule, whole_batch_rule
 from zero_jax._grad.microbatches.statistics import find_statistics
+from zero_jax._grad.microbatches.tail import run_tail
 from zero_jax._grad.tracing import Call, Traced, abstract, is_traced
 from zero_jax._jaxpr.interpret import is_ref
 from zero_jax._jaxpr.notes import annotate
@@ -80,8 +82,8 @@ class Accumulation:
             statistics = find_statistics(micro, chosen, shapes)
             micro = with_added_gradients_shared(micro, shapes, statistics, count)
             if at_full_size is not None:
-                at_full_size = with_added_gradients_shared(at_full_size, shapes, statistics, count)
-                rule = whole_batch_rule(micro, at_full_size, count, shapes, chosen)
+                shared = with_added_gradients_shared(at_full_size, shapes, statistics, count)
+                rule = whole_batch_rule(micro, at_full_size, shared, count, shapes, chosen)
             else:
                 why = "each with its weight" if weight else "since the function fails on all rows"
                 rule = mean_rule(micro.program, count, why)
@@ -99,29 +101,21 @@ class Accumulation:
     ) -> tuple[dict[int, Any], dict[int, jax.Array]]:
         """As `execution.backward`, a micro-batch at a time. Outputs but state are stacked."""
         batches = {i: self._stack(execution, inputs[i]) for i in self.divided}
-        totals: list[Any] = []
+        totals = [inputs[i] for i in self.rule.whole_inputs]
         for each in self.rule.passes:
             totals += self._totals(execution, each, inputs, consts, batches, totals)
-        replaces = self.rule.program.replaces
+        replaces, tail = self.rule.program.replaces, self.rule.tail
         unreduced = execution.partitioner.stage < 2 and not execution.stores
+        loss_dtype = execution.program.jaxpr.out_avals[0].dtype
+        if tail:
+            whole_loss, first, totals = run_tail(
+                tail, execution, inputs + totals, consts, chosen, scale, unreduced, self.count
+            )
         execution = execution.with_program(self.rule.program).fitted(chosen, self.count, unreduced)
         execution, inputs, consts = execution.with_weights_kept(inputs, consts)
 
-        def step(carry: Any, xs: Any) -> tuple[Any, dict[int, Any]]:
-            (loss, sums, state), (index, share, is_first, batch) = carry, xs
-            args, closure = self._operands(inputs, consts, index, batch | state, totals)
-            # A micro-batch of padding alone has the loss 0/0, and multiplying by zero keeps a NaN.
-            counts, has_sums = share != 0, index > 0
-            outputs, grads = execution.backward(
-                args,
-                closure,
-                chosen,
-                scale=share * scale,
-                unreduced=unreduced,
-                varying=self.divided,
-            )
-            loss += jnp.where(counts, share * outputs.pop(0).astype(loss.dtype), 0)
-            sums = {
+        def added(sums: Any, grads: Any, counts: Any, has_sums: Any, is_first: Any) -> Any:
+            return {
                 i: _larger(sums[i], grads[i], counts, is_first)
                 if i in self.statistics
                 else _stored_sum(sums[i], has_sums, execution.padded(i, grads[i]), counts)
@@ -129,19 +123,35 @@ class Accumulation:
                 else sums[i] + jnp.where(counts, grads[i], 0)
                 for i in chosen
             }
+
+        def step(carry: Any, xs: Any) -> tuple[Any, dict[int, Any]]:
+            (loss, sums, state), (index, share, is_first, batch) = carry, xs
+            args, closure = self._operands(inputs, consts, index, batch | state, totals)
+            # A micro-batch of padding alone has the loss 0/0, and multiplying by zero keeps a NaN.
+            counts, has_sums = share != 0, index >= (0 if tail else 1)
+            outputs, grads = execution.backward(
+                args,
+                closure,
+                chosen,
+                scale=1 if tail else share * scale,
+                unreduced=unreduced,
+                varying=self.divided,
+            )
+            loss += jnp.where(counts, share * outputs.pop(0).astype(loss.dtype), 0)
+            sums = added(sums, grads, counts, has_sums, is_first)
             state = {i: _next_state(outputs.pop(o), state[i], counts) for o, i in replaces.items()}
             return (loss, sums, state), outputs
 
-        loss_dtype = execution.program.jaxpr.out_avals[0].dtype
         sum_dtype = jnp.float64 if loss_dtype == jnp.float64 else jnp.float32
         shares = annotate(self._shares(inputs, batches).astype(sum_dtype), RuleNote(self.rule.text))
-        init = (
-            jnp.zeros((), sum_dtype),
-            {i: execution.zero_sum(i, unreduced) for i in chosen},
-            {i: inputs[i] for i in replaces.values()},
-        )
-        xs = self._indices, shares, self._indices == jnp.argmax(shares != 0), batches
+        sums = {i: execution.zero_sum(i, unreduced) for i in chosen}
+        is_first = self._indices == (-1 if tail else jnp.argmax(shares != 0))
+        if tail:
+            sums = added(sums, first, np.True_, np.False_, np.True_)
+        init = jnp.zeros((), sum_dtype), sums, {i: inputs[i] for i in replaces.values()}
+        xs = self._indices, shares, is_first, batches
         (loss, grads, state), stacked = lax.scan(step, init, xs)
+        loss = whole_loss if tail else loss
         for i in filter(execution.has_sink, grads if unreduced else ()):
             grads[i] = _reduced(execution.reader, execution.weights[i].storage, inputs[i], grads[i])
         last = {o: state[i] for o, i in replaces.items()}
@@ -187,6 +197,8 @@ class Accumulation:
         _, partials = lax.scan(
             step, {i: inputs[i] for i in replaces.values()}, (self._indices, batches)
         )
+        if not each.combiners:
+            return list(partials.values())
         return [
             combine(partials[i], 0).astype(partials[i].dtype)
             for i, combine in enumerate(each.combiners)

@@ -27,6 +27,7 @@ class Action:
       reads: The operands whose whole version it reads.
       results: The facts about its results.
       constants: The whole batch's values of operands that are constants.
+      supplied: The operands that are computed from the whole batch's inputs.
       reductions: The results that are reduced over micro-batches, each with its function, and the
         operand that holds what it starts from.
       rows: For `DERIVE`, which cotangents of its operands and then of its results have rows.
@@ -38,6 +39,7 @@ class Action:
     reads: list[bool]
     results: list[Fact]
     constants: dict[int, Any] = dataclasses.field(default_factory=dict)
+    supplied: list[int] = dataclasses.field(default_factory=list)
     reductions: dict[int, tuple[Reduction, Any, int | None]] = dataclasses.field(
         default_factory=dict
     )

@@ -5,15 +5,13 @@ differ is the batch's size, as in the divisor of a mean.
 """
 
 import enum
-import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
 import jax
 import numpy as np
-from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from zero_jax._grad.microbatches import unrolled
@@ -24,14 +22,7 @@ from zero_jax._jaxpr.graph import Graph
 from zero_jax._jaxpr.interpret import shape_of
 from zero_jax._jaxpr.primitives import Operation, named, operation_of
 from zero_jax._jaxpr.rewrite import Atom
-from zero_jax._jaxpr.subjaxprs import (
-    CALLS,
-    Construct,
-    bodies,
-    construct_of,
-    equations_in,
-    inner_jaxprs,
-)
+from zero_jax._jaxpr.subjaxprs import CALLS, Construct, PortKind, bodies, construct_of
 
 # Tracing leaves these out, or spells them differently, when a micro-batch has one row.
 _RESHAPES = named("broadcast_in_dim reshape squeeze")
@@ -152,23 +143,6 @@ class Alignment:
         self.row_stacks.add(eqn)
         return True
 
-    def ends_in_mean(self, var: Var) -> bool:
-        """Whether the counterpart of a scalar is made of one that a number divides."""
-        waiting, tail = [self._atoms.get(var)], set()
-        while waiting:
-            atom = waiting.pop()
-            if isinstance(atom, Var) and not shape_of(atom) and atom in self._whole_producers:
-                waiting += [] if (eqn := self._whole_producers[atom]) in tail else eqn.invars
-                tail.add(eqn)
-        inner = (x for eqn in tail for body in inner_jaxprs(eqn) for x in equations_in(body))
-        return any(
-            operation_of(x) is lax.div_p
-            and not shape_of(x.outvars[0])
-            and isinstance(x.invars[1], Literal)
-            and x.invars[1].val % self.count == 0
-            for x in itertools.chain(tail, inner)
-        )
-
     def behind(self, atoms: Sequence[Atom], past_rows: bool = False) -> set[JaxprEqn]:
         """The equations that lead to some values, by default back to an array of rows."""
         found: set[JaxprEqn] = set()
@@ -238,6 +212,14 @@ class Alignment:
         is_paired = eqn in self.eqns and isinstance(atom, Var)
         return is_paired and bool(self._uncut(atom, self.eqns[eqn].invars[operand]))  # type: ignore[arg-type]
 
+    @property
+    def whole(self) -> ClosedJaxpr:
+        assert self._whole is not None
+        return self._whole
+
+    def counterpart(self, var: Var) -> Var | None:
+        return other if isinstance(other := self._atoms.get(var), Var) else None
+
     def extent(self, var: Var) -> Extent | None:
         """None for a variable with no counterpart."""
         if var not in self._atoms:
@@ -261,7 +243,7 @@ class Alignment:
         if not isinstance(atom, Var) or atom not in self._atoms:
             return False
         sizes = zip(shape_of(atom), shape_of(self._atoms[atom]), strict=False)
-        return [whole / size for size, whole in sizes if size != whole] == [self.count] * 2
+        return [whole == self.count * size for size, whole in sizes if size != whole] == [True] * 2
 
     def _extent(self, shape: tuple[int, ...], whole: tuple[int, ...]) -> Extent:
         if 0 in shape and 0 in whole:  # An empty array has rows all the same.
@@ -305,19 +287,32 @@ class Alignment:
             return None
         return other, self._extent(np.shape(own), np.shape(other))
 
-    def recipe(self, eqn: JaxprEqn, operand: int, *, whole: bool) -> Recipe | None:
-        """How to compute an operand or its counterpart, if it is made of constants alone."""
+    def recipe(
+        self, eqn: JaxprEqn, operand: int, *, whole: bool, batch: Mapping[int, Any] | None = None
+    ) -> Recipe | None:
+        """How to compute an operand or its counterpart, if it is made of constants alone.
+
+        `batch` adds some inputs of the outermost program, by their position from the end.
+        """
         jaxpr, values = (self._whole, self._whole_values) if whole else (self._micro, self._values)
         assert jaxpr is not None
 
         def given(var: Var) -> Recipe | None:
             if var in values:
                 return recipe_of_constant(values[var])
-            if self._caller is None or construct_of(self._caller[1]) not in PASS_CONSTANTS:
-                return None
+            if self._caller is None:
+                position = jaxpr.jaxpr.invars.index(var) - len(jaxpr.in_avals)
+                return (lambda: batch[position]) if batch and position in batch else None
             outer, call = self._caller
-            port = bodies(call)[0].inputs[jaxpr.jaxpr.invars.index(var)]
-            return outer.recipe(call, port.position, whole=whole)
+            ports = dict(zip(jaxpr.jaxpr.invars, bodies(call)[0].inputs, strict=False))
+            port = ports.get(var)
+            if (
+                not port
+                or port.role is not PortKind.CONST
+                or construct_of(call) is Construct.SHARD_MAP
+            ):
+                return None
+            return outer.recipe(call, port.position, whole=whole, batch=batch)
 
         atom = (self.eqns[eqn] if whole else eqn).invars[operand]
         if isinstance(atom, Var) and atom in self._ratios:

@@ -28,10 +28,19 @@ class ScopeWithRules(Scope):
     def _opaque(
         self, eqn: JaxprEqn, facts: list[Fact], results: list[Fact], action: Action
     ) -> list[Fact]:
-        action.reads = [
-            reads and not (shape_of(atom) and is_integer(atom))
-            for reads, atom in zip(action.reads, eqn.invars, strict=True)
+        # Its rule may use an array of integers to index the micro-batch's own rows.
+        are_indices = [bool(shape_of(x)) and is_integer(x) for x in eqn.invars]
+        dropped = any(x and y for x, y in zip(action.reads, are_indices, strict=True))
+        action.reads = [x and not y for x, y in zip(action.reads, are_indices, strict=True)]
+        found = self._with_rule(eqn, facts, results, action)
+        pairs = zip(found, results, strict=True)
+        return [
+            x.losing(eqn) if dropped and y.has_whole and not x.interacts else x for x, y in pairs
         ]
+
+    def _with_rule(
+        self, eqn: JaxprEqn, facts: list[Fact], results: list[Fact], action: Action
+    ) -> list[Fact]:
         facts = [x if reads else x.own() for x, reads in zip(facts, action.reads, strict=True)]
         given = joined(facts)
         inside = [found for scope in self.inner[eqn] for _, found in scope.walk()]

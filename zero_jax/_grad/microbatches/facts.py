@@ -8,6 +8,7 @@ number. If the loss is linear in its estimates, its mean over micro-batches is e
 
 import enum
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -53,6 +54,36 @@ class Form(enum.IntEnum):
     NEIGHBOUR = 5  # Each is the number of another row.
 
 
+class Interaction(enum.IntEnum):
+    """Where rows are known to interact on the way to a value (see `interactions`)."""
+
+    NONE = 0
+    IN_MODEL = 1  # A layer has come after it.
+    IN_LOSS = 2
+
+
+class First(enum.IntEnum):
+    """The row of the batch with which a value begins. A fraction of the rows names any other."""
+
+    FIRST = 2
+    PICKED = 3  # An index has chosen it.
+    UNKNOWN = 4
+
+
+class Pieces(NamedTuple):
+    """The reshape that has cut the rows, and the pieces' dimension. None in a loop over them."""
+
+    cause: JaxprEqn
+    dim: int | None
+
+
+class Padding(NamedTuple):
+    """The size of a dimension of rows before it was padded, and its runs."""
+
+    size: int
+    runs: int | None
+
+
 class Reduction(NamedTuple):
     """One reduction over the rows.
 
@@ -79,6 +110,9 @@ class Fact(NamedTuple):
       runs: How many times it runs through the rows (see `row_order`), or None if any order fits.
       in_row_loop: Whether it does so by differing between the iterations of a loop over rows.
       pairs: Whether it does so along two dimensions, and still is a piece of the whole batch's.
+      pieces: Whether they are cut into a fixed number of pieces (see `pieces`).
+      padding: Whether they are padded (see `padding`).
+      fill: The value of the padding, or of all entries if it is a constant, if that is known.
       form: What one of its rows says about all of them.
       pooled: Whether it has no rows, but is made from some.
       varies: Whether it is differentiated.
@@ -94,15 +128,21 @@ class Fact(NamedTuple):
       mixes_scales: Whether it adds an estimate to a term with another divisor.
       separate: Where the rows interact in such a way that it is the micro-batch's own.
       mixed: Where the rows interact on the way to it.
-      by_position: Where a Python loop on the way to it has terms that depend on their position.
-      unread: Where rows may have been summed on the way to it, in a way that cannot be read.
-      linear_since: Where it became separate, if it has been linear in the rows from there on.
+      interacts: Whether rows are known to interact on the way to it.
+      lost: Where it became the micro-batch's own, if that is not the reason.
+      is_misplaced: Whether that gave it other rows or positions than it has in the whole batch.
+      first: Its first row, or None if it is not made from the batch.
+      blended: Whether its entries are made of several rows each.
+      curved: Whether they are not linear in those.
     """
 
     rows: bool = False
     runs: int | None = None
     in_row_loop: bool = False
     pairs: Pairs = Pairs.NONE
+    pieces: Pieces | None = None
+    padding: Padding | None = None
+    fill: float | None = None
     form: Form = Form.NONE
     pooled: bool = False
     varies: bool = False
@@ -117,9 +157,12 @@ class Fact(NamedTuple):
     mixes_scales: bool = False
     separate: JaxprEqn | None = None
     mixed: JaxprEqn | None = None
-    by_position: JaxprEqn | None = None
-    unread: JaxprEqn | None = None
-    linear_since: JaxprEqn | None = None
+    interacts: Interaction = Interaction.NONE
+    lost: JaxprEqn | None = None
+    is_misplaced: bool = False
+    first: First | Fraction | None = None
+    blended: bool = False
+    curved: bool = False
 
     @property
     def is_estimate(self) -> bool:
@@ -140,8 +183,15 @@ class Fact(NamedTuple):
         return self._replace(reductions=frozenset(), **flags)  # type: ignore[arg-type]
 
     def apart(self, cause: JaxprEqn) -> "Fact":
-        cause = self.separate or cause
-        return self.own()._replace(separate=cause, mixed=self.mixed or cause, pairs=Pairs.NONE)
+        lost, cause = self.lost or (None if self.separate else cause), self.separate or cause
+        mixed = self.mixed or cause
+        return self.own()._replace(separate=cause, mixed=mixed, lost=lost, pairs=Pairs.NONE)
+
+    def losing(self, cause: JaxprEqn) -> "Fact":
+        return self._replace(lost=self.lost or cause, is_misplaced=True)
+
+    def found(self) -> "Fact":
+        return self._replace(lost=None, is_misplaced=False)
 
 
 BY_POSITION = Fact(rows=True, runs=1, has_whole=True, positional=True, reads_position=True)
@@ -153,7 +203,10 @@ def joined(facts: Sequence[Fact]) -> Fact:
         return Fact()
     either = Fact._make(next(filter(None, field), field[0]) for field in zip(*facts, strict=True))
     runs = {fact.runs for fact in facts} - {None}
+    fills = {fact.fill for fact in facts}
     return either._replace(
+        interacts=max(fact.interacts for fact in facts),
+        fill=fills.pop() if len(fills) == 1 else None,
         runs=UNORDERED if len(runs) > 1 else next(iter(runs), None),
         reductions=frozenset().union(*(fact.reductions for fact in facts)),
     )
@@ -205,7 +258,7 @@ def blamed(eqn: JaxprEqn, call: JaxprEqn) -> JaxprEqn:
 
 
 def located(fact: Fact, call: JaxprEqn) -> Fact:
-    causes = {x: getattr(fact, x) for x in ("separate", "mixed", "unread", "linear_since")}
+    causes = {x: getattr(fact, x) for x in ("separate", "mixed", "lost")}
     return fact._replace(**{name: blamed(x, call) for name, x in causes.items() if x})  # type: ignore[arg-type]
 
 

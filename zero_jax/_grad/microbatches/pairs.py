@@ -5,6 +5,7 @@ its diagonal, one for each micro-batch, so a sum along it needs no other micro-b
 does the diagonal of a matrix of similarities.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -56,7 +57,7 @@ def groups_by_data(eqn: JaxprEqn, alignment: Alignment) -> bool:
     return indexed == alignment.row_dims(eqn) and not alignment.recipe(eqn, 1, whole=True)
 
 
-def are_made_in_loop(eqn: JaxprEqn, facts: list[Fact], alignment: Alignment) -> bool:
+def are_made_in_loop(eqn: JaxprEqn, facts: Sequence[Fact], alignment: Alignment) -> bool:
     """Whether an iteration of a loop over rows combines its row with all of them."""
     kinds = {
         (fact.in_row_loop, bool(alignment.extent(x)))

@@ -60,7 +60,7 @@ class PythonLoops:
         if eqn not in self._eqns or (eqn, operand) not in self._positions:
             return None
         # An integer may be only the row's index, or the seed of its key.
-        return _INDEX if is_integer(eqn.invars[operand]) else Fact(by_position=eqn)
+        return _INDEX if is_integer(eqn.invars[operand]) else Fact().losing(eqn)
 
     def operand(self, eqn: JaxprEqn, operand: int, fact: Fact) -> Fact:
         """The fact about an operand as an equation reads it, within a loop or after it."""

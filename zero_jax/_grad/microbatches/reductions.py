@@ -1,25 +1,25 @@
 """Reads how a loss reduces its rows, and decides how to compute its whole version."""
 
 import abc
-from collections.abc import Iterator, Sequence
+import functools
+import itertools
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
-from zero_jax._grad.microbatches import pairs, totals
+from zero_jax._grad.microbatches import interactions, padding, pairs, pieces, totals
 from zero_jax._grad.microbatches.actions import Action, How
 from zero_jax._grad.microbatches.alignment import Alignment, Extent
 from zero_jax._grad.microbatches.facts import (
     BY_POSITION,
-    COPIES,
     UNORDERED,
     Fact,
     Form,
     Path,
     Reduction,
-    blamed,
     joined,
     located,
     plain,
@@ -27,24 +27,19 @@ from zero_jax._grad.microbatches.facts import (
     title,
     without_rows,
 )
-from zero_jax._grad.microbatches.hidden_sums import HiddenSums
+from zero_jax._grad.microbatches.per_row import PerRow, runs_differ
 from zero_jax._grad.microbatches.python_loops import PythonLoops
 from zero_jax._grad.microbatches.row_constants import RowConstants, is_cut_from_table
-from zero_jax._grad.microbatches.row_indices import has_whole_labels, names_rows, reads_neighbour
 from zero_jax._grad.microbatches.row_loops import Carries
-from zero_jax._grad.microbatches.row_order import Order, order_after
-from zero_jax._grad.microbatches.row_picks import Pick, pick_of
+from zero_jax._grad.microbatches.row_picks import Pick, cross
+from zero_jax._grad.microbatches.supplies import supplied
 from zero_jax._jaxpr.analysis import Analysis
 from zero_jax._jaxpr.compat import has_side_effects
-from zero_jax._jaxpr.interpret import has_derivative, is_integer, shape_of
+from zero_jax._jaxpr.interpret import has_derivative
 from zero_jax._jaxpr.primitives import (
-    ELEMENTWISE,
-    MATMULS,
-    REDUCTIONS,
-    named,
     operation_of,
 )
-from zero_jax._jaxpr.rewrite import Atom
+from zero_jax._jaxpr.rewrite import Atom, variables
 from zero_jax._jaxpr.subjaxprs import (
     CALLS,
     Body,
@@ -54,7 +49,6 @@ from zero_jax._jaxpr.subjaxprs import (
     construct_of,
 )
 
-_PER_ROW = ELEMENTWISE | REDUCTIONS | COPIES | named("dot_general dynamic_slice gather pad")
 # Each level of totals that are made from totals takes another pass.
 _MAX_LEVEL = 4
 
@@ -65,9 +59,12 @@ class Scope(Analysis[Fact]):
     Attributes:
       actions: For each equation with a result that has a whole version, how to compute it.
       inner: The scopes of each equation's bodies.
+      facts: Those about the results of its equations.
+      batch: The inputs from which values may be `supplied`, by their position from the end.
       rules: The scopes of the backward passes of custom derivatives, or None if they fail.
       kept_apart: The values, in any scope, for which all uses get the micro-batch's own: reductions
-        that give a layer statistics as BatchNorm's do, and constants that fit no order of the rows.
+        that give a layer statistics as BatchNorm's do, constants that fit no order of the rows, and
+        what an index picks from other micro-batches.
     """
 
     def __init__(
@@ -92,19 +89,24 @@ class Scope(Analysis[Fact]):
         )
         self._in_rule: bool = caller is not None and caller[0]._in_rule
         self._loops = PythonLoops(self.alignment)
-        self._picks: dict[JaxprEqn, Pick | None] = {}
-        self._hidden_sums = HiddenSums(self.alignment, self._loops)
+        self.facts: dict[Var, Fact] = {}
+        self.batch: Collection[int] = caller[0].batch if caller else ()
         self._constants: RowConstants = RowConstants(
             self.alignment, kept_apart, (caller[0]._constants, caller[1]) if caller else None
         )
+        self._per_row = PerRow(self.alignment, kept_apart, self.facts, self.actions)
         self._level = 0  # That of the totals which decide whether this scope runs.
 
-    def analyze(self, facts: list[Fact]) -> list[Fact]:
-        """Returns the facts about the outputs, once all of `kept_apart` are known."""
+    def analyze(self, facts: list[Fact]) -> Fact:
+        """Returns the fact about the loss, once all of `kept_apart` are known."""
+        checked: set[Path] = set()
         while True:
-            known, outputs = len(self.kept_apart), self.run(self.jaxpr, list(facts))
+            known, (loss, *_) = len(self.kept_apart), self.run(self.jaxpr, list(facts))
+            picks = {x: y for x, y in self.picks(self.jaxpr.jaxpr.outvars[:1]) if x not in checked}
+            checked.update(picks)
+            self.kept_apart.update(itertools.compress(picks, cross([*picks.values()], self.count)))
             if len(self.kept_apart) == known:
-                return outputs
+                return loss
 
     def path_of(self, eqn: JaxprEqn) -> Path:
         return (*self.path, self._position[eqn])
@@ -117,13 +119,13 @@ class Scope(Analysis[Fact]):
             if action.how is How.DERIVE and (rule := self.rules.get(eqn)):
                 yield from rule.walk()
 
-    def picks(self, outputs: Sequence[Atom]) -> Iterator[Pick]:
-        """Those that lead to some outputs, each blamed on a line of the user's code."""
+    def picks(self, outputs: Sequence[Atom]) -> Iterator[tuple[Path, Pick]]:
+        """Those with a constant index that lead to some outputs."""
         for eqn in sorted(self.alignment.behind(outputs, past_rows=True), key=self.path_of):
-            yield from filter(None, [self._picks.get(eqn)])
+            if (pick := self._per_row.picks.get(eqn)) and pick.numbers:
+                yield self.path_of(eqn), pick
             for scope in self.inner.get(eqn, ()):
-                for pick in scope.picks(scope.jaxpr.jaxpr.outvars):
-                    yield pick._replace(eqn=blamed(pick.eqn, eqn))
+                yield from scope.picks(scope.jaxpr.jaxpr.outvars)
 
     def constant(self) -> Fact:
         return Fact()
@@ -139,19 +141,32 @@ class Scope(Analysis[Fact]):
 
     def step(self, eqn: JaxprEqn, facts: list[Fact]) -> list[Fact]:
         constants = self._read_constants(eqn, facts)
+        facts = [padding.operand(eqn, i, x, self.alignment) for i, x in enumerate(facts)]
         read = [self._loops.operand(eqn, i, fact) for i, fact in enumerate(facts)]
         action = Action(How.REPEAT, [fact.has_whole for fact in read], [], constants)
         if bodies(eqn) and eqn in self.alignment.eqns:
-            results = [located(fact, eqn) for fact in self._nested(eqn, read, action)]
+            results = [
+                interactions.settled(located(fact, eqn)) for fact in self._nested(eqn, read, action)
+            ]
         else:
+            if self.batch and not (self._per_device or self._in_rule):
+                found = supplied(eqn, read, self.alignment, self.batch)
+                read, action.supplied = [found.get(i, x) for i, x in enumerate(read)], list(found)
             results = self._leaf(eqn, read, action)
+            results = [padding.follow(eqn, read, x, self.alignment) for x in results]
+            results = [pieces.follow(eqn, read, x, self.alignment) for x in results]
+            results = [
+                interactions.follow(eqn, i, read, x, self.alignment) for i, x in enumerate(results)
+            ]
         results = [self._loops.result(eqn, fact) for fact in results]
-        results = [self._hidden_sums.follow(eqn, facts, fact) for fact in results]
+        if self._loops.is_uneven(eqn):
+            results = [x if x.interacts else x.losing(eqn) for x in results]
         # In a rule, nothing that is made of a cotangent is known early enough to be a count.
         action.results = [
             fact._replace(varies=fact.varies and (self._in_rule or has_derivative(eqn, i)))
             for i, fact in enumerate(results)
         ]
+        self.facts.update(zip(eqn.outvars, action.results, strict=True))
         inner = (scope._constants for scope in self.inner.get(eqn, ()))
         self._constants.record(eqn, self.path_of(eqn), inner)
         self.actions.pop(eqn, None)
@@ -168,10 +183,12 @@ class Scope(Analysis[Fact]):
             elif found := self._constants.given(eqn, i):
                 facts[i], constants[i] = found
             elif self._loops.holds(eqn) and facts[i].rows and self._constants.is_weighting(atom):
-                facts[i] = facts[i]._replace(by_position=eqn)
-        for i in range(0 if self._loops.holds(eqn) or self._per_device else len(facts)):
+                facts[i] = facts[i].losing(eqn)
+        for i in range(0 if self._loops.holds(eqn) else len(facts)):
             if found := self._constants.met(eqn, i, facts):
-                facts[i], constants[i] = found
+                # A device has other rows in a micro-batch than in the whole batch.
+                is_own = self._per_device and found[1] is not None
+                facts[i], constants[i] = (facts[i].losing(eqn), None) if is_own else found
         return {i: x for i, x in constants.items() if x is not None}
 
     def transfer(self, eqn: JaxprEqn, facts: list[Fact]) -> list[Fact]:
@@ -197,8 +214,11 @@ class Scope(Analysis[Fact]):
                 pooled(fact) if x is Extent.FIXED else fact._replace(rows=fact.rows or bool(x))
                 for x in extents
             ]
+        per_row = functools.partial(
+            self._per_row.result, eqn, self.path_of(eqn), facts, action, self._in_rule
+        )
         if has_pairs:
-            fact = self._per_row(eqn, facts, action)._replace(pairs=has_pairs, form=Form.NONE)
+            fact = per_row()._replace(pairs=has_pairs, form=Form.NONE)
         elif Extent.OTHER in extents:
             fact = given.apart(eqn)._replace(rows=True, pooled=False)
         elif op is lax.iota_p and extents[0]:
@@ -206,22 +226,11 @@ class Scope(Analysis[Fact]):
         elif any(extents) and pairs.are_made_in_loop(eqn, facts, self.alignment):
             fact = given.apart(eqn)
         elif any(extents) or given.in_row_loop:
-            fact = self._per_row(eqn, facts, action)
-            fact = fact._replace(form=totals.form_after(eqn, facts, self.alignment))
+            fact = per_row()._replace(form=totals.form_after(eqn, facts, self.alignment))
         elif op is lax.slice_p and facts[0].form is Form.COPIES:
             fact = pooled(given)
         elif given.rows:
-            combine = totals.combiner(eqn, facts, self.alignment)
-            if combine and given.mixed and op is lax.slice_p and title(given.mixed) == "cumsum":
-                given = given._replace(mixed=None)
-            is_valid = combine is jnp.sum or (combine is not None and not given.varies)
-            is_valid &= op is lax.reduce_sum_p or not (given.is_estimate and given.varies)
-            is_chunk = any(map(self.alignment.is_remainder, eqn.invars))
-            if not is_valid or is_chunk or any(fact.pooled for fact in facts):
-                return [pooled(given.apart(eqn))] * len(extents)
-            fact = self._reduce(
-                eqn, 0, given, action, combine, 0 if op is lax.scatter_add_p else None
-            )
+            fact = self._total(eqn, facts, given, action)
         else:
             fact = without_rows(eqn, facts)
         fact = fact.apart(eqn) if fact.has_whole and has_side_effects(eqn) else fact
@@ -229,6 +238,25 @@ class Scope(Analysis[Fact]):
             fact if extent or fact.in_row_loop or not fact.rows else pooled(fact.apart(eqn))
             for extent in extents
         ]
+
+    def _total(self, eqn: JaxprEqn, facts: list[Fact], given: Fact, action: Action) -> Fact:
+        """The fact about a result that has no rows, of operands that have some."""
+        op, combine = operation_of(eqn), totals.combiner(eqn, facts, self.alignment)
+        if combine and given.mixed and op is lax.slice_p and title(given.mixed) == "cumsum":
+            given = given._replace(mixed=None).found()
+        given = given._replace(fill=padding.fill_after(eqn, facts))
+        extents = map(self.alignment.extent, variables(eqn.invars))
+        is_valid = (
+            (combine is jnp.sum or (combine is not None and not given.varies))
+            and (op is lax.reduce_sum_p or not (given.is_estimate and given.varies))
+            and not (given.runs == UNORDERED and runs_differ(eqn, facts, by_position=True))
+            and (given.fill == 0 or Extent.PADDED not in extents)
+            and not any(map(self.alignment.is_remainder, eqn.invars))
+            and not any(fact.pooled for fact in facts)
+        )
+        if not is_valid:
+            return pooled(given.apart(eqn))
+        return self._reduce(eqn, 0, given, action, combine, 0 if op is lax.scatter_add_p else None)
 
     def _add_term(self, eqn: JaxprEqn, facts: list[Fact], action: Action) -> Fact:
         """The fact about the total to which a Python loop adds the term of a row."""
@@ -239,8 +267,9 @@ class Scope(Analysis[Fact]):
         return without_rows(eqn, [facts[total], self._reduce(eqn, 0, term, action, jnp.sum, total)])
 
     def _row_numbers(self, iota: JaxprEqn) -> Fact:
-        if self._per_device or self.alignment.row_dims(iota) != [iota.params["dimension"]]:
-            return Fact(rows=True, reads_position=True)
+        is_along_rows = self.alignment.row_dims(iota) == [iota.params["dimension"]]
+        if self._per_device or not is_along_rows:
+            return Fact(rows=True, reads_position=True, lost=iota if is_along_rows else None)
         is_padded = self.alignment.extent(iota.outvars[0]) is Extent.PADDED
         return Fact(rows=True).apart(iota) if is_padded else BY_POSITION
 
@@ -255,80 +284,14 @@ class Scope(Analysis[Fact]):
     ) -> Fact:
         level, path = max(fact.level, self._level) + 1, (*self.path_of(eqn), result)
         fact = fact._replace(extensive=combine is jnp.sum)
-        if fact.separate or level > _MAX_LEVEL or path in self.kept_apart:
+        if path in self.kept_apart:
+            return pooled(fact.apart(eqn))._replace(curved=True)
+        if fact.separate or level > _MAX_LEVEL or (fact.padding and fact.fill != 0):
             return pooled(fact.apart(eqn))
         reduction = Reduction(path, level, fact.varies, not fact.has_whole)
         action.reductions[result] = reduction, combine, start
-        return pooled(fact)._replace(has_whole=True, reductions=fact.reductions | {reduction})
-
-    def _per_row(self, eqn: JaxprEqn, facts: list[Fact], action: Action) -> Fact:
-        """The fact about a result with rows. It reads a count's total, but no estimate."""
-        op, given = operation_of(eqn), joined(facts)
-        order = order_after(eqn, given.runs, self.alignment)
-        self._picks[eqn] = pick_of(eqn, facts, self.alignment)
-        if reads_neighbour(eqn, facts, self.alignment):
-            order = Order(UNORDERED, True)
-        is_layer = (
-            op in MATMULS
-            and not self._in_rule
-            and any(
-                not (fact.rows or fact.pooled) and len(shape_of(atom)) > 1
-                for fact, atom in zip(facts, eqn.invars, strict=True)
-            )
-        )
-
-        is_padded = Extent.PADDED in map(self.alignment.extent, eqn.outvars)
-
-        def read(i: int, fact: Fact) -> Fact:
-            # A loss may be copied to each row, as `psum` under `vmap` does, and then averaged.
-            if fact.is_estimate and fact.varies and op is not lax.broadcast_in_dim_p:
-                return fact.apart(eqn)
-            # Integers may be indices into the micro-batch's own rows, or sizes of their groups.
-            columns = names_rows(eqn, i, self.alignment)
-            is_own = any(columns) if columns else op not in _PER_ROW
-            if (
-                is_own
-                and not all(columns)
-                and has_whole_labels(eqn, action, self.alignment, self.actions)
-            ):
-                is_own, action.own_columns = False, columns
-            if is_integer(eqn.invars[i]) and (is_own or given.mixed):
-                mixed = fact.mixed or (eqn if fact.reductions or fact.wraps_around else None)
-                return fact.own()._replace(mixed=mixed, extensive=False)
-            if fact.positional and fact.runs is None and has_derivative(eqn):
-                return fact._replace(by_position=eqn)  # It counts the iterations of a Python loop.
-            if fact.positional and order.runs == UNORDERED:
-                # The first so many of `nonzero`'s results are those that the micro-batch has.
-                is_count = fact.reductions or is_integer(eqn.outvars[0])
-                return fact.own() if is_count else fact.apart(eqn)
-            if fact.in_pieces and order.relates_rows and op in named("reshape slice split"):
-                return fact.own()  # The constants were meant for these pieces.
-            if op is lax.concatenate_p and is_padded and fact.varies and not fact.rows:
-                return fact.apart(eqn)  # Each micro-batch would count it again.
-            paths = [x.path for x in fact.reductions if not x.for_rule] if is_layer else []
-            if paths and not fact.extensive:
-                self.kept_apart.update(paths)
-                return fact.apart(eqn)
-            return fact
-
-        is_grouped = not given.in_row_loop and pairs.groups_by_data(eqn, self.alignment)
-        facts = [read(i, fact) for i, fact in enumerate(facts)]
-        action.reads, fact = [x.has_whole for x in facts], joined(facts)
-        wraps_around = op is lax.rem_p and fact.reads_position and facts[1].has_whole
-        fact = fact._replace(
-            rows=True,
-            runs=order.runs,
-            pooled=False,
-            positional=fact.positional and all(x.positional or x.runs is None for x in facts),
-            wraps_around=fact.wraps_around or wraps_around,
-            mixed=fact.mixed or (eqn if order.relates_rows or is_grouped else None),
-        )
-        if not fact.separate:
-            return fact
-        # A layer's input may be normalized by the micro-batch's means. A sum would set its scale.
-        if is_layer and not fact.extensive:
-            fact = fact._replace(separate=None, unread=None, linear_since=None)
-        return fact.own()
+        fact = pooled(fact) if fact.in_row_loop else pooled(fact)._replace(padding=None, fill=None)
+        return fact._replace(has_whole=True, reductions=fact.reductions | {reduction})
 
     def _nested(self, eqn: JaxprEqn, facts: list[Fact], action: Action) -> list[Fact]:
         construct, found = construct_of(eqn), bodies(eqn)
@@ -358,7 +321,11 @@ class Scope(Analysis[Fact]):
         if self._loops_over_rows(eqn):
             carries = Carries(eqn, facts, self.alignment, in_row_loop or self._per_device)
             facts, action.counters = carries.at_start(facts), carries.counters
+        if construct is Construct.SCAN:
+            through, facts = pieces.entering(eqn, facts)
         results = [self._chosen(eqn, fact, index) for fact in self.through(eqn, facts).results]
+        if construct is Construct.SCAN:
+            results = pieces.leaving(eqn, through, results)
         results = results if is_call else [plain(x, eqn) for x in results]
         if carries and not in_row_loop:
             results = [
@@ -371,7 +338,7 @@ class Scope(Analysis[Fact]):
 
     def _chosen(self, eqn: JaxprEqn, result: Fact, index: Fact) -> Fact:
         """Adds to a result of `cond` what follows from its index."""
-        fact = self.join(result, index)
+        fact = self.join(result, index)._replace(fill=result.fill)
         if index.separate and fact.rows:
             return result._replace(mixed=fact.mixed)
         fact = fact._replace(pooled=fact.pooled and not fact.rows)

@@ -97,7 +97,7 @@ class RowConstants:
         if not (is_ordered and self._found[key]):
             self._kept_apart |= arrangements
             self._settled.discard((eqn, operand))
-            return None
+            return fact.losing(eqn), None
         self._settled.add((eqn, operand))
         return self._found[key]
 

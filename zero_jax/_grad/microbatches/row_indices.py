@@ -37,6 +37,17 @@ def reads_neighbour(eqn: JaxprEqn, facts: Sequence[Fact], alignment: Alignment) 
     return any(any(names_rows(eqn, i, alignment)) for i in indices)
 
 
+def names_fixed_rows(eqn: JaxprEqn, facts: Sequence[Fact], alignment: Alignment) -> bool:
+    """Whether it reads or writes rows at a place that is the same in each micro-batch."""
+    if eqn.primitive in _FIRST_START:
+        window = eqn.invars[1] if eqn.primitive is lax.dynamic_update_slice_p else eqn.outvars[0]
+        sizes = zip(shape_of(window), shape_of(eqn.invars[0]), strict=True)
+        partial = {dim for dim, (size, whole) in enumerate(sizes) if size != whole}
+        is_named = not partial.isdisjoint(alignment.row_dims(eqn, 0))
+        return is_named and not any(x.rows for x in facts[_FIRST_START[eqn.primitive] :])
+    return len(facts) > 1 and any(names_rows(eqn, 1, alignment)) and not facts[1].rows
+
+
 def joins_columns(eqn: JaxprEqn) -> bool:
     """As `x[rows, labels]` does, to make one index."""
     column = (*shape_of(eqn.outvars[0])[:-1], 1) if eqn.primitive is lax.concatenate_p else None
@@ -53,7 +64,7 @@ def has_whole_labels(
     eqn: JaxprEqn, action: Action, alignment: Alignment, actions: Mapping[JaxprEqn, Action]
 ) -> bool:
     """Whether the columns of an index that name no rows may have a whole version."""
-    if 1 in action.constants or (join := join_of(eqn, alignment)) is None:
+    if 1 in action.constants or 1 in action.supplied or (join := join_of(eqn, alignment)) is None:
         return True
     pairs = (
         zip(actions[join].reads, names_rows(eqn, 1, alignment), strict=True)

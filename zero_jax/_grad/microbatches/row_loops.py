@@ -15,14 +15,22 @@ from jax.extend.core import JaxprEqn, Literal
 from jax.interpreters import partial_eval
 
 from zero_jax._grad.microbatches.alignment import Alignment
-from zero_jax._grad.microbatches.facts import BY_POSITION, Fact, Form, joined, pooled
+from zero_jax._grad.microbatches.facts import BY_POSITION, Fact, First, Form, joined, pooled
 from zero_jax._grad.microbatches.unrolled import producer_of
 from zero_jax._jaxpr import compat
 from zero_jax._jaxpr.analysis import Analysis, Sources, forwarded
 from zero_jax._jaxpr.graph import Graph
 from zero_jax._jaxpr.interpret import Step, aval_of, evaluate, interpret, touches_refs
 from zero_jax._jaxpr.primitives import named, operation_of
-from zero_jax._jaxpr.subjaxprs import CALLS, Construct, PortKind, bodies, construct_of, containing
+from zero_jax._jaxpr.subjaxprs import (
+    CALLS,
+    Body,
+    Construct,
+    PortKind,
+    bodies,
+    construct_of,
+    containing,
+)
 
 _OTHER_USE = 2
 
@@ -100,8 +108,11 @@ class Carries:
             if i in self.counters:
                 form = Form.INDEX if self._is_index(i) else Form.NONE
                 fact = joined([fact, BY_POSITION, Fact(form=form)])
-            mixed = fact.mixed or (self._scan if i in self._states else None)
-            return fact._replace(rows=True, in_row_loop=True, mixed=mixed)
+            if i in self._states:
+                fact = fact._replace(mixed=fact.mixed or self._scan, blended=True)
+                fact = fact._replace(first=First.UNKNOWN).losing(self._scan)
+            fill = 0.0 if self._is_running_sum(i) else None  # What the padding adds to it.
+            return fact._replace(rows=True, in_row_loop=True, fill=fill)
 
         return [carried(i, x) if i in self.starts else x for i, x in enumerate(facts)]
 
@@ -109,13 +120,10 @@ class Carries:
         """The fact about a carry's last value. None for a sum over all rows."""
         if start in self.counters:
             return pooled(fact)._replace(pooled=False, has_whole=True)
-        is_sum = self._is_running_sum(start)
-        if is_sum and self._surplus <= 0:
+        if self._is_running_sum(start) and self._surplus <= 0:
             return None
-        # A masked mean may be kept up to date with a running count, as in Welford's algorithm.
-        is_sum |= any(map(self._is_running_sum, self._reads[start] & self._states))
-        unread = self._scan if is_sum and fact.varies else None
-        return pooled(fact.apart(self._scan))._replace(linear_since=unread)
+        last = pooled(fact.apart(self._scan))
+        return last.found() if fact.interacts else last
 
     def _made_of(self, operands: Iterable[int]) -> set[int]:
         found = set(operands)
@@ -132,8 +140,24 @@ class Carries:
         return step is not None and step.primitive is lax.add_p and numbers == [0, 1]
 
     def _is_running_sum(self, start: int) -> bool:
-        uses = [int(i == start) for i, _ in self._body.inputs]
-        return _RunningSum().run(self._body.jaxpr, uses)[self.starts.index(start)] == 1
+        return _uses(self._body, start)[self.starts.index(start)] == 1
+
+
+def only_sums(scan: JaxprEqn) -> bool:
+    """Whether each carry is passed on as it is, or is a running sum that nothing else reads."""
+    (body,) = bodies(scan)
+    starts, sources = (
+        [i for i, role in body.inputs if role is PortKind.CARRY],
+        forwarded(body.jaxpr),
+    )
+    return all(
+        sources[own] == i or _uses(body, i) == [int(k == own) for k in range(len(sources))]
+        for own, i in enumerate(starts)
+    )
+
+
+def _uses(body: Body, start: int) -> list[int]:
+    return _RunningSum().run(body.jaxpr, [int(i == start) for i, _ in body.inputs])
 
 
 def count_through(

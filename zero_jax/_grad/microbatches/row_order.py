@@ -5,10 +5,11 @@ flattens `[time, rows]`. A micro-batch then holds a piece of each *run*, and not
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jax import lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Primitive
 
 from zero_jax._grad.microbatches.alignment import Alignment
 from zero_jax._grad.microbatches.facts import UNORDERED
@@ -21,6 +22,9 @@ _ALONG = {
     lax.sort_p: "dimension",
     lax.rev_p: "dimensions",
 }
+# What each of these params is for a dimension that a window leaves alone.
+_PLAIN_WINDOW = {"window_dimensions": 1, "window_strides": 1, "padding": (0, 0), "base_dilation": 1}
+_OF_MATRICES = frozenset(x for x in vars(lax.linalg).values() if isinstance(x, Primitive))
 
 
 class Order(NamedTuple):
@@ -36,22 +40,48 @@ def order_after(eqn: JaxprEqn, runs: int | None, alignment: Alignment) -> Order:
     if runs is None or eqn in alignment.seams or not (dims := alignment.row_dims(eqn, 0)):
         return Order(runs)
     before, after, dim = shape_of(eqn.invars[0]), shape_of(eqn.outvars[0]), dims[0]
-    if op == "Nonzero":
+    if op == "Nonzero" or dim in spanned_dims(eqn):
         return Order(UNORDERED, True)
-    if op in _ALONG:
-        along = params.get(_ALONG[op], len(before) - 1)
-        if dim in (along if isinstance(along, tuple) else [along]):
-            return Order(UNORDERED, True)
-    elif op is lax.reshape_p and (moved := alignment.row_dims(eqn)):
-        return _divided(runs * math.prod(before[:dim]), math.prod(after[: moved[0]]))
-    elif op in named("concatenate pad tile") and after[dim] != before[dim]:
-        is_even = op is lax.concatenate_p and len(set(map(shape_of, eqn.invars))) == 1
-        return Order(runs * len(eqn.invars) if is_even else UNORDERED)
-    elif op in named("slice split"):
+    if op is lax.reshape_p and (moved := alignment.row_dims(eqn)):
+        order = params["dimensions"] or range(len(before))
+        ahead = math.prod(before[x] for x in order[: order.index(dim)])
+        return _divided(runs * ahead, math.prod(after[: moved[0]]))
+    if op is lax.pad_p and any(padding := params["padding_config"][dim]):
+        return Order(UNORDERED, min(padding) < 0 or padding[0] > 0)
+    if op in named("concatenate tile") and after[dim] != before[dim]:
+        is_even = len(set(map(shape_of, eqn.invars))) == 1
+        return Order(runs * after[dim] // before[dim] if is_even else UNORDERED)
+    if op in named("slice split"):
         # Every second row is the same rows in any micro-batch, and the second half is not.
-        taken = after[dim] * (params.get("strides") or [1] * len(before))[dim]
-        return _divided(runs * min(taken, before[dim]), before[dim])
+        stride = (params.get("strides") or [1] * len(before))[dim]
+        both = eqn, alignment.eqns[eqn]
+        if all(shape_of(x.outvars[0])[dim:][:1] == shape_of(x.invars[0])[dim:][:1] for x in both):
+            return Order(runs)
+        if runs == UNORDERED or before[dim] // runs % stride:
+            return Order(UNORDERED, True)
+        starts = [params["start_indices"][dim] // stride * stride] if op is lax.slice_p else []
+        sizes = [min(shape_of(x)[dim] * stride, before[dim]) for x in eqn.outvars]
+        orders = [_divided(runs * x, before[dim]) for x in sizes + starts]
+        if any(x.relates_rows for x in orders):
+            return Order(UNORDERED, True)
+        return orders[0] if len(set(sizes)) == 1 else Order(UNORDERED)
     return Order(runs)
+
+
+def spanned_dims(eqn: JaxprEqn) -> Sequence[int]:
+    """The dimensions of the first operand along which an operation relates entries."""
+    op, params, dims = operation_of(eqn), eqn.params, range(len(shape_of(eqn.invars[0])))
+    if op in _ALONG:
+        along = params.get(_ALONG[op], len(dims) - 1)
+        return along if isinstance(along, tuple) else [along]
+    if op is lax.conv_general_dilated_p:
+        return params["dimension_numbers"].lhs_spec[2:]
+    if op is lax.fft_p or op in _OF_MATRICES:
+        return dims[-len(params.get("fft_lengths", "ij")) :]
+    if "window_dimensions" in params:
+        plain = [(params[name], x) for name, x in _PLAIN_WINDOW.items() if name in params]
+        return [dim for dim in dims if any(given[dim] != x for given, x in plain)]
+    return ()
 
 
 def _divided(runs: int, by: int) -> Order:

@@ -1,7 +1,8 @@
 """The rule by which the losses of micro-batches make one loss, and the programs that it needs."""
 
 import dataclasses
-from collections.abc import Container, Sequence
+import warnings
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,15 +10,19 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.interpreters import partial_eval
 
+from zero_jax._core import units
 from zero_jax._grad.microbatches.custom import ScopeWithRules
-from zero_jax._grad.microbatches.facts import Fact, Path, describe
+from zero_jax._grad.microbatches.facts import Fact, First, Path, describe, joined
 from zero_jax._grad.microbatches.reductions import Scope
-from zero_jax._grad.microbatches.row_picks import first_across
+from zero_jax._grad.microbatches.tail import Tail, with_calls_inlined
 from zero_jax._grad.microbatches.whole_batch import LeftOut, Pair, Rewriter
 from zero_jax._grad.tracing import Program, Traced
 from zero_jax._jaxpr import compat
-from zero_jax._jaxpr.rewrite import variables
+from zero_jax._jaxpr.rewrite import pruned, variables
 from zero_jax._jaxpr.subjaxprs import notes_in
+
+# Smaller arrays in a tail are not worth a warning.
+_LARGE = 2**24
 
 
 class RuleNote(NamedTuple):
@@ -31,7 +36,7 @@ class Totals(NamedTuple):
 
     Attributes:
       program: Returns a micro-batch's result of each, and then any state that it needs.
-      combiners: For each, the function that reduces those results.
+      combiners: For each, the function that reduces those results. The cuts of a tail have none.
     """
 
     program: Program
@@ -48,11 +53,15 @@ class Rule:
       text: The rule in words, for `report`.
       program: Gives the losses whose mean is taken.
       passes: What must run before it.
+      whole_inputs: The inputs that come ahead of the totals once more, undivided.
+      tail: What gives the loss instead, if it is split. Its cotangents take the totals' place.
     """
 
     text: str
     program: Program
     passes: Sequence[Totals] = ()
+    whole_inputs: Sequence[int] = ()
+    tail: Tail | None = None
 
 
 def mean_rule(program: Program, count: int, why: str) -> Rule:
@@ -68,35 +77,40 @@ def _taking_index(program: Program) -> Program:
 
 
 def whole_batch_rule(
-    micro: Traced, whole: Traced, count: int, divided: Container[int], chosen: Sequence[int]
+    micro: Traced,
+    whole: Traced,
+    shared: Traced,
+    count: int,
+    divided: Collection[int],
+    chosen: Sequence[int],
 ) -> Rule:
-    """Finds the rule that comes closest to the whole batch's loss, from a trace of each size."""
+    """Finds the rule that gives the whole batch's loss, from a trace of each size.
+
+    `shared` is `whole` with a micro-batch's share of the gradients that custom derivatives add.
+    """
+    leaves = range(len(micro.call.leaves))
     facts = [Fact()] * len(micro.consts) + [
-        Fact(rows=True, runs=1) if i in divided else Fact(varies=i in chosen)
-        for i in range(len(micro.call.leaves))
+        Fact(rows=True, runs=1, first=First.FIRST) if i in divided else Fact(varies=i in chosen)
+        for i in leaves
     ]
-    scope = ScopeWithRules(micro.program.jaxpr, whole.program.jaxpr, count, set())
-    scope.alignment.know(micro.consts, whole.consts)
-    loss = scope.analyze(facts)[0]
-    if loss.by_position:
-        raise ValueError(
-            f"The loss has a Python loop over the rows ({describe(loss.by_position)}), whose terms "
-            "depend on their position. Micro-batches cannot give its "
-            "result. Write it with `jax.vmap`, or pass `weight=` to say how they combine."
-        )
-    if hidden := loss.unread or loss.linear_since:
-        raise ValueError(
-            f"Micro-batches cannot tell how {describe(hidden)} combines the rows, so they "
-            "could weight the loss wrongly. Compute a value for each row, by the same code for any "
-            "number of rows, and reduce those with `jnp.sum` or `jnp.mean`. Or pass `weight=` to "
-            "say how micro-batches combine, such as by their number of tokens."
-        )
+
+    def analyze(
+        own: ClosedJaxpr, other: ClosedJaxpr, consts: list[Any], batch: Sequence[int]
+    ) -> tuple[Scope, Fact]:
+        scope = ScopeWithRules(own, other, count, set())
+        scope.alignment.know(micro.consts, consts)
+        scope.batch = batch
+        return scope, scope.analyze(facts)
+
+    batch = [] if micro.program.typed else [i - len(leaves) for i in divided]
+    scope, loss = analyze(micro.program.jaxpr, shared.program.jaxpr, shared.consts, batch)
+    if loss.lost:
+        own, other = (with_calls_inlined(x.program.jaxpr) for x in (micro, whole))
+        return _tail_rule(analyze(own, other, whole.consts, [])[0], micro, whole, loss.lost)
     if not loss.has_whole and loss.separate:
         return mean_rule(micro.program, count, f"since rows interact in {describe(loss.separate)}")
-    picks = [] if loss.mixed else list(scope.picks(scope.jaxpr.jaxpr.outvars[:1]))
-    across = first_across(picks, count)
     if not loss.has_whole:
-        return Rule(_in_words(loss, across, count, 0), _taking_index(micro.program))
+        return Rule(_in_words(loss, count, 0), _taking_index(micro.program))
 
     needed = {
         reduction.path for reduction in loss.reductions if loss.nonlinear or not reduction.varies
@@ -104,17 +118,46 @@ def whole_batch_rule(
     found = [
         x for _, action in scope.walk() for x in action.reductions.values() if x[0].path in needed
     ]
-    builder, passes = _Builder(micro.program, scope), []
+    is_supplied = any(action.supplied for _, action in scope.walk())
+    inputs = {i: whole.program.jaxpr.in_avals[i] for i in batch if is_supplied}
+    builder, passes = _Builder(micro.program, scope, inputs), []
     for level in sorted({reduction.level for reduction, *_ in found}):
         combiners = {x.path: combine for x, combine, _ in found if x.level == level}
         passes.append(Totals(builder.totals(list(combiners)), list(combiners.values())))
     if any(notes_in(x.program.jaxpr, LeftOut) for x in passes):
         return mean_rule(micro.program, count, "since its counts come from a side effect")
     forward = sum(_reads_weights(x.program, chosen) for x in passes)
-    return Rule(_in_words(loss, across, count, forward), builder.loss(), passes)
+    return Rule(_in_words(loss, count, forward), builder.loss(), passes, sorted(inputs))
 
 
-def _in_words(loss: Fact, across: JaxprEqn | None, count: int, forward_passes: int) -> str:
+def _tail_rule(scope: Scope, micro: Traced, whole: Traced, cause: JaxprEqn) -> Rule:
+    advice = (
+        "Compute a value for each row, by the same code for any number of rows, and reduce those "
+        "with `jnp.sum` or `jnp.mean`, under a mask if need be. Or pass `weight=` to say how "
+        "micro-batches combine, such as by their number of tokens."
+    )
+    reason = f"Micro-batches cannot tell how {describe(cause)} combines the rows"
+    if (tail := Tail.of(scope, micro, whole)) is None:
+        raise ValueError(f"{reason}, and a side effect keeps it from running on all rows. {advice}")
+    if tail.largest > _LARGE:
+        warnings.warn(
+            f"{reason}, so it runs on all rows at once. The result is right, but one array takes "
+            f"{units.size(tail.largest)} for the whole batch. {advice}",
+            stacklevel=1,
+        )
+    mixed = joined([x.fact for x in tail.cuts]).mixed
+    text = _in_words(Fact(mixed=mixed), scope.count, 0)
+    if tail.cuts:
+        text += (
+            f" It ends in {describe(cause)}, on all rows at once, so the forward pass runs twice."
+        )
+    else:
+        text += f" All of it runs on all rows at once, because of {describe(cause)}."
+    first = [Totals(_pass_of(micro.program, tail.head), [])] if tail.cuts else []
+    return Rule(text, tail.backward, first, tail=tail)
+
+
+def _in_words(loss: Fact, count: int, forward_passes: int) -> str:
     if loss.separate:
         text = (
             f"Rows interact in {describe(loss.separate)}, so that term is its mean over "
@@ -124,12 +167,6 @@ def _in_words(loss: Fact, across: JaxprEqn | None, count: int, forward_passes: i
         text = (
             f"Rows interact in {describe(loss.mixed)}, where each of {count} micro-batches sees "
             "only its own. The loss is then reduced over the whole batch."
-        )
-    elif across:
-        text = (
-            f"Rows interact in {describe(across)}, unless those entries are masked: its index may "
-            f"cross from one of {count} micro-batches to another, and each has only its own rows. "
-            "The loss is then reduced over the whole batch."
         )
     else:
         text = f"The loss is reduced over the whole batch, as without its {count} micro-batches."
@@ -149,47 +186,47 @@ def _reads_weights(program: Program, chosen: Sequence[int]) -> bool:
 class _Builder:
     """Traces the programs of a rule, in the order in which they run."""
 
-    def __init__(self, program: Program, scope: Scope):
-        self._program, self._scope = program, scope
+    def __init__(self, program: Program, scope: Scope, batch: dict[int, Any]):
+        self._program, self._scope, self._batch = program, scope, batch
         self._totals: dict[Path, Any] = {}
 
     def totals(self, paths: list[Path]) -> Program:
-        jaxpr, n_outputs = self._trace(paths), len(self._program.jaxpr.out_avals)
-        # A random mask, for one, needs the state of its stream.
-        state: dict[int, int] = {}
-        while True:
-            kept = [i >= n_outputs or i in state for i in range(len(jaxpr.out_avals))]
-            _, used = partial_eval.dce_jaxpr(compat.consts_as_inputs(jaxpr).jaxpr, kept)
-            used = used[len(jaxpr.consts) + self._program.n_consts :]
-            needed = {o: i for o, i in self._program.replaces.items() if used[i]}
-            if needed.keys() == state.keys():
-                break
-            state = needed
-        self._totals |= zip(paths, jaxpr.out_avals[n_outputs:], strict=True)
-        outputs = [*range(n_outputs, len(kept)), *state]
-        replaces = dict(enumerate(state.values(), len(paths)))
-        pruned, wanted = _pruned(jaxpr, outputs), list(range(len(outputs)))
-        return dataclasses.replace(self._program, jaxpr=pruned, wanted=wanted, replaces=replaces)
+        jaxpr = self._trace(paths)
+        self._totals |= zip(paths, jaxpr.out_avals[-len(paths) :], strict=True)
+        return _pass_of(self._program, jaxpr)
 
     def loss(self) -> Program:
         jaxpr = self._trace([])
-        return dataclasses.replace(self._program, jaxpr=_pruned(jaxpr, range(len(jaxpr.out_avals))))
+        return dataclasses.replace(self._program, jaxpr=pruned(jaxpr, range(len(jaxpr.out_avals))))
 
     def _trace(self, wanted: list[Path]) -> ClosedJaxpr:
-        def run(args: list[Any], index: jax.Array, totals: list[jax.Array]) -> list[Any]:
+        def run(args: list[Any], index: Any, batch: dict[int, Any], totals: list[Any]) -> list[Any]:
             known = dict(zip(self._totals, totals, strict=True))
-            rewriter = Rewriter(index, wanted, quiet=bool(wanted))
+            rewriter = Rewriter(index, batch, wanted, quiet=bool(wanted))
             (loss, *rest), partials = rewriter.run(self._scope, list(map(Pair, args)), known)
             return [loss.best, *(x.own for x in rest), *(partials[path] for path in wanted)]
 
         return jax.make_jaxpr(run)(
-            self._program.jaxpr.in_avals, np.int32(0), list(self._totals.values())
+            self._program.jaxpr.in_avals, np.int32(0), self._batch, list(self._totals.values())
         )
 
 
-def _pruned(closed: ClosedJaxpr, outputs: Sequence[int]) -> ClosedJaxpr:
-    jaxpr = compat.consts_as_inputs(closed).jaxpr
-    jaxpr = jaxpr.replace(outvars=[jaxpr.outvars[i] for i in outputs])
-    return compat.with_constants(
-        partial_eval.dce_jaxpr(jaxpr, True, instantiate=True)[0], closed.consts
+def _pass_of(program: Program, jaxpr: ClosedJaxpr) -> Program:
+    """Keeps what `jaxpr` returns after `program`'s outputs, and the state which that needs."""
+    n_outputs = len(program.jaxpr.out_avals)
+    # A random mask, for one, needs the state of its stream.
+    state: dict[int, int] = {}
+    while True:
+        kept = [i >= n_outputs or i in state for i in range(len(jaxpr.out_avals))]
+        _, used = partial_eval.dce_jaxpr(compat.consts_as_inputs(jaxpr).jaxpr, kept)
+        used = used[len(jaxpr.consts) + program.n_consts :]
+        needed = {o: i for o, i in program.replaces.items() if used[i]}
+        if needed.keys() == state.keys():
+            break
+        state = needed
+    outputs = [*range(n_outputs, len(kept)), *state]
+    replaces = dict(enumerate(state.values(), len(kept) - n_outputs))
+    wanted = list(range(len(outputs)))
+    return dataclasses.replace(
+        program, jaxpr=pruned(jaxpr, outputs), wanted=wanted, replaces=replaces
     )

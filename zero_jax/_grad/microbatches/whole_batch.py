@@ -6,7 +6,7 @@ and beside it the whole version that `reductions` has found for it.
 
 import dataclasses
 import functools
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -51,6 +51,17 @@ class LeftOut(NamedTuple):
     """The note on the zeros that stand for the results of a side effect in a quiet pass."""
 
 
+def quietly(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+    """Runs an equation without its side effects."""
+    if not compat.has_side_effects(eqn):
+        return bind(eqn, operands)
+    if can_retrace(eqn):
+        return reinterpret(eqn, operands, quietly)
+    if touches_refs(eqn):  # A quiet pass is given copies of mutable arrays.
+        return bind(eqn, operands)
+    return [annotate(zeros_like_aval(var.aval), LeftOut()) for var in eqn.outvars]
+
+
 class Pair(NamedTuple):
     """A value as the micro-batch's program computes it, and its whole version if it has one."""
 
@@ -71,12 +82,14 @@ class Rewriter:
 
     Attributes:
       index: Which micro-batch this is.
+      batch: The whole batch's inputs, by their position from the end.
       wanted: The reductions whose results to return, so that their totals can be taken.
       quiet: Whether to leave out prints, checks and other side effects.
       unit: Whether each differentiated sum counts as 1, which leaves the factor that scales it.
     """
 
     index: Any
+    batch: Mapping[int, Any] | None = None
     wanted: Container[Path] = ()
     quiet: bool = False
     unit: bool = False
@@ -99,18 +112,15 @@ class Rewriter:
         return interpret(scope.jaxpr, args, step, Pair), partials
 
     def _as_written(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
-        if not (self.quiet and compat.has_side_effects(eqn)):
-            return bind(eqn, operands)
-        if can_retrace(eqn):
-            return reinterpret(eqn, operands, self._as_written)
-        if touches_refs(eqn):  # A quiet pass is given copies of mutable arrays.
-            return bind(eqn, operands)
-        return [annotate(zeros_like_aval(var.aval), LeftOut()) for var in eqn.outvars]
+        return quietly(eqn, operands) if self.quiet else bind(eqn, operands)
 
     def _act(
         self, scope: Scope, eqn: JaxprEqn, action: Action, operands: list[Pair], totals: ByPath
     ) -> tuple[list[Pair], ByPath]:
-        for i, value in action.constants.items():
+        recipes = {
+            i: scope.alignment.recipe(eqn, i, whole=True, batch=self.batch) for i in action.supplied
+        }
+        for i, value in (action.constants | {i: f() for i, f in recipes.items() if f}).items():
             operands[i] = Pair(operands[i].own, self._own_rows(value, shape_of(eqn.invars[i])))
         operands = [x.having(reads) for x, reads in zip(operands, action.reads, strict=True)]
         if action.own_columns:
@@ -163,7 +173,6 @@ class Rewriter:
     ) -> tuple[list[Pair], ByPath]:
         """A loop over rows, whose counters go on from where the micro-batches before left them."""
         whole, args = scope.alignment.eqns[eqn], [x.best for x in operands]
-        quietly = dataclasses.replace(self, quiet=True)._as_written
         first, last = count_through(whole, args, action.counters, scope.count, quietly)
         operands = [
             Pair(x.own, first[i][self.index]) if i in first else x for i, x in enumerate(operands)
