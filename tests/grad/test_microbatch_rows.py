@@ -159,11 +159,49 @@ def in_padded_chunks(pad):
     return of_tokens(loss)
 
 
+def over_split_tokens(join, term=lambda i, e, m: e * m):
+    def loss(p, x, y, mask):
+        pieces = zip(*(jnp.split(z, 3) for z in (hidden(p, x), y, mask)), strict=True)
+        return join([term(i, entropy(h @ p["head"], y), m) for i, (h, y, m) in enumerate(pieces)])
+
+    return of_tokens(loss)
+
+
+def with_slices_in_the_model(p, x, y, mask):
+    size = len(x) // 3
+    h = [jax.nn.relu(jax.checkpoint(hidden)(p, x[i * size : (i + 1) * size])) for i in range(3)]
+    return masked(entropy(jnp.concatenate(h) @ p["head"], y), mask)
+
+
+def with_a_pipeline(p, b):
+    def stages(w, x):
+        first, received, outputs = lax.axis_index("stage") == 0, 0, []
+        for piece in [*jnp.split(x, 2), 0]:
+            outputs.append(jnp.tanh(jnp.where(first, piece, received) @ w[0]))
+            received = lax.ppermute(outputs[-1], "stage", [(0, 1), (1, 0)])
+        return jnp.concatenate(outputs[1:])
+
+    weights = jnp.stack([p["w"], -p["w"]])
+    h = jax.vmap(stages, (0, None), axis_name="stage")(weights[:, None], b["x"])[1]
+    return masked(entropy(h @ p["head"], b["y"]), b["mask"])
+
+
 def with_pieces_in_the_model(p, x, y, mask):
     h = lax.map(lambda x: hidden(p, x), x.reshape(3, -1, WIDTH)).reshape(x.shape)
     return masked(entropy(h @ p["head"], y), mask)
 
 
+ON_ALL_ROWS |= {
+    "split and weighted": over_split_tokens(
+        lambda es: sum(map(jnp.sum, es)), lambda i, e, m: i * e
+    ),
+    "split and one left out": over_split_tokens(lambda es: sum(e.sum() for e in es[1:])),
+    "split and one subtracted": over_split_tokens(
+        lambda es: es[0].sum() + es[1].sum() - es[2].sum()
+    ),
+    "split into masked means": over_split_tokens(sum, lambda i, e, m: masked(e, m + 0.1)),
+    "split and swapped": over_split_tokens(lambda es: by_position(jnp.concatenate(es[::-1]))),
+}
 IN_MICROBATCHES = {
     "labels rolled over all tokens": of_tokens(
         lambda p, x, y, m: masked(entropy(logits(p, x), jnp.roll(y, -1)), jnp.roll(m, -1))
@@ -180,6 +218,10 @@ IN_MICROBATCHES = {
         lambda f, xs: lax.scan(lambda c, x: (c + f(x).sum(), None), 0.0, xs)[0]
     ),
     "map over pieces": in_three_pieces(lambda f, xs: lax.map(jax.checkpoint(f), xs).sum()),
+    "split and added": over_split_tokens(lambda es: sum(e.sum() for e in es)),
+    "split and joined": over_split_tokens(lambda es: by_position(jnp.concatenate(es))),
+    "slices in the model": of_tokens(with_slices_in_the_model),
+    "pipeline": with_a_pipeline,
     "pieces in the model": of_tokens(with_pieces_in_the_model),
     "chunks filled by pad": in_padded_chunks(
         lambda x, n, fill: jnp.pad(x, [(0, n)] + [(0, 0)] * (x.ndim - 1), constant_values=fill)

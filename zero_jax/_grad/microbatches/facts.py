@@ -71,7 +71,7 @@ class First(enum.IntEnum):
 
 
 class Pieces(NamedTuple):
-    """The reshape that has cut the rows, and the pieces' dimension. None in a loop over them."""
+    """The equation that has cut the rows, and the pieces' dimension. None in a loop over them."""
 
     cause: JaxprEqn
     dim: int | None
@@ -130,7 +130,7 @@ class Fact(NamedTuple):
       mixed: Where the rows interact on the way to it.
       interacts: Whether rows are known to interact on the way to it.
       lost: Where it became the micro-batch's own, if that is not the reason.
-      is_misplaced: Whether that gave it other rows or positions than it has in the whole batch.
+      is_misplaced: Whether that may have given a row another result than in the whole batch.
       first: Its first row, or None if it is not made from the batch.
       blended: Whether its entries are made of several rows each.
       curved: Whether they are not linear in those.
@@ -183,9 +183,8 @@ class Fact(NamedTuple):
         return self._replace(reductions=frozenset(), **flags)  # type: ignore[arg-type]
 
     def apart(self, cause: JaxprEqn) -> "Fact":
-        lost, cause = self.lost or (None if self.separate else cause), self.separate or cause
-        mixed = self.mixed or cause
-        return self.own()._replace(separate=cause, mixed=mixed, lost=lost, pairs=Pairs.NONE)
+        fact, cause = (self, self.separate) if self.separate else (self.losing(cause), cause)
+        return fact.own()._replace(separate=cause, mixed=self.mixed or cause, pairs=Pairs.NONE)
 
     def losing(self, cause: JaxprEqn) -> "Fact":
         return self._replace(lost=self.lost or cause, is_misplaced=True)

@@ -81,10 +81,14 @@ def _lost(eqn: JaxprEqn, facts: Sequence[Fact], result: Fact, alignment: Alignme
         is_new |= result.lost is eqn and main.interacts is Interaction.IN_MODEL
         lost = main.lost or (eqn if is_new else None)
         return result._replace(lost=lost, is_misplaced=main.is_misplaced)
-    if not result.lost or given.lost or eqn not in alignment.eqns:
+    if not result.lost or given.is_misplaced:
         return result
-    is_constant = not given.first and alignment.extent(eqn.outvars[0]) is not Extent.PADDED
-    return result.losing(eqn) if is_constant or (op in _CUTS and given.rows) else result
+    is_padding = op in named("concatenate dynamic_update_slice pad") and given.first
+    is_padding = is_padding or (
+        op is lax.iota_p and alignment.extent(eqn.outvars[0]) is Extent.PADDED
+    )
+    is_harmless = result.separate is eqn and (is_padding or eqn not in alignment.eqns)
+    return result._replace(is_misplaced=False) if is_harmless else result
 
 
 def _blended(eqn: JaxprEqn, facts: Sequence[Fact], result: Fact, alignment: Alignment) -> Fact:

@@ -10,6 +10,7 @@ from zero_jax._grad.microbatches.actions import Action
 from zero_jax._grad.microbatches.alignment import Alignment, Extent
 from zero_jax._grad.microbatches.facts import COPIES, UNORDERED, Fact, Path, joined
 from zero_jax._grad.microbatches.interactions import is_layer
+from zero_jax._grad.microbatches.piece_loops import PieceLoops
 from zero_jax._grad.microbatches.row_indices import (
     has_whole_labels,
     names_fixed_rows,
@@ -34,11 +35,12 @@ class PerRow:
     def __init__(
         self,
         alignment: Alignment,
+        loops: PieceLoops,
         kept_apart: set[Path],
         facts: Mapping[Var, Fact],
         actions: Mapping[JaxprEqn, Action],
     ):
-        self._alignment, self._kept_apart = alignment, kept_apart
+        self._alignment, self._loops, self._kept_apart = alignment, loops, kept_apart
         self._facts, self._actions = facts, actions
         self.picks: dict[JaxprEqn, Pick | None] = {}
 
@@ -48,7 +50,7 @@ class PerRow:
         """The fact about the result. It reads a count's total, but no estimate."""
         op, given, alignment = operation_of(eqn), joined(facts), self._alignment
         order = self._order(eqn, facts)
-        cut = pieces.cut_by(eqn, given, alignment) if order.relates_rows else None
+        cut = pieces.cut_by(eqn, given, alignment, self._loops) if order.relates_rows else None
         pick = self.picks[eqn] = pick_of(eqn, facts, alignment, self._facts)
         if pick and (pick.numbers is None or path in self._kept_apart):
             order = Order(order.runs, True)

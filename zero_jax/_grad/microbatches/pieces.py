@@ -1,4 +1,4 @@
-"""Follows rows that a reshape has cut into a fixed number of pieces, as a chunked loss does.
+"""Follows rows that are cut into a fixed number of pieces, as a chunked loss does.
 
 A piece holds other rows in a micro-batch than in the whole batch. That does no harm while all
 pieces are treated alike, until they are joined again or summed.
@@ -11,6 +11,7 @@ from jax.extend.core import JaxprEqn
 
 from zero_jax._grad.microbatches.alignment import Alignment
 from zero_jax._grad.microbatches.facts import ADDITIVE, Fact, Pieces
+from zero_jax._grad.microbatches.piece_loops import PieceLoops
 from zero_jax._grad.microbatches.row_loops import only_sums
 from zero_jax._jaxpr.factors import Cut, factor_of
 from zero_jax._jaxpr.interpret import shape_of
@@ -19,15 +20,19 @@ from zero_jax._jaxpr.rewrite import Atom
 from zero_jax._jaxpr.subjaxprs import PortKind, bodies
 
 
-def cut_by(eqn: JaxprEqn, fact: Fact, alignment: Alignment) -> Pieces | None:
-    """For a reshape of the rows, in their order, to `[pieces, rows, ...]`."""
+def cut_by(eqn: JaxprEqn, fact: Fact, alignment: Alignment, loops: PieceLoops) -> Pieces | None:
+    """For a Python loop's cut of the rows, or their reshape to `[pieces, rows, ...]`."""
+    if eqn in loops.cuts and fact.runs in (None, 1) and not fact.pieces:
+        return Pieces(eqn, None)
     if operation_of(eqn) is not lax.reshape_p or eqn.params["dimensions"] or fact.runs != 1:
         return None
     is_cut = alignment.row_dims(eqn, 0) == [0] and alignment.row_dims(eqn) == [1]
     return Pieces(eqn, 0) if is_cut and not fact.pieces else None
 
 
-def follow(eqn: JaxprEqn, facts: Sequence[Fact], result: Fact, alignment: Alignment) -> Fact:
+def follow(
+    eqn: JaxprEqn, facts: Sequence[Fact], result: Fact, alignment: Alignment, loops: PieceLoops
+) -> Fact:
     """Completes the fact about a result of an equation that has no body."""
     if not (cut := {i: x.pieces for i, x in enumerate(facts) if x.pieces}):
         return result
@@ -38,6 +43,8 @@ def follow(eqn: JaxprEqn, facts: Sequence[Fact], result: Fact, alignment: Alignm
     is_scaled = len(totals) == 1 and (op is lax.mul_p or (op, i) == (lax.div_p, 0))
     if eqn not in alignment.eqns or (totals and (result.rows or not (op in ADDITIVE or is_scaled))):
         return lost
+    if eqn in loops.joins:
+        return result._replace(runs=1) if result.rows else result
     if pieces.dim is None:
         return result._replace(pieces=pieces)
     dims = pieces.dim, alignment.row_dims(eqn, 0), alignment.row_dims(eqn)

@@ -28,6 +28,7 @@ from zero_jax._grad.microbatches.facts import (
     without_rows,
 )
 from zero_jax._grad.microbatches.per_row import PerRow, runs_differ
+from zero_jax._grad.microbatches.piece_loops import PieceLoops
 from zero_jax._grad.microbatches.python_loops import PythonLoops
 from zero_jax._grad.microbatches.row_constants import RowConstants, is_cut_from_table
 from zero_jax._grad.microbatches.row_loops import Carries
@@ -94,7 +95,10 @@ class Scope(Analysis[Fact]):
         self._constants: RowConstants = RowConstants(
             self.alignment, kept_apart, (caller[0]._constants, caller[1]) if caller else None
         )
-        self._per_row = PerRow(self.alignment, kept_apart, self.facts, self.actions)
+        self._piece_loops = PieceLoops(self.alignment, jaxpr.jaxpr.outvars)
+        self._per_row = PerRow(
+            self.alignment, self._piece_loops, kept_apart, self.facts, self.actions
+        )
         self._level = 0  # That of the totals which decide whether this scope runs.
 
     def analyze(self, facts: list[Fact]) -> Fact:
@@ -154,7 +158,9 @@ class Scope(Analysis[Fact]):
                 read, action.supplied = [found.get(i, x) for i, x in enumerate(read)], list(found)
             results = self._leaf(eqn, read, action)
             results = [padding.follow(eqn, read, x, self.alignment) for x in results]
-            results = [pieces.follow(eqn, read, x, self.alignment) for x in results]
+            results = [
+                pieces.follow(eqn, read, x, self.alignment, self._piece_loops) for x in results
+            ]
             results = [
                 interactions.follow(eqn, i, read, x, self.alignment) for i, x in enumerate(results)
             ]
@@ -269,7 +275,8 @@ class Scope(Analysis[Fact]):
     def _row_numbers(self, iota: JaxprEqn) -> Fact:
         is_along_rows = self.alignment.row_dims(iota) == [iota.params["dimension"]]
         if self._per_device or not is_along_rows:
-            return Fact(rows=True, reads_position=True, lost=iota if is_along_rows else None)
+            fact = Fact(rows=True, reads_position=True)
+            return fact.losing(iota) if is_along_rows else fact
         is_padded = self.alignment.extent(iota.outvars[0]) is Extent.PADDED
         return Fact(rows=True).apart(iota) if is_padded else BY_POSITION
 
