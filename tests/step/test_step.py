@@ -266,6 +266,22 @@ def test_settings_are_never_stale():
             step(params, state, X, dataclasses.make_dataclass("Settings", ["weight"], eq=eq)(1.0))
 
 
+def test_a_module_may_have_nan_as_a_setting():
+    zero, model, traces = Zero(3), nnx.Linear(X.shape[1], 8, rngs=nnx.Rngs(0)), []
+    model.fill = float("nan")
+
+    def loss(model, x):
+        traces.append(None)
+        return jnp.nan_to_num(model.fill, nan=2.0) * model(x).mean()
+
+    step = zero.step(loss, zero.optimizer(optax.sgd(1.0)))
+    state = step.init(model := zero.shard(model))
+    for _ in range(3):
+        model, state, _ = step(model, state, X)
+    assert_close(model.bias[...], np.full(8, -3 * 2 / 8))
+    assert len(traces) == 1
+
+
 def test_what_it_cannot_run_is_refused_by_its_cause(tmp_path):
     zero, fn = Zero(3), lambda p, x: linear(p, x)[0]
     tx, params = zero.optimizer(optax.sgd(1.0, 0.9)), zero.shard(LINEAR)

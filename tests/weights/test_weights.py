@@ -383,3 +383,18 @@ def test_docstrings():
             runner.run(test)
     assert runner.tries > 5
     assert runner.failures == 0
+
+
+def test_a_weight_that_is_a_python_number_is_saved_and_loaded(tmp_path):
+    def model(temperature, count):
+        layer = nnx.Linear(8, 8, rngs=nnx.Rngs(0))
+        layer.temperature, layer.count = nnx.Param(temperature), nnx.Variable(count)
+        return layer
+
+    weights.save(tmp_path / "numbers", model(0.5, 3))
+    for like in (model(1.0, 0), Zero(3).shard(model(1.0, 0))):
+        loaded = weights.load(tmp_path / "numbers", like)
+        assert (loaded.temperature.get_value(), loaded.count.get_value()) == (0.5, 3)
+        assert type(loaded.count.get_value()) is type(like.count.get_value())
+    weights.save(tmp_path / "none", nnx.Linear(8, 8, rngs=nnx.Rngs(0)))
+    assert weights.load(tmp_path / "none", model(1.0, 0)).temperature.get_value() == 1.0

@@ -168,12 +168,13 @@ def flatten(tree: PyTree) -> tuple[list[Leaf], Any]:
     return list(_walk(Leaf((), tree, Role.PARAM))), jax.tree.structure(tree, is_leaf=is_stored)
 
 
-def numbers_as_arrays(tree: PyTree, kinds: tuple[type, ...] = (int, float)) -> PyTree:
+def numbers_as_arrays(
+    tree: PyTree, kinds: tuple[type, ...] = (int, float), make: Callable[[Any], Any] = jnp.asarray
+) -> PyTree:
     """Makes an array of each Python number of these `kinds`, unless it is a module's setting."""
     leaves, treedef = flatten(tree)
     return treedef.unflatten(
-        jnp.asarray(x.value) if type(x.value) in kinds and not x.is_setting else x.value
-        for x in leaves
+        make(x.value) if type(x.value) in kinds and not x.is_setting else x.value for x in leaves
     )
 
 

@@ -4,6 +4,7 @@ Flax takes a traced `self.mask = jnp.tril(...)` for a static value, and so lets 
 """
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,16 +14,20 @@ from flax.nnx.pytreelib import DATA_REGISTRY
 
 from zero_jax._core.trees import Graphs, PyTree
 
+# The registry is global, so one thread must not restore it while another builds.
+_LOCK = threading.RLock()
+
 
 @contextlib.contextmanager
 def tracers_as_data() -> Iterator[None]:
     """Modules are built as they would be eagerly, so `nnx.vmap` stacks their arrays too."""
-    added = set(jax.core.Tracer.__subclasses__()) - DATA_REGISTRY
-    DATA_REGISTRY.update(added)
-    try:
-        yield
-    finally:
-        DATA_REGISTRY.difference_update(added)
+    with _LOCK:
+        added = set(jax.core.Tracer.__subclasses__()) - DATA_REGISTRY
+        DATA_REGISTRY.update(added)
+        try:
+            yield
+        finally:
+            DATA_REGISTRY.difference_update(added)
 
 
 def with_arrays_as_data(tree: PyTree) -> PyTree:

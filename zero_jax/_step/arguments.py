@@ -1,5 +1,7 @@
 """The arguments of a step, as arrays to trace and a hashable rest."""
 
+import dataclasses
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -37,7 +39,8 @@ class Arguments(Graphs):
         if any(map(_may_change, self._static)):
             _check_static(rest)
         # As under `jit`, a module's settings are compared and not hashed: they may be lists.
-        graph = jax.tree.structure(self._graphdef)
+        attributes = [(key, _comparable(x)) for key, x in self._graphdef.attributes]
+        graph = jax.tree.structure(dataclasses.replace(self._graphdef, attributes=attributes))
         self.structure: Hashable = self._treedef, graph, self._pure_def, self._static
 
     def emptied(self) -> "Arguments":
@@ -73,6 +76,12 @@ class Arguments(Graphs):
 
     def _pure_with(self, arrays: Mapping[int, Any]) -> PyTree:
         return self._pure_def.unflatten(arrays.get(i, x) for i, x in enumerate(self._static))
+
+
+def _comparable(attribute: Any) -> Any:
+    """NaN is not equal to itself, so a module with that setting would seem to have changed."""
+    value = getattr(attribute, "value", None)
+    return "NaN" if isinstance(value, float) and math.isnan(value) else attribute
 
 
 def _may_change(x: Any) -> bool:

@@ -12,12 +12,12 @@ import jax
 from zero_jax._core.disk import PathLike
 from zero_jax._core.quantized import arrays_of, is_quantized
 from zero_jax._core.stored import array_of, with_array
-from zero_jax._core.trees import ArraysOf, Graphs, Leaf, Path, PyTree
+from zero_jax._core.trees import ArraysOf, Graphs, Leaf, Path, PyTree, flatten, is_number
 from zero_jax._optim.checks import check_has_layout
 from zero_jax._optim.metrics import find_masters, replace_masters
 from zero_jax.weights import _dtypes, _on_device
 from zero_jax.weights._headers import Header, local_path, read_headers
-from zero_jax.weights._names import Arrangement, NameRule, arrange, whole_weights
+from zero_jax.weights._names import Arrangement, NameRule, arrange, whole_weights, with_numbers
 from zero_jax.weights._processes import LOCK, failing_together
 from zero_jax.weights._quantize import FormatRule, choose_formats
 from zero_jax.weights._quantized_slices import like_for, read_quantized
@@ -41,7 +41,8 @@ def load(
       path: A safetensors file, the index of a sharded set, or a folder with either.
       like: Params, linen variables or an nnx module, which gives each leaf's dtype and layout. It
         may be abstract, as from `zero.shard(jax.eval_shape(model.init, ...), dtype)`. NumPy
-        leaves are read into NumPy arrays. Random streams are kept as they are.
+        leaves are read into NumPy arrays. Random streams are kept as they are, and so is a Python
+        number that has no tensor.
       names: `fn(path, leaf)` giving the name of a leaf's tensor, a `Tensor`, or None to keep the
         value in `like`. By default a name is the keys of the path, joined by dots.
       ignore: Names or shell patterns of tensors that the model may leave unused.
@@ -66,10 +67,14 @@ def load(
       (dtype(bfloat16), (2, 4))
     """
     graphs = Graphs(like)
-    arrays = ArraysOf(graphs.pure)
+    numbers = {x.path: x.value for x in flatten(graphs.pure)[0] if is_number(x.value)}
+    arrays = ArraysOf(with_numbers(graphs.pure))
     together = failing_together(arrays.leaves)
     with LOCK, together(), _opened(path) as headers:
         arrangements = [x.among(headers) for x in arrange(arrays.leaves, names)]
+        arrangements = [
+            x for x in arrangements if x.leaf.path not in numbers or x.names[0] in headers
+        ]
         _check_stored(path, arrangements, headers)
         _check_used(path, arrangements, headers, [ignore] if isinstance(ignore, str) else ignore)
         _check_abstract(arrays.leaves, arrangements)
@@ -78,6 +83,7 @@ def load(
         loaded: dict[Path, Any] = {}
         for x in arrangements:
             loaded |= _read(x, formats.get(x.leaf.path), headers)
+    loaded |= {at: loaded[at].item() if at in loaded else x for at, x in numbers.items()}
     values = [loaded.get(leaf.path, leaf.value) for leaf in arrays.leaves]
     return graphs.merge(arrays.rebuild(values))[0]
 

@@ -6,10 +6,12 @@ import math
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from zero_jax._core.padding import Shape
-from zero_jax._core.trees import Leaf, Path, Role, is_array, is_typed_key
+from zero_jax._core.trees import Leaf, Path, PyTree, Role, is_array, is_typed_key, numbers_as_arrays
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +76,11 @@ class Arrangement:
     @property
     def tensor_shape(self) -> Shape:
         return tuple(math.prod(self.leaf.shape[axis] for axis in group) for group in self.groups)
+
+
+def with_numbers(tree: PyTree) -> PyTree:
+    """A weight may be a Python number, as in `nnx.Param(0.5)`. It is stored as `shard` has it."""
+    return numbers_as_arrays(tree, make=lambda x: np.asarray(x, jnp.result_type(x)))
 
 
 def whole_weights(leaves: Sequence[Leaf]) -> list[Leaf]:

@@ -19,7 +19,7 @@ from zero_jax._optim.belonging import check_belongs
 from zero_jax._optim.clipping import needs_master
 from zero_jax._optim.metrics import find_masters
 from zero_jax.weights import _adapters, _decoding, _dtypes, _on_device
-from zero_jax.weights._names import Arrangement, NameRule, arrange
+from zero_jax.weights._names import Arrangement, NameRule, arrange, with_numbers
 from zero_jax.weights._processes import LOCK, failing_together, spans_processes
 from zero_jax.weights._writer import Entry, StagedExport
 
@@ -79,7 +79,7 @@ def write(
     overwrite: bool,
 ) -> None:
     """As `save`, into the files that `stage` chooses for the tensors."""
-    leaves = ArraysOf(Graphs(params).pure).leaves
+    leaves = ArraysOf(with_numbers(Graphs(params).pure)).leaves
     writes = not spans_processes(leaves) or jax.process_index() == 0
     together = failing_together(leaves)
     with LOCK, contextlib.ExitStack() as cleanup:
