@@ -73,6 +73,8 @@ FORGOTTEN = {
     "times its inverse": lambda p, s, x: optax.tree.scale(
         1 / metrics(s).loss_scale, gradient(p, x, metrics(s).loss_scale)
     ),
+    "a decay": lambda p, s, x: gradient(p, x, 0.99 ** jnp.float32(s.skipped)),
+    "the weight of a task": lambda p, s, x: gradient(p, x, x[0][s.skipped]),
     "within jit": lambda p, s, x: jax.grad(jax.jit(loss))(p, x),
     "a sum": lambda p, s, x: zero.value_and_grad(lambda p, x: (x @ p["w"]).sum())(p, x)[1],
 }
@@ -147,8 +149,6 @@ APPLIED = {
         lambda p, s, x: jax.grad(lambda p: jnp.sum(by_row(p, x)) * (1024 / 128))(p),
     ),
     "an int32": (lambda p, s, x, scale: gradient(p, x, scale), np.int32(1024)),
-    "a power": (lambda p, s, x: gradient(p, x, 2.0 ** jnp.float32(10)),),
-    "an entry": (lambda p, s, x, a: gradient(p, x, a[1]), np.float32([0, 1024])),
     "within jit": (lambda p, s, x: jax.grad(jax.jit(scaled))(p, x, metrics(s).loss_scale),),
     "on each row": (
         lambda p, s, x: jax.grad(lambda p: jnp.mean(by_row(p, x) * (jnp.ones((16, 1)) * 1024)))(p),
@@ -845,23 +845,23 @@ def test_nor_does_the_padded_bias_of_a_model_with_one_output(stage, is_apart):
         (step if is_apart else jax.jit(step))(params, state)
 
 
-@pytest.mark.parametrize(
-    ("first", "make"),
-    [(2.0**16, lambda s: s / 2**17), (2.0**16, lambda s: float(s) / 70_000), (1.0, float)],
-    ids=["an array", "over many tokens", "fallen"],
-)
-def test_a_small_argument_may_be_made_of_the_scale(first, make):
+@pytest.mark.parametrize("current", [2.0**16, 1.0])
+@pytest.mark.parametrize("make", [jnp.float32, float], ids=["an array", "a number"])
+def test_an_argument_of_a_step_passes_for_the_scale_only_by_its_value(current, make):
     trial = Trial("dynamic")
-    scale = trial.state.loss_scale._replace(scale=jnp.float32(first))
+    scale = trial.state.loss_scale._replace(scale=jnp.float32(current))
     state = trial.state._replace(loss_scale=scale)
-    factor = make(metrics(state).loss_scale)
 
-    @jax.jit
-    def step(params, state, factor):
-        return trial.tx.update(jax.grad(lambda p: faint(p) * factor)(params), state)[0]
+    def updates(factor):
+        def step(params, state, factor):
+            return trial.tx.update(jax.grad(lambda p: faint(p) * factor)(params), state)[0]
 
-    expected = optax.tree.scale(factor / first, trial.expected())
-    assert_close(step(trial.params, state, factor), expected)
+        return jax.jit(step)(trial.params, state, make(factor))
+
+    for weight in (0.37, 1000):
+        with pytest.raises(ValueError, match="not multiplied"):
+            updates(weight)
+    assert_close(updates(metrics(state).loss_scale), trial.expected())
 
 
 def test_a_doubt_outlasts_warm_ups_overflows_and_its_optimizer():

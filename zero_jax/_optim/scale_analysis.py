@@ -28,10 +28,9 @@ GRADIENTS = "zero_gradients"  # The identity that marks what an update is given.
 _COPIES = HINTS | named("broadcast_in_dim convert_element_type reshape squeeze stage")
 _SUMS = named("add add_any concatenate dynamic_update_slice scatter-add sub")
 _ENTRIES = named("dynamic_slice gather slice split unstack")
-_POWERS = named("exp2 pow shift_left")
 _NONLINEAR = named("cos erf exp log log1p logistic rsqrt sin tanh")
 _NEAR = 8
-_STATE, _UNKNOWN = "the scale in the optimizer's state", "a constant or an entry of an array"
+_STATE, _UNKNOWN = "the scale in the optimizer's state", "a constant, or a device's own scalar"
 
 
 class Fact(NamedTuple):
@@ -42,7 +41,7 @@ class Fact(NamedTuple):
       factors: What it is a multiple of that may be the scale: inputs, `_STATE` or `_UNKNOWN`.
       equals: The one of those that it is a copy of.
       inverts: The one that it is a number over.
-      of_model: Whether it is made of params or a matmul, and so is no scale even as one number.
+      of_model: Whether it is made of params, a matmul or an array's entry, and so is no scale.
       is_one: Whether it is the number 1, with which a backward pass starts.
     """
 
@@ -85,9 +84,7 @@ class Scaling(Analysis[Fact]):
     def may_hold_scale(self, values: Iterable[Any]) -> bool:
         """Whether any of them is a scalar that is large, or whose value is not known."""
         scalars = (x for x in values if not np.shape(x) and _is_real(x))
-        # Read by NumPy, since an operation of JAX's would be lowered, and so announced.
-        with jax.transfer_guard_device_to_host("allow"):
-            return any(not _is_at_hand(x) or np.asarray(x) >= self._least for x in scalars)
+        return any(x is None or x >= self._least for x in map(value_of, scalars))
 
     def of_operands(self, program: ClosedJaxpr, is_chosen: Callable[[Any], bool]) -> list[Fact]:
         """The facts about the operands of the chosen equations, however deep they lie."""
@@ -170,13 +167,9 @@ class Scaling(Analysis[Fact]):
         elif op is lax.div_p and not facts[1].cotangent and _number(eqn.invars[1]) <= 0:
             inverts = facts[1].equals if is_free and _is_scalar(eqn.outvars[0]) else None
             fact = facts[0].over(facts[1].equals)._replace(inverts=inverts)
-        elif op in _POWERS | _ENTRIES:
-            is_scalar = (_is_scalar if op in _POWERS else _is_entry)(eqn.outvars[0])
-            fact = (
-                _MAY_BE_SCALED
-                if is_scalar and is_free
-                else Fact(facts[0].cotangent, facts[0].factors)
-            )
+        elif op in _ENTRIES:
+            fact = Fact(facts[0].cotangent, facts[0].factors)
+            of_model |= _is_entry(eqn.outvars[0]) and not fact.scaled  # As a task's weight is.
         fact = fact._replace(of_model=of_model)
         return [fact if _is_numeric(var) else Fact() for var in eqn.outvars]
 
@@ -184,6 +177,15 @@ class Scaling(Analysis[Fact]):
 def sources(arrays: list[Any]) -> list[Any]:
     """What the open trace has made `arrays` of: its inputs and constants, but for literals."""
     return [x for x in _behind(arrays)[1] if not isinstance(getattr(x, "val", None), Literal)]
+
+
+def value_of(scalar: Any) -> float | None:
+    """None if it is traced, or is not a real number that this process has."""
+    if not (_is_at_hand(scalar) and _is_real(scalar)) or np.shape(scalar):
+        return None
+    # Read by NumPy, since an operation of JAX's would be lowered, and so announced.
+    with jax.transfer_guard_device_to_host("allow"):
+        return float(np.asarray(scalar))
 
 
 def are_from_backward_pass(arrays: list[Any]) -> bool:

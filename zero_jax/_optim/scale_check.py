@@ -22,7 +22,14 @@ from zero_jax._optim.chain_check import check_not_clipped_first, outer_arguments
 from zero_jax._optim.clipping import inexact_leaves
 from zero_jax._optim.foreign_gradients import Given, Judge, peak
 from zero_jax._optim.loss_scaling import DynamicLossScale, LossScale
-from zero_jax._optim.scale_analysis import GRADIENTS, Fact, Scaling, are_from_backward_pass, sources
+from zero_jax._optim.scale_analysis import (
+    GRADIENTS,
+    Fact,
+    Scaling,
+    are_from_backward_pass,
+    sources,
+    value_of,
+)
 from zero_jax._optim.state import LossScaleState, SkipNonfiniteState, ZeroState
 
 # A fixed scale may have been folded into another constant, such as one over a batch size.
@@ -91,7 +98,7 @@ class ScaleCheck:
         """Whether the open trace may apply the scale. Raises if it has a pass without it."""
         is_scaled, scale = False, calls[0][2].loss_scale._current
         for grads, params, _ in calls:
-            others = self._small_scalars(grads, scale)
+            others = self._other_scalars(grads, scale)
             found = self._scaling.of_tracers(grads, params, scale, others)
             facts = [fact for path, fact in found.items() if path in paths]
             if self._has_scaled_pass(facts):
@@ -101,22 +108,17 @@ class ScaleCheck:
             is_scaled |= are_from_backward_pass(inexact_leaves(grads))
         return is_scaled
 
-    def _small_scalars(self, grads: PyTree, scale: Any) -> list[Any]:
-        """The arguments that are no scale by their value, such as a dropout rate."""
+    def _other_scalars(self, grads: PyTree, scale: Any) -> list[Any]:
+        """The arguments that are not the scale by their value, such as the weight of a loss."""
         tracers = [x for x in sources(inexact_leaves(grads)) if not np.shape(x)]
-        scale, *values = origins.arguments_behind([scale, *tracers])
-        pairs = zip(tracers, values, strict=True)
-        return [x for x, value in pairs if not self._may_be_scale(value, scale)]
+        scale, *values = map(value_of, origins.arguments_behind([scale, *tracers]))
 
-    def _may_be_scale(self, value: Any, scale: Any) -> bool:
-        if self._scaling.may_hold_scale([value]):
-            return True
-        if not self._history.has_read_scale:
-            return False
-        # It may be the scale over a number of tokens, unless it looks as if someone had typed it.
-        is_typed = not isinstance(value, jax.Array) and _is_short_fraction(value)
-        has_fallen = not has_tracers(scale) and not self._scaling.may_hold_scale([scale])
-        return has_fallen or not is_typed
+        def may_be_scale(value: float | None) -> bool:
+            if value is None or scale is None:
+                return value is None or self._scaling.may_hold_scale([value])
+            return math.isclose(value, scale, rel_tol=1e-2)  # It may have been cast.
+
+        return [x for x, value in zip(tracers, values, strict=True) if not may_be_scale(value)]
 
     def _has_scaled_pass(self, facts: list[Fact]) -> bool:
         if any(x.cotangent and not x.scaled for x in facts):
@@ -155,7 +157,7 @@ class ScaleCheck:
             f"multiplied by it, so they would come out {self._first:g} times too small. Multiply "
             "the whole loss by `zero_jax.metrics(opt_state).loss_scale` inside the function that "
             "you differentiate, and leave it to the optimizer to divide. Pass it in as the "
-            "scalar that it is: within an array, or written as a number, it cannot always be seen."
+            "scalar that it is: within an array or folded into another number, it cannot be seen."
             + (which if lines else "")
         )
 
@@ -198,7 +200,3 @@ _gradients_p = checked_identity(GRADIENTS, _check_program)
 
 def _has_scale(state: Any) -> bool:
     return isinstance(state, ZeroState | SkipNonfiniteState) and state.loss_scale is not None
-
-
-def _is_short_fraction(number: Any) -> bool:
-    return bool(abs(number) <= 1 and np.isclose(number, np.round(number, 4), rtol=1e-6, atol=0))
