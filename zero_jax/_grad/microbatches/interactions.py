@@ -83,7 +83,7 @@ def _lost(eqn: JaxprEqn, facts: Sequence[Fact], result: Fact, alignment: Alignme
         return result._replace(lost=lost, is_misplaced=main.is_misplaced)
     if not result.lost or given.is_misplaced:
         return result
-    is_padding = op in named("concatenate dynamic_update_slice pad") and given.first
+    is_padding = op in named("concatenate dynamic_update_slice pad") and bool(given.first)
     is_padding = is_padding or (
         op is lax.iota_p and alignment.extent(eqn.outvars[0]) is Extent.PADDED
     )
