@@ -1,6 +1,7 @@
 """A loss that loops over its rows in Python is that of the whole batch."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -65,7 +66,16 @@ LOOPS = {
     "stacked and masked": lambda w, x, m: jnp.stack([r @ w for r in x]).sum(1).mean(where=m > 0),
     "size in a stack": lambda w, x, _: jnp.stack([error(w, row) / len(x) for row in x]).sum(),
 }
+
+
+def moving_averages(w, x):
+    return list(itertools.accumulate((error(w, row) for row in x), lambda a, b: 0.5 * a + b))
+
+
 BY_POSITION = {
+    "moving averages": lambda w, x, _: sum(moving_averages(w, x)),
+    "stacked moving averages": lambda w, x, _: jnp.stack(moving_averages(w, x)).sum(),
+    "last moving average": lambda w, x, _: moving_averages(w, x)[-1],
     "by number": lambda w, x, _: sum((i + 1.0) * error(w, row) for i, row in enumerate(x)),
     "from the end": lambda w, x, _: sum(0.9 ** (len(x) - i) * error(w, r) for i, r in enumerate(x)),
     "by number in a call": lambda w, x, _: sum(

@@ -131,6 +131,9 @@ ON_ALL_ROWS = {
     "half tripled": of(lambda e, m: e.at[: len(e) // 2].multiply(3).sum()),
     "dynamic slice": of(lambda e, m: lax.dynamic_slice_in_dim(e, 1, len(e) // 2).sum()),
     "convolution": of(lambda e, m: jnp.convolve(e, np.float32([1, 2, 3]), "same").sum()),
+    "rows as a kernel": of(
+        lambda e, m: lax.conv(jnp.ones((1, 1, 5)), e[None, None], (1,), "SAME").sum()
+    ),
     "moving average": of(lambda e, m: lax.scan(lambda c, x: (0.9 * c + x,) * 2, 0.0, e)[1].sum()),
     "labels by position in a custom derivative": with_fused_entropy,
     "against the group": against_the_group,
@@ -259,7 +262,13 @@ def against_frozen_views(a, b):
     return jax.nn.logsumexp(scores, 1).mean() - scores[numbers(a), numbers(a)].mean()
 
 
+def until_the_norm_is_reached(e, m):
+    steps = lax.while_loop(lambda k: jnp.linalg.norm(k * m) < 20, lambda k: k + 1, 0.0)
+    return steps * e.mean()
+
+
 SEPARATE = {
+    "loop that stops by a norm": of(until_the_norm_is_reached),
     "contrastive sum": of_views(lambda a, b: entropy(a @ b.T, numbers(a)).sum()),
     "one-hot targets": of_views(
         lambda a, b: optax.softmax_cross_entropy(a @ b.T, jnp.eye(len(a))).mean()

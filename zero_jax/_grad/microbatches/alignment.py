@@ -118,12 +118,13 @@ class Alignment:
 
     def _match_unrolled(self, eqn: JaxprEqn, var: Var, other: JaxprEqn) -> bool:
         """Matches a Python loop's iterations with the whole batch's last. True if that is all."""
+        programs = self.own_eqns, self.whole_eqns
         for side in (x for x in (0, 1) if (eqn, x) not in self._chained):
             chain = unrolled.chain(eqn, side, self._producers)
             self._chained.update((x, side) for x in chain)
             whole_chain = unrolled.chain(other, side, self._whole_producers)
             ours, theirs = unrolled.looped(chain, whole_chain, self.count)
-            if ours:
+            if ours and unrolled.are_independent(unrolled.terms(theirs, side), *programs):
                 self.row_terms |= dict.fromkeys(ours, side)
                 self._pair([ours[-1].invars[side]], [theirs[-1].invars[side]])
         if {operation_of(eqn), operation_of(other)} <= _CUTS and not _alike(eqn, other):
@@ -131,6 +132,8 @@ class Alignment:
         own = unrolled.pieces(var, self._producers)
         whole = unrolled.pieces(other.outvars[0], self._whole_producers)
         if len(whole) != self.count * len(own):
+            return False
+        if not unrolled.are_independent([whole], *programs):
             return False
         if own != [var]:
             self._pair(own, whole[-len(own) :])

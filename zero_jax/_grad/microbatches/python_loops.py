@@ -11,8 +11,7 @@ from jax.extend.core import JaxprEqn, Var
 from zero_jax._grad.microbatches.alignment import Alignment, Extent
 from zero_jax._grad.microbatches.facts import UNORDERED, Fact, pooled
 from zero_jax._grad.microbatches.recipes import recipe_of_constant
-from zero_jax._grad.microbatches.unrolled import JOINS
-from zero_jax._jaxpr.frames import expression_of
+from zero_jax._grad.microbatches.unrolled import JOINS, place_of
 from zero_jax._jaxpr.interpret import is_integer
 from zero_jax._jaxpr.primitives import named, operation_of
 from zero_jax._jaxpr.rewrite import variables
@@ -52,7 +51,7 @@ class PythonLoops:
             return False
         if eqn in self._ancestors or any(map(alignment.extent, eqn.outvars)):
             return False
-        key = _expression(eqn)
+        key = place_of(eqn)
         return len(self._whole[key]) > len(self._own[key])
 
     def position(self, eqn: JaxprEqn, operand: int) -> Fact | None:
@@ -105,14 +104,10 @@ class PythonLoops:
         return collections.Counter(np.asarray(x).tobytes() for x in values if _is_number(x))
 
 
-def _expression(eqn: JaxprEqn) -> Any:
-    return expression_of(eqn), operation_of(eqn), len(eqn.invars)
-
-
 def _by_expression(eqns: Iterable[JaxprEqn]) -> dict[Any, list[JaxprEqn]]:
     groups = collections.defaultdict(list)
     for eqn in eqns:
-        groups[_expression(eqn)].append(eqn)
+        groups[place_of(eqn)].append(eqn)
     return groups
 
 

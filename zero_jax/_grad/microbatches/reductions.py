@@ -18,6 +18,7 @@ from zero_jax._grad.microbatches.facts import (
     UNORDERED,
     Fact,
     Form,
+    Interaction,
     Path,
     Reduction,
     joined,
@@ -36,7 +37,7 @@ from zero_jax._grad.microbatches.row_picks import Pick, cross
 from zero_jax._grad.microbatches.supplies import supplied
 from zero_jax._jaxpr.analysis import Analysis
 from zero_jax._jaxpr.compat import has_side_effects
-from zero_jax._jaxpr.interpret import has_derivative
+from zero_jax._jaxpr.interpret import aval_of, has_derivative
 from zero_jax._jaxpr.primitives import (
     operation_of,
 )
@@ -334,6 +335,9 @@ class Scope(Analysis[Fact]):
         if construct is Construct.SCAN:
             results = pieces.leaving(eqn, through, results)
         results = results if is_call else [plain(x, eqn) for x in results]
+        if construct is Construct.WHILE and self.inner[eqn][1]._reads_total():
+            stop = Fact(mixed=eqn, interacts=Interaction.IN_LOSS)
+            results = [joined([x, stop]) for x in results]
         if carries and not in_row_loop:
             results = [
                 self._after_row_loop(eqn, carries, i, x, action) for i, x in enumerate(results)
@@ -342,6 +346,11 @@ class Scope(Analysis[Fact]):
             action.how = How.ENTER
             return results
         return self._opaque(eqn, facts, results, action)
+
+    def _reads_total(self) -> bool:
+        """Whether a loop's condition asks more than if any row, or each, is to go on."""
+        totals = (var for var, fact in self.facts.items() if fact.pooled)
+        return any(jnp.issubdtype(aval_of(var).dtype, jnp.inexact) for var in totals)
 
     def _chosen(self, eqn: JaxprEqn, result: Fact, index: Fact) -> Fact:
         """Adds to a result of `cond` what follows from its index."""

@@ -37,6 +37,10 @@ class Order(NamedTuple):
 def order_after(eqn: JaxprEqn, runs: int | None, alignment: Alignment) -> Order:
     """The order of an equation's result, given that of its operands."""
     op, params = operation_of(eqn), eqn.params
+    if op is lax.conv_general_dilated_p and runs is not None:
+        window = params["dimension_numbers"].rhs_spec[2:]
+        if any(x in window for x in alignment.row_dims(eqn, 1)):
+            return Order(UNORDERED, True)
     if runs is None or eqn in alignment.seams or not (dims := alignment.row_dims(eqn, 0)):
         return Order(runs)
     before, after, dim = shape_of(eqn.invars[0]), shape_of(eqn.outvars[0]), dims[0]

@@ -1,11 +1,12 @@
 """Finds a Python loop over the rows, which leaves more terms in the whole batch's program."""
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 
 from jax.extend.core import JaxprEqn, Var
 
 from zero_jax._jaxpr.frames import expression_of
+from zero_jax._jaxpr.graph import Graph
 from zero_jax._jaxpr.primitives import named, operation_of
 from zero_jax._jaxpr.rewrite import Atom
 
@@ -38,6 +39,33 @@ def looped(
     return [x for x in ours if expression_of(x) in loop], [
         x for x in theirs if expression_of(x) in loop
     ]
+
+
+def terms(additions: list[JaxprEqn], side: int) -> list[list[Atom]]:
+    """What each expression of a loop adds to the total, which is its operand `side`."""
+    found = collections.defaultdict(list)
+    for eqn in additions:
+        found[expression_of(eqn)].append(eqn.invars[1 - side])
+    return list(found.values())
+
+
+def are_independent(
+    loops: Sequence[Sequence[Atom]], micro: Sequence[JaxprEqn], whole: Sequence[JaxprEqn]
+) -> bool:
+    """Whether the terms of the whole batch's loops share no iteration, as moving averages do."""
+    counts = [collections.Counter(map(place_of, eqns)) for eqns in (micro, whole)]
+    in_loops, graph = counts[1] - counts[0], Graph(whole)
+
+    def behind(atom: Atom) -> set[JaxprEqn]:
+        return set(graph.backward_slice([atom], lambda x: operation_of(x) not in JOINS)[0])
+
+    shared = (eqn for x in loops if len(x) > 1 for eqn in behind(x[0]) & behind(x[-1]))
+    return not any(place_of(eqn) in in_loops for eqn in shared)
+
+
+def place_of(eqn: JaxprEqn) -> Hashable:
+    """What the equations have in common that one expression makes in each iteration."""
+    return expression_of(eqn), operation_of(eqn), len(eqn.invars)
 
 
 def pieces(atom: Atom, producers: Producers) -> list[Atom]:
