@@ -66,6 +66,7 @@ MOVES = [
     lambda x: np.eye(len(x))[::-1] @ x,
     lambda x: jnp.concatenate([jnp.sin(y) for y in jnp.split(x, 2)]),
     lambda x: jnp.concatenate([i * y for i, y in enumerate(jnp.split(x, 2))]),
+    lambda x: jnp.sin(jnp.concatenate([x, jnp.repeat(x, 2, 0)]))[len(x) :],
     lambda x: x.T.reshape(x.shape),
     lambda x: x.reshape(-1, 2, 3).swapaxes(0, 1).reshape(x.shape),
     in_halves(lambda x: x.swapaxes(0, 1)),

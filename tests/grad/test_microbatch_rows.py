@@ -138,7 +138,6 @@ ON_ALL_ROWS = {
     "labels by position in a custom derivative": with_fused_entropy,
     "against the group": against_the_group,
     "half after experts": of_tokens(lambda p, x, y, m: with_experts(p, x, y)[: len(x) // 2].sum()),
-    "positions after experts": of_tokens(lambda p, x, y, m: by_position(with_experts(p, x, y))),
 }
 
 
@@ -185,7 +184,7 @@ def with_a_pipeline(p, b):
         return jnp.concatenate(outputs[1:])
 
     weights = jnp.stack([p["w"], -p["w"]])
-    h = jax.vmap(stages, (0, None), axis_name="stage")(weights[:, None], b["x"])[1]
+    h = jax.vmap(stages, (0, None), axis_name="stage")(weights[:, None], hidden(p, b["x"]))[1]
     return masked(entropy(h @ p["head"], b["y"]), b["mask"])
 
 
@@ -194,7 +193,35 @@ def with_pieces_in_the_model(p, x, y, mask):
     return masked(entropy(h @ p["head"], y), mask)
 
 
+def sorted_and_back(p, b):
+    order = jnp.argsort(b["mask"].sum(1))
+    return errors(p, jax.tree.map(lambda x: x[order], b))[jnp.argsort(order)]
+
+
+def shifted_over_all_tokens(error):
+    def loss(p, x, y, mask):
+        return masked(error(p, hidden(p, x), y), (mask * (numbers(x) % TOKENS > 0))[1:])
+
+    return of_tokens(loss)
+
+
+def with_a_clipped_gradient(p, b):
+    clip = jax.custom_vjp(lambda w: w)
+    clip.defvjp(lambda w: (w, None), lambda _, g: (g.clip(-0.02, 0.02),))
+    return errors(p | {"w": clip(p["w"])}, b).mean()
+
+
 ON_ALL_ROWS |= {
+    "sorted and back": lambda p, b: sorted_and_back(p, b) @ jnp.arange(len(b["x"]), dtype=float),
+    "next token": shifted_over_all_tokens(lambda p, h, y: entropy(h[:-1] @ p["head"], y[1:])),
+    "next state": shifted_over_all_tokens(lambda p, h, y: jnp.square(h[:-1] - h[1:]).sum(1)),
+    "next row predicted": lambda p, b: jnp.mean((hidden(p, b["x"][:-1]) - b["x"][1:]) ** 2),
+    "logsumexp": of(lambda e, m: jax.nn.logsumexp(e)),
+    "less the largest": of(lambda e, m: jnp.sum(jnp.log(jnp.exp(e - e.max())) + e.max())),
+    "a weight for each half": lambda p, b: hidden(
+        p, b["x"][:, 0] * jnp.repeat(p["w"][:2], len(b["x"]) // 2, 0)
+    ).sum(),
+    "clipped gradient of a weight": with_a_clipped_gradient,
     "split and weighted": over_split_tokens(
         lambda es: sum(map(jnp.sum, es)), lambda i, e, m: i * e
     ),
@@ -205,7 +232,26 @@ ON_ALL_ROWS |= {
     "split into masked means": over_split_tokens(sum, lambda i, e, m: masked(e, m + 0.1)),
     "split and swapped": over_split_tokens(lambda es: by_position(jnp.concatenate(es[::-1]))),
 }
+
+
+def with_uneven_runs(p, b):
+    rows, h = len(b["x"]), logits(p, jnp.concatenate([b["x"][:, 0], b["x"].reshape(-1, WIDTH)]))
+    return entropy(h[:rows], b["y"][:, 0]).sum() + by_position(jnp.sin(h[rows:, 0]))
+
+
+def over_edges(p, b):
+    ends, h = (b["y"] + numbers(b["y"])[:, None] * TOKENS).ravel(), b["x"].reshape(-1, WIDTH)
+    return logits(p, jax.ops.segment_sum(hidden(p, h)[ends], ends, len(h))).sum()
+
+
 IN_MICROBATCHES = {
+    "uneven runs": with_uneven_runs,
+    "edges within each row": over_edges,
+    "first row's factors": lambda p, b: errors(p, b | {"x": b["x"] * b["x"][0]}).sum(),
+    "diagonal of labels": lambda p, b: jnp.trace(logits(p, b["x"][:, 0])[:, b["y"][:, 0]]),
+    "diagonal of a softplus": lambda p, b: of_views(
+        lambda a, c: jnp.trace(jax.nn.softplus(a @ c.T))
+    )(p, b),
     "labels rolled over all tokens": of_tokens(
         lambda p, x, y, m: masked(entropy(logits(p, x), jnp.roll(y, -1)), jnp.roll(m, -1))
     ),
@@ -233,6 +279,7 @@ IN_MICROBATCHES = {
         lambda x, n, fill: jnp.concatenate([x, jnp.full((n, *x.shape[1:]), fill, x.dtype)])
     ),
     "experts": of_tokens(lambda p, x, y, m: masked(with_experts(p, x, y), m)),
+    "positions after experts": of_tokens(lambda p, x, y, m: by_position(with_experts(p, x, y))),
     "shuffled": of_some(lambda n: jax.random.permutation(jax.random.key(0), n), jnp.sum),
 }
 
@@ -293,12 +340,16 @@ SEPARATE = {
         of_views(lambda a, b: jax.nn.logsumexp(a @ lax.all_gather(b, "data", tiled=True).T))
     ),
     "variance": of(lambda e, m: e.var()),
-    "logsumexp": of(lambda e, m: jax.nn.logsumexp(e)),
     "risk sets": of(lambda e, m: lax.cumlogsumexp(e[jnp.argsort(m)]).mean()),
     "mixup with the reverse": with_mixup(lambda x: x[::-1]),
     "mixup with the neighbour": with_mixup(lambda x: jnp.roll(x, 1, 0)),
     "mixup at random": with_mixup(lambda x: jax.random.permutation(jax.random.key(0), x)),
-    "next row predicted": lambda p, b: jnp.mean((hidden(p, b["x"][:-1]) - b["x"][1:]) ** 2),
+    "cutmix": lambda p, b: errors(p, b | {"x": b["x"].at[:, :2].set(b["x"][::-1, :2])}).mean(),
+    "contrastive after batch norm": lambda p, b: of_views(
+        lambda a, c: entropy(
+            (normalized(a) @ p["w"]) @ (normalized(c) @ p["w"]).T, numbers(a)
+        ).mean()
+    )(p, b),
 }
 
 

@@ -87,13 +87,44 @@ def test_the_model_still_runs_in_micro_batches(wrap):
     assert memory(8) < memory(1) / 4
 
 
+def test_a_model_before_chunks_that_only_the_whole_batch_has():
+    def loss(p, b):
+        e = errors(p, b["x"])
+        return sum(jnp.sin(e[i : i + 6]).sum() for i in range(0, len(e), 6))
+
+    rule, result = rule_and_result(loss)
+    check(result, loss)
+    assert "forward pass runs twice" in rule
+
+
+def test_draws_and_keys_for_each_row_need_no_tail():
+    def loss(p, b):
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(len(b["x"])))
+        half = jax.random.randint(key, (len(keys) // 2 + 1,), 0, 9)
+        levels = jnp.concatenate([half, 9 - half])[: len(keys)] * jax.vmap(jax.random.normal)(keys)
+        return errors(p, b["x"] * levels[:, None]).mean()
+
+    key = jax.random.key(0)
+    assert rule_and_result(loss)[0].endswith("whole batch, as without its 4 micro-batches.")
+
+
+def test_a_total_in_a_mutable_array_is_refused():
+    def loss(p, b):
+        total = jax.new_ref(jnp.zeros(()))
+        total[...] += errors(p, b["x"]).sum()
+        return total[...] / len(b["x"])
+
+    with pytest.raises(ValueError, match="a side effect keeps it"):
+        rule_and_result(loss)
+
+
 def test_a_large_tail_is_warned_of():
     def loss(w, x):
         return jnp.tanh(x[1:] @ w).sum()
 
     zero = Zero(0, mesh(data=1))
     types = [jax.ShapeDtypeStruct(x, np.float32) for x in ((8, 2**16), (256, 8))]
-    with pytest.warns(UserWarning, match=r"slice at .*result is right.*63\.\d+ MiB.*weight="):
+    with pytest.warns(UserWarning, match=r"slice at .*result is right.*12\d\.\d+ MiB.*weight="):
         jax.eval_shape(zero.value_and_grad(loss, microbatches=4), *types)
 
 

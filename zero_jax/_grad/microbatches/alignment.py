@@ -4,6 +4,7 @@ Both are traces of one function. Where their shapes differ are the rows, and whe
 differ is the batch's size, as in the divisor of a mean.
 """
 
+import collections
 import enum
 import math
 from collections.abc import Mapping, Sequence
@@ -188,6 +189,31 @@ class Alignment:
     def _ratio_at(self, eqn: JaxprEqn) -> Fraction | None:
         ratios = (self._ratios.get(var) for var in self.eqns[eqn].outvars)
         return next(ratios, None) or self._ratio
+
+    def match_forward(self, n_inputs: int) -> None:
+        """Also matches from the last inputs on, for programs that differ before their ends."""
+        ours, theirs = self.inputs, self.whole.jaxpr.invars
+        known: dict[Atom, Atom] = dict(zip(ours[-n_inputs:], theirs[-n_inputs:], strict=True))
+
+        readers = collections.defaultdict(list)
+        for eqn in self.whole_eqns:
+            readers[unrolled.place_of(eqn)].append(eqn)
+        taken: set[JaxprEqn] = set()
+        for eqn in self.own_eqns:
+            operands = [(i, x) for i, x in enumerate(eqn.invars) if isinstance(x, Var)]
+            operands = [(i, x) for i, x in operands if x not in self._values]
+            candidates = (x for x in readers[unrolled.place_of(eqn)] if x not in taken)
+            other = next(
+                (x for x in candidates if all(known.get(v) is x.invars[i] for i, v in operands)),
+                None,
+            )
+            if other and _alike(eqn, other):
+                taken.add(other)
+                known |= zip(eqn.outvars, other.outvars, strict=True)
+                if eqn not in self.eqns:
+                    self.eqns[eqn] = other
+                    self._atoms |= zip(eqn.outvars, other.outvars, strict=True)
+                    self._pair(eqn.invars, other.invars)
 
     def know(self, consts: Sequence[Any], whole_consts: Sequence[Any]) -> None:
         """Gives the values of the first inputs of each program."""

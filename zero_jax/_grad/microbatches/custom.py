@@ -19,7 +19,7 @@ from zero_jax._grad.microbatches.scales import Label, labels_of
 from zero_jax._jaxpr.backward import backward_pass, differentiable
 from zero_jax._jaxpr.compat import has_side_effects
 from zero_jax._jaxpr.interpret import is_integer, shape_of
-from zero_jax._jaxpr.subjaxprs import CUSTOM_DERIVATIVES, construct_of
+from zero_jax._jaxpr.subjaxprs import CUSTOM_DERIVATIVES, Construct, construct_of
 
 
 class ScopeWithRules(Scope):
@@ -62,6 +62,8 @@ class ScopeWithRules(Scope):
             return found
         if differ:
             return [x.apart(eqn)._replace(extensive=True) for x in results]
+        if self._is_curved_in_weights(eqn, facts, results):
+            return [x.losing(eqn) for x in results]
         # The rule may read a count that the function ignores, or relate rows that it does not.
         has_count = given.has_whole and not given.is_estimate
         extra = Fact(mixed=self._mixed_in_rule(eqn, facts, results))
@@ -171,6 +173,20 @@ class ScopeWithRules(Scope):
             if not any(x.separate or x.nonlinear for x in grads.values()):
                 return grads
         return None
+
+    def _is_curved_in_weights(self, eqn: JaxprEqn, facts: list[Fact], results: list[Fact]) -> bool:
+        """Whether a rule is not linear in the sum that is a weight's gradient, as a clip is not."""
+        weights = [i for i, x in enumerate(facts) if x.varies and not (x.rows or x.pooled)]
+        if construct_of(eqn) is not Construct.CUSTOM_VJP or not weights:
+            return False
+        if (rule := self._rule(eqn, facts)) is None:
+            return False
+        total = Fact(
+            varies=True, has_whole=True, reductions=frozenset([Reduction((), 1, True, True)])
+        )
+        cotangents = [x if x.rows else total for x in _cotangents(results)]
+        found = rule.run(rule.jaxpr, [x.own()._replace(varies=False) for x in facts] + cotangents)
+        return any(found[i].nonlinear for i in weights)
 
     def _mixed_in_rule(
         self, eqn: JaxprEqn, facts: list[Fact], results: list[Fact]

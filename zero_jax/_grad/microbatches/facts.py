@@ -52,6 +52,7 @@ class Form(enum.IntEnum):
     RANKED = 3  # They have been compared with each other.
     INDEX = 4  # Each is its own number, which a loop has counted.
     NEIGHBOUR = 5  # Each is the number of another row.
+    MAXIMUM = 6  # Only their largest entry is left.
 
 
 class Interaction(enum.IntEnum):
@@ -108,6 +109,7 @@ class Fact(NamedTuple):
     Attributes:
       rows: Whether it belongs to particular rows.
       runs: How many times it runs through the rows (see `row_order`), or None if any order fits.
+      joints: Where each of those ends, as a fraction of all, if they differ in length.
       in_row_loop: Whether it does so by differing between the iterations of a loop over rows.
       pairs: Whether it does so along two dimensions, and still is a piece of the whole batch's.
       pieces: Whether they are cut into a fixed number of pieces (see `pieces`).
@@ -120,6 +122,7 @@ class Fact(NamedTuple):
       has_whole: Whether it has a whole version.
       positional: Whether that is made of row numbers or constants alone.
       reads_position: Whether a row's position has gone into it, with or without its data.
+      is_strided: Whether that position was scaled, which leaves room for each row's own entries.
       in_pieces: Whether it reads constants that would be the micro-batch's own, if its rows were
         cut into equal pieces. Signs for two halves are such.
       wraps_around: Whether a position on the way to it was taken modulo the batch's size.
@@ -138,6 +141,7 @@ class Fact(NamedTuple):
 
     rows: bool = False
     runs: int | None = None
+    joints: tuple[Fraction, ...] = ()
     in_row_loop: bool = False
     pairs: Pairs = Pairs.NONE
     pieces: Pieces | None = None
@@ -150,6 +154,7 @@ class Fact(NamedTuple):
     has_whole: bool = False
     positional: bool = False
     reads_position: bool = False
+    is_strided: bool = False
     in_pieces: bool = False
     wraps_around: bool = False
     reductions: frozenset[Reduction] = frozenset()
@@ -242,7 +247,12 @@ def pooled(fact: Fact) -> Fact:
     if fact.in_row_loop:
         return fact
     return fact._replace(
-        rows=False, runs=None, positional=False, in_pieces=False, pooled=fact.rows or fact.pooled
+        rows=False,
+        runs=None,
+        joints=(),
+        positional=False,
+        in_pieces=False,
+        pooled=fact.rows or fact.pooled,
     )
 
 
@@ -251,9 +261,13 @@ def plain(fact: Fact, eqn: JaxprEqn) -> Fact:
     return (fact.apart(eqn) if fact.pairs else fact)._replace(form=Form.NONE)
 
 
+def has_line(eqn: JaxprEqn) -> bool:
+    return bool(source_info_util.summarize(eqn.source_info))
+
+
 def blamed(eqn: JaxprEqn, call: JaxprEqn) -> JaxprEqn:
     """A call, in place of an equation within it that has no line in the user's code."""
-    return eqn if source_info_util.summarize(eqn.source_info) else call
+    return eqn if has_line(eqn) else call
 
 
 def located(fact: Fact, call: JaxprEqn) -> Fact:

@@ -13,18 +13,28 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from zero_jax._grad.microbatches.alignment import Alignment, Extent
-from zero_jax._grad.microbatches.facts import ADDITIVE, Fact, First, Form, Interaction, joined
+from zero_jax._grad.microbatches.facts import (
+    ADDITIVE,
+    COPIES,
+    Fact,
+    First,
+    Form,
+    Interaction,
+    joined,
+)
 from zero_jax._grad.microbatches.pairs import are_made_in_loop
 from zero_jax._grad.microbatches.row_indices import names_rows
 from zero_jax._grad.microbatches.row_order import spanned_dims
+from zero_jax._grad.microbatches.totals import RANKING
 from zero_jax._jaxpr.interpret import shape_of
 from zero_jax._jaxpr.primitives import ELEMENTWISE, MATMULS, REDUCTIONS, named, operation_of
-from zero_jax._jaxpr.subjaxprs import equations_in, inner_jaxprs
 
 _NONLINEAR = (ELEMENTWISE | REDUCTIONS) - (ADDITIVE | named("complex conj imag real stop_gradient"))
 _PRODUCTS = MATMULS | named("div gather mul select_n")
 _CUTS = named("dynamic_slice reshape slice split squeeze")
-_MOVES = _CUTS | named("concatenate dynamic_update_slice scatter stack")
+_PASTES = named("concatenate dynamic_update_slice scatter")
+_MOVES = _CUTS | _PASTES | named("stack")
+_KEEPS_MAXIMUM = COPIES | named("max select_n stop_gradient")
 _LOOSE = {First.PICKED, First.UNKNOWN}
 
 
@@ -40,12 +50,21 @@ def follow(
     eqn: JaxprEqn, index: int, facts: Sequence[Fact], result: Fact, alignment: Alignment
 ) -> Fact:
     """Completes the fact about result `index` of an equation that has no body."""
-    op, given = operation_of(eqn), joined(facts)
+    op = operation_of(eqn)
+    if op in named("add sub") and result.rows and any(map(_is_maximum, facts)):
+        # It keeps an exponential in range, and cancels out.
+        facts = [Fact().losing(eqn) if _is_maximum(x) else x for x in facts]
+        result = result.losing(eqn)._replace(interacts=joined(facts).interacts)
     result = result._replace(first=_first(eqn, index, facts, result, alignment))
     result = _blended(eqn, facts, _lost(eqn, facts, result, alignment), alignment)
-    # A callback sees one micro-batch at a time, and may not be called again on all rows.
-    is_called_back = eqn.primitive.name == "io_callback"
-    if result.form is Form.RANKED or is_called_back or _takes_extreme(eqn, facts, result):
+    if result.pooled:
+        is_largest = op is lax.reduce_max_p and _takes_extreme(eqn, facts, result)
+        is_kept = op in _KEEPS_MAXIMUM and any(map(_is_maximum, facts))
+        result = result._replace(form=Form.MAXIMUM if is_largest or is_kept else Form.NONE)
+    if eqn.primitive.name == "random_bits" and alignment.extent(eqn.outvars[0]) is Extent.PADDED:
+        result = result.apart(eqn)
+    is_ranked = result.form is Form.RANKED and op in RANKING
+    if is_ranked or _is_own_by_nature(eqn) or _takes_extreme(eqn, facts, result):
         result = result._replace(curved=True)
     elif result.rows and is_layer(eqn, facts):
         is_trained = any(x.varies and not x.rows for x in facts)
@@ -53,23 +72,31 @@ def follow(
         # What comes before a layer may be code that cannot be read, such as a kernel's padding.
         result = result if result.separate or result.is_misplaced else result.found()
     result = settled(result)
+    is_drawn = result.interacts and result.separate and not (result.first or result.varies)
+    if is_drawn and alignment.extent(eqn.outvars[index]) is Extent.ROWS:
+        return Fact(rows=True)  # However it was drawn, each row now has its random numbers.
     if result.interacts and result.rows and not result.separate and is_layer(eqn, facts):
         return result._replace(interacts=Interaction.IN_MODEL)
-    if op is lax.exp_p and given.pooled and given.separate and _has_maximum(given.separate):
-        return result.losing(eqn)  # It undoes a `logsumexp`, which leaves a sum.
-    # Positions are the whole batch's, and a picked row does not have its own.
-    meets_position = op in ELEMENTWISE | MATMULS and any(x.positional for x in facts)
-    is_picked = result.first is First.PICKED and result.varies
-    return result.losing(eqn) if meets_position and is_picked else result
+    # A mask by position may hide where shifted rows meet, as it hides the ends of sequences.
+    is_shifted = any(x.first is First.PICKED and x.varies for x in facts)
+    meets_position = any(x.reads_position and not (x.varies or x.interacts) for x in facts)
+    is_masked = op in ELEMENTWISE | MATMULS and meets_position and is_shifted
+    return result.losing(eqn) if is_masked else result
 
 
 def settled(fact: Fact) -> Fact:
     """Notes that rows interact, once a curved value is the micro-batch's own."""
-    if fact.curved and fact.mixed:
-        return fact.found()._replace(interacts=Interaction.IN_LOSS, blended=False, curved=False)
+    if fact.curved and fact.mixed and not fact.pairs:
+        where = Interaction.IN_LOSS if fact.varies else max(fact.interacts, Interaction.IN_MODEL)
+        return fact.found()._replace(interacts=where, blended=False, curved=False)
     if fact.mixed or fact.pairs or fact.form is Form.COPIES:
         return fact
     return fact._replace(blended=False, curved=False)
+
+
+def _is_own_by_nature(eqn: JaxprEqn) -> bool:
+    """A callback may not be repeated, any draw will do, and `nonzero` ranks by the data."""
+    return eqn.primitive.name in ("io_callback", "random_bits") or operation_of(eqn) == "Nonzero"
 
 
 def _lost(eqn: JaxprEqn, facts: Sequence[Fact], result: Fact, alignment: Alignment) -> Fact:
@@ -78,7 +105,9 @@ def _lost(eqn: JaxprEqn, facts: Sequence[Fact], result: Fact, alignment: Alignme
         # What meets them is the micro-batch's own as well.
         main = joined(interacting)
         is_new = bool(result.separate) and not given.separate and len(interacting) == len(facts)
-        is_new |= result.lost is eqn and main.interacts is Interaction.IN_MODEL
+        # A loss may cut up the results of such a model, as it may any other's.
+        is_later = main.interacts is Interaction.IN_MODEL and all(x.varies for x in interacting)
+        is_new |= result.lost is eqn and is_later and not main.separate
         lost = main.lost or (eqn if is_new else None)
         return result._replace(lost=lost, is_misplaced=main.is_misplaced)
     if not result.lost or given.is_misplaced:
@@ -96,7 +125,10 @@ def _blended(eqn: JaxprEqn, facts: Sequence[Fact], result: Fact, alignment: Alig
     rows = [x for x in data if x.rows]
     is_spread = result.rows and op not in _MOVES and any(x.pooled and x.varies for x in data)
     is_outer = any(map(alignment.is_square, eqn.outvars)) or are_made_in_loop(eqn, facts, alignment)
-    have_met = len(rows) > 1 and op in ELEMENTWISE | _PRODUCTS and (is_outer or _are_shifted(rows))
+    is_pasted = op in _PASTES and not result.in_row_loop and not _joins_rows(eqn, alignment)
+    is_shifted = (op in ELEMENTWISE | _PRODUCTS or is_pasted) and _are_shifted(rows)
+    have_met = is_shifted or (is_outer and len(rows) > 1 and op in ELEMENTWISE | _PRODUCTS)
+    result = result._replace(first=First.PICKED) if is_shifted else result
     dims = alignment.row_dims(eqn, 0) if rows and eqn in alignment.eqns else []
     is_running = op is not lax.rev_p and any(x in spanned_dims(eqn) for x in dims)
     result = result._replace(blended=result.blended or is_spread or have_met or is_running)
@@ -107,12 +139,13 @@ def _blended(eqn: JaxprEqn, facts: Sequence[Fact], result: Fact, alignment: Alig
 
 
 def _are_shifted(rows: Sequence[Fact]) -> bool:
-    """Whether operands begin with different rows, which thereby interact."""
-    firsts, results = {x.first for x in rows} - {First.UNKNOWN}, [x for x in rows if x.varies]
-    if len(results) != 1:
-        return len(firsts) > 1
-    # Labels can be taken from the whole batch, and they may come in the order of an index.
-    return len(firsts) > 1 and results[0].lost is not None and First.PICKED not in firsts
+    """Whether operands begin with different rows. Labels can be taken from the whole batch."""
+    firsts = {x.first for x in rows} - {First.UNKNOWN}
+    return len(firsts) > 1 and sum(x.varies for x in rows) != 1
+
+
+def _joins_rows(eqn: JaxprEqn, alignment: Alignment) -> bool:
+    return eqn not in alignment.eqns or eqn.params.get("dimension") in alignment.row_dims(eqn)
 
 
 def _takes_extreme(eqn: JaxprEqn, facts: Sequence[Fact], result: Fact) -> bool:
@@ -132,12 +165,14 @@ def _first(
     if is_padded or eqn not in alignment.eqns or not (result.rows or op is lax.slice_p):
         return First.UNKNOWN
     if result.mixed and facts[0].rows:
-        indices = (x for i, x in enumerate(facts) if any(names_rows(eqn, i, alignment)))
+        indices = [x for i, x in enumerate(facts) if any(names_rows(eqn, i, alignment))]
+        if any(x.interacts for x in indices):
+            return First.UNKNOWN
         if any(x.mixed or not joined(facts).mixed for x in indices):
             return First.PICKED
         if start := _start(eqn, index, alignment):
             return start if facts[0].first is First.FIRST else First.UNKNOWN
-    if op is lax.concatenate_p:
+    if op is lax.concatenate_p and _joins_rows(eqn, alignment):
         return facts[0].first or First.UNKNOWN
     known = {x.first for x in facts if x.first and x.rows}
     return known.pop() if len(known) == 1 else min(known & _LOOSE or {First.UNKNOWN})
@@ -157,9 +192,9 @@ def _start(eqn: JaxprEqn, index: int, alignment: Alignment) -> Fraction:
     return Fraction(0)
 
 
-def _has_maximum(eqn: JaxprEqn) -> bool:
-    inner = (x for body in inner_jaxprs(eqn) for x in equations_in(body))
-    return any(operation_of(x) is lax.reduce_max_p for x in (eqn, *inner))
+def _is_maximum(fact: Fact) -> bool:
+    """Whether it is the largest entry of all rows, and nothing has been computed from that."""
+    return fact.pooled and fact.form is Form.MAXIMUM
 
 
 def _is_nonlinear(eqn: JaxprEqn, facts: Sequence[Fact]) -> bool:

@@ -17,6 +17,7 @@ from jax.extend.core import JaxprEqn, Var
 from zero_jax._grad.microbatches.alignment import Alignment
 from zero_jax._grad.microbatches.facts import SCATTERS, Fact, Pairs
 from zero_jax._grad.microbatches.recipes import Recipe, now
+from zero_jax._grad.microbatches.row_indices import names_rows
 from zero_jax._jaxpr.primitives import ELEMENTWISE, HINTS, REDUCTIONS, named, operation_of
 
 _SUMS = named("dot_general reduce_sum")
@@ -74,6 +75,9 @@ def _result(eqn: JaxprEqn, facts: list[Fact], alignment: Alignment) -> Pairs | N
             return None
         is_spread = op is lax.broadcast_in_dim_p and not facts[0].separate
         return facts[0].pairs or (Pairs.PIECE if is_spread and not facts[0].pooled else None)
+    if op is lax.gather_p and not any(x.pairs or x.separate for x in facts):
+        is_outer = alignment.is_square(eqn.outvars[0]) and not any(names_rows(eqn, 1, alignment))
+        return Pairs.PIECE if is_outer else None
     if op is lax.gather_p:
         return Pairs.NONE if facts[0].pairs and _takes_diagonal(eqn, alignment) else None
     blocks = [i for i, fact in enumerate(facts) if fact.pairs is Pairs.BLOCKS]

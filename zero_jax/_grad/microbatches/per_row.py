@@ -17,12 +17,19 @@ from zero_jax._grad.microbatches.row_indices import (
     names_rows,
     reads_neighbour,
 )
-from zero_jax._grad.microbatches.row_order import Order, order_after
+from zero_jax._grad.microbatches.row_order import Order, order_after, uneven_order_after
 from zero_jax._grad.microbatches.row_picks import Pick, pick_of
 from zero_jax._jaxpr.interpret import has_derivative, is_integer
-from zero_jax._jaxpr.primitives import ELEMENTWISE, MATMULS, REDUCTIONS, named, operation_of
+from zero_jax._jaxpr.primitives import (
+    ELEMENTWISE,
+    MATMULS,
+    POINTWISE,
+    REDUCTIONS,
+    named,
+    operation_of,
+)
 
-_TAKES_VALUES = ELEMENTWISE | REDUCTIONS | COPIES | named("dot_general dynamic_slice gather pad")
+_TAKES_VALUES = POINTWISE | REDUCTIONS | COPIES | named("dot_general dynamic_slice gather pad")
 
 
 class PerRow:
@@ -58,8 +65,10 @@ class PerRow:
             facts[1] = Fact(rows=True, runs=facts[1].runs)  # Its numbers will be checked.
         has_weights = is_layer(eqn, facts) and not in_rule
         is_grouped = not given.in_row_loop and pairs.groups_by_data(eqn, alignment)
+        is_grouped = is_grouped and not facts[1].is_strided
         facts = [
-            self._as_index(eqn, i, x, given, action) or self._as_value(eqn, x, order, has_weights)
+            self._as_index(eqn, i, x, given, action)
+            or self._as_value(eqn, x, order, has_weights, bool(given.mixed))
             for i, x in enumerate(facts)
         ]
         action.reads, fact = [x.has_whole for x in facts], joined(facts)
@@ -67,6 +76,8 @@ class PerRow:
         fact = fact._replace(
             rows=True,
             runs=order.runs,
+            joints=order.joints,
+            is_strided=fact.is_strided or (op is lax.mul_p and fact.positional),
             pooled=False,
             positional=fact.positional and all(x.positional or x.runs is None for x in facts),
             wraps_around=fact.wraps_around or wraps_around,
@@ -86,7 +97,14 @@ class PerRow:
         # Tokens that were sorted by expert are back in order where they meet the residual stream.
         known = [x for x in facts if x.runs and x.first]
         is_back = operation_of(eqn) is lax.add_p and all(x.runs or x.interacts for x in facts)
-        order = order_after(eqn, joined(known if is_back and known else facts).runs, alignment)
+        given = joined(known if is_back and known else facts)
+        if uneven := uneven_order_after(eqn, facts, alignment):
+            return uneven
+        if given.runs is None and (runs := pieces.runs_of_copies(eqn, alignment)):
+            return Order(runs)
+        order = order_after(eqn, given.runs, alignment)
+        if given.joints and order_after(eqn, 1, alignment) == Order(1):
+            order = order._replace(joints=given.joints)
         return (
             Order(order.runs) if facts and padding.is_cut_off(eqn, facts[0], alignment) else order
         )
@@ -96,7 +114,8 @@ class PerRow:
     ) -> Fact | None:
         """Integers may be indices into the micro-batch's own rows, or sizes of their groups."""
         columns = names_rows(eqn, operand, self._alignment)
-        is_own = any(columns) if columns else operation_of(eqn) not in _TAKES_VALUES
+        is_value = operation_of(eqn) in _TAKES_VALUES or eqn.primitive.name.startswith("random_")
+        is_own = any(columns) if columns else not is_value
         has_labels = is_own and not all(columns)
         if has_labels and has_whole_labels(eqn, action, self._alignment, self._actions):
             is_own, action.own_columns = False, columns
@@ -107,7 +126,9 @@ class PerRow:
         is_lost = fact.wraps_around or (fact.positional and not any(columns))
         return own.losing(eqn) if is_lost and fact.has_whole else own
 
-    def _as_value(self, eqn: JaxprEqn, fact: Fact, order: Order, has_weights: bool) -> Fact:
+    def _as_value(
+        self, eqn: JaxprEqn, fact: Fact, order: Order, has_weights: bool, is_mixed: bool
+    ) -> Fact:
         op = operation_of(eqn)
         # A loss may be copied to each row, as `psum` under `vmap` does, and then averaged.
         if fact.is_estimate and fact.varies and op is not lax.broadcast_in_dim_p:
@@ -116,8 +137,9 @@ class PerRow:
             return fact.losing(eqn)  # It counts the iterations of a Python loop.
         if fact.positional and order.runs == UNORDERED:
             # The first so many of `nonzero`'s results are those that the micro-batch has.
-            is_count = fact.reductions or is_integer(eqn.outvars[0])
-            return fact.own().losing(eqn) if is_count else fact.apart(eqn)
+            if fact.reductions and is_mixed:
+                return fact.own()
+            return fact.own().losing(eqn) if is_integer(eqn.outvars[0]) else fact.apart(eqn)
         if fact.in_pieces and order.relates_rows and op in named("reshape slice split"):
             return fact.own().losing(eqn)  # The constants may be meant for these pieces.
         is_padded = Extent.PADDED in map(self._alignment.extent, eqn.outvars)
@@ -135,4 +157,4 @@ def runs_differ(eqn: JaxprEqn, facts: Sequence[Fact], by_position: bool = False)
     if operation_of(eqn) not in ELEMENTWISE | MATMULS:
         return False
     is_unplaced = by_position and any(x.positional for x in facts)
-    return is_unplaced or len({x.runs for x in facts if x.runs and not x.positional}) > 1
+    return is_unplaced or len({x.runs or x.joints for x in facts if not x.positional} - {()}) > 1

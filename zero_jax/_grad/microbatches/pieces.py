@@ -13,6 +13,7 @@ from zero_jax._grad.microbatches.alignment import Alignment
 from zero_jax._grad.microbatches.facts import ADDITIVE, Fact, Pieces
 from zero_jax._grad.microbatches.piece_loops import PieceLoops
 from zero_jax._grad.microbatches.row_loops import only_sums
+from zero_jax._grad.microbatches.row_order import order_after
 from zero_jax._jaxpr.factors import Cut, factor_of
 from zero_jax._jaxpr.interpret import shape_of
 from zero_jax._jaxpr.primitives import POINTWISE, named, operation_of
@@ -101,6 +102,19 @@ def leaving(scan: JaxprEqn, through: Pieces | None, results: Sequence[Fact]) -> 
 
     roles = (role is PortKind.SLICED for _, role in bodies(scan)[0].outputs)
     return list(map(left, results, roles))
+
+
+def runs_of_copies(eqn: JaxprEqn, alignment: Alignment) -> int | None:
+    """For values that have each been copied to all rows and are joined, as in `repeat(w, n)`."""
+    op, dims = operation_of(eqn), alignment.row_dims(eqn, 0) if eqn.invars else []
+    if op is lax.concatenate_p and dims == [eqn.params["dimension"]]:
+        is_even = len(set(map(shape_of, eqn.invars))) == 1
+        return len(eqn.invars) if is_even and len(set(map(id, eqn.invars))) > 1 else None
+    if op is not lax.reshape_p or not dims:
+        return None
+    runs = order_after(eqn, 1, alignment).runs
+    differ = not all(_is_uniform(eqn.invars[0], dim, alignment) for dim in range(dims[0]))
+    return runs if differ and runs != 1 else None
 
 
 def _is_uniform(atom: Atom, dim: int, alignment: Alignment) -> bool:

@@ -37,7 +37,7 @@ from zero_jax._grad.microbatches.row_picks import Pick, cross
 from zero_jax._grad.microbatches.supplies import supplied
 from zero_jax._jaxpr.analysis import Analysis
 from zero_jax._jaxpr.compat import has_side_effects
-from zero_jax._jaxpr.interpret import aval_of, has_derivative
+from zero_jax._jaxpr.interpret import aval_of, has_derivative, is_ref
 from zero_jax._jaxpr.primitives import (
     operation_of,
 )
@@ -100,6 +100,7 @@ class Scope(Analysis[Fact]):
         self._per_row = PerRow(
             self.alignment, self._piece_loops, kept_apart, self.facts, self.actions
         )
+        self._written: set[Var] = set()
         self._level = 0  # That of the totals which decide whether this scope runs.
 
     def analyze(self, facts: list[Fact]) -> Fact:
@@ -148,6 +149,7 @@ class Scope(Analysis[Fact]):
         constants = self._read_constants(eqn, facts)
         facts = [padding.operand(eqn, i, x, self.alignment) for i, x in enumerate(facts)]
         read = [self._loops.operand(eqn, i, fact) for i, fact in enumerate(facts)]
+        read = self._through_refs(eqn, read)
         action = Action(How.REPEAT, [fact.has_whole for fact in read], [], constants)
         if bodies(eqn) and eqn in self.alignment.eqns:
             results = [
@@ -180,6 +182,14 @@ class Scope(Analysis[Fact]):
         if any(fact.has_whole for fact in results):
             self.actions[eqn] = action
         return action.results
+
+    def _through_refs(self, eqn: JaxprEqn, facts: list[Fact]) -> list[Fact]:
+        """A total that is kept in a mutable array of the function's own cannot be followed."""
+        refs = [x for x in variables(eqn.invars) if is_ref(x.aval) and self.alignment.producer(x)]
+        if any(x.first for x in facts):
+            self._written.update(x for x in refs if self.alignment.extent(x) is Extent.FIXED)
+        pairs = zip(eqn.invars, facts, strict=True)
+        return [x.losing(eqn) if var in refs and var in self._written else x for var, x in pairs]
 
     def _read_constants(self, eqn: JaxprEqn, facts: list[Fact]) -> dict[int, Any]:
         """Sets the facts about operands that are constants, and returns their whole values."""
@@ -276,7 +286,7 @@ class Scope(Analysis[Fact]):
     def _row_numbers(self, iota: JaxprEqn) -> Fact:
         is_along_rows = self.alignment.row_dims(iota) == [iota.params["dimension"]]
         if self._per_device or not is_along_rows:
-            fact = Fact(rows=True, reads_position=True)
+            fact = Fact(rows=True, reads_position=is_along_rows)
             return fact.losing(iota) if is_along_rows else fact
         is_padded = self.alignment.extent(iota.outvars[0]) is Extent.PADDED
         return Fact(rows=True).apart(iota) if is_padded else BY_POSITION
@@ -318,7 +328,7 @@ class Scope(Analysis[Fact]):
                     zip(found, wholes + [None] * len(found), strict=False)
                 )
             ]
-        is_call = construct in CALLS
+        is_call = construct in CALLS | {Construct.CUSTOM_JVP}
         # `jnp.diagonal` has a branch for each platform.
         facts = facts if is_call or construct is Construct.COND else [plain(x, eqn) for x in facts]
         index = facts[0] if construct is Construct.COND else Fact()

@@ -68,7 +68,7 @@ class RowConstants:
         if extent > Extent.ROWS:
             return Fact(rows=True).apart(eqn), None
         if extent and np.any(np.asarray(value) != np.ravel(value)[0]):
-            return BY_POSITION, value
+            return BY_POSITION._replace(is_strided=True), value
         return Fact(rows=bool(extent), has_whole=True), value
 
     def met(self, eqn: JaxprEqn, operand: int, facts: Sequence[Fact]) -> tuple[Fact, Any] | None:
@@ -202,4 +202,4 @@ def _by_position(own: Any, whole: Any, dim: int, runs: int | None, grows: bool) 
     if pieces and grows:  # As the biases of attention heads do. Both versions would be costly.
         return Fact(rows=True, runs=pieces), None
     runs = runs or pieces or 1
-    return BY_POSITION._replace(runs=runs, in_pieces=bool(pieces)), in_order(runs)
+    return BY_POSITION._replace(runs=runs, in_pieces=bool(pieces), is_strided=True), in_order(runs)

@@ -4,15 +4,17 @@ A dimension may run through the batch several times, as one does that joins two 
 flattens `[time, rows]`. A micro-batch then holds a piece of each *run*, and not one block.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import NamedTuple
 
 from jax import lax
 from jax.extend.core import JaxprEqn, Primitive
 
 from zero_jax._grad.microbatches.alignment import Alignment
-from zero_jax._grad.microbatches.facts import UNORDERED
+from zero_jax._grad.microbatches.facts import UNORDERED, Fact
 from zero_jax._jaxpr.interpret import shape_of
 from zero_jax._jaxpr.primitives import named, operation_of
 
@@ -28,10 +30,11 @@ _OF_MATRICES = frozenset(x for x in vars(lax.linalg).values() if isinstance(x, P
 
 
 class Order(NamedTuple):
-    """How many runs a result has, and whether the operation relates rows to each other."""
+    """A result's runs, whether the operation relates rows, and where uneven runs end."""
 
     runs: int | None
     relates_rows: bool = False
+    joints: tuple[Fraction, ...] = ()
 
 
 def order_after(eqn: JaxprEqn, runs: int | None, alignment: Alignment) -> Order:
@@ -49,7 +52,8 @@ def order_after(eqn: JaxprEqn, runs: int | None, alignment: Alignment) -> Order:
     if op is lax.reshape_p and (moved := alignment.row_dims(eqn)):
         order = params["dimensions"] or range(len(before))
         ahead = math.prod(before[x] for x in order[: order.index(dim)])
-        return _divided(runs * ahead, math.prod(after[: moved[0]]))
+        behind = math.prod(after[: moved[0]])
+        return _divided(runs * ahead, behind) if runs else Order(UNORDERED, behind > ahead)
     if op is lax.pad_p and any(padding := params["padding_config"][dim]):
         return Order(UNORDERED, min(padding) < 0 or padding[0] > 0)
     if op in named("concatenate tile") and after[dim] != before[dim]:
@@ -70,6 +74,45 @@ def order_after(eqn: JaxprEqn, runs: int | None, alignment: Alignment) -> Order:
             return Order(UNORDERED, True)
         return orders[0] if len(set(sizes)) == 1 else Order(UNORDERED)
     return Order(runs)
+
+
+def uneven_order_after(eqn: JaxprEqn, facts: Sequence[Fact], alignment: Alignment) -> Order | None:
+    """For arrays with different numbers of entries for each row, joined or taken apart again."""
+    op, params = operation_of(eqn), eqn.params
+    if op not in named("concatenate slice split") or len(dims := alignment.row_dims(eqn)) != 1:
+        return None
+    (dim,), ends = dims, [x.joints or _even(x.runs or 0) for x in facts]
+    sizes, size = [shape_of(x)[dim] for x in eqn.invars], shape_of(eqn.outvars[0])[dim]
+    if not (all(ends) and all(sizes) and size) or eqn in alignment.seams:
+        return None
+    if op is lax.concatenate_p:
+        if params["dimension"] != dim:
+            return None
+        starts = itertools.accumulate(sizes, initial=0)
+        return _ending_at(
+            [(a + x * n) / size for a, n, xs in zip(starts, sizes, ends, strict=False) for x in xs]
+        )
+    if not facts[0].joints or params.get("strides") or size == sizes[0]:
+        return None
+    first = params["start_indices"][dim] if op is lax.slice_p else 0
+    places = {Fraction(0), *(x * sizes[0] for x in ends[0])}
+    cuts = list(itertools.accumulate((shape_of(x)[dim] for x in eqn.outvars), initial=first))
+    if not places.issuperset(cuts):
+        return None
+    pieces = [
+        _ending_at(sorted((x - a) / (b - a) for x in places if a < x <= b))
+        for a, b in itertools.pairwise(cuts)
+    ]
+    return pieces[0] if len(set(pieces)) == 1 else Order(UNORDERED)
+
+
+def _even(runs: int) -> tuple[Fraction, ...]:
+    return tuple(Fraction(i + 1, runs) for i in range(runs))
+
+
+def _ending_at(ends: Sequence[Fraction]) -> Order:
+    is_even = tuple(ends) == _even(len(ends))
+    return Order(len(ends)) if is_even else Order(UNORDERED, False, tuple(ends))
 
 
 def spanned_dims(eqn: JaxprEqn) -> Sequence[int]:

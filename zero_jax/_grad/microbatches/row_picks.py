@@ -45,7 +45,7 @@ def pick_of(
         return None
     pick = Pick(shape_of(eqn.invars[0])[dims[0]], facts[0].runs or 1, None)
     if facts[0].runs == UNORDERED:
-        return pick
+        return None if facts[0].interacts else pick
     source, operand, column = eqn, 1, columns.index(True)
     if join := join_of(eqn, alignment):  # The other columns may come with the batch.
         source, operand, column = join, column, 0
@@ -54,7 +54,7 @@ def pick_of(
         atom = source.invars[operand]
         index = known.get(atom, index) if isinstance(atom, Var) else index
         # The data may choose among a row's own entries, as in `arange(n) * length + positions`.
-        is_within = index.first is None or pick.size not in shape_of(atom)[:-1]
+        is_within = index.first is None or index.is_strided
         return None if index.reads_position and is_within else pick
     if not whole:
         return None

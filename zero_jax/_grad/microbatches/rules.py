@@ -12,7 +12,7 @@ from jax.interpreters import partial_eval
 
 from zero_jax._core import units
 from zero_jax._grad.microbatches.custom import ScopeWithRules
-from zero_jax._grad.microbatches.facts import Fact, First, Path, describe, joined
+from zero_jax._grad.microbatches.facts import Fact, First, Path, describe, has_line, joined
 from zero_jax._grad.microbatches.reductions import Scope
 from zero_jax._grad.microbatches.tail import Tail, with_calls_inlined
 from zero_jax._grad.microbatches.whole_batch import LeftOut, Pair, Rewriter
@@ -21,7 +21,7 @@ from zero_jax._jaxpr import compat
 from zero_jax._jaxpr.rewrite import pruned, variables
 from zero_jax._jaxpr.subjaxprs import notes_in
 
-# Smaller arrays in a tail are not worth a warning.
+# A smaller tail is not worth a warning.
 _LARGE = 2**24
 
 
@@ -94,19 +94,19 @@ def whole_batch_rule(
         for i in leaves
     ]
 
-    def analyze(
-        own: ClosedJaxpr, other: ClosedJaxpr, consts: list[Any], batch: Sequence[int]
-    ) -> tuple[Scope, Fact]:
+    def scope_of(own: ClosedJaxpr, other: ClosedJaxpr, consts: list[Any]) -> Scope:
         scope = ScopeWithRules(own, other, count, set())
         scope.alignment.know(micro.consts, consts)
-        scope.batch = batch
-        return scope, scope.analyze(facts)
+        return scope
 
-    batch = [] if micro.program.typed else [i - len(leaves) for i in divided]
-    scope, loss = analyze(micro.program.jaxpr, shared.program.jaxpr, shared.consts, batch)
-    if loss.lost:
+    scope = scope_of(micro.program.jaxpr, shared.program.jaxpr, shared.consts)
+    batch = scope.batch = [] if micro.program.typed else [i - len(leaves) for i in divided]
+    if (loss := scope.analyze(facts)).lost:
         own, other = (with_calls_inlined(x.program.jaxpr) for x in (micro, whole))
-        return _tail_rule(analyze(own, other, whole.consts, [])[0], micro, whole, loss.lost)
+        scope = scope_of(own, other, whole.consts)
+        scope.alignment.match_forward(len(leaves))
+        cause = scope.analyze(facts).lost
+        return _tail_rule(scope, micro, whole, cause if cause and has_line(cause) else loss.lost)
     if not loss.has_whole and loss.separate:
         return mean_rule(micro.program, count, f"since rows interact in {describe(loss.separate)}")
     if not loss.has_whole:
@@ -139,10 +139,10 @@ def _tail_rule(scope: Scope, micro: Traced, whole: Traced, cause: JaxprEqn) -> R
     reason = f"Micro-batches cannot tell how {describe(cause)} combines the rows"
     if (tail := Tail.of(scope, micro, whole)) is None:
         raise ValueError(f"{reason}, and a side effect keeps it from running on all rows. {advice}")
-    if tail.largest > _LARGE:
+    if tail.size > _LARGE:
         warnings.warn(
-            f"{reason}, so it runs on all rows at once. The result is right, but one array takes "
-            f"{units.size(tail.largest)} for the whole batch. {advice}",
+            f"{reason}, so it runs on all rows at once. The result is right, but its arrays add up "
+            f"to {units.size(tail.size)} for the whole batch. {advice}",
             stacklevel=1,
         )
     mixed = joined([x.fact for x in tail.cuts]).mixed

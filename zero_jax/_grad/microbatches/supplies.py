@@ -22,7 +22,13 @@ def supplied(
 ) -> dict[int, Fact]:
     """The operands that can be supplied from the inputs `batch`, and the facts about them."""
     lost = [i for i, x in enumerate(facts) if x.lost and not x.varies]
-    results = [i for i, x in enumerate(facts) if x.varies and (x.rows or x.pooled)]
+    # Inputs may meet what has no rows, such as the first one's positions. Other rows would mix in.
+    meets_inputs = not any(facts[i].rows for i in lost)
+    results = [
+        i
+        for i, x in enumerate(facts)
+        if (x.varies and (x.rows or x.pooled)) or (meets_inputs and x.rows and x.first)
+    ]
     if not (lost and results and eqn in alignment.eqns) or is_layer(eqn, facts):
         return {}
     if any(

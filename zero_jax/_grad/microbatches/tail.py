@@ -16,7 +16,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from zero_jax._grad.execution import Execution
-from zero_jax._grad.microbatches.facts import Fact, Interaction
+from zero_jax._grad.microbatches.facts import Fact, First, Interaction
 from zero_jax._grad.microbatches.keys import find_keys
 from zero_jax._grad.microbatches.reductions import Scope
 from zero_jax._grad.microbatches.whole_batch import LeftOut, quietly
@@ -83,14 +83,14 @@ class Tail:
       tail: Takes the call's whole inputs and the joined cuts, and returns the loss.
       backward: Takes what the head does, and then the divided cotangents of the cuts that vary. In
         place of the loss, it returns a number that has the micro-batch's part of the gradient.
-      largest: The bytes of the largest array in the tail, if a micro-batch has none as large.
+      size: The bytes of all arrays in the tail, if that is more than a micro-batch has.
     """
 
     cuts: list[Cut]
     head: ClosedJaxpr
     tail: Program
     backward: Program
-    largest: int
+    size: int
 
     @classmethod
     def of(cls, scope: Scope, micro: Traced, whole: Traced) -> "Tail | None":
@@ -120,13 +120,13 @@ class Tail:
         program = pruned(program, [0])
         if notes_in(needs, LeftOut) or notes_in(program, LeftOut):
             return None
-        largest = _largest(program)
+        size = _size(program)
         return cls(
             cuts,
             head,
             dataclasses.replace(micro.program, jaxpr=program, wanted=[0], replaces={}),
             dataclasses.replace(micro.program, jaxpr=backward),
-            largest if largest > _largest(scope.jaxpr) else 0,
+            size if size > _size(scope.jaxpr) else 0,
         )
 
 
@@ -220,7 +220,8 @@ class _Splitter:
             return None
         if fact.separate or fact.lost or fact.has_whole or fact.in_row_loop or fact.pooled:
             return None
-        if fact.interacts is Interaction.IN_LOSS:  # Only the model keeps its parts separate.
+        # Only a model keeps its parts separate, and the tail may mask its shifted rows.
+        if fact.interacts is Interaction.IN_LOSS or fact.first is First.PICKED:
             return None
         own, whole = shape_of(var), shape_of(other)
         if not fact.rows:  # Its rule may add a decay, which must count once.
@@ -284,6 +285,6 @@ def _has_matmul(eqn: JaxprEqn) -> bool:
     return any(operation_of(x) in MATMULS for x in (eqn, *inner))
 
 
-def _largest(program: ClosedJaxpr) -> int:
+def _size(program: ClosedJaxpr) -> int:
     results = (x for eqn in equations_in(program.jaxpr) for x in eqn.outvars if _is_number(x))
-    return max((math.prod(shape_of(x)) * aval_of(x).dtype.itemsize for x in results), default=0)
+    return sum(math.prod(shape_of(x)) * aval_of(x).dtype.itemsize for x in results)
