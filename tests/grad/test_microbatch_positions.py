@@ -213,7 +213,6 @@ def with_each_other_row(p, b):
 
 
 INTERACTING = {
-    "next row": next_row,
     "by rank": by_rank,
     "recurrent": recurrent,
     "each other row": with_each_other_row,
@@ -246,6 +245,7 @@ def python_loop(p, b):
 
 
 ON_ALL_ROWS = {
+    "next row": next_row,
     "running mean": running_mean(lambda m: 1),
     "masked running mean": running_mean(lambda m: m),
     "counting down": counting_down,

@@ -213,6 +213,9 @@ def with_a_clipped_gradient(p, b):
 
 ON_ALL_ROWS |= {
     "sorted and back": lambda p, b: sorted_and_back(p, b) @ jnp.arange(len(b["x"]), dtype=float),
+    "sorted and back under linspace": lambda p, b: jnp.sum(
+        sorted_and_back(p, b) * jnp.linspace(1, 2, len(b["x"]))
+    ),
     "next token": shifted_over_all_tokens(lambda p, h, y: entropy(h[:-1] @ p["head"], y[1:])),
     "next state": shifted_over_all_tokens(lambda p, h, y: jnp.square(h[:-1] - h[1:]).sum(1)),
     "next row predicted": lambda p, b: jnp.mean((hidden(p, b["x"][:-1]) - b["x"][1:]) ** 2),
@@ -245,6 +248,7 @@ def over_edges(p, b):
 
 
 IN_MICROBATCHES = {
+    "above the median": of(lambda e, m: jnp.sum(e * (m > jnp.median(m)))),
     "uneven runs": with_uneven_runs,
     "edges within each row": over_edges,
     "first row's factors": lambda p, b: errors(p, b | {"x": b["x"] * b["x"][0]}).sum(),

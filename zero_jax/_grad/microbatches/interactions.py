@@ -108,6 +108,8 @@ def _lost(eqn: JaxprEqn, facts: Sequence[Fact], result: Fact, alignment: Alignme
         # A loss may cut up the results of such a model, as it may any other's.
         is_later = main.interacts is Interaction.IN_MODEL and all(x.varies for x in interacting)
         is_new |= result.lost is eqn and is_later and not main.separate
+        constants = [x for x in facts if x.lost and not x.first and is_later and not main.separate]
+        main = joined([main, *constants])
         lost = main.lost or (eqn if is_new else None)
         return result._replace(lost=lost, is_misplaced=main.is_misplaced)
     if not result.lost or given.is_misplaced:

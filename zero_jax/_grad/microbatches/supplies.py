@@ -21,9 +21,11 @@ def supplied(
     eqn: JaxprEqn, facts: Sequence[Fact], alignment: Alignment, batch: Collection[int]
 ) -> dict[int, Fact]:
     """The operands that can be supplied from the inputs `batch`, and the facts about them."""
-    lost = [i for i, x in enumerate(facts) if x.lost and not x.varies]
+    lost = [
+        i for i, x in enumerate(facts) if (x.lost or (x.interacts and x.first)) and not x.varies
+    ]
     # Inputs may meet what has no rows, such as the first one's positions. Other rows would mix in.
-    meets_inputs = not any(facts[i].rows for i in lost)
+    meets_inputs = not any(facts[i].rows or facts[i].interacts for i in lost)
     results = [
         i
         for i, x in enumerate(facts)
