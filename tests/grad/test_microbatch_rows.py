@@ -212,6 +212,10 @@ def with_a_clipped_gradient(p, b):
 
 
 ON_ALL_ROWS |= {
+    "learned discount": lambda p, b: (
+        errors(p, b) @ jnp.cumprod(jnp.full(len(b["x"]), jax.nn.sigmoid(p["w"][0, 0])))
+    ),
+    "sorted table": lambda p, b: errors(p, b) @ jnp.sort(p["w"].ravel()[: len(b["x"])]),
     "sorted and back": lambda p, b: sorted_and_back(p, b) @ jnp.arange(len(b["x"]), dtype=float),
     "sorted and back under linspace": lambda p, b: jnp.sum(
         sorted_and_back(p, b) * jnp.linspace(1, 2, len(b["x"]))
@@ -249,6 +253,7 @@ def over_edges(p, b):
 
 IN_MICROBATCHES = {
     "above the median": of(lambda e, m: jnp.sum(e * (m > jnp.median(m)))),
+    "sorted triangle": of(lambda e, m: e @ jnp.sort(jnp.tri(len(e)).sum(1))),
     "uneven runs": with_uneven_runs,
     "edges within each row": over_edges,
     "first row's factors": lambda p, b: errors(p, b | {"x": b["x"] * b["x"][0]}).sum(),

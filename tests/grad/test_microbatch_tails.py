@@ -154,6 +154,15 @@ def test_a_side_effect_that_the_loss_reads_is_not_repeated():
         rule_and_result(loss, Zero(3, mesh(data=1)))
 
 
+def test_nor_is_one_that_it_counts():
+    def loss(p, b):
+        mask = io_callback(lambda x: x, jax.typeof(b["mask"]), b["mask"])
+        return jnp.mean(errors(p, b["x"]), where=mask > 0)
+
+    with pytest.raises(ValueError, match=r"result of a side effect.*in the batch.*weight="):
+        rule_and_result(loss, Zero(3, mesh(data=1)))
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_both_passes_and_the_tail_draw_the_same_mask(stream):
     def masked(p, x, mask):

@@ -59,7 +59,7 @@ class Interaction(enum.IntEnum):
     """Where rows are known to interact on the way to a value (see `interactions`)."""
 
     NONE = 0
-    IN_MODEL = 1  # A layer has come after it.
+    IN_MODEL = 1  # A layer has come after it, or it is among the data alone.
     IN_LOSS = 2
 
 
@@ -135,6 +135,7 @@ class Fact(NamedTuple):
       lost: Where it became the micro-batch's own, if that is not the reason.
       is_misplaced: Whether that may have given a row another result than in the whole batch.
       first: Its first row, or None if it is not made from the batch.
+      is_drawn: Whether it is made of random numbers.
       blended: Whether its entries are made of several rows each.
       curved: Whether they are not linear in those.
     """
@@ -166,6 +167,7 @@ class Fact(NamedTuple):
     lost: JaxprEqn | None = None
     is_misplaced: bool = False
     first: First | Fraction | None = None
+    is_drawn: bool = False
     blended: bool = False
     curved: bool = False
 

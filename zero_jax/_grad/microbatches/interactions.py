@@ -61,10 +61,10 @@ def follow(
         is_largest = op is lax.reduce_max_p and _takes_extreme(eqn, facts, result)
         is_kept = op in _KEEPS_MAXIMUM and any(map(_is_maximum, facts))
         result = result._replace(form=Form.MAXIMUM if is_largest or is_kept else Form.NONE)
-    if eqn.primitive.name == "random_bits" and alignment.extent(eqn.outvars[0]) is Extent.PADDED:
-        result = result.apart(eqn)
-    is_ranked = result.form is Form.RANKED and op in RANKING
-    if is_ranked or _is_own_by_nature(eqn) or _takes_extreme(eqn, facts, result):
+    if eqn.primitive.name == "random_bits":
+        is_padded = alignment.extent(eqn.outvars[0]) is Extent.PADDED
+        result = (result.apart(eqn) if is_padded else result)._replace(is_drawn=True)
+    if _is_own_by_nature(eqn) or _ranks_rows(eqn, facts, result):
         result = result._replace(curved=True)
     elif result.rows and is_layer(eqn, facts):
         is_trained = any(x.varies and not x.rows for x in facts)
@@ -72,9 +72,10 @@ def follow(
         # What comes before a layer may be code that cannot be read, such as a kernel's padding.
         result = result if result.separate or result.is_misplaced else result.found()
     result = settled(result)
-    is_drawn = result.interacts and result.separate and not (result.first or result.varies)
-    if is_drawn and alignment.extent(eqn.outvars[index]) is Extent.ROWS:
-        return Fact(rows=True)  # However it was drawn, each row now has its random numbers.
+    is_noise = result.is_drawn and not (result.first or result.varies or result.lost)
+    if is_noise and result.separate and alignment.extent(eqn.outvars[index]) is Extent.ROWS:
+        # However it was drawn, each row now has its random numbers.
+        return Fact(rows=True, is_drawn=True)
     if result.interacts and result.rows and not result.separate and is_layer(eqn, facts):
         return result._replace(interacts=Interaction.IN_MODEL)
     # A mask by position may hide where shifted rows meet, as it hides the ends of sequences.
@@ -95,8 +96,16 @@ def settled(fact: Fact) -> Fact:
 
 
 def _is_own_by_nature(eqn: JaxprEqn) -> bool:
-    """A callback may not be repeated, any draw will do, and `nonzero` ranks by the data."""
-    return eqn.primitive.name in ("io_callback", "random_bits") or operation_of(eqn) == "Nonzero"
+    """A callback may not be repeated, and any draw will do."""
+    return eqn.primitive.name in ("io_callback", "random_bits")
+
+
+def _ranks_rows(eqn: JaxprEqn, facts: Sequence[Fact], result: Fact) -> bool:
+    """To sort constants or weights, or to take their running product, is only to arrange them."""
+    op = operation_of(eqn)
+    is_ranking = (result.form is Form.RANKED and op in RANKING) or op == "Nonzero"
+    is_of_rows = result.first is not None or result.is_drawn
+    return is_of_rows and (is_ranking or _takes_extreme(eqn, facts, result))
 
 
 def _lost(eqn: JaxprEqn, facts: Sequence[Fact], result: Fact, alignment: Alignment) -> Fact:

@@ -44,18 +44,22 @@ def order_after(eqn: JaxprEqn, runs: int | None, alignment: Alignment) -> Order:
         window = params["dimension_numbers"].rhs_spec[2:]
         if any(x in window for x in alignment.row_dims(eqn, 1)):
             return Order(UNORDERED, True)
-    if runs is None or eqn in alignment.seams or not (dims := alignment.row_dims(eqn, 0)):
+    if not eqn.invars or eqn in alignment.seams or not (dims := alignment.row_dims(eqn, 0)):
         return Order(runs)
     before, after, dim = shape_of(eqn.invars[0]), shape_of(eqn.outvars[0]), dims[0]
-    if op == "Nonzero" or dim in spanned_dims(eqn):
+    padding = params["padding_config"][dim] if op is lax.pad_p else (0, 0, 0)
+    # These give even copies of one value a place among the rows, as a discount's `cumprod` does.
+    if op == "Nonzero" or dim in spanned_dims(eqn) or min(padding) < 0 or padding[0] > 0:
         return Order(UNORDERED, True)
+    if runs is None:
+        return Order(runs)
     if op is lax.reshape_p and (moved := alignment.row_dims(eqn)):
         order = params["dimensions"] or range(len(before))
         ahead = math.prod(before[x] for x in order[: order.index(dim)])
         behind = math.prod(after[: moved[0]])
         return _divided(runs * ahead, behind) if runs else Order(UNORDERED, behind > ahead)
-    if op is lax.pad_p and any(padding := params["padding_config"][dim]):
-        return Order(UNORDERED, min(padding) < 0 or padding[0] > 0)
+    if any(padding):
+        return Order(UNORDERED)
     if op in named("concatenate tile") and after[dim] != before[dim]:
         is_even = len(set(map(shape_of, eqn.invars))) == 1
         return Order(runs * after[dim] // before[dim] if is_even else UNORDERED)

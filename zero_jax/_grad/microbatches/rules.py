@@ -125,7 +125,11 @@ def whole_batch_rule(
         combiners = {x.path: combine for x, combine, _ in found if x.level == level}
         passes.append(Totals(builder.totals(list(combiners)), list(combiners.values())))
     if any(notes_in(x.program.jaxpr, LeftOut) for x in passes):
-        return mean_rule(micro.program, count, "since its counts come from a side effect")
+        raise ValueError(
+            "The loss counts or totals the result of a side effect, such as an `io_callback`, "
+            "which micro-batches would have to repeat. Put that result in the batch, or pass "
+            "`weight=` to say how they combine."
+        )
     forward = sum(_reads_weights(x.program, chosen) for x in passes)
     return Rule(_in_words(loss, count, forward), builder.loss(), passes, sorted(inputs))
 
