@@ -7,7 +7,16 @@ import pytest
 from helpers import mesh
 from jax import lax
 from jax.scipy.ndimage import map_coordinates
-from microbatch_rules import BATCH, PARAMS, ROWS, check, errors, mean_of_parts, rule_and_result
+from microbatch_rules import (
+    BATCH,
+    PARAMS,
+    ROWS,
+    check,
+    errors,
+    in_each_shard,
+    mean_of_parts,
+    rule_and_result,
+)
 
 from zero_jax import Zero, report
 
@@ -25,11 +34,6 @@ def halves(i):
 
 def loop(term):
     return of_scores(lambda s, i, y: lax.fori_loop(0, len(s), lambda i, t: t + term(s, i), 0.0))
-
-
-def in_each_shard(loss):
-    specs = {"in_specs": (jax.P(), jax.P("data")), "out_specs": jax.P()}
-    return jax.shard_map(lambda p, b: lax.psum(loss(p, b), "data"), mesh=mesh(data=2), **specs)
 
 
 def masked_mean(values, mask):

@@ -5,13 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import assert_close, mesh, normal
+from helpers import assert_close, normal
 from jax import lax
+from microbatch_rules import in_each_shard, mean_of_parts, rule_and_result
 
-import zero_jax
-from zero_jax import Zero
-
-ROWS, TOKENS, WIDTH, CLASSES, PARTS = 16, 6, 8, 5, 4
+ROWS, TOKENS, WIDTH, CLASSES = 16, 6, 8, 5
 RNG = np.random.default_rng(0)
 PARAMS = {"w": normal(0, WIDTH, WIDTH, scale=0.5), "head": normal(1, WIDTH, CLASSES, scale=0.5)}
 BATCH = {
@@ -19,7 +17,6 @@ BATCH = {
     "y": RNG.integers(CLASSES, size=(ROWS, TOKENS), dtype=np.int32),
     "mask": np.float32(RNG.random((ROWS, TOKENS)) < np.linspace(0.9, 0.3, ROWS)[:, None]),
 }
-MESH = mesh(data=2)
 entropy = optax.softmax_cross_entropy_with_integer_labels
 
 
@@ -60,11 +57,6 @@ def of_tokens(loss):
 
 def by_position(e):
     return jnp.mean(numbers(e) * e)
-
-
-def in_each_shard(loss):
-    specs = {"in_specs": (jax.P(), jax.P("data")), "out_specs": jax.P()}
-    return jax.shard_map(lambda p, b: lax.psum(loss(p, b), "data"), mesh=MESH, **specs)
 
 
 def with_experts(p, x, y):
@@ -362,19 +354,11 @@ SEPARATE = {
 }
 
 
-def rule_and_result(loss):
-    zero = Zero(3, MESH)
-    step = jax.jit(zero.value_and_grad(loss, microbatches=PARTS))
-    args = zero.shard(PARAMS), zero.shard_batch(BATCH)
-    (rule,) = zero_jax.report(zero, step, *args).accumulation
-    return rule, step(*args)
-
-
 @pytest.mark.long
 @pytest.mark.parametrize("name", ON_ALL_ROWS | IN_MICROBATCHES)
 def test_the_loss_is_that_of_the_whole_batch(name):
     loss = (ON_ALL_ROWS | IN_MICROBATCHES)[name]
-    rule, result = rule_and_result(loss)
+    rule, result = rule_and_result(loss, params=PARAMS, batch=BATCH)
     assert_close(result, jax.jit(jax.value_and_grad(loss))(PARAMS, BATCH))
     assert ("on all rows at once" in rule) == (name in ON_ALL_ROWS)
 
@@ -382,10 +366,6 @@ def test_the_loss_is_that_of_the_whole_batch(name):
 @pytest.mark.long
 @pytest.mark.parametrize("name", SEPARATE)
 def test_where_rows_meet_the_parts_stay_separate(name):
-    def mean_of_parts(p):
-        parts = jax.tree.map(lambda x: x.reshape(PARTS, -1, *x.shape[1:]), BATCH)
-        return lax.map(lambda b: SEPARATE[name](p, b), parts).mean()
-
-    rule, result = rule_and_result(SEPARATE[name])
-    assert_close(result, jax.jit(jax.value_and_grad(mean_of_parts))(PARAMS))
+    rule, result = rule_and_result(SEPARATE[name], params=PARAMS, batch=BATCH)
+    assert_close(result, jax.jit(jax.value_and_grad(mean_of_parts(SEPARATE[name])))(PARAMS, BATCH))
     assert "ows interact in" in rule

@@ -20,10 +20,15 @@ def errors(p, x):
     return jnp.sum(jnp.tanh(x @ p["w"]) ** 2, -1)
 
 
-def rule_and_result(loss, zero=None, parts=PARTS):
+def in_each_shard(loss):
+    specs = {"in_specs": (jax.P(), jax.P("data")), "out_specs": jax.P()}
+    return jax.shard_map(lambda p, b: jax.lax.psum(loss(p, b), "data"), mesh=mesh(data=2), **specs)
+
+
+def rule_and_result(loss, zero=None, parts=PARTS, params=PARAMS, batch=BATCH):
     zero = zero or Zero(3, mesh(data=2))
     step = jax.jit(zero.value_and_grad(loss, microbatches=parts))
-    args = zero.shard(PARAMS), zero.shard_batch(BATCH)
+    args = zero.shard(params), zero.shard_batch(batch)
     (rule,) = zero_jax.report(zero, step, *args).accumulation
     return rule, step(*args)
 

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr
-from jax.interpreters import partial_eval
 
 from zero_jax._core.disk_array import DiskArray
 from zero_jax._core.memory import to_device
@@ -17,6 +16,7 @@ from zero_jax._core.padding import pad_to
 from zero_jax._grad.tracing import Program
 from zero_jax._jaxpr import compat
 from zero_jax._jaxpr.interpret import bind, interpret
+from zero_jax._jaxpr.rewrite import pruned
 from zero_jax._placement.on_disk import on_device
 from zero_jax._placement.rows import Rows
 from zero_jax._sharding.layout import Layout
@@ -42,7 +42,7 @@ def make(
     }
 
     def outputs(wanted: Sequence[int]) -> dict[int, Any]:
-        part = _only(program.jaxpr, wanted) if targets else program.jaxpr
+        part = pruned(program.jaxpr, wanted) if targets else program.jaxpr
 
         def run(operands: list[Any]) -> list[Any]:
             operands = operands if program.typed else axes.enter(operands)
@@ -81,12 +81,6 @@ def convert(x: jax.Array, layout: Layout, dtype: np.dtype | None) -> jax.Array:
     return layout.leave(x)
 
 
-def _only(program: ClosedJaxpr, outputs: Sequence[int]) -> ClosedJaxpr:
-    """The part of a program that makes some of its outputs. It takes the same inputs."""
-    used = [i in outputs for i in range(len(program.out_avals))]
-    return compat.closed(partial_eval.dce_jaxpr(program.jaxpr, used, instantiate=True)[0])
-
-
 def _groups(targets: Mapping[int, DiskArray]) -> Iterator[list[int]]:
     """Small arrays share a program, since each takes a while to compile."""
     group: list[int] = []
@@ -113,7 +107,7 @@ def _make_by_rows(
     if count >= length:
         return False
     with axes.auto_mode():
-        rows_of = Rows(_only(program, [output]))
+        rows_of = Rows(pruned(program, [output]))
     if rows_of.largest_whole > _AT_ONCE:
         return False
     count = -(-length // -(-length // count))

@@ -4,7 +4,6 @@ Both are traces of one function. Where their shapes differ are the rows, and whe
 differ is the batch's size, as in the divisor of a mean.
 """
 
-import collections
 import enum
 import math
 from collections.abc import Mapping, Sequence
@@ -194,10 +193,7 @@ class Alignment:
         """Also matches from the last inputs on, for programs that differ before their ends."""
         ours, theirs = self.inputs, self.whole.jaxpr.invars
         known: dict[Atom, Atom] = dict(zip(ours[-n_inputs:], theirs[-n_inputs:], strict=True))
-
-        readers = collections.defaultdict(list)
-        for eqn in self.whole_eqns:
-            readers[unrolled.place_of(eqn)].append(eqn)
+        readers = unrolled.by_place(self.whole_eqns)
         taken: set[JaxprEqn] = set()
         for eqn in self.own_eqns:
             operands = [(i, x) for i, x in enumerate(eqn.invars) if isinstance(x, Var)]
@@ -217,9 +213,8 @@ class Alignment:
 
     def know(self, consts: Sequence[Any], whole_consts: Sequence[Any]) -> None:
         """Gives the values of the first inputs of each program."""
-        assert self._whole is not None
         self._values |= zip(self._micro.jaxpr.invars, consts, strict=False)
-        self._whole_values |= zip(self._whole.jaxpr.invars, whole_consts, strict=False)
+        self._whole_values |= zip(self.whole.jaxpr.invars, whole_consts, strict=False)
 
     def _pair(self, atoms: list[Any], counterparts: list[Any]) -> None:
         for atom, counterpart in zip(atoms, counterparts, strict=True):

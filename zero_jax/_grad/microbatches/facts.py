@@ -252,6 +252,8 @@ def pooled(fact: Fact) -> Fact:
         rows=False,
         runs=None,
         joints=(),
+        padding=None,
+        fill=None,
         positional=False,
         in_pieces=False,
         pooled=fact.rows or fact.pooled,

@@ -116,9 +116,9 @@ def _lost(eqn: JaxprEqn, facts: Sequence[Fact], result: Fact, alignment: Alignme
         is_new = bool(result.separate) and not given.separate and len(interacting) == len(facts)
         # A loss may cut up the results of such a model, as it may any other's.
         is_later = main.interacts is Interaction.IN_MODEL and all(x.varies for x in interacting)
-        is_new |= result.lost is eqn and is_later and not main.separate
-        constants = [x for x in facts if x.lost and not x.first and is_later and not main.separate]
-        main = joined([main, *constants])
+        if is_later and not main.separate:
+            is_new |= result.lost is eqn
+            main = joined([main, *(x for x in facts if x.lost and not x.first)])
         lost = main.lost or (eqn if is_new else None)
         return result._replace(lost=lost, is_misplaced=main.is_misplaced)
     if not result.lost or given.is_misplaced:

@@ -94,11 +94,8 @@ def leaving(scan: JaxprEqn, through: Pieces | None, results: Sequence[Fact]) -> 
             return fact._replace(pieces=pieces._replace(dim=dim))
         if is_stacked:
             return fact._replace(pieces=through)
-        return (
-            fact._replace(pieces=None).losing(pieces.cause)
-            if fact.rows
-            else fact._replace(pieces=None)
-        )
+        summed = fact._replace(pieces=None)
+        return summed.losing(pieces.cause) if fact.rows else summed
 
     roles = (role is PortKind.SLICED for _, role in bodies(scan)[0].outputs)
     return list(map(left, results, roles))

@@ -2,7 +2,6 @@
 
 import collections
 import functools
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from jax.extend.core import JaxprEqn, Var
 from zero_jax._grad.microbatches.alignment import Alignment, Extent
 from zero_jax._grad.microbatches.facts import UNORDERED, Fact, pooled
 from zero_jax._grad.microbatches.recipes import recipe_of_constant
-from zero_jax._grad.microbatches.unrolled import JOINS, place_of
+from zero_jax._grad.microbatches.unrolled import JOINS, by_place, place_of
 from zero_jax._jaxpr.interpret import is_integer
 from zero_jax._jaxpr.primitives import named, operation_of
 from zero_jax._jaxpr.rewrite import variables
@@ -79,18 +78,18 @@ class PythonLoops:
 
     @functools.cached_property
     def _own(self) -> dict[Any, list[JaxprEqn]]:
-        return _by_expression(self._alignment.own_eqns)
+        return by_place(self._alignment.own_eqns)
 
     @functools.cached_property
     def _whole(self) -> dict[Any, list[JaxprEqn]]:
-        return _by_expression(self._alignment.whole_eqns)
+        return by_place(self._alignment.whole_eqns)
 
     @functools.cached_property
     def _positions(self) -> set[tuple[JaxprEqn, int]]:
         """Only the last iterations of the whole batch are matched. The others must repeat them."""
         alignment, found = self._alignment, set()
         matched = (self._eqns & alignment.eqns.keys()) - alignment.row_terms.keys()
-        for key, own in _by_expression(matched).items():
+        for key, own in by_place(matched).items():
             if len(self._whole[key]) != alignment.count * len(own):
                 continue
             for i in range(len(own[0].invars)):
@@ -102,13 +101,6 @@ class PythonLoops:
     def _constants(self, eqns: list[JaxprEqn], operand: int) -> collections.Counter[Any]:
         values = (self._alignment.whole_value(x.invars[operand]) for x in eqns)
         return collections.Counter(np.asarray(x).tobytes() for x in values if _is_number(x))
-
-
-def _by_expression(eqns: Iterable[JaxprEqn]) -> dict[Any, list[JaxprEqn]]:
-    groups = collections.defaultdict(list)
-    for eqn in eqns:
-        groups[place_of(eqn)].append(eqn)
-    return groups
 
 
 def _is_number(value: Any) -> bool:

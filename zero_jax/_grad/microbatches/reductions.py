@@ -38,9 +38,7 @@ from zero_jax._grad.microbatches.supplies import supplied
 from zero_jax._jaxpr.analysis import Analysis
 from zero_jax._jaxpr.compat import has_side_effects
 from zero_jax._jaxpr.interpret import aval_of, has_derivative, is_ref
-from zero_jax._jaxpr.primitives import (
-    operation_of,
-)
+from zero_jax._jaxpr.primitives import operation_of
 from zero_jax._jaxpr.rewrite import Atom, variables
 from zero_jax._jaxpr.subjaxprs import (
     CALLS,
@@ -308,8 +306,7 @@ class Scope(Analysis[Fact]):
             return pooled(fact.apart(eqn))
         reduction = Reduction(path, level, fact.varies, not fact.has_whole)
         action.reductions[result] = reduction, combine, start
-        fact = pooled(fact) if fact.in_row_loop else pooled(fact)._replace(padding=None, fill=None)
-        return fact._replace(has_whole=True, reductions=fact.reductions | {reduction})
+        return pooled(fact)._replace(has_whole=True, reductions=fact.reductions | {reduction})
 
     def _nested(self, eqn: JaxprEqn, facts: list[Fact], action: Action) -> list[Fact]:
         construct, found = construct_of(eqn), bodies(eqn)

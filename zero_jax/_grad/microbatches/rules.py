@@ -124,7 +124,7 @@ def whole_batch_rule(
     for level in sorted({reduction.level for reduction, *_ in found}):
         combiners = {x.path: combine for x, combine, _ in found if x.level == level}
         passes.append(Totals(builder.totals(list(combiners)), list(combiners.values())))
-    if any(notes_in(x.program.jaxpr, LeftOut) for x in passes):
+    if _repeat_side_effects(passes):
         raise ValueError(
             "The loss counts or totals the result of a side effect, such as an `io_callback`, "
             "which micro-batches would have to repeat. Put that result in the batch, or pass "
@@ -141,7 +141,9 @@ def _tail_rule(scope: Scope, micro: Traced, whole: Traced, cause: JaxprEqn) -> R
         "micro-batches combine, such as by their number of tokens."
     )
     reason = f"Micro-batches cannot tell how {describe(cause)} combines the rows"
-    if (tail := Tail.of(scope, micro, whole)) is None:
+    tail = Tail.of(scope, micro, whole)
+    first = [Totals(_pass_of(micro.program, tail.head), [])] if tail and tail.cuts else []
+    if tail is None or _repeat_side_effects(first):
         raise ValueError(f"{reason}, and a side effect keeps it from running on all rows. {advice}")
     if tail.size > _LARGE:
         warnings.warn(
@@ -157,8 +159,11 @@ def _tail_rule(scope: Scope, micro: Traced, whole: Traced, cause: JaxprEqn) -> R
         )
     else:
         text += f" All of it runs on all rows at once, because of {describe(cause)}."
-    first = [Totals(_pass_of(micro.program, tail.head), [])] if tail.cuts else []
     return Rule(text, tail.backward, first, tail=tail)
+
+
+def _repeat_side_effects(passes: Sequence[Totals]) -> bool:
+    return any(notes_in(x.program.jaxpr, LeftOut) for x in passes)
 
 
 def _in_words(loss: Fact, count: int, forward_passes: int) -> str:

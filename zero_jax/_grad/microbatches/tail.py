@@ -116,9 +116,8 @@ class Tail:
         types = scope.jaxpr.in_avals[:first], splitter.whole.in_avals[len(whole.consts) :]
         program = jax.make_jaxpr(tail)(*map(list, types), types_of(x.whole for x in cuts))
         head, backward = _heads(scope.jaxpr, cuts, scope.count)
-        needs = pruned(head, range(len(scope.jaxpr.out_avals), len(head.out_avals)))
         program = pruned(program, [0])
-        if notes_in(needs, LeftOut) or notes_in(program, LeftOut):
+        if notes_in(program, LeftOut):
             return None
         size = _size(program)
         return cls(

@@ -1,7 +1,7 @@
 """Finds a Python loop over the rows, which leaves more terms in the whole batch's program."""
 
 import collections
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from jax.extend.core import JaxprEqn, Var
 
@@ -66,6 +66,13 @@ def are_independent(
 def place_of(eqn: JaxprEqn) -> Hashable:
     """What the equations have in common that one expression makes in each iteration."""
     return expression_of(eqn), operation_of(eqn), len(eqn.invars)
+
+
+def by_place(eqns: Iterable[JaxprEqn]) -> dict[Hashable, list[JaxprEqn]]:
+    groups = collections.defaultdict(list)
+    for eqn in eqns:
+        groups[place_of(eqn)].append(eqn)
+    return groups
 
 
 def pieces(atom: Atom, producers: Producers) -> list[Atom]:

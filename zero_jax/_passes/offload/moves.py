@@ -8,12 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
-from jax.interpreters import partial_eval
 
 from zero_jax._core.memory import Tier, to_device
 from zero_jax._jaxpr import compat
 from zero_jax._jaxpr.interpret import aval_of, evaluate
-from zero_jax._jaxpr.rewrite import Atom, Region, Writer, flattened, types_of
+from zero_jax._jaxpr.rewrite import Atom, Region, Writer, flattened, pruned, types_of
 from zero_jax._jaxpr.subjaxprs import scan_options
 
 
@@ -39,10 +38,7 @@ def bytes_of(atom: Atom) -> int:
 
 def without_dead_code(program: ClosedJaxpr) -> ClosedJaxpr:
     """The backward pass of a use repeats its forward pass, most of which nothing reads."""
-    jaxpr = partial_eval.dce_jaxpr(compat.consts_as_inputs(program).jaxpr, True, instantiate=True)[
-        0
-    ]
-    return compat.with_constants(jaxpr, program.consts)
+    return pruned(program, range(len(program.out_avals)))
 
 
 def with_moves_inlined(program: ClosedJaxpr) -> Region:
