@@ -144,10 +144,6 @@ APPLIED = {
     "an integer argument": (lambda p, s, x, scale: gradient(p, x, scale), 1024),
     "closed over": (lambda p, s, x: gradient(p, x, SCALE),),
     "a number": (lambda p, s, x: gradient(p, x, 1024),),
-    "a folded number": (lambda p, s, x: jax.grad(lambda p: scaled(p, x, 256.0) * 4)(p),),
-    "folded with the rows": (
-        lambda p, s, x: jax.grad(lambda p: jnp.sum(by_row(p, x)) * (1024 / 128))(p),
-    ),
     "an int32": (lambda p, s, x, scale: gradient(p, x, scale), np.int32(1024)),
     "within jit": (lambda p, s, x: jax.grad(jax.jit(scaled))(p, x, metrics(s).loss_scale),),
     "on each row": (
@@ -168,7 +164,9 @@ APPLIED = {
         lambda p, s, x: optax.tree.scale(metrics(s).loss_scale, jax.grad(loss)(p, x)),
     ),
     "in another program": (lambda p, s, x, g: g, jax.grad(scaled)(START, X, 1024.0)),
-    "in a cotangent": (from_cotangent, np.full((16, 8), 1024 / 128, np.float32)),
+    "over a count": (
+        lambda p, s, x: jax.grad(lambda p: by_row(p, x).sum() * (metrics(s).loss_scale / 128))(p),
+    ),
 }
 
 
@@ -178,11 +176,14 @@ def test_any_way_to_apply_the_scale_works(name):
     assert_close(update_with(tx, fn, X, *args), optax.tree.scale(-1, jax.grad(loss)(START, X)))
 
 
-def test_a_cotangent_is_not_held_to_the_passes_of_another_program():
+def test_a_cotangent_from_another_program_may_hold_the_scale_once_that_has_been_read():
     tx = zero.optimizer(optax.sgd(1.0), loss_scale=1024.0)
     expected = optax.tree.scale(-1, jax.jit(jax.grad(lambda p: loss(p, X)))(START))
-    fn, cotangent = APPLIED["in a cotangent"]
-    assert_close(update_with(tx, fn, X, cotangent), expected)
+    cotangent = np.full((16, 8), 1 / 128, np.float32)
+    with pytest.raises(ValueError, match="not multiplied"):
+        update_with(tx, from_cotangent, X, cotangent)
+    cotangent = cotangent * metrics(tx.init(zero.shard(START))).loss_scale
+    assert_close(update_with(tx, from_cotangent, X, cotangent), expected)
 
 
 def apart(zero, tx, gradient, jit_gradient, jit_update):
@@ -374,9 +375,8 @@ def test_so_is_eager_nnx_grad():
         jax.jit(lambda x: 1024.0 * x),
         lambda x: x / 2**-10,
         lambda x: x * SCALE,
-        lambda x: 64 * x * (1024 / 64),
     ],
-    ids=["an integer", "within jit", "a divisor", "an array", "in two parts"],
+    ids=["an integer", "within jit", "a divisor", "an array"],
 )
 def test_outside_jit_a_fixed_scale_may_be_a_number(multiply):
     trial = Trial(1024.0)

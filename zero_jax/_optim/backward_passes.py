@@ -15,11 +15,10 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from zero_jax._core.padding import Shape
-from zero_jax._jaxpr import compat
 from zero_jax._jaxpr.subjaxprs import containing
 from zero_jax._optim import origins
 from zero_jax._optim.scale_analysis import Fact, Scaling
-from zero_jax._optim.state import LossScaleState
+from zero_jax._optim.scale_values import KnownScales, is_among
 
 Shapes = collections.Counter[Shape]
 
@@ -69,7 +68,7 @@ class Pass:
       inputs: The arrays that it ran on, if they are known.
       program: Returns its jaxpr for as long as the user can run it again unannounced.
       took_params: Whether its inputs have turned out to be the params of an update.
-      took_large_scalar: Whether it may have been handed the scale without reading it.
+      took_scale: Whether it was handed the scale when it was compiled, or None if that is unknown.
       peak: A bound on its gradients' elements, or 0 if none is known.
     """
 
@@ -79,7 +78,7 @@ class Pass:
     program: Callable[[], Any] | None = None
     is_float16: bool = False
     took_params: bool = False
-    took_large_scalar: bool = True
+    took_scale: bool | None = True
     peak: float = 0.0
     status: Status = Status.NEW
 
@@ -95,8 +94,8 @@ class Pass:
 class History:
     """The passes that have run since it was made, and the compiled ones that still can."""
 
-    def __init__(self, scaling: Scaling):
-        self._scaling, self._reads = scaling, LossScaleState._reads
+    def __init__(self, scales: KnownScales):
+        self._scales = scales
         self._passes: dict[Any, Pass] = {}
         self._earlier = _programs.keyrefs()  # Not analyzed until an update needs them.
         self._searched: list[Shapes] = []
@@ -105,7 +104,7 @@ class History:
     @property
     def has_read_scale(self) -> bool:
         """Whether any code has read the scale in a state."""
-        return self._reads != LossScaleState._reads
+        return self._scales.has_been_read
 
     def of(self, shapes: Shapes, sites: Iterable[Any] = ()) -> tuple[list[Pass], list[Pass]]:
         """The passes of params with these shapes that may have the scale, and those without it.
@@ -146,26 +145,34 @@ class History:
                 self._passes[found], found.status = found, Status.EARLIER
 
     def _add_program(self, program: ClosedJaxpr) -> None:
-        found, arguments = self._analyzed(program), origins.running_arguments()
-        found.inputs = references(arguments)
+        found = self._analyzed(program)
+        found.inputs = references(origins.running_arguments())
         found.is_float16 = containing(_computes_in_float16)(program.jaxpr)
-        if arguments and not self.has_read_scale:
-            found.took_large_scalar = self._scaling.may_hold_scale([*program.consts, *arguments])
+        if found.results.scaled and not self._is_handed_scale(found, program, self._scales.include):
+            may_be = self._is_handed_scale(found, program, self._scales.resemble)
+            found.took_scale = None if may_be else False
         self.add(found)
 
+    def _is_handed_scale(
+        self, found: Pass, program: ClosedJaxpr, judge: Callable[[Any], bool]
+    ) -> bool:
+        """Whether its gradients still have the scale once the values of its arguments count."""
+        facts = Scaling(self._scales.values(), judge).of_results(origins.running_call(program))
+        return Results.of(zip(program.out_avals, facts, strict=True)).scaled == found.results.scaled
+
     def _add_eager(self, grad: origins.EagerGrad) -> None:
-        is_scaled = self._scaling.may_hold_scale(grad.factors)
-        if not is_scaled and grad.has_computed_factor and self.has_read_scale:
-            return  # It cannot be told. The factor may be the scale over a number of tokens.
-        results = Results.of(
-            (x, Fact(True, frozenset(grad.factors if is_scaled else ()))) for x in grad.params
-        )
+        scales = self._scales.values() - {1}
+        factors = [*grad.factors, *(1 / x for x in grad.divisors)]
+        fact = Fact(True, frozenset(x for x in factors if is_among(x, scales)))
+        if not fact.scaled and any(map(self._scales.may_be_over_count, grad.factors)):
+            return  # It cannot be told.
+        results = Results.of((x, fact) for x in grad.params)
         found = Pass(results, origins.running_site(), references(grad.params))
         found.is_float16 = containing(_computes_in_float16)(grad.linear)
         self.add(found)
 
     def _analyzed(self, program: ClosedJaxpr) -> Pass:
-        facts = self._scaling.of_results(compat.consts_as_inputs(program))
+        facts = Scaling(self._scales.values()).of_results((program, [None] * len(program.in_avals)))
         results = Results.of(zip(program.out_avals, facts, strict=True))
         return Pass(results, _programs[program], program=weakref.ref(program))
 

@@ -74,16 +74,17 @@ class Judge:
         # JAX announces nothing of an eager pass whose operations it had all compiled before.
         if is_eager and not sites <= announced | self._accepted and given.have_dropped():
             return True
+        is_doubted = any(x.took_scale is False for x in scaled)
         if is_eager:  # The earlier passes that are known are all compiled ones.
             scaled, lacking = (
                 [x for x in xs if x.status is not Status.EARLIER] for xs in (scaled, lacking)
             )
-        elif self._is_dynamic and not self._history.has_read_scale:
-            scaled = [x for x in scaled if x.took_large_scalar]
+        elif is_doubted or (self._is_dynamic and not self._history.has_read_scale):
+            scaled = [x for x in scaled if x.took_scale]
         if scaled:
             is_refused = _refuses_beside_scaled_passes(scaled, lacking, given)
         elif 0 < peak(given.arrays) < math.inf:
-            is_refused = self._refuses_without_scaled_passes(lacking, given)
+            is_refused = self._refuses_without_scaled_passes(lacking, given, is_doubted)
         else:
             return self._is_one_warm_up_too_many(lacking, given)
         if not is_refused:
@@ -110,13 +111,15 @@ class Judge:
             x.status = Status.EXCUSED if x.status is Status.EARLIER else x.status
         return any(x.status is not Status.EXCUSED for x in lacking)
 
-    def _refuses_without_scaled_passes(self, lacking: list[Pass], given: Given) -> bool:
+    def _refuses_without_scaled_passes(
+        self, lacking: list[Pass], given: Given, is_doubted: bool
+    ) -> bool:
         is_unread, sites = not self._history.has_read_scale, given.sites
         makers = [x for x in lacking if x.site in sites]
         is_direct = all(map(origins.is_from_users_program, given.arrays))
         if (is_unread or is_direct) and any(x.program for x in makers):
             return True
-        is_suspect, bound = bool(makers), 1.0
+        is_suspect, bound = bool(makers) or (is_doubted and not self._accepted), 1.0
         is_first = is_unread and not self._accepted
         if given.is_from_eager_grad:
             is_suspect |= is_first

@@ -20,7 +20,7 @@ from zero_jax._core.trees import is_floating
 from zero_jax._jaxpr.frames import INSTALLED, JAX_FOLDER, callers, locals_of
 from zero_jax._jaxpr.subjaxprs import containing, equations_in
 
-_GRAD = "value_and_grad_f"
+_GRAD, _CALL = "value_and_grad_f", "_pjit_call_impl_python"
 _COPYING = "array", "asarray", "device_put", "make_array_from_callback"
 _RANDOM = os.path.join(JAX_FOLDER, "_src", "random")
 
@@ -43,13 +43,13 @@ class EagerGrad(NamedTuple):
       params: What it differentiates with respect to.
       linear: The program that it transposes.
       factors: The scalars that it multiplies by.
-      has_computed_factor: Whether one of those is an array, and not a number in the code.
+      divisors: Those that it divides by.
     """
 
     params: list[Any]
     linear: Jaxpr
     factors: list[float]
-    has_computed_factor: bool
+    divisors: list[float]
 
 
 def on_lowering(listener: Callable[[], None]) -> None:
@@ -84,8 +84,8 @@ def running_grad() -> EagerGrad | None:
     return EagerGrad(
         jax.tree.leaves(params),
         outermost["jaxpr"],
-        [1 / x if divides and x else x for x, divides in numbers],
-        any(isinstance(x, jax.Array) and not (divides or x.weak_type) for x, divides in scalars),
+        [x for x, divides in numbers if not divides],
+        [x for x, divides in numbers if divides and x],
     )
 
 
@@ -108,7 +108,16 @@ def site_of(array: Any) -> Site | None:
 
 def running_arguments() -> list[Any]:
     """Those of the jitted function that is being lowered, or none if that is ahead of time."""
-    return list(locals_of("_pjit_call_impl_python").get("args", ()))
+    return list(locals_of(_CALL).get("args", ()))
+
+
+def running_call(lowered: ClosedJaxpr) -> tuple[ClosedJaxpr, list[Any]]:
+    """The program that is being lowered, and its arguments, which are None if ahead of time."""
+    # The lowering has dropped the inputs that nothing reads, so take the call's own program.
+    program, arguments = locals_of(_CALL).get("jaxpr"), running_arguments()
+    if isinstance(program, ClosedJaxpr) and len(arguments) == len(program.in_avals):
+        return program, arguments
+    return lowered, [None] * len(lowered.in_avals)
 
 
 def is_concrete(x: Any) -> bool:

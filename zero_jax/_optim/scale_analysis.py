@@ -1,7 +1,7 @@
 """Finds which values of a program come from a backward pass, and which may have the loss scale.
 
-Users may pass the scale through the host, or write a fixed one as a number. So a value lacks it
-only if nothing that could be the scale multiplies it.
+Users may pass the scale through the host, or write a fixed one as a number. But a loss has
+weights and temperatures too, so a factor whose value can be seen passes only if it is the scale's.
 """
 
 import graphlib
@@ -16,6 +16,7 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, Var
 
 from zero_jax._core.trees import Path, PyTree, flatten
+from zero_jax._jaxpr import compat
 from zero_jax._jaxpr.analysis import Analysis
 from zero_jax._jaxpr.composite import Composite
 from zero_jax._jaxpr.interpret import aval_of, shape_of
@@ -23,14 +24,16 @@ from zero_jax._jaxpr.primitives import HINTS, MATMULS, Operation, named, operati
 from zero_jax._jaxpr.rewrite import is_barrier, variables
 from zero_jax._jaxpr.subjaxprs import bodies
 from zero_jax._optim.origins import is_transposed
+from zero_jax._optim.scale_values import MARK, is_among, value_of
 
 GRADIENTS = "zero_gradients"  # The identity that marks what an update is given.
 _COPIES = HINTS | named("broadcast_in_dim convert_element_type reshape squeeze stage")
 _SUMS = named("add add_any concatenate dynamic_update_slice scatter-add sub")
 _ENTRIES = named("dynamic_slice gather slice split unstack")
 _NONLINEAR = named("cos erf exp log log1p logistic rsqrt sin tanh")
-_NEAR = 8
-_STATE, _UNKNOWN = "the scale in the optimizer's state", "a constant, or a device's own scalar"
+_STATE, _ENTRY, _NUMBER = "the scale in the optimizer's state", "a device's own scalar", "a literal"
+
+Call = tuple[ClosedJaxpr, list[Any]]  # A program, and its arguments.
 
 
 class Fact(NamedTuple):
@@ -38,7 +41,7 @@ class Fact(NamedTuple):
 
     Attributes:
       cotangent: Whether it comes from the backward pass of a loss.
-      factors: What it is a multiple of that may be the scale: inputs, `_STATE` or `_UNKNOWN`.
+      factors: What it is a multiple of that may be the scale: inputs, or the labels above.
       equals: The one of those that it is a copy of.
       inverts: The one that it is a number over.
       of_model: Whether it is made of params, a matmul or an array's entry, and so is no scale.
@@ -64,59 +67,53 @@ class Fact(NamedTuple):
         return Fact(self.cotangent, frozenset() if factor == _STATE else self.factors - {factor})
 
 
-_MAY_BE_SCALED = Fact(factors=frozenset([_UNKNOWN]))
-
-
 class Scaling(Analysis[Fact]):
-    """Takes a constant for the scale if it is `first`, or enlarges a cotangent `least` times."""
+    """Finds the scale where it was read from a state, and where it is one of `numbers`.
 
-    def __init__(self, first: float, least: float):
-        self._first, self._least = first, least
+    Args:
+      may_be_scale: Judges a scalar argument, which is None if it cannot be seen.
+    """
+
+    def __init__(self, numbers: set[float], may_be_scale: Callable[[Any], bool] = lambda _: True):
+        self._numbers, self._may_be_scale = numbers - {1}, may_be_scale
         self._visit: Callable[[Any, list[Fact]], None] = lambda *_: None
 
-    def _may_be_folded(self, factor: float) -> bool:
-        """Whether it is near the scale, or the scale over a count. A soft cap is neither."""
-        if factor < self._least:
-            return False
-        count = self._first / factor
-        return count <= _NEAR or math.isclose(count, round(count), abs_tol=1e-2)
-
-    def may_hold_scale(self, values: Iterable[Any]) -> bool:
-        """Whether any of them is a scalar that is large, or whose value is not known."""
-        scalars = (x for x in values if not np.shape(x) and _is_real(x))
-        return any(x is None or x >= self._least for x in map(value_of, scalars))
-
-    def of_operands(self, program: ClosedJaxpr, is_chosen: Callable[[Any], bool]) -> list[Fact]:
+    def of_operands(self, call: Call, is_chosen: Callable[[Any], bool]) -> list[Fact]:
         """The facts about the operands of the chosen equations, however deep they lie."""
         found: dict[int, list[Fact]] = {}
-        watcher = Scaling(self._first, self._least)
         # Within a loop, the last visit has the facts that have settled.
-        watcher._visit = lambda eqn, x: found.update({id(eqn): x} if is_chosen(eqn) else {})
-        watcher.of_results(program)
+        self._visit = lambda eqn, x: found.update({id(eqn): x} if is_chosen(eqn) else {})
+        self.of_results(call)
         return [fact for facts in found.values() for fact in facts]
 
-    def of_results(self, program: ClosedJaxpr) -> list[Fact]:
-        return self.run(program, list(map(_input, program.jaxpr.invars)))
+    def of_results(self, call: Call) -> list[Fact]:
+        program, arguments = call
+        constants = map(self._closed_over, program.consts)
+        program = compat.consts_as_inputs(program)
+        inputs = program.jaxpr.invars[len(program.in_avals) - len(arguments) :]
+        return self.run(program, [*constants, *map(self._input, inputs, arguments)])
 
-    def of_tracers(
-        self, grads: PyTree, params: PyTree, scale: Any = None, others: Iterable[Any] = ()
-    ) -> dict[Path, Fact]:
-        """The fact about each gradient that is being traced, from what its trace has so far.
-
-        `others` are inputs that are known not to be the scale.
-        """
-        facts = dict.fromkeys(_variables(others), Fact())
-        facts |= dict.fromkeys(_variables(params), Fact(of_model=True))
+    def of_tracers(self, grads: PyTree, params: PyTree, scale: Any = None) -> dict[Path, Fact]:
+        """The fact about each gradient that is being traced, from what its trace has so far."""
+        facts = dict.fromkeys(_variables(params), Fact(of_model=True))
         facts |= dict.fromkeys(_variables(scale), Fact.of(_STATE))
 
         def read(atom: Var | Literal) -> Fact:
-            return Fact() if isinstance(atom, Literal) else facts.get(atom) or _input(atom)
+            return Fact() if isinstance(atom, Literal) else facts.get(atom) or self._input(atom)
 
         for eqn in _behind(jax.tree.leaves(grads))[0]:
             found = self.step(eqn, list(map(read, eqn.invars)))
             for var, fact in zip(eqn.outvars, found, strict=True):
                 facts.setdefault(var, fact)
         return {x.path: read(var) for x in flatten(grads)[0] for var in _variables(x.value)}
+
+    def _input(self, var: Var, argument: Any = None) -> Fact:
+        """An array of one element is no scale, but rather a model's only bias."""
+        is_scalar = _is_numeric(var) and not shape_of(var)
+        return Fact.of(var) if is_scalar and self._may_be_scale(argument) else Fact()
+
+    def _closed_over(self, constant: Any) -> Fact:
+        return Fact.of(_NUMBER) if is_among(value_of(constant) or 0, self._numbers) else Fact()
 
     def constant(self) -> Fact:
         return Fact()
@@ -131,14 +128,15 @@ class Scaling(Analysis[Fact]):
         if is_barrier(eqn) or eqn.primitive.name == GRADIENTS:
             return facts
         op, is_call = operation_of(eqn), bool(bodies(eqn))
+        if op in HINTS and eqn.params.get("name") == MARK:
+            return [Fact.of(_STATE)]
         if not is_call and op not in _COPIES | named("div mul neg"):
             return self.transfer(eqn, facts)
         on_scalars, numbers = all(map(_is_scalar, eqn.invars)), list(map(_number, eqn.invars))
-        is_backward = on_scalars or any(fact.cotangent for fact in facts)
         for i, (atom, number) in enumerate(zip(eqn.invars, numbers, strict=True)):
             factor = 1 / number if number and (op, i) == (lax.div_p, 1) else number
-            if factor == self._first or (is_backward and self._may_be_folded(factor)):
-                facts[i] = _MAY_BE_SCALED
+            if is_among(factor, self._numbers):
+                facts[i] = Fact(factors=frozenset([_NUMBER]))
             elif number == 1:
                 facts[i] = Fact(is_one=True)
             # Only the backward pass of a loss starts from a scalar.
@@ -152,8 +150,13 @@ class Scaling(Analysis[Fact]):
         fact = Fact(any(x.cotangent for x in facts), _factors(facts))
         of_model = op in MATMULS or any(x.of_model for x in facts)
         is_free = not (fact.cotangent or of_model)
-        if op is lax.squeeze_p and _is_entry(eqn.outvars[0]) and is_free:
-            fact = _MAY_BE_SCALED  # As each device's scale is, under `pmap`.
+        if (
+            op is lax.squeeze_p
+            and _is_entry(eqn.outvars[0])
+            and is_free
+            and self._may_be_scale(None)
+        ):
+            fact = Fact(factors=frozenset([_ENTRY]))  # As each device's scale is, under `pmap`.
         elif op in _COPIES or all(x.is_one for x in facts or [fact]):
             fact = facts[0]
         elif not (fact.cotangent or _keeps_factors(op, facts) or _is_scalar(eqn.outvars[0])):
@@ -177,15 +180,6 @@ class Scaling(Analysis[Fact]):
 def sources(arrays: list[Any]) -> list[Any]:
     """What the open trace has made `arrays` of: its inputs and constants, but for literals."""
     return [x for x in _behind(arrays)[1] if not isinstance(getattr(x, "val", None), Literal)]
-
-
-def value_of(scalar: Any) -> float | None:
-    """None if it is traced, or is not a real number that this process has."""
-    if not (_is_at_hand(scalar) and _is_real(scalar)) or np.shape(scalar):
-        return None
-    # Read by NumPy, since an operation of JAX's would be lowered, and so announced.
-    with jax.transfer_guard_device_to_host("allow"):
-        return float(np.asarray(scalar))
 
 
 def are_from_backward_pass(arrays: list[Any]) -> bool:
@@ -262,22 +256,6 @@ def _is_scalar(atom: Var | Literal) -> bool:
 
 def _is_entry(var: Var) -> bool:
     return _is_scalar(var) and jnp.issubdtype(aval_of(var).dtype, jnp.floating)
-
-
-def _input(argument: Var) -> Fact:
-    """A scalar may be the scale. An array of one element is rather a model's only bias."""
-    return Fact.of(argument) if _is_numeric(argument) and not shape_of(argument) else Fact()
-
-
-def _is_real(value: Any) -> bool:
-    dtype = getattr(value, "dtype", type(value))
-    return jnp.issubdtype(dtype, jnp.floating) or jnp.issubdtype(dtype, jnp.integer)
-
-
-def _is_at_hand(value: Any) -> bool:
-    if isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer):
-        return not value.is_deleted() and value.is_fully_replicated
-    return isinstance(value, int | float | np.ndarray | np.generic)
 
 
 def _number(atom: Var | Literal) -> float:

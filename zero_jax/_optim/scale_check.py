@@ -6,15 +6,13 @@ an update that is compiled for them is stopped as soon as that has new doubts.
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from zero_jax._core.trees import Path, PyTree, flatten, has_tracers, is_inexact, strip_variables
-from zero_jax._jaxpr import compat
 from zero_jax._jaxpr.checked import checked_identity
 from zero_jax._optim import backward_passes, origins
 from zero_jax._optim.backward_passes import History, Pass, Results, Shapes, shapes_of
@@ -28,12 +26,9 @@ from zero_jax._optim.scale_analysis import (
     Scaling,
     are_from_backward_pass,
     sources,
-    value_of,
 )
+from zero_jax._optim.scale_values import KnownScales
 from zero_jax._optim.state import LossScaleState, SkipNonfiniteState, ZeroState
-
-# A fixed scale may have been folded into another constant, such as one over a batch size.
-_LEAST_FOLDED = 4.0
 
 # The gradients, params and state of this update and of each of optax's around it.
 _Calls = list[tuple[PyTree, PyTree, PyTree]]
@@ -46,9 +41,8 @@ class ScaleCheck:
         self._name, self._is_dynamic = name, isinstance(rule, DynamicLossScale)
         self._first = (rule.initial if isinstance(rule, DynamicLossScale) else rule) or 1
         if self.is_needed:
-            least = math.sqrt(self._first) if self._is_dynamic else min(self._first, _LEAST_FOLDED)
-            self._scaling = Scaling(self._first, least)
-            self._history = History(self._scaling)
+            self._scales = KnownScales(self._first)
+            self._history = History(self._scales)
             self._judge = Judge(self._history, self._is_dynamic)
 
     @property
@@ -64,16 +58,23 @@ class ScaleCheck:
         calls = [(grads, params, state), *outer_arguments()]
         paths = {leaf.path for leaf in flatten(grads)[0] if is_inexact(leaf.value)}
         shapes = shapes_of(inexact_leaves(grads))
-        if not self._is_scaled_here(calls, paths):
+        scale = state.loss_scale._current
+        # No constant can follow a dynamic scale.
+        numbers = set() if self._is_dynamic and has_tracers(scale) else self._scales.values()
+        assumption = _Assumption(self, shapes, numbers)
+        if self._is_scaled_here(calls, paths, numbers):
+            assumption.is_proven = True
+            waits = not self._is_certain(calls, paths, numbers)
+        else:
             given = self._given(calls, paths)
             if given and self._judge.refuses(shapes, given):
                 raise self._refusal(self._history.report(shapes))
-            assumption = _Assumption(self, shapes, can_look=given is not None)
+            assumption.can_look, waits = given is not None, given is None
             if has_tracers(state.loss_scale) and state.loss_scale._ticket:
                 state.loss_scale._ticket.condition = assumption
-            if given is None:
-                checked = iter(_gradients_p.bind(*inexact_leaves(grads), assumption=assumption))
-                grads = jax.tree.map(lambda x: next(checked) if is_inexact(x) else x, grads)
+        if waits:
+            checked = iter(_gradients_p.bind(*inexact_leaves(grads), assumption=assumption))
+            grads = jax.tree.map(lambda x: next(checked) if is_inexact(x) else x, grads)
         # The ticket stays behind, or the update's own caches would depend on it.
         return state._replace(loss_scale=LossScaleState(*state.loss_scale)), grads
 
@@ -82,9 +83,9 @@ class ScaleCheck:
 
         The function that it returns takes the same after the call, when they may have values.
         """
-        facts = self._scaling.of_tracers(grads, params)
+        facts = Scaling(self._scales.values()).of_tracers(grads, params)
         results = Results.of((x.array, facts.get(x.path, Fact())) for x in flatten(grads)[0])
-        found = Pass(results, origins.running_site(), [], took_large_scalar=False, peak=math.inf)
+        found = Pass(results, origins.running_site(), [], took_scale=None, peak=math.inf)
         self._history.add(found)
 
         def measure(grads: PyTree, params: PyTree) -> None:
@@ -94,31 +95,23 @@ class ScaleCheck:
 
         return measure
 
-    def _is_scaled_here(self, calls: _Calls, paths: set[Path]) -> bool:
+    def _is_scaled_here(self, calls: _Calls, paths: set[Path], numbers: set[float]) -> bool:
         """Whether the open trace may apply the scale. Raises if it has a pass without it."""
-        is_scaled, scale = False, calls[0][2].loss_scale._current
-        for grads, params, _ in calls:
-            others = self._other_scalars(grads, scale)
-            found = self._scaling.of_tracers(grads, params, scale, others)
-            facts = [fact for path, fact in found.items() if path in paths]
+        is_scaled = False
+        for (grads, _, _), facts in zip(calls, _facts(Scaling(numbers), calls, paths), strict=True):
             if self._has_scaled_pass(facts):
                 return True
-            is_scaled |= bool(facts) and all(x.scaled for x in facts)
+            is_scaled |= _are_scaled(facts)
             # A pass that starts from an array, and not from a loss, may have the scale in that.
-            is_scaled |= are_from_backward_pass(inexact_leaves(grads))
+            if not is_scaled and are_from_backward_pass(inexact_leaves(grads)):
+                if not self._scales.has_been_read:
+                    raise self._refusal()
+                is_scaled = True
         return is_scaled
 
-    def _other_scalars(self, grads: PyTree, scale: Any) -> list[Any]:
-        """The arguments that are not the scale by their value, such as the weight of a loss."""
-        tracers = [x for x in sources(inexact_leaves(grads)) if not np.shape(x)]
-        scale, *values = map(value_of, origins.arguments_behind([scale, *tracers]))
-
-        def may_be_scale(value: float | None) -> bool:
-            if value is None or scale is None:
-                return value is None or self._scaling.may_hold_scale([value])
-            return math.isclose(value, scale, rel_tol=1e-2)  # It may have been cast.
-
-        return [x for x, value in zip(tracers, values, strict=True) if not may_be_scale(value)]
+    def _is_certain(self, calls: _Calls, paths: set[Path], numbers: set[float]) -> bool:
+        """Whether it does so whatever its arguments are. If not, the whole program will tell."""
+        return any(map(_are_scaled, _facts(Scaling(numbers, lambda _: False), calls, paths)))
 
     def _has_scaled_pass(self, facts: list[Fact]) -> bool:
         if any(x.cotangent and not x.scaled for x in facts):
@@ -156,8 +149,9 @@ class ScaleCheck:
             "The optimizer has a loss scale, but these gradients are of a loss that was not "
             f"multiplied by it, so they would come out {self._first:g} times too small. Multiply "
             "the whole loss by `zero_jax.metrics(opt_state).loss_scale` inside the function that "
-            "you differentiate, and leave it to the optimizer to divide. Pass it in as the "
-            "scalar that it is: within an array or folded into another number, it cannot be seen."
+            "you differentiate, and leave it to the optimizer to divide. Read it at every "
+            "step, and pass it in as the scalar that it is: a constant does not follow a dynamic "
+            "scale, and within an array or folded into another number, it cannot be seen."
             + (which if lines else "")
         )
 
@@ -167,13 +161,15 @@ class _Assumption:
     """That of a compiled update: that its params have no new backward pass without the scale.
 
     Attributes:
+      numbers: The constants that pass for the scale in it.
       can_look: Whether its trace saw the gradients, so that another trace can judge the next.
       is_proven: Whether its program has turned out to hold a scaled pass of its own.
     """
 
     check: ScaleCheck
     shapes: Shapes
-    can_look: bool
+    numbers: set[float]
+    can_look: bool = False
     is_proven: bool = False
 
     def holds(self) -> bool:
@@ -184,10 +180,22 @@ class _Assumption:
             raise self.check._refusal(self.check._history.report(self.shapes))
 
 
+def _facts(scaling: Scaling, calls: _Calls, paths: set[Path]) -> Iterator[list[Fact]]:
+    for grads, params, _ in calls:
+        found = scaling.of_tracers(grads, params, calls[0][2].loss_scale._current)
+        yield [fact for path, fact in found.items() if path in paths]
+
+
+def _are_scaled(facts: list[Fact]) -> bool:
+    """Where some gradients come from a backward pass, the others are those of frozen params."""
+    facts = [x for x in facts if x.cotangent] or facts
+    return bool(facts) and all(x.scaled for x in facts)
+
+
 def _check_program(program: ClosedJaxpr, assumption: _Assumption) -> None:
-    """The whole program shows a backward pass that a branch or a `jit` hid from the trace."""
-    facts = assumption.check._scaling.of_operands(
-        compat.consts_as_inputs(program), lambda x: x.params.get("assumption") is assumption
+    """The whole program shows what the update's trace could not: its caller, and its arguments."""
+    facts = Scaling(assumption.numbers, assumption.check._scales.include).of_operands(
+        origins.running_call(program), lambda x: x.params.get("assumption") is assumption
     )
     assumption.is_proven |= assumption.check._has_scaled_pass(facts)
     # A program that is compiled ahead of time is held to it when it is called.

@@ -12,7 +12,7 @@ import optax
 
 from zero_jax._core.padding import trim_to
 from zero_jax._core.trees import Path, PyTree, flatten, strip_variables
-from zero_jax._optim import tickets
+from zero_jax._optim import scale_values, tickets
 from zero_jax._sharding.layout import Layout
 
 
@@ -58,13 +58,11 @@ class LossScaleState(
       at_floor: Whether the last step overflowed when the scale could fall no further.
     """
 
-    _reads = 0  # Of any state's scale. The check for a forgotten one watches this count.
     _ticket: tickets.Ticket | None = None
 
     @property
     def scale(self) -> jax.Array:  # type: ignore[override]
-        LossScaleState._reads += 1
-        return self[0]
+        return scale_values.read(self[0])
 
     @property
     def _current(self) -> jax.Array:
