@@ -8,10 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import qwix
 from flax import nnx
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training.train_state import TrainState
 from helpers import assert_close, assert_same_bits, device_bytes, layout, normal
+from qwix.contrib import awq, smooth_quant
 
 import pallas_kernels
 from zero_jax import Zero
@@ -65,11 +67,22 @@ class Packed:
     minimum: jax.Array
 
 
-def codes(dtype):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class QTensor:
+    """The fields of AQT's. Its `bias` holds zero points."""
+
+    qvalue: jax.Array
+    scale: list
+    scale_t: list
+    bias: list
+
+
+def codes(dtype=jnp.int8):
     return jnp.ones((64, 16), dtype)
 
 
-SCALES = jnp.full((8, 16), 1.001)
+SCALES, VECTOR = jnp.full((8, 16), 1.001), jnp.full(16, 1.001)
 QUANTIZED = {
     "int8": lambda: pallas_kernels.quantize(jnp.asarray(normal(0, 1024, 256)), "int8"),
     "fp8": lambda: pallas_kernels.quantize(jnp.asarray(normal(0, 1024, 256)), "fp8"),
@@ -80,6 +93,22 @@ QUANTIZED = {
     "Qwix": lambda: {"qvalue": codes(jnp.int8), "scale": SCALES, "zero_point": SCALES},
     "GPTQ": lambda: {"up.qweight": codes(jnp.int32), "up.scales": SCALES.astype(jnp.float16)},
     "nnx": lambda: nnx.Dict(qvalue=nnx.Param(codes(jnp.int8)), scale=nnx.Param(SCALES)),
+    "AQT": lambda: QTensor(codes(), [SCALES, VECTOR], [SCALES.T], [SCALES]),
+    "AQT in floats": lambda: QTensor(codes(jnp.float32), [SCALES], [SCALES.T], []),
+    "AQT restored": lambda: {"qvalue": codes(), "scale": {"0": SCALES}, "bias": {"0": SCALES}},
+    "a list of scales": lambda: {"kernel": codes(), "scale": [VECTOR]},
+    "a list of codes": lambda: {"qweight": [codes(jnp.int32)] * 2, "scale": VECTOR},
+    "a pair with a list": lambda: (codes(), [SCALES, VECTOR]),
+    "parallel lists": lambda: {"weights": {"up": codes()}, "scales": {"up": [VECTOR]}},
+    "scales below": lambda: {"kernel": codes(), "quant": {"scale": VECTOR, "zero": [VECTOR]}},
+    "scales below any key": lambda: {"kernel": codes(), "rows": {"scale": SCALES}},
+    "codes below": lambda: {"kernel": {"value": codes()}, "kernel_scale": VECTOR},
+    "HQQ": lambda: {"W_q": codes(jnp.uint8), "meta": {"scale": VECTOR, "zero": VECTOR}},
+    "bitsandbytes": lambda: {"up.weight": codes(jnp.uint8), "up.weight.absmax": VECTOR},
+    "scales of scales": lambda: {
+        "weight": codes(jnp.uint8),
+        "quant_state": {"code": VECTOR, "state2": {"absmax": VECTOR}},
+    },
 }
 
 
@@ -91,6 +120,50 @@ def test_a_quantized_array_is_sharded_but_never_cast(place, name, dtype):
     assert_same_bits(placed["q"], quantized)
     assert device_bytes(placed["q"]) * 8 == sum(x.nbytes for x in jax.tree.leaves(quantized))
     assert placed["norm"]["scale"].dtype == BF16
+
+
+@pytest.mark.parametrize(
+    ("box", "field"), [(awq.WithAwqScale, "awq_scale"), (smooth_quant.WithSqScale, "inv_sq_scale")]
+)
+def test_the_scales_around_a_qwix_array_are_never_cast(box, field):
+    extra = {field: VECTOR, "contracting_axis": 0}
+    layer = {"kernel": box(array=qwix.QArray(codes(), SCALES), how=None, **extra), "bias": VECTOR}
+    placed = Zero(3).shard(layer, BF16)
+    assert_same_bits(placed["kernel"], layer["kernel"])
+    assert placed["bias"].dtype == BF16
+
+
+def test_the_scales_of_qwix_activations_are_never_cast():
+    rule = qwix.QuantizationRule(weight_qtype="int8", act_qtype="int8", act_static_scale=True)
+    model = nn.Sequential([nn.Dense(16), nn.LayerNorm()])
+    model = qwix.quantize_model(model, qwix.PtqProvider([rule]))
+    params = model.init(jax.random.key(0), normal(0, 8, 16))["params"]
+    placed = Zero(3).shard(params, BF16)
+    assert {x.dtype for x in jax.tree.leaves(placed.pop("layers_1"))} == {jnp.dtype(BF16)}
+    assert placed["layers_0"].pop("bias").dtype == BF16
+    del params["layers_0"]["bias"]
+    assert any(name.endswith("_scale") for name in params["layers_0"])
+    assert_same_bits(placed["layers_0"], params["layers_0"])
+
+
+NORM = {"scale": jnp.ones(16), "bias": jnp.ones(16)}
+BESIDE_CODES = {
+    "a sibling": {"Dense_0": {"kernel": codes()}, "LayerNorm_0": NORM},
+    "a child": {"kernel": codes(), "final": NORM},
+    "a stacked child": {"kernel": codes()[None], "final": {"scale": jnp.ones((1, 16))}},
+    "a list": [{"kernel": codes()}, NORM],
+    "a named list": {"layers": [{"kernel": codes()}, NORM]},
+    "a list of norms": {"kernel": codes(), "norms": [NORM]},
+    "flat": {"q_proj.weight": codes(), "q_norm.scale": VECTOR},
+    "a parent": {"QuantDense_0": {"kernel": codes()}, **NORM},
+    "names like a part's": {"weight": codes(), "quant_norm": NORM, "upscale": {"kernel": SCALES}},
+}
+
+
+@pytest.mark.parametrize("name", BESIDE_CODES)
+def test_the_weights_of_another_layer_are_cast(name):
+    placed = Zero(3).shard(BESIDE_CODES[name], BF16)
+    assert {x.dtype.name for x in jax.tree.leaves(placed)} == {"int8", "bfloat16"}
 
 
 def test_weights_beside_codes_are_cast():
