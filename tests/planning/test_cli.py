@@ -132,6 +132,86 @@ def test_scales_indices_and_masks_are_no_weights(plan, tmp_path, format):
     assert plan(tmp_path, "--devices", 8)["n_params"] == 4096 * 64 + 64 * 64
 
 
+def write_matrices(file, names):
+    save_file({name: np.ones((8, 8), np.float16) for name in names.split()}, file)
+
+
+PEFT = " ".join(f"base_model.model.{x}.lora_{y}.weight" for x in "qk" for y in "AB")
+ADAPTERS = {
+    "PEFT": PEFT,
+    "with a head and embeddings": f"{PEFT} base_model.model.lm_head.weight "
+    "base_model.model.embed.base_layer.weight base_model.model.embed.lora_embedding_A",
+    "IA3": "base_model.model.k.ia3_l",
+    "LoHa": "base_model.model.k.hada_w1_a base_model.model.k.hada_w1_b",
+    "prompt tuning": "prompt_embeddings",
+    "MLX or Flax": "layers.0.q.lora_a layers.0.q.lora_b",
+    "kohya": "lora_unet_q.lora_down.weight lora_unet_q.lora_up.weight",
+    "Diffusers": "unet.attn.to_q_lora.down.weight unet.attn.to_q_lora.up.weight",
+}
+STATES = {
+    "torch": "state.0.exp_avg state.0.exp_avg_sq",
+    "optax": "mu/up/kernel nu/up/kernel",
+    "Lion": "0/mu/up/kernel",
+    "MLX": "up.weight.m up.weight.v",
+    "with the model": "params/up/kernel opt_state/0/trace/up/kernel",
+}
+MODELS = {
+    "with its adapter": f"{PEFT} base_model.model.q.base_layer.weight base_model.model.k.weight",
+    "with a tree of adapters": "base/up/kernel lora/up/a lora/up/b",
+    "split by what trains": "frozen/up/kernel trained/up/lora_a trained/up/lora_b",
+    "with low-rank layers": "attn.k.weight attn.w_lora.lora.0.weight attn.w_lora.lora.2.weight",
+    "with names like an adapter's": "flora.weight soft.weight average.weight",
+    "with names like moments": "mu.weight logvar.weight attn.v.weight 2.m.0.weight",
+}
+
+
+@pytest.fixture
+def refusal(plan, capsys):
+    def run(path):
+        with pytest.raises(SystemExit):
+            plan(path, "--devices", 8)
+        return capsys.readouterr().err
+
+    return run
+
+
+@pytest.mark.parametrize("name", ADAPTERS)
+def test_an_adapter_is_refused_by_its_tensors(refusal, tmp_path, name):
+    write_matrices(tmp_path / "model.safetensors", ADAPTERS[name])
+    assert re.search("is an adapter .* its base model.* --lora RANK", refusal(tmp_path))
+
+
+@pytest.mark.parametrize("file", ["adapter_model.safetensors", "adapter_model.bin"])
+def test_a_peft_folder_is_refused_with_its_base_and_rank(refusal, tmp_path, file):
+    write_matrices(tmp_path / file, "base_model.model.q.of_a_new_method")
+    config = {"base_model_name_or_path": "org/base", "r": 16}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    for path in (tmp_path, *tmp_path.iterdir()):
+        assert re.search("is an adapter .* org/base.* --lora 16", refusal(path))
+
+
+@pytest.mark.parametrize("name", STATES)
+def test_an_optimizers_state_is_refused_by_its_tensors(refusal, tmp_path, name):
+    write_matrices(tmp_path / "model.safetensors", STATES[name])
+    assert re.search("an optimizer's state .* only the model", refusal(tmp_path))
+
+
+def test_a_model_is_planned_without_the_files_beside_it(plan, refusal, tmp_path):
+    write_header(tmp_path / "model.safetensors", {})
+    write_matrices(tmp_path / "adapter_model.safetensors", PEFT)
+    write_matrices(tmp_path / "optimizer.safetensors", "0 1")
+    (tmp_path / "adapter_config.json").write_text("damaged")
+    assert plan(tmp_path, "--devices", 8)["n_params"] == 4096 * 64
+    assert "is an adapter" in refusal(tmp_path / "adapter_model.safetensors")
+    assert "an optimizer's state" in refusal(tmp_path / "optimizer.safetensors")
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_whole_model_is_no_adapter_and_no_state(plan, tmp_path, name):
+    write_matrices(tmp_path / "model.safetensors", MODELS[name])
+    assert plan(tmp_path, "--devices", 8)["n_params"] == 64 * len(MODELS[name].split())
+
+
 @pytest.mark.parametrize(
     ("args", "message"),
     [
