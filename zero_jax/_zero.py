@@ -264,13 +264,16 @@ class Zero:
           fn: A function of the params, or of an nnx module, whose updates are kept.
         """
         applied = apply(self._partitioner, self.reduce_dtype, self._comm, self._budget, fn)
-        return reading_files(applied, self.offload_dir) if self.offload_dir else applied
+        return reading_files(applied, self.mesh, self.offload_dir) if self.offload_dir else applied
 
     def value_and_grad(
         self,
         fn: Callable[..., Any],
+        argnums: int | Sequence[int] = 0,
         *,
         has_aux: bool = False,
+        holomorphic: bool = False,
+        allow_int: bool = False,
         microbatches: int = 1,
         weight: Callable[[PyTree], Any] | None = None,
         wrt: Any = None,
@@ -282,8 +285,15 @@ class Zero:
         under `jit`.
 
         Args:
-          fn: `fn(params, batch, *rest)`, returning the loss of the whole batch.
+          fn: `fn(params, batch, *rest)`, returning the loss of the whole batch. It gets a NumPy
+            argument itself if it cannot take a tracer for it, as in `y[mask]`.
+          argnums: Which arguments to differentiate. The params still come first. With any other,
+            this is JAX's own gradient of `zero.apply(fn)`: it has the arguments' dtypes, and takes
+            no `microbatches` or `wrt`.
           has_aux: Whether `fn` returns `(loss, aux)`.
+          holomorphic: Whether `fn` is holomorphic. That too is JAX's own gradient.
+          allow_int: Whether the gradients of integers are `float0`, as in JAX. Otherwise they are
+            zeros of their own dtype.
           microbatches: Into how many micro-batches of consecutive rows to divide `batch`. They run
             one after another, each with its own version of the random keys that `fn` is given or
             closes over, and with the nnx state that the last one left. A loss that ends in a mean,
@@ -304,7 +314,11 @@ class Zero:
         """
         differentiation = self._differentiation(fn, has_aux, microbatches, weight)
         return differentiation.value_and_grad(
-            wrt, lambda: [check.witness for check in self._scale_checks]
+            wrt,
+            lambda: [check.witness for check in self._scale_checks],
+            argnums,
+            holomorphic,
+            allow_int,
         )
 
     def step(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax.numpy as jnp
@@ -29,9 +29,15 @@ class _DeepSpeedZero(Zero):
     """A `Zero` whose micro-batches count equally by default, as DeepSpeed's do."""
 
     def value_and_grad(
-        self, fn: Callable[..., Any], *, weight: Any = None, **options: Any
+        self,
+        fn: Callable[..., Any],
+        argnums: int | Sequence[int] = 0,
+        *,
+        weight: Any = None,
+        **options: Any,
     ) -> Callable[..., Any]:
-        return super().value_and_grad(fn, weight=_equal if weight is None else weight, **options)
+        weight = _equal if weight is None else weight
+        return super().value_and_grad(fn, argnums, weight=weight, **options)
 
     def step(
         self, loss_fn: Callable[..., Any], tx: Any, *, weight: Any = None, **options: Any

@@ -10,17 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from zero_jax._core.disk_array import DiskArray
 from zero_jax._core.padding import Padded
 from zero_jax._core.stored import is_stored
 from zero_jax._core.trees import Path, PyTree, flatten, is_array, plain_key
 from zero_jax._grad.budget import Budget
 from zero_jax._grad.execution import Execution
 from zero_jax._grad.inputs import trace
+from zero_jax._grad.jax_options import check_not_in_files, through_apply, with_float0
 from zero_jax._grad.microbatches import Accumulation, check_whole_batch
 from zero_jax._grad.scheduled import scheduled
 from zero_jax._grad.tracing import Call, Traced
 from zero_jax._grad.wrt import select
+from zero_jax._sharding.agreement import check_same_arguments
 from zero_jax._sharding.fetched import fetched
 from zero_jax._sharding.layout import Partitioner
 from zero_jax._sharding.zeropp import CommConfig
@@ -39,7 +40,9 @@ def apply(
 ) -> Any:
     @functools.wraps(fn)
     def applied(params: PyTree, *args: Any, **kwargs: Any) -> Any:
-        traced = trace(partitioner, fn, Call(params, args, kwargs))
+        call = Call(params, args, kwargs)
+        check_same_arguments(partitioner.axes.mesh, "zero.apply", call.pure)
+        traced = trace(partitioner, fn, call)
 
         def run(
             execution: Execution,
@@ -91,15 +94,23 @@ class Differentiation:
                 f"got {weight!r}."
             )
 
-    def value_and_grad(self, wrt: Any, witnesses: Callable[[], list[Witness]]) -> Any:
+    def value_and_grad(
+        self,
+        wrt: Any,
+        witnesses: Callable[[], list[Witness]],
+        argnums: int | Sequence[int],
+        holomorphic: bool,
+        allow_int: bool,
+    ) -> Any:
+        is_tuple = isinstance(argnums, Sequence)
+        if holomorphic or argnums not in (0, (0,), [0]):
+            return self._by_jax(wrt, argnums=argnums, holomorphic=holomorphic, allow_int=allow_int)
+
         @functools.wraps(self.fn)
         def differentiated(params: PyTree, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
             call, watching = Call(params, args, kwargs), witnesses()
-            if any(isinstance(leaf.array, DiskArray) for leaf in call.leaves):
-                raise TypeError(
-                    'With offload="disk" the gradients are in files too, and only `zero.step` '
-                    "can take them. Use `step = zero.step(loss_fn, tx)`."
-                )
+            check_not_in_files([leaf.array for leaf in call.leaves])
+            check_same_arguments(self.partitioner.axes.mesh, "zero.value_and_grad", call.pure)
             chosen = select(params, call.weights.leaves, wrt)
             run, execution, traced = self._trace(call, chosen)
             is_eager = not any(
@@ -134,9 +145,22 @@ class Differentiation:
             for measure in measures:
                 measure(call.weights.rebuild(grads), params)
             paths = {call.weights.leaves[i].path for i in chosen}
-            return traced.finish(outputs), part_of(params, call.weights.rebuild(grads), paths)
+            grads = with_float0(grads, call.weights.leaves) if allow_int else grads
+            gradient = part_of(params, call.weights.rebuild(grads), paths)
+            return traced.finish(outputs), (gradient,) if is_tuple else gradient
 
         return differentiated
+
+    def _by_jax(self, wrt: Any, **options: Any) -> Any:
+        if self.microbatches > 1 or wrt is not None:
+            raise ValueError(
+                "`microbatches` and `wrt` are for the gradient of a real loss with respect to the "
+                f"params alone, got argnums={options['argnums']!r} and "
+                f"holomorphic={options['holomorphic']}. Put all that is differentiated into the "
+                "first argument, as in `fn((params, other), batch)`, or drop those two options."
+            )
+        applied = apply(self.partitioner, self.reduce_dtype, self.comm, self.budget, self.fn)
+        return through_apply(applied, has_aux=self.has_aux, **options)
 
     def for_update(
         self, call: Call, chosen: Sequence[int], scale: jax.Array | None
@@ -205,6 +229,7 @@ def _execute(
         for_checkify=functools.partial(run, dataclasses.replace(execution, at_use=False)),
         for_grad=for_grad,
         on_disk=on_disk,
+        is_driven=execution.partitioner.offload_dir is not None,
     )
 
 

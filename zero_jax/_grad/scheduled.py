@@ -9,6 +9,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from zero_jax import _passes
 from zero_jax._core.mesh import Axes
+from zero_jax._grad.ordered_effects import check_ordered_effects
 from zero_jax._jaxpr import compat
 from zero_jax._jaxpr.composite import LazyJaxpr, scheduled_p
 from zero_jax._jaxpr.interpret import evaluate, touches_refs
@@ -28,18 +29,22 @@ def scheduled(
     for_checkify: Callable[..., Any],
     for_grad: Callable[..., Any] | None = None,
     on_disk: bool = False,
+    is_driven: bool = False,
 ) -> Any:
     """Returns `jax.jit(fn)(*args)`, with gathers prefetched and small transfers merged.
 
     `for_checkify` is the same function with no `shard_map` in it. `for_grad` is the same too, and
     is what a caller's derivative runs, if it is given. `on_disk` says that host memory stands for
-    files, whose reads are timed as the program runs.
+    files, whose reads are timed as the program runs. A call that `is_driven` is never lowered
+    whole.
     """
     # Shardy's time is quadratic in the operands and results of a call.
     jitted = jax.jit(fn, inline=compat.INLINE_WHEN_LOWERED)
     leaves, structure = jax.tree.flatten(args)
     closed, results = jax.make_jaxpr(jitted, return_shape=True)(*args)
     traced = compat.consts_as_inputs(closed)
+    if not is_driven:
+        check_ordered_effects(traced)
     has_refs = traced.effects and containing(touches_refs)(traced.jaxpr)
     if has_refs or any(map(compat.names_axes, traced.effects)):
         return jitted(*args)  # JAX must see its writes, and its collectives over a `vmap`'s axis.

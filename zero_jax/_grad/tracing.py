@@ -1,7 +1,8 @@
 """Traces a call of a user's function to a jaxpr, nnx objects and their mutations included."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from zero_jax._core.mesh import Axes
 from zero_jax._core.quantized import dequantize_all
 from zero_jax._core.trees import ArraysOf, Graphs, Leaf, PyTree, is_array, numbers_as_arrays
+from zero_jax._grad.concrete import with_fewest_concrete
 from zero_jax._jaxpr import closures, compat
 from zero_jax._jaxpr.analysis import forwarded
 from zero_jax._jaxpr.interpret import bind_with_source, interpret, reinterpret, shape_of
@@ -28,11 +30,12 @@ class Call:
       weights: The arrays in `params`.
       arguments: The arrays in each other argument. Python values are passed on as they are.
       leaves: All of the above in one list, which is the order of a program's inputs.
+      pure: The params, `args` and `kwargs`, with nnx objects as their state.
     """
 
     def __init__(self, params: PyTree, args: Sequence[Any], kwargs: Mapping[str, Any]):
         self._graphs = Graphs((params, tuple(args), dict(kwargs)))
-        pure_params, pure_args, pure_kwargs = self._graphs.pure
+        self.pure = pure_params, pure_args, pure_kwargs = self._graphs.pure
         self._keywords = list(pure_kwargs)
         self.weights = ArraysOf(numbers_as_arrays(pure_params, (float,)))
         self.arguments = [ArraysOf(tree, is_traced) for tree in (*pure_args, *pure_kwargs.values())]
@@ -41,7 +44,23 @@ class Call:
     def trace(
         self, fn: Callable[..., Any], axes: Axes, types: Sequence[jax.ShapeDtypeStruct]
     ) -> "Traced":
-        """Traces `fn` on inputs of `types`, in Auto mode unless it needs Explicit types."""
+        """Traces `fn` on inputs of `types`. It gets a NumPy argument itself if it needs that."""
+        sizes = {
+            i: leaf.value.size
+            for i, leaf in enumerate(self.leaves)
+            if i >= len(self.weights.leaves) and isinstance(leaf.value, np.ndarray)
+            if leaf.box is None and leaf.shape == types[i].shape  # Not a micro-batch of it.
+        }
+        return with_fewest_concrete(functools.partial(self._trace_on_mesh, fn, axes, types), sizes)
+
+    def _trace_on_mesh(
+        self,
+        fn: Callable[..., Any],
+        axes: Axes,
+        types: Sequence[jax.ShapeDtypeStruct],
+        concrete: Collection[int],
+    ) -> "Traced":
+        """In Auto mode, unless `fn` needs Explicit types."""
         plain = [jax.ShapeDtypeStruct(t.shape, t.dtype, weak_type=t.weak_type) for t in types]
         progress: list[int] = []
 
@@ -59,14 +78,14 @@ class Call:
 
         try:
             with axes.auto_mode():
-                return self._trace(attempt, plain, typed=False)
+                return self._trace(attempt, plain, concrete, typed=False)
         except Exception as error:
             if not axes.explicit:
                 raise
             first = error
         try:
             with axes.mode(typed=True):
-                return self._trace(attempt, types, typed=True)
+                return self._trace(attempt, types, concrete, typed=True)
         except Exception as error:
             # JAX has no class for errors about axis types. They are those that Explicit gets past.
             if repr(error) == repr(first) or progress != sorted(progress):
@@ -79,12 +98,20 @@ class Call:
             raise
 
     def _trace(
-        self, fn: Callable[..., Any], types: Sequence[jax.ShapeDtypeStruct], typed: bool
+        self,
+        fn: Callable[..., Any],
+        types: Sequence[jax.ShapeDtypeStruct],
+        concrete: Collection[int],
+        typed: bool,
     ) -> "Traced":
         found: dict[str, Any] = {}
 
         def flat_fn(*arrays: jax.Array) -> list[Any]:
-            (params, args, kwargs), objects = self._rebuild(arrays)
+            # JAX remembers a constant by its identity, and the caller may refill the array.
+            given = [
+                self.leaves[i].value.copy() if i in concrete else x for i, x in enumerate(arrays)
+            ]
+            (params, args, kwargs), objects = self._rebuild(given)
             graph, before = nnx.graphdef(objects, graph=True), _variables(objects)
             result = Graphs(fn(params, *args, **kwargs))
             values = [leaf.value for leaf in ArraysOf(result.pure).leaves]

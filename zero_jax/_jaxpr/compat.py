@@ -86,6 +86,11 @@ def names_axes(effect: Effect) -> bool:
     return type(effect).__name__ == "NamedAxisEffect"
 
 
+def is_ordered(effect: Effect) -> bool:
+    """Whether an effect takes a token. JAX does not export the set of those that do."""
+    return "Ordered" in type(effect).__name__
+
+
 def has_side_effects(x: JaxprEqn | ClosedJaxpr) -> bool:
     return not all(map(names_axes, x.effects))
 

@@ -10,8 +10,10 @@ import optax
 from zero_jax._core.disk_array import DiskArray
 from zero_jax._core.trees import Path, PyTree, has_tracers, is_array
 from zero_jax._grad.api import Differentiation
+from zero_jax._grad.ordered_effects import check_ordered_effects
 from zero_jax._optim.sharded import ShardedOptimizer
 from zero_jax._optim.state import ZeroState
+from zero_jax._sharding.agreement import check_same_arguments
 from zero_jax._step import on_disk
 from zero_jax._step.arguments import Arguments
 from zero_jax._step.program import Program, Selection, without_scalars
@@ -49,6 +51,7 @@ class Step:
     ) -> tuple[PyTree, ZeroState, Any]:
         """Returns the new params, the new state, and what the loss function returned."""
         arguments = Arguments(params, args, kwargs)
+        check_same_arguments(self.partitioner.axes.mesh, "zero.step", arguments.pure)
         program, operands = self._program(params, opt_state, arguments)
         _check_donated(operands[:2], operands[2:])
         changed, opt_state, result = program(*operands)
@@ -65,7 +68,9 @@ class Step:
         self, params: PyTree, opt_state: ZeroState, *args: Any, **kwargs: Any
     ) -> jax.stages.Lowered:
         """Lowers a call, for a look at its memory and its collectives."""
-        return self.trace(params, opt_state, *args, **kwargs).lower()
+        traced = self.trace(params, opt_state, *args, **kwargs)
+        check_ordered_effects(traced.jaxpr)  # Host memory may stand for files here.
+        return traced.lower()
 
     def _trained(self, params: PyTree) -> list[Path]:
         """The paths of the leaves that the optimizer updates."""

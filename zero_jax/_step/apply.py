@@ -9,11 +9,14 @@ import jax
 
 from zero_jax._core.disk_array import DiskArray
 from zero_jax._core.trees import PyTree
+from zero_jax._sharding.agreement import check_same_arguments
 from zero_jax._step import on_disk
 from zero_jax._step.arguments import Arguments
 
 
-def reading_files(applied: Callable[..., Any], folder: pathlib.Path) -> Callable[..., Any]:
+def reading_files(
+    applied: Callable[..., Any], mesh: jax.sharding.Mesh, folder: pathlib.Path
+) -> Callable[..., Any]:
     """Has what `zero.apply` made compile itself, if it is given arrays in files."""
     compiled: dict[Hashable, on_disk.Compiled] = {}
 
@@ -27,6 +30,7 @@ def reading_files(applied: Callable[..., Any], folder: pathlib.Path) -> Callable
         if not any(isinstance(x, DiskArray) for x in jax.tree.leaves((params, args, kwargs))):
             return applied(params, *args, **kwargs)
         arguments = Arguments(params, args, kwargs)
+        check_same_arguments(mesh, "zero.apply", arguments.pure)
         operands = (arguments.arrays,)
         if (key := (arguments.structure, on_disk.signature(operands))) not in compiled:
             fn = functools.partial(traced, arguments.emptied())
