@@ -50,6 +50,15 @@ def test_50_rows_against_53_which_both_pad_to_56(tmp_path, monkeypatch, dtype, s
     assert_same_bits(checkpoint.restore(tmp_path, {"params": params}, partial=True), params)
 
 
+@pytest.mark.parametrize("name", ["muon", "prodigy", "schedule_free_adamw", "ademamix", "dog"])
+def test_so_is_the_state_of_a_contributed_optimizer(tmp_path, name):
+    tx = getattr(optax.contrib, name)(0.1)
+    (_, state), (params, own) = (start(rows, tx=tx) for rows in (50, 53))
+    with pytest.raises(ValueError, match=FOREIGN):
+        checkpoint.save(tmp_path, (params, state))
+    checkpoint.save(tmp_path, (params, own))
+
+
 def test_a_state_that_was_donated_zeroed_or_stacked_keeps_its_true_shapes(tmp_path):
     (params, state), (_, donated), (_, other) = start(50), start(50), start(53)
     checkpoint.save(tmp_path / "one", state)
@@ -148,6 +157,18 @@ def test_adams_state_is_refused_by_its_look_alikes(adam, make):
     for tree in (like, Zero(1).shard(jax.eval_shape(lambda: like)), Zero(1).unshard(like)):
         with pytest.raises(ValueError, match=f"adam in the checkpoint but .*_{make.__name__}"):
             checkpoint.restore(adam[0], tree)
+
+
+def test_each_group_has_its_own_rule(tmp_path):
+    def grouped(*makes):
+        groups = {i: make(0.1) for i, make in enumerate(makes)}
+        return start(8, tx=optax.partition(groups, {"embed": 0, "table": 1}))
+
+    checkpoint.save(tmp_path, saved := grouped(optax.adam, optax.yogi))
+    assert_same_bits(checkpoint.restore(tmp_path, grouped(optax.adam, optax.yogi)), saved)
+    for makes in [(optax.yogi, optax.adam), (optax.adam, optax.adam), (optax.yogi, optax.yogi)]:
+        with pytest.raises(ValueError, match="is the state of scale_by_"):
+            checkpoint.restore(tmp_path, grouped(*makes))
 
 
 def test_look_alikes_within_wrappers_and_modules(tmp_path):

@@ -143,8 +143,10 @@ def test_nans_that_the_chain_zeroes_do_not_skip_the_step(wrap):
         (optax.zero_nans(), 1.0),
         (optax.masked(optax.zero_nans(), {"w": True, "b": False}), None),
         (optax.chain(optax.trace(0.9), optax.zero_nans()), None),
+        (optax.chain(optax.clip_by_global_norm(1.0), optax.freeze({"w": False, "b": True})), None),
+        (optax.freeze({"w": True, "b": False}), None),
     ],
-    ids=["a loss scale", "another weight", "after a moment"],
+    ids=["a loss scale", "another weight", "after a moment", "in a norm", "beside a frozen one"],
 )
 def test_other_nans_do(first, scale):
     start = {"w": normal(0, 16, 8), "b": normal(1, 8)}
@@ -152,6 +154,63 @@ def test_other_nans_do(first, scale):
     params, state = optimize(tx, start, [start | {"b": np.full(8, np.nan, np.float32)}])
     assert_same_bits(params, start)
     assert zero_jax.metrics(state).skipped == 1
+
+
+SGD = optax.sgd(0.1, 0.9)
+DISCARDING = {
+    "frozen": optax.partition({"w": SGD, "b": optax.set_to_zero()}, {"w": "w", "b": "b"}),
+    "selective": optax.selective_transform(SGD, freeze_mask={"w": False, "b": True}),
+    "injected": optax.inject_hyperparams(
+        lambda rate: optax.chain(optax.zero_nans(), optax.sgd(rate))
+    )(0.1),
+    "in one group": optax.chain(optax.masked(optax.zero_nans(), {"w": False, "b": True}), SGD),
+    "after a clip": optax.chain(optax.clip(0.5), optax.zero_nans(), SGD),
+    "after a norm": optax.chain(optax.clip_by_global_norm(1.0), optax.zero_nans(), SGD),
+}
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [zero_jax.skip_nonfinite, Zero(3).optimizer, Zero(2, offload="optimizer").optimizer],
+    ids=["no mesh", "sharded", "offloaded"],
+)
+@pytest.mark.parametrize("name", DISCARDING)
+def test_nans_that_reach_neither_the_updates_nor_the_state_do_not(name, wrap):
+    start = {"w": normal(0, 16, 8), "b": normal(1, 8)}
+    grads = [{"w": normal(i, 16, 8), "b": np.float32([np.nan, 1] * 4)} for i in range(2)]
+    params, state = optimize(wrap(DISCARDING[name]), start, grads)
+    assert_close(params, optimize(DISCARDING[name], start, grads)[0])
+    assert zero_jax.metrics(state).skipped == 0
+
+
+def test_nor_does_the_overflow_of_a_frozen_weight():
+    start = {"w": normal(0, 16, 8), "b": normal(1, 8)}
+    grads = [{"w": normal(2, 16, 8), "b": np.float32([np.nan, np.inf] * 4)}]
+    tx = Zero(3).optimizer(DISCARDING["frozen"], loss_scale=4.0)
+    params, _ = optimize(tx, start, optax.tree.scale(4, grads))
+    assert_close(params, optimize(DISCARDING["frozen"], start, grads)[0])
+
+
+def in_blocks_of_8():
+    def padded(x):
+        return jnp.pad(x, (0, -len(x) % 8))
+
+    def update(grads, state, params=None):
+        state = jax.tree.map(lambda m, g: 0.9 * m + padded(g), state, grads)
+        return jax.tree.map(lambda m, g: -0.1 * m[: len(g)], state, grads), state
+
+    return optax.GradientTransformation(
+        lambda params: jax.tree.map(lambda x: padded(0 * x), params), update
+    )
+
+
+@pytest.mark.parametrize("offload", [None, "optimizer"])
+@pytest.mark.parametrize("inner", [in_blocks_of_8(), Zero(2).optimizer(SGD)], ids=["own", "zero"])
+def test_a_transformation_may_pad_its_state_as_zero_would(inner, offload):
+    start, grads = {"w": normal(0, 69)}, [{"w": normal(i, 69)} for i in range(3)]
+    params, state = optimize(Zero(2, offload=offload).optimizer(inner), start, grads)
+    assert_close(params, optimize(SGD, start, grads)[0])
+    assert state.skipped == 0
 
 
 def test_a_python_number_may_seed_a_master():

@@ -5,6 +5,7 @@ models with the same paths, and the state has to fit only one of them.
 """
 
 import collections
+import re
 from collections.abc import Iterator, Mapping
 
 import jax
@@ -26,6 +27,11 @@ from zero_jax._optim.state import MasterWeightsState, ZeroState, known_shapes
 
 # As strings, since nnx numbers a list's items one way in a module and another in its state.
 _Path = tuple[str, ...]
+# Listed, since a save must not be refused for a rule that a later optax adds.
+_MIRRORING = re.compile(
+    r"optax\.contrib\._(acprop|ademamix|cocob|dadapt_adamw|dog|madgrad|mechanic|momo|muon|prodigy"
+    r"|reduce_on_plateau|sam|schedule_free|sophia)"
+)
 
 
 def check_belongs(opt_state: PyTree, params: PyTree) -> None:
@@ -86,7 +92,8 @@ def _mirrors_params(node: PyTree) -> bool:
     """Optax's own moments have a param's shape, or another rank. GaLore's, say, are smaller."""
     if isinstance(node, tuple) and hasattr(node, "_fields"):
         module = type(node).__module__
-        if not module.startswith(("optax.", "zero_jax.")) or "contrib" in module:
+        is_core = module.startswith(("optax.", "zero_jax.")) and "contrib" not in module
+        if not is_core and not _MIRRORING.fullmatch(module):
             return False
     return all(_mirrors_params(child) for _, child in children(node) or ())
 

@@ -14,6 +14,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import lax
 from jax.extend.core import JaxprEqn
 
@@ -96,6 +97,17 @@ def outer_arguments() -> Iterator[tuple[PyTree, PyTree, PyTree]]:
     for caller in (frame.f_locals for frame in _optax_frames()):
         if "updates" in caller and "params" in caller:
             yield caller["updates"], caller["params"], caller.get("state")
+
+
+def neighbours(state: PyTree) -> Iterator[tuple[Mapping[str, Any], Transformation]]:
+    """What runs beside the `update` of `state` in each chain or partition, with its variables."""
+    for chain, earlier, later in _chains_around(state):
+        yield from ((chain, tx) for tx in earlier + later)
+    for caller in (frame.f_locals for frame in _optax_frames()):
+        if isinstance(caller.get("state"), optax.PartitionState) and "make_mask" in caller:
+            for group, tx in caller["transforms"].items():
+                masked = optax.masked(tx, caller["make_mask"](caller["labels"], group))
+                yield caller, (masked.update, caller["state"].inner_states[group])
 
 
 def rounded_paths(params: PyTree) -> list[Path]:

@@ -1,5 +1,6 @@
 """`zero.optimizer`: master weights and skipping, with every array in its ZeRO layout."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -36,11 +37,12 @@ from zero_jax._optim.checks import (
     without_frozen,
 )
 from zero_jax._optim.clipping import global_norm, plain_sum, widen
+from zero_jax._optim.discards import Discards
 from zero_jax._optim.offloading import device_types, update_context, with_frozen_zeros
+from zero_jax._optim.padding_check import check_neighbours_ignore_padding
 from zero_jax._optim.rescale_check import RescaleCheck
 from zero_jax._optim.retracing import ExtraArgs, Retracer
 from zero_jax._optim.scale_check import ScaleCheck
-from zero_jax._optim.skip_nonfinite import as_measured
 from zero_jax._optim.state import (
     ZeroState,
     has_foreign_sizes,
@@ -127,6 +129,7 @@ class ShardedOptimizer:
                 f"{type(state).__name__}. Call `tx.update(grads, opt_state, params)`."
             )
         check_comes_last(state, params, "zero.optimizer")
+        check_neighbours_ignore_padding(state)
         state, grads = self.check_scale(state, grads, params)
         weights = weights_of(self.partitioner, params, state)
         extras, traced = ExtraArgs.split(extra_args)
@@ -153,7 +156,7 @@ class ShardedOptimizer:
 
     def layouts(self, params: PyTree, state: ZeroState) -> list[Layout]:
         """The layout of each array of a state."""
-        return self._state_layouts(weights_of(self.partitioner, params, state), state)
+        return self._stored_layouts(weights_of(self.partitioner, params, state), state)
 
     def _refuse_disk(self) -> None:
         if self.partitioner.offload_dir:
@@ -277,16 +280,24 @@ class ShardedOptimizer:
         wide = [_widen(g, by_bits) if is_inexact(g) else g for g in grads]
         # Plain sums can be taken slice by slice, as offloaded arrays pass through the device.
         count = plain_sum if self.partitioner.offload else global_sum
-        norm = global_norm(as_measured(grads, state), plain_sum if per_example else count)
-        norm = jnp.where(skips, jnp.inf, norm)
+
+        def norm_of(_: PyTree, discards: Discards) -> jax.Array:
+            norm = global_norm(discards.applied(grads), plain_sum if per_example else count)
+            return jnp.where(skips, jnp.inf, norm)
+
         tree = treedef.unflatten(shards)
         grads_def = jax.tree.structure(tree if len(wide) == len(shards) else tree.fast)
-        update = self._plain.update_fn(params, count, lambda _: norm)
+        update = self._plain.update_fn(params, count, norm_of)
         steps, new = update(jax.tree.unflatten(grads_def, wide), state, tree, extra_args)
         leaves = zip(weights, jax.tree.leaves(params), shards, jax.tree.leaves(steps), strict=True)
         return [result(*leaf) for leaf in leaves], new
 
     def _state_layouts(self, weights: tuple[Weight, ...], state: ZeroState) -> list[Layout]:
+        """For a state at its true shapes, which a transformation may have padded by itself."""
+        pairs = zip(self._stored_layouts(weights, state), jax.tree.leaves(state), strict=True)
+        return [dataclasses.replace(layout, shape=jnp.shape(x)) for layout, x in pairs]
+
+    def _stored_layouts(self, weights: tuple[Weight, ...], state: ZeroState) -> list[Layout]:
         owners = [(weight.path, weight.state) for weight in weights]
         return self.partitioner.optimizer_state(flatten(state)[0], owners)
 

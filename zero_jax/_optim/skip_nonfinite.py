@@ -19,8 +19,9 @@ from zero_jax._optim.clipping import (
     multiply,
     with_known_norm,
 )
+from zero_jax._optim.discards import Discards, discards_of
 from zero_jax._optim.scale_check import ScaleCheck
-from zero_jax._optim.state import SkipNonfiniteState, ZeroState
+from zero_jax._optim.state import SkipNonfiniteState
 
 
 def skip_nonfinite(
@@ -48,7 +49,7 @@ def skip_nonfinite(
       [-0. -0.] 1
     """
     rule = loss_scaling.resolve(loss_scale)
-    tx, check_scale = guard(tx, rule, global_norm), ScaleCheck(rule, "skip_nonfinite")
+    tx, check_scale = guard(tx, rule, plain_norm), ScaleCheck(rule, "skip_nonfinite")
 
     def update(grads: PyTree, state: PyTree, params: PyTree = None, **extra_args: Any) -> Any:
         state, grads = check_scale(state, grads, params)
@@ -60,7 +61,7 @@ def skip_nonfinite(
 def guard(
     tx: optax.GradientTransformation,
     rule: loss_scaling.LossScale,
-    norm_of: Callable[[PyTree], jax.Array],
+    norm_of: Callable[[PyTree, Discards], jax.Array],
 ) -> optax.GradientTransformationExtraArgs:
     """`skip_nonfinite`, with `norm_of` measuring the gradients."""
     tx = optax.with_extra_args_support(check_transform(tx))
@@ -72,7 +73,12 @@ def guard(
     def update(
         grads: PyTree, state: SkipNonfiniteState, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, SkipNonfiniteState]:
-        scaled, norm = inexact_leaves(grads), norm_of(as_measured(grads, state))
+        discards = discards_of(
+            lambda g: tx.update(g, state.inner, params, **extra_args), grads, state.inner
+        )
+        if state.loss_scale is not None:  # A NaN may be all that shows an overflow.
+            discards = Discards(discards.whole)
+        scaled, norm = inexact_leaves(grads), norm_of(grads, discards)
         unscale: Any = 1.0
         if state.loss_scale is not None:
             unscale = 1 / state.loss_scale._current
@@ -100,19 +106,8 @@ def guard(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def as_measured(grads: PyTree, state: SkipNonfiniteState | ZeroState) -> PyTree:
-    """Without their NaNs, if the chain begins by zeroing them. A skip would keep it from that."""
-
-    def zeroes_nans(x: Any) -> bool:
-        return isinstance(x, optax.ZeroNansState)
-
-    first = next(iter(jax.tree.leaves(state.inner, zeroes_nans)), None)
-    # Under a loss scale a NaN may be all that shows an overflow.
-    if not zeroes_nans(first) or state.loss_scale is not None:
-        return grads
-    if len(jax.tree.leaves(first)) < len(inexact_leaves(grads)):
-        return grads
-    return jax.tree.map(lambda g: jnp.where(jnp.isnan(g), 0, g) if is_inexact(g) else g, grads)
+def plain_norm(grads: PyTree, discards: Discards) -> jax.Array:
+    return global_norm(discards.applied(grads))
 
 
 @jax.jit(inline=True)  # Traced for each shape. A call would cost the partitioner time.

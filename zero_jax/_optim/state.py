@@ -110,7 +110,7 @@ class _Static:
 
     Attributes:
       sizes: The values of its `sizes`, which `jit` hides. 50 rows and 53 may both be padded to 56.
-      rules: Which of Adam's look-alikes it is for, such as "scale_by_yogi".
+      rules: Which look-alike each of Adam's states is for, such as "scale_by_yogi", or "".
       model_specs: The path, the shape and the spec of each tensor-parallel weight or moment.
       is_computed: Whether a traced program returned it. Unlike the rest, this is never compared.
     """

@@ -12,12 +12,13 @@ from jax.extend.core import ClosedJaxpr
 from zero_jax._core.mesh import Axes
 from zero_jax._core.stored import array_of, decode_all, is_stored
 from zero_jax._core.trees import PyTree
-from zero_jax._optim.clipping import GlobalSum, global_norm, plain_sum
+from zero_jax._jaxpr.rewrite import variables
+from zero_jax._optim.clipping import GlobalSum, plain_sum
 from zero_jax._optim.loss_scaling import LossScale
 from zero_jax._optim.master_weights import with_masters
 from zero_jax._optim.padded_masks import accepting_padded_masks
 from zero_jax._optim.retracing import ExtraArgs
-from zero_jax._optim.skip_nonfinite import guard
+from zero_jax._optim.skip_nonfinite import guard, plain_norm
 from zero_jax._optim.state import (
     MasterWeightsState,
     SkipNonfiniteState,
@@ -52,11 +53,11 @@ class Unsharded:
     axes: Axes
 
     def init(self, params: PyTree, stored: PyTree) -> ZeroState:
-        state = self._transform(stored, plain_sum, global_norm).init(params)
+        state = self._transform(stored, plain_sum, plain_norm).init(params)
         return jax.tree.map(_strong, _flat(state))
 
     def update_fn(
-        self, stored: PyTree, count: GlobalSum = plain_sum, norm_of: Any = global_norm
+        self, stored: PyTree, count: GlobalSum = plain_sum, norm_of: Any = plain_norm
     ) -> Callable[[PyTree, ZeroState, PyTree, dict[str, Any]], tuple[PyTree, ZeroState]]:
         """The update, with `count` summing the resynced masters and `norm_of` the gradients."""
         tx = self._transform(stored, count, norm_of)
@@ -71,7 +72,7 @@ class Unsharded:
         with self.axes.auto_mode():
             init = jax.make_jaxpr(lambda x: self.init(x, stored), return_shape=True)
             program, state = init(true_types(stored, weak=False))
-        return with_static(state, rules=_rules_in(program))
+        return with_static(state, rules=_rules_in(program, state))
 
     def trace(self, extras: ExtraArgs, operands: Operands) -> tuple[ClosedJaxpr, ZeroState]:
         """Returns the program of an update, and the types of the new state."""
@@ -101,12 +102,25 @@ def true_types(tree: PyTree, weak: bool = True) -> PyTree:
     return jax.tree.map(type_of, tree, is_leaf=is_stored)
 
 
-def _rules_in(init: ClosedJaxpr) -> tuple[str, ...] | None:
-    """Which of Adam's look-alikes made a state, told by where its arrays were made."""
-    tracebacks: list[Any] = [eqn.source_info.traceback for eqn in init.eqns]
-    codes = {id(x): x for traceback in tracebacks if traceback for x in traceback.raw_frames()[0]}
-    functions = {code.co_qualname for code in codes.values() if "optax" in code.co_filename}
-    return tuple(sorted(_ALIKE & {name.partition(".")[0] for name in functions})) or None
+def _rules_in(init: ClosedJaxpr, state: ZeroState) -> tuple[str, ...] | None:
+    """Which look-alike made each of Adam's states, told by where its arrays were made, or ""."""
+    makers = {var: eqn for eqn in init.eqns for var in eqn.outvars}
+    results = jax.tree.unflatten(jax.tree.structure(state), init.jaxpr.outvars)
+
+    def rule_of(moments: optax.ScaleByAdamState) -> str:
+        for var in variables(jax.tree.leaves(moments.nu)):
+            traceback: Any = makers[var].source_info.traceback if var in makers else None
+            for code in traceback.raw_frames()[0] if traceback else ():
+                if (name := code.co_qualname.partition(".")[0]) in _ALIKE:
+                    return name
+        return ""
+
+    rules = tuple(map(rule_of, filter(_is_adams, jax.tree.leaves(results.inner, _is_adams))))
+    return rules if any(rules) else None
+
+
+def _is_adams(state: Any) -> bool:
+    return isinstance(state, optax.ScaleByAdamState)
 
 
 def _strong(x: Any) -> jax.Array:

@@ -47,7 +47,7 @@ class Manifest:
       directory: The subdirectory that holds the arrays, as an Orbax checkpoint.
       files: The size of each file in it.
       classes: As `links`, but for every named tuple and quantized weight. Early ones have none.
-      rules: For the name of each `ZeroState`, the update rules that made it, where they are known.
+      rules: For the name of each `ZeroState`, the rule of each `ScaleByAdamState` in it, or "".
     """
 
     leaves: Mapping[str, ArrayType | Value]

@@ -76,11 +76,11 @@ def _transformation_differences(saved: Manifest, like: Manifest, partial: bool) 
 
 
 def _rule_differences(saved: Manifest, like: Manifest) -> Iterator[str]:
-    """A trace can miss a rule, as of a group of scalars, so each side must have one of its own."""
-    for name, wanted in like.rules.items():
-        found = saved.rules.get(name, ())
-        if (gone := set(found) - set(wanted)) and (new := set(wanted) - set(found)):
-            yield f"{name!r} is the state of {min(gone)} in the checkpoint but {min(new)} in `like`"
+    """A trace can miss a rule, as of a group of scalars, so only known ones are compared."""
+    for name, rules in like.rules.items():
+        for found, wanted in zip(saved.rules.get(name, ()), rules, strict=False):
+            if found and wanted and found != wanted:
+                yield f"{name!r} is the state of {found} in the checkpoint but {wanted} in `like`"
 
 
 def _class_differences(saved: Manifest, like: Manifest) -> Iterator[str]:
