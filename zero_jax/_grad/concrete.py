@@ -24,7 +24,7 @@ def with_fewest_concrete(trace: Callable[[Collection[int]], T], sizes: Mapping[i
             errors.append(error)
     else:
         # The last is what plain JAX would raise.
-        raise errors[-1] if _is_about_tracers(errors[0]) else errors[0]
+        raise errors[-1] if is_about_tracers(errors[0]) else errors[0]
     groups = _halves(sorted(concrete))
     while groups:
         group = groups.pop()
@@ -40,7 +40,7 @@ def _halves(group: list[int]) -> list[list[int]]:
     return [group[: len(group) // 2], group[len(group) // 2 :]] if len(group) > 1 else []
 
 
-def _is_about_tracers(error: Exception) -> bool:
+def is_about_tracers(error: Exception) -> bool:
     """JAX refuses a traced shape or slice with a plain `TypeError` or `IndexError`."""
     kinds = jax.errors.JAXTypeError | jax.errors.JAXIndexError
     return isinstance(error, kinds) or "Tracer" in str(error)

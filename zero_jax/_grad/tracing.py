@@ -10,10 +10,21 @@ import numpy as np
 from flax import nnx
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
+from zero_jax._core.memory import to_device
 from zero_jax._core.mesh import Axes
 from zero_jax._core.quantized import dequantize_all
-from zero_jax._core.trees import ArraysOf, Graphs, Leaf, PyTree, is_array, numbers_as_arrays
-from zero_jax._grad.concrete import with_fewest_concrete
+from zero_jax._core.stored import decode
+from zero_jax._core.trees import (
+    ArraysOf,
+    Graphs,
+    Leaf,
+    PyTree,
+    has_tracers,
+    is_array,
+    numbers_as_arrays,
+)
+from zero_jax._grad.concrete import is_about_tracers, with_fewest_concrete
+from zero_jax._grad.untraceable import linearized
 from zero_jax._jaxpr import closures, compat
 from zero_jax._jaxpr.analysis import forwarded
 from zero_jax._jaxpr.interpret import bind_with_source, interpret, reinterpret, shape_of
@@ -51,7 +62,16 @@ class Call:
             if i >= len(self.weights.leaves) and isinstance(leaf.value, np.ndarray)
             if leaf.box is None and leaf.shape == types[i].shape  # Not a micro-batch of it.
         }
-        return with_fewest_concrete(functools.partial(self._trace_on_mesh, fn, axes, types), sizes)
+        trace = functools.partial(self._trace_on_mesh, fn, axes, types)
+        try:
+            return with_fewest_concrete(trace, sizes)
+        except Exception as error:
+            is_whole = all(x.shape == t.shape for x, t in zip(self.leaves, types, strict=True))
+            if not (is_about_tracers(error) and is_whole) or has_tracers(self.pure):
+                raise
+        values = axes.enter([decode(jax.tree.map(to_device, x.value)) for x in self.leaves])
+        with axes.auto_mode():
+            return self._trace(fn, list(map(_plain_type, types)), sizes, typed=False, at=values)
 
     def _trace_on_mesh(
         self,
@@ -61,7 +81,7 @@ class Call:
         concrete: Collection[int],
     ) -> "Traced":
         """In Auto mode, unless `fn` needs Explicit types."""
-        plain = [jax.ShapeDtypeStruct(t.shape, t.dtype, weak_type=t.weak_type) for t in types]
+        plain = list(map(_plain_type, types))
         progress: list[int] = []
 
         def attempt(*args: Any, **kwargs: Any) -> Any:
@@ -103,6 +123,7 @@ class Call:
         types: Sequence[jax.ShapeDtypeStruct],
         concrete: Collection[int],
         typed: bool,
+        at: Sequence[Any] | None = None,
     ) -> "Traced":
         found: dict[str, Any] = {}
 
@@ -139,7 +160,8 @@ class Call:
 
         with nnx.update_context(_CONTEXT):
             self._split()
-            jaxpr = closures.make_jaxpr(flat_fn, types)
+            staged = flat_fn if at is None else linearized(flat_fn, at, len(self.weights.leaves))
+            jaxpr = closures.make_jaxpr(staged, types)
         sources = forwarded(jaxpr) if found["changes"] else []
         changes = [c for c in found["changes"] if [sources[i] for i in c.outputs] != c.inputs]
         wanted = [*range(len(ArraysOf(found["result"].pure).leaves))]
@@ -288,6 +310,10 @@ class Traced:
 def is_traced(x: Any) -> bool:
     """Whether a leaf of an argument after the params is an input of the program."""
     return is_array(x) and not isinstance(x, np.generic)
+
+
+def _plain_type(t: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(t.shape, t.dtype, weak_type=t.weak_type)
 
 
 def type_of(leaf: Leaf, shape: tuple[int, ...] | None = None) -> jax.ShapeDtypeStruct:
