@@ -75,6 +75,7 @@ FORGOTTEN = {
     ),
     "a decay": lambda p, s, x: gradient(p, x, 0.99 ** jnp.float32(s.skipped)),
     "the weight of a task": lambda p, s, x: gradient(p, x, x[0][s.skipped]),
+    "a cotangent of ones": lambda p, s, x: from_cotangent(p, metrics(s), x, jnp.ones((16, 8)) / 16),
     "within jit": lambda p, s, x: jax.grad(jax.jit(loss))(p, x),
     "a sum": lambda p, s, x: zero.value_and_grad(lambda p, x: (x @ p["w"]).sum())(p, x)[1],
 }
@@ -149,6 +150,9 @@ APPLIED = {
     "on each row": (
         lambda p, s, x: jax.grad(lambda p: jnp.mean(by_row(p, x) * (jnp.ones((16, 1)) * 1024)))(p),
     ),
+    "on a cotangent of ones": (
+        lambda p, s, x: from_cotangent(p, s, x, jnp.ones((16, 8)) / 128 * metrics(s).loss_scale),
+    ),
     "a divisor": (lambda p, s, x: jax.grad(lambda p: loss(p, x) / 2**-10)(p),),
     "in a count": (
         lambda p, s, x: jax.grad(lambda p: by_row(p, x).sum() / (128 / metrics(s).loss_scale))(p),
@@ -164,6 +168,8 @@ APPLIED = {
         lambda p, s, x: optax.tree.scale(metrics(s).loss_scale, jax.grad(loss)(p, x)),
     ),
     "in another program": (lambda p, s, x, g: g, jax.grad(scaled)(START, X, 1024.0)),
+    "a folded number": (lambda p, s, x: jax.grad(lambda p: scaled(p, x, 256.0) * 4)(p),),
+    "in a cotangent": (from_cotangent, np.full((16, 8), 1024 / 128, np.float32)),
     "over a count": (
         lambda p, s, x: jax.grad(lambda p: by_row(p, x).sum() * (metrics(s).loss_scale / 128))(p),
     ),
@@ -176,8 +182,24 @@ def test_any_way_to_apply_the_scale_works(name):
     assert_close(update_with(tx, fn, X, *args), optax.tree.scale(-1, jax.grad(loss)(START, X)))
 
 
+@pytest.mark.parametrize("dtype", [jnp.int32, jnp.float32])
+@pytest.mark.parametrize("wrap", [eager, jax.checkpoint])
+def test_a_model_may_have_arrays_of_ones(wrap, dtype):
+    def masked(params, ones):
+        rows = params["w"][ones.astype(int)] + params["w"][jnp.cumsum(ones).astype(int) - 1]
+        return loss({"w": rows * ones, "b": params["b"] / ones}, X)
+
+    def gradient(params, scale):
+        ones = jnp.ones(8, dtype)
+        return jax.grad(lambda p: wrap(masked)(p, ones) * scale)(params)
+
+    tx = zero.optimizer(optax.sgd(1.0), loss_scale="dynamic")
+    updates = update_with(tx, lambda p, s: gradient(p, metrics(s).loss_scale))
+    assert_close(updates, gradient(jax.tree.map(jnp.asarray, START), -1))
+
+
 def test_a_cotangent_from_another_program_may_hold_the_scale_once_that_has_been_read():
-    tx = zero.optimizer(optax.sgd(1.0), loss_scale=1024.0)
+    tx = zero.optimizer(optax.sgd(1.0), loss_scale="dynamic")
     expected = optax.tree.scale(-1, jax.jit(jax.grad(lambda p: loss(p, X)))(START))
     cotangent = np.full((16, 8), 1 / 128, np.float32)
     with pytest.raises(ValueError, match="not multiplied"):
@@ -375,8 +397,9 @@ def test_so_is_eager_nnx_grad():
         jax.jit(lambda x: 1024.0 * x),
         lambda x: x / 2**-10,
         lambda x: x * SCALE,
+        lambda x: 64 * x * (1024 / 64),
     ],
-    ids=["an integer", "within jit", "a divisor", "an array"],
+    ids=["an integer", "within jit", "a divisor", "an array", "in two parts"],
 )
 def test_outside_jit_a_fixed_scale_may_be_a_number(multiply):
     trial = Trial(1024.0)

@@ -19,6 +19,7 @@ PLACES = {
 }
 COUNTING = {
     "block RMS": optax.clip_by_block_rms(0.01),
+    "noise": optax.add_noise(0.1, 0.5, 0),
     "centralize": optax.centralize(),
     "factored": optax.scale_by_factored_rms(min_dim_size_to_factor=2),
 }
@@ -26,6 +27,7 @@ INDIFFERENT = {
     "global norm": optax.clip_by_global_norm(0.1),
     "adamw": optax.adamw(0.1),
     "trust ratio": optax.scale_by_trust_ratio(),
+    "sm3": optax.sm3(0.1),
     "frozen": optax.set_to_zero(),
 }
 

@@ -89,13 +89,51 @@ class TestAWeightedLoss:
         assert_close(updates * 2**20 / WEIGHTS[name](WEIGHT), -jax.grad(loss)(params) * 2**20)
 
 
+def test_a_step_that_keeps_an_old_dynamic_scale_is_divided_by_that():
+    rule = zero_jax.DynamicLossScale(initial=256, window=1)
+    tx, params = zero_jax.skip_nonfinite(optax.sgd(1.0), loss_scale=rule), normal(1, 8, 8)
+    state = tx.init(params)
+    old = float(metrics(state).loss_scale)
+    step = jax.jit(lambda p, state: tx.update(jax.grad(lambda p: loss(p) * old)(p), state))
+    for _ in range(4):
+        updates, state = step(params, state)
+        assert_close(updates * 2**20, -jax.grad(loss)(params) * 2**20)
+    assert metrics(state).loss_scale != old
+
+
+@pytest.mark.parametrize("is_static", [False, True])
+def test_a_step_may_return_the_next_scale_and_be_compiled_again(is_static):
+    rule = zero_jax.DynamicLossScale(initial=256, window=1)
+    tx, params = zero_jax.skip_nonfinite(optax.sgd(1.0), loss_scale=rule), normal(1, 8, 8)
+
+    def step(params, state, scale, _):
+        updates, state = tx.update(jax.grad(lambda p: loss(p) * scale)(params), state)
+        return updates, state, metrics(state).loss_scale
+
+    step, state, scale = jax.jit(step, static_argnums=[2] * is_static), tx.init(params), 256.0
+    for rows in (8, 8, 8, 4):
+        updates, state, scale = step(params, state, float(scale), X[:rows])
+        assert_close(updates * 2**20, -jax.grad(loss)(params) * 2**20)
+    assert scale == 2048
+
+
+@pytest.mark.parametrize("loss_scale", ["dynamic", 4096.0])
+def test_a_step_that_takes_the_scale_may_be_compiled_ahead_of_time(loss_scale):
+    update, params, state = start(loss_scale)
+    step = jax.jit(lambda p, s, scale: update(jax.grad(lambda p: loss(p) * scale)(p), s))
+    compiled = step.lower(params, state, jax.ShapeDtypeStruct((), jnp.float32)).compile()
+    assert_close(
+        compiled(params, state, jnp.float32(4096)) * 2**20, -jax.grad(loss)(params) * 2**20
+    )
+
+
 @pytest.mark.parametrize("make", [float, jnp.float32], ids=["a number", "an array"])
-def test_a_step_that_closes_over_a_dynamic_scale_is_refused(make):
-    update, params, state = start("dynamic")
-    stale = make(metrics(state).loss_scale)
-    step = jax.jit(lambda p, state: update(jax.grad(lambda p: loss(p) * stale)(p), state))
-    with pytest.raises(ValueError, match="a constant does not follow a dynamic scale"):
-        step(params, state)
+@pytest.mark.parametrize("place", [in_one_jit, in_two_jits])
+def test_a_fixed_scale_may_be_divided_by_a_small_count_beforehand(place, make):
+    (update, params, state), factor = start(1024.0), make(1024 / 3)
+    gradient = jax.jit(jax.grad(lambda p: loss(p) * factor))
+    updates = place(lambda p, *_: gradient(p), update, lambda _: [])(params, state, WEIGHT)
+    assert_close(updates * 3 * 2**20, -jax.grad(loss)(params) * 2**20)
 
 
 @pytest.mark.parametrize("jit", [lambda fn: fn, jax.jit], ids=["eager", "jit"])

@@ -18,7 +18,7 @@ from zero_jax._core.padding import Shape
 from zero_jax._jaxpr.subjaxprs import containing
 from zero_jax._optim import origins
 from zero_jax._optim.scale_analysis import Fact, Scaling
-from zero_jax._optim.scale_values import KnownScales, is_among
+from zero_jax._optim.scale_values import KnownScales
 
 Shapes = collections.Counter[Shape]
 
@@ -157,13 +157,14 @@ class History:
         self, found: Pass, program: ClosedJaxpr, judge: Callable[[Any], bool]
     ) -> bool:
         """Whether its gradients still have the scale once the values of its arguments count."""
-        facts = Scaling(self._scales.values(), judge).of_results(origins.running_call(program))
+        facts = Scaling(self._scales.include_number, judge).of_results(
+            origins.running_call(program)
+        )
         return Results.of(zip(program.out_avals, facts, strict=True)).scaled == found.results.scaled
 
     def _add_eager(self, grad: origins.EagerGrad) -> None:
-        scales = self._scales.values() - {1}
         factors = [*grad.factors, *(1 / x for x in grad.divisors)]
-        fact = Fact(True, frozenset(x for x in factors if is_among(x, scales)))
+        fact = Fact(True, frozenset(x for x in factors if x > 1 and self._scales.include_number(x)))
         if not fact.scaled and any(map(self._scales.may_be_over_count, grad.factors)):
             return  # It cannot be told.
         results = Results.of((x, fact) for x in grad.params)
@@ -172,7 +173,9 @@ class History:
         self.add(found)
 
     def _analyzed(self, program: ClosedJaxpr) -> Pass:
-        facts = Scaling(self._scales.values()).of_results((program, [None] * len(program.in_avals)))
+        facts = Scaling(self._scales.include_number).of_results(
+            (program, [None] * len(program.in_avals))
+        )
         results = Results.of(zip(program.out_avals, facts, strict=True))
         return Pass(results, _programs[program], program=weakref.ref(program))
 

@@ -4,13 +4,14 @@ Zeros change no sum, but they change a mean. So a transformation is safe if its 
 numbers in it for the true shapes as for the stored ones.
 """
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 from jax.extend.core import Literal
 
-from zero_jax._core.padding import Padded
+from zero_jax._core.padding import Padded, Shape
 from zero_jax._core.stored import is_stored
 from zero_jax._core.trees import PyTree, is_array
 from zero_jax._jaxpr.subjaxprs import equations_in
@@ -25,9 +26,9 @@ def check_neighbours_ignore_padding(state: PyTree) -> None:
         is_outside = not any(map(is_zero_state, jax.tree.leaves(tx[1], is_zero_state)))
         if is_padded and is_outside and _depends_on_sizes(tx, caller):
             raise ValueError(
-                "A transform outside zero.optimizer takes a mean or a size of a weight that "
-                "pad=True has padded, and would count the padding. Move it inside: "
-                "zero.optimizer(optax.chain(...)) or zero.optimizer(optax.partition(...))."
+                "A transform outside zero.optimizer takes the mean or the size of a weight that "
+                "pad=True has padded, or draws noise for it, and would count the padding. Move it "
+                "inside: zero.optimizer(optax.chain(...)) or zero.optimizer(optax.partition(...))."
             )
 
 
@@ -37,22 +38,33 @@ def _depends_on_sizes(tx: Transformation, caller: Mapping[str, Any]) -> bool:
 
     def numbers(operands: PyTree) -> list[str]:
         program = jax.make_jaxpr(lambda xs: update(*xs, **caller.get("extra_args", {})))(operands)
-        atoms = (x for eqn in equations_in(program.jaxpr) for x in eqn.invars)
-        return [repr(x.val) for x in atoms if isinstance(x, Literal)]
+        eqns = list(equations_in(program.jaxpr))
+        draws = [str(eqn.params["shape"]) for eqn in eqns if eqn.primitive.name == "random_bits"]
+        return draws + [repr(x.val) for eqn in eqns for x in eqn.invars if isinstance(x, Literal)]
 
     operands = caller["updates"], state, params
     stored = numbers(operands)
+    weights = filter(is_stored, jax.tree.leaves(caller["updates"], _is_padded))
+    trim = functools.partial(_at_true_shape, {x.shape: x.array.shape for x in weights})
     try:
-        return stored != numbers(jax.tree.map(_at_true_shape, operands, is_leaf=_is_padded))
-    except (TypeError, ValueError):  # Its state has the stored sizes, as factored moments do.
+        return stored != numbers(jax.tree.map(trim, operands, is_leaf=_is_padded))
+    except (TypeError, ValueError):  # Its state has the stored sizes in some other form.
         return True
 
 
 def _is_padded(x: Any) -> bool:
-    return isinstance(x, Padded) and is_stored(x)
+    return isinstance(x, Padded)
 
 
-def _at_true_shape(x: Any) -> Any:
-    if not _is_padded(x):
-        return x
-    return Padded(jax.ShapeDtypeStruct(x.shape, x.dtype), x.shape)  # type: ignore[arg-type]
+def _at_true_shape(stored_shapes: Mapping[Shape, Shape], node: Any) -> Any:
+    """A state's node may hold any arrays with some of its weight's sizes, as factored moments."""
+    if not _is_padded(node):
+        return node
+    stored = stored_shapes.get(node.shape, node.shape)
+    sizes = dict(zip(stored, node.shape, strict=True))
+
+    def trimmed(x: Any) -> jax.ShapeDtypeStruct:
+        shape = node.shape if x.shape == stored else tuple(sizes.get(n, n) for n in x.shape)
+        return jax.ShapeDtypeStruct(shape, x.dtype)
+
+    return jax.tree.map(trimmed, node)

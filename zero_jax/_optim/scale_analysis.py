@@ -4,6 +4,7 @@ Users may pass the scale through the host, or write a fixed one as a number. But
 weights and temperatures too, so a factor whose value can be seen passes only if it is the scale's.
 """
 
+import functools
 import graphlib
 import math
 from collections.abc import Callable, Hashable, Iterable
@@ -22,16 +23,16 @@ from zero_jax._jaxpr.composite import Composite
 from zero_jax._jaxpr.interpret import aval_of, shape_of
 from zero_jax._jaxpr.primitives import HINTS, MATMULS, Operation, named, operation_of
 from zero_jax._jaxpr.rewrite import is_barrier, variables
-from zero_jax._jaxpr.subjaxprs import bodies
+from zero_jax._jaxpr.subjaxprs import Body, bodies
 from zero_jax._optim.origins import is_transposed
-from zero_jax._optim.scale_values import MARK, is_among, value_of
+from zero_jax._optim.scale_values import MARK, value_of
 
 GRADIENTS = "zero_gradients"  # The identity that marks what an update is given.
 _COPIES = HINTS | named("broadcast_in_dim convert_element_type reshape squeeze stage")
 _SUMS = named("add add_any concatenate dynamic_update_slice scatter-add sub")
 _ENTRIES = named("dynamic_slice gather slice split unstack")
 _NONLINEAR = named("cos erf exp log log1p logistic rsqrt sin tanh")
-_STATE, _ENTRY, _NUMBER = "the scale in the optimizer's state", "a device's own scalar", "a literal"
+_STATE, _ENTRY, NUMBER = "the scale in the optimizer's state", "a device's own scalar", "a literal"
 
 Call = tuple[ClosedJaxpr, list[Any]]  # A program, and its arguments.
 
@@ -45,7 +46,7 @@ class Fact(NamedTuple):
       equals: The one of those that it is a copy of.
       inverts: The one that it is a number over.
       of_model: Whether it is made of params, a matmul or an array's entry, and so is no scale.
-      is_one: Whether it is the number 1, with which a backward pass starts.
+      is_one: Whether a backward pass may start with it: it is 1, or ones over a count.
     """
 
     cotangent: bool = False
@@ -68,14 +69,19 @@ class Fact(NamedTuple):
 
 
 class Scaling(Analysis[Fact]):
-    """Finds the scale where it was read from a state, and where it is one of `numbers`.
+    """Finds the scale where it was read from a state, and in the factors that pass for it.
 
     Args:
+      number_passes: Judges a constant.
       may_be_scale: Judges a scalar argument, which is None if it cannot be seen.
     """
 
-    def __init__(self, numbers: set[float], may_be_scale: Callable[[Any], bool] = lambda _: True):
-        self._numbers, self._may_be_scale = numbers - {1}, may_be_scale
+    def __init__(
+        self,
+        number_passes: Callable[[float], bool],
+        may_be_scale: Callable[[Any], bool] = lambda _: True,
+    ):
+        self._number_passes, self._may_be_scale = functools.cache(number_passes), may_be_scale
         self._visit: Callable[[Any, list[Fact]], None] = lambda *_: None
 
     def of_operands(self, call: Call, is_chosen: Callable[[Any], bool]) -> list[Fact]:
@@ -113,7 +119,12 @@ class Scaling(Analysis[Fact]):
         return Fact.of(var) if is_scalar and self._may_be_scale(argument) else Fact()
 
     def _closed_over(self, constant: Any) -> Fact:
-        return Fact.of(_NUMBER) if is_among(value_of(constant) or 0, self._numbers) else Fact()
+        value = value_of(constant) or 0
+        return Fact.of(NUMBER) if value > 1 and self._number_passes(value) else Fact()
+
+    def run_body(self, eqn: JaxprEqn, index: int, body: Body, facts: list[Fact]) -> list[Fact]:
+        constants = map(self._closed_over, body.jaxpr.consts)
+        return self.run(compat.consts_as_inputs(body.jaxpr), [*constants, *facts])
 
     def constant(self) -> Fact:
         return Fact()
@@ -130,13 +141,16 @@ class Scaling(Analysis[Fact]):
         op, is_call = operation_of(eqn), bool(bodies(eqn))
         if op in HINTS and eqn.params.get("name") == MARK:
             return [Fact.of(_STATE)]
+        if is_transposed(eqn):  # `jax.vjp` of a loss for each row starts from an array of ones.
+            pairs = zip(facts, eqn.invars, strict=True)
+            facts = [Fact(True) if x.is_one and _is_rows(atom) else x for x, atom in pairs]
         if not is_call and op not in _COPIES | named("div mul neg"):
             return self.transfer(eqn, facts)
         on_scalars, numbers = all(map(_is_scalar, eqn.invars)), list(map(_number, eqn.invars))
         for i, (atom, number) in enumerate(zip(eqn.invars, numbers, strict=True)):
             factor = 1 / number if number and (op, i) == (lax.div_p, 1) else number
-            if is_among(factor, self._numbers):
-                facts[i] = Fact(factors=frozenset([_NUMBER]))
+            if factor > 1 and self._number_passes(factor):
+                facts[i] = Fact(factors=frozenset([NUMBER]))
             elif number == 1:
                 facts[i] = Fact(is_one=True)
             # Only the backward pass of a loss starts from a scalar.
@@ -159,6 +173,8 @@ class Scaling(Analysis[Fact]):
             fact = Fact(factors=frozenset([_ENTRY]))  # As each device's scale is, under `pmap`.
         elif op in _COPIES or all(x.is_one for x in facts or [fact]):
             fact = facts[0]
+        elif op is lax.div_p and facts[0].is_one and shape_of(eqn.invars[0]) and not fact.scaled:
+            fact = Fact(is_one=_number(eqn.invars[1]) > 1)
         elif not (fact.cotangent or _keeps_factors(op, facts) or _is_scalar(eqn.outvars[0])):
             fact = Fact()
         elif op in _SUMS:
@@ -174,7 +190,13 @@ class Scaling(Analysis[Fact]):
             fact = Fact(facts[0].cotangent, facts[0].factors)
             of_model |= _is_entry(eqn.outvars[0]) and not fact.scaled  # As a task's weight is.
         fact = fact._replace(of_model=of_model)
-        return [fact if _is_numeric(var) else Fact() for var in eqn.outvars]
+        # Indices may be made of ones too, and are no term of the sum that they scatter into.
+        return [
+            fact._replace(cotangent=fact.cotangent and _is_inexact(var))
+            if _is_numeric(var)
+            else Fact()
+            for var in eqn.outvars
+        ]
 
 
 def sources(arrays: list[Any]) -> list[Any]:
@@ -254,8 +276,16 @@ def _is_scalar(atom: Var | Literal) -> bool:
     return _is_numeric(atom) and math.prod(shape_of(atom)) == 1
 
 
+def _is_inexact(atom: Var | Literal) -> bool:
+    return _is_numeric(atom) and jnp.issubdtype(aval_of(atom).dtype, jnp.inexact)
+
+
+def _is_rows(atom: Var | Literal) -> bool:
+    return _is_inexact(atom) and not _is_scalar(atom)
+
+
 def _is_entry(var: Var) -> bool:
-    return _is_scalar(var) and jnp.issubdtype(aval_of(var).dtype, jnp.floating)
+    return _is_scalar(var) and _is_inexact(var)
 
 
 def _number(atom: Var | Literal) -> float:

@@ -5,11 +5,14 @@ an update that is compiled for them is stopped as soon as that has new doubts.
 """
 
 import dataclasses
+import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr
 
 from zero_jax._core.trees import Path, PyTree, flatten, has_tracers, is_inexact, strip_variables
@@ -22,26 +25,28 @@ from zero_jax._optim.foreign_gradients import Given, Judge, peak
 from zero_jax._optim.loss_scaling import DynamicLossScale, LossScale
 from zero_jax._optim.scale_analysis import (
     GRADIENTS,
+    NUMBER,
     Fact,
     Scaling,
     are_from_backward_pass,
     sources,
 )
-from zero_jax._optim.scale_values import KnownScales
+from zero_jax._optim.scale_values import KnownScales, is_among, value_of
 from zero_jax._optim.state import LossScaleState, SkipNonfiniteState, ZeroState
 
 # The gradients, params and state of this update and of each of optax's around it.
 _Calls = list[tuple[PyTree, PyTree, PyTree]]
+_Judge = Callable[[float], bool]
 
 
 class ScaleCheck:
-    """The check of one optimizer, which is called `name` in errors. It changes no number."""
+    """The check of one optimizer, which is called `name` in errors."""
 
     def __init__(self, rule: LossScale, name: str):
         self._name, self._is_dynamic = name, isinstance(rule, DynamicLossScale)
         self._first = (rule.initial if isinstance(rule, DynamicLossScale) else rule) or 1
         if self.is_needed:
-            self._scales = KnownScales(self._first)
+            self._scales = KnownScales(self._first, self._is_dynamic)
             self._history = History(self._scales)
             self._judge = Judge(self._history, self._is_dynamic)
 
@@ -59,12 +64,17 @@ class ScaleCheck:
         paths = {leaf.path for leaf in flatten(grads)[0] if is_inexact(leaf.value)}
         shapes = shapes_of(inexact_leaves(grads))
         scale = state.loss_scale._current
-        # No constant can follow a dynamic scale.
-        numbers = set() if self._is_dynamic and has_tracers(scale) else self._scales.values()
-        assumption = _Assumption(self, shapes, numbers)
-        if self._is_scaled_here(calls, paths, numbers):
+        self._scales.current = current = value_of(_scale_behind(calls))
+        passes = self._scales.include_number
+        if follows := self._is_dynamic and has_tracers(scale):
+            passes = functools.partial(is_among, scales={current or 0})
+        assumption = _Assumption(self, shapes, passes)
+        if self._is_scaled_here(calls, paths, passes):
             assumption.is_proven = True
-            waits = not self._is_certain(calls, paths, numbers)
+            waits = not _is_certain(passes, calls, paths)
+            if follows and current and _is_by_number(passes, calls, paths):
+                # Until it is traced again, the loss keeps this factor whatever the state says.
+                scale = jnp.full_like(scale, current)
         else:
             given = self._given(calls, paths)
             if given and self._judge.refuses(shapes, given):
@@ -76,14 +86,14 @@ class ScaleCheck:
             checked = iter(_gradients_p.bind(*inexact_leaves(grads), assumption=assumption))
             grads = jax.tree.map(lambda x: next(checked) if is_inexact(x) else x, grads)
         # The ticket stays behind, or the update's own caches would depend on it.
-        return state._replace(loss_scale=LossScaleState(*state.loss_scale)), grads
+        return state._replace(loss_scale=LossScaleState(scale, *state.loss_scale[1:])), grads
 
     def witness(self, grads: PyTree, params: PyTree) -> Callable[[PyTree, PyTree], None]:
         """Notes the gradients of `zero.value_and_grad` as they are traced.
 
         The function that it returns takes the same after the call, when they may have values.
         """
-        facts = Scaling(self._scales.values()).of_tracers(grads, params)
+        facts = Scaling(self._scales.include_number).of_tracers(grads, params)
         results = Results.of((x.array, facts.get(x.path, Fact())) for x in flatten(grads)[0])
         found = Pass(results, origins.running_site(), [], took_scale=None, peak=math.inf)
         self._history.add(found)
@@ -95,23 +105,19 @@ class ScaleCheck:
 
         return measure
 
-    def _is_scaled_here(self, calls: _Calls, paths: set[Path], numbers: set[float]) -> bool:
+    def _is_scaled_here(self, calls: _Calls, paths: set[Path], passes: _Judge) -> bool:
         """Whether the open trace may apply the scale. Raises if it has a pass without it."""
         is_scaled = False
-        for (grads, _, _), facts in zip(calls, _facts(Scaling(numbers), calls, paths), strict=True):
+        for (grads, _, _), facts in zip(calls, _facts(Scaling(passes), calls, paths), strict=True):
             if self._has_scaled_pass(facts):
                 return True
             is_scaled |= _are_scaled(facts)
             # A pass that starts from an array, and not from a loss, may have the scale in that.
             if not is_scaled and are_from_backward_pass(inexact_leaves(grads)):
-                if not self._scales.has_been_read:
+                if self._is_dynamic and not self._scales.has_been_read:
                     raise self._refusal()
                 is_scaled = True
         return is_scaled
-
-    def _is_certain(self, calls: _Calls, paths: set[Path], numbers: set[float]) -> bool:
-        """Whether it does so whatever its arguments are. If not, the whole program will tell."""
-        return any(map(_are_scaled, _facts(Scaling(numbers, lambda _: False), calls, paths)))
 
     def _has_scaled_pass(self, facts: list[Fact]) -> bool:
         if any(x.cotangent and not x.scaled for x in facts):
@@ -126,7 +132,7 @@ class ScaleCheck:
                 x for x in inexact_leaves(sources([*given.values()])) if x.ndim or id(x) in given
             ]
             if not has_tracers(arrays := origins.arguments_behind(arrays)):
-                own = next(filter(_has_scale, jax.tree.leaves(state, _has_scale)), calls[0][2])
+                own = _own(calls, state)
                 scale, norm = origins.arguments_behind(
                     strip_variables([own.loss_scale._current, own.grad_norm])
                 )
@@ -149,10 +155,9 @@ class ScaleCheck:
             "The optimizer has a loss scale, but these gradients are of a loss that was not "
             f"multiplied by it, so they would come out {self._first:g} times too small. Multiply "
             "the whole loss by `zero_jax.metrics(opt_state).loss_scale` inside the function that "
-            "you differentiate, and leave it to the optimizer to divide. Read it at every "
-            "step, and pass it in as the scalar that it is: a constant does not follow a dynamic "
-            "scale, and within an array or folded into another number, it cannot be seen."
-            + (which if lines else "")
+            "you differentiate, and leave it to the optimizer to divide. Pass in the current "
+            "one, as the scalar that it is: within an array or folded into another number, it "
+            "cannot be seen." + (which if lines else "")
         )
 
 
@@ -161,14 +166,14 @@ class _Assumption:
     """That of a compiled update: that its params have no new backward pass without the scale.
 
     Attributes:
-      numbers: The constants that pass for the scale in it.
+      passes: Whether a constant passes for the scale in it.
       can_look: Whether its trace saw the gradients, so that another trace can judge the next.
       is_proven: Whether its program has turned out to hold a scaled pass of its own.
     """
 
     check: ScaleCheck
     shapes: Shapes
-    numbers: set[float]
+    passes: _Judge
     can_look: bool = False
     is_proven: bool = False
 
@@ -186,6 +191,29 @@ def _facts(scaling: Scaling, calls: _Calls, paths: set[Path]) -> Iterator[list[F
         yield [fact for path, fact in found.items() if path in paths]
 
 
+def _is_certain(passes: _Judge, calls: _Calls, paths: set[Path]) -> bool:
+    """Whether the trace applies the scale whatever its arguments are."""
+    return any(map(_are_scaled, _facts(Scaling(passes, lambda _: False), calls, paths)))
+
+
+def _is_by_number(passes: _Judge, calls: _Calls, paths: set[Path]) -> bool:
+    """Whether a constant is all that can have applied it."""
+    facts = itertools.chain.from_iterable(_facts(Scaling(passes), calls, paths))
+    return frozenset().union(*(x.factors for x in facts if x.cotangent)) == {NUMBER}
+
+
+def _scale_behind(calls: _Calls) -> Any:
+    """The scale that the update is about to run on, or a tracer."""
+    scales = [_own(calls, state).loss_scale._current for _, _, state in calls]
+    scales = origins.arguments_behind(strip_variables(scales))
+    return next((x for x in scales if not has_tracers(x)), scales[0])
+
+
+def _own(calls: _Calls, state: PyTree) -> Any:
+    """The optimizer's state within that of one of the calls."""
+    return next(filter(_has_scale, jax.tree.leaves(state, _has_scale)), calls[0][2])
+
+
 def _are_scaled(facts: list[Fact]) -> bool:
     """Where some gradients come from a backward pass, the others are those of frozen params."""
     facts = [x for x in facts if x.cotangent] or facts
@@ -194,7 +222,7 @@ def _are_scaled(facts: list[Fact]) -> bool:
 
 def _check_program(program: ClosedJaxpr, assumption: _Assumption) -> None:
     """The whole program shows what the update's trace could not: its caller, and its arguments."""
-    facts = Scaling(assumption.numbers, assumption.check._scales.include).of_operands(
+    facts = Scaling(assumption.passes, assumption.check._scales.include).of_operands(
         origins.running_call(program), lambda x: x.params.get("assumption") is assumption
     )
     assumption.is_proven |= assumption.check._has_scaled_pass(facts)

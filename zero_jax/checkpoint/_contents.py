@@ -63,7 +63,7 @@ class Contents:
             {name: _describe(leaf, shapes) for name, leaf in self._leaves.items()},
             dict(_transformations(self._graphs.pure, ())),
             classes=dict(_classes(tree, ())),
-            rules=dict(_rules(tree, ())),
+            adam_rules=dict(_rules(tree, ())),
         )
 
     def check_can_be_saved(self) -> None:

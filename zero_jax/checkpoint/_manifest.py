@@ -47,7 +47,7 @@ class Manifest:
       directory: The subdirectory that holds the arrays, as an Orbax checkpoint.
       files: The size of each file in it.
       classes: As `links`, but for every named tuple and quantized weight. Early ones have none.
-      rules: For the name of each `ZeroState`, the rule of each `ScaleByAdamState` in it, or "".
+      adam_rules: By the name of a `ZeroState`, the rule of each `ScaleByAdamState` in it, or "".
     """
 
     leaves: Mapping[str, ArrayType | Value]
@@ -55,7 +55,7 @@ class Manifest:
     directory: str = ""
     files: Mapping[str, int] = dataclasses.field(default_factory=dict)
     classes: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    rules: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
+    adam_rules: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
 
 
 def write(directory: Location, manifest: Manifest) -> None:
@@ -87,7 +87,7 @@ def read(directory: Location) -> Manifest:
         name: ArrayType(tuple(x["shape"]), x["dtype"]) if isinstance(x, dict) else x
         for name, x in content["leaves"].items()
     }
-    later = {name: content.get(name, {}) for name in ("classes", "rules")}
+    later = {name: content.get(name, {}) for name in ("classes", "adam_rules")}
     return Manifest(leaves, content["links"], content["directory"], content["files"], **later)
 
 

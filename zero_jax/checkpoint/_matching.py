@@ -77,8 +77,8 @@ def _transformation_differences(saved: Manifest, like: Manifest, partial: bool) 
 
 def _rule_differences(saved: Manifest, like: Manifest) -> Iterator[str]:
     """A trace can miss a rule, as of a group of scalars, so only known ones are compared."""
-    for name, rules in like.rules.items():
-        for found, wanted in zip(saved.rules.get(name, ()), rules, strict=False):
+    for name, rules in like.adam_rules.items():
+        for found, wanted in zip(saved.adam_rules.get(name, ()), rules, strict=False):
             if found and wanted and found != wanted:
                 yield f"{name!r} is the state of {found} in the checkpoint but {wanted} in `like`"
 
