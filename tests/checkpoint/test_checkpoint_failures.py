@@ -10,6 +10,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 
 import jax
 import jax.numpy as jnp
@@ -212,9 +213,14 @@ def test_a_full_disk(small_disk):
     old, new = (Zero(3).shard({"w": normal(seed, 256, 256)}) for seed in range(2))
     checkpoint.save(small_disk / "old", old)
     before, filler = files(small_disk), small_disk / "filler"
+    free = shutil.disk_usage(small_disk).free
     # Room for nothing, for some of the arrays, and for more and more of what follows them.
     for kilobytes, name in itertools.product((0, 128, 264, 272, 280), ("new", "old")):
         filler.write_bytes(b"")
+        for _ in range(1000):  # A deleted file keeps its space until TensorStore has closed it.
+            if shutil.disk_usage(small_disk).free >= free:
+                break
+            time.sleep(0.01)
         filler.write_bytes(bytes(shutil.disk_usage(small_disk).free - 1024 * kilobytes))
         with pytest.raises(OSError, match=r"No space left.*not saved.*Free some space") as failure:
             checkpoint.save(small_disk / name, new, overwrite=True)
