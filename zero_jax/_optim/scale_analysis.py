@@ -7,7 +7,7 @@ weights and temperatures too, so a factor whose value can be seen passes only if
 import functools
 import graphlib
 import math
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -23,7 +23,7 @@ from zero_jax._jaxpr.composite import Composite
 from zero_jax._jaxpr.interpret import aval_of, shape_of
 from zero_jax._jaxpr.primitives import HINTS, MATMULS, Operation, named, operation_of
 from zero_jax._jaxpr.rewrite import is_barrier, variables
-from zero_jax._jaxpr.subjaxprs import Body, bodies
+from zero_jax._jaxpr.subjaxprs import bodies
 from zero_jax._optim.origins import is_transposed
 from zero_jax._optim.scale_values import MARK, value_of
 
@@ -94,10 +94,8 @@ class Scaling(Analysis[Fact]):
 
     def of_results(self, call: Call) -> list[Fact]:
         program, arguments = call
-        constants = map(self._closed_over, program.consts)
-        program = compat.consts_as_inputs(program)
-        inputs = program.jaxpr.invars[len(program.in_avals) - len(arguments) :]
-        return self.run(program, [*constants, *map(self._input, inputs, arguments)])
+        inputs = program.jaxpr.invars[len(program.jaxpr.invars) - len(arguments) :]
+        return self.run(program, list(map(self._input, inputs, arguments)))
 
     def of_tracers(self, grads: PyTree, params: PyTree, scale: Any = None) -> dict[Path, Fact]:
         """The fact about each gradient that is being traced, from what its trace has so far."""
@@ -122,9 +120,9 @@ class Scaling(Analysis[Fact]):
         value = value_of(constant) or 0
         return Fact.of(NUMBER) if value > 1 and self._number_passes(value) else Fact()
 
-    def run_body(self, eqn: JaxprEqn, index: int, body: Body, facts: list[Fact]) -> list[Fact]:
-        constants = map(self._closed_over, body.jaxpr.consts)
-        return self.run(compat.consts_as_inputs(body.jaxpr), [*constants, *facts])
+    def run(self, jaxpr: ClosedJaxpr, facts: Sequence[Fact]) -> list[Fact]:
+        constants = map(self._closed_over, jaxpr.consts)
+        return super().run(compat.consts_as_inputs(jaxpr), [*constants, *facts])
 
     def constant(self) -> Fact:
         return Fact()

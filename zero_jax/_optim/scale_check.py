@@ -36,7 +36,7 @@ from zero_jax._optim.state import LossScaleState, SkipNonfiniteState, ZeroState
 
 # The gradients, params and state of this update and of each of optax's around it.
 _Calls = list[tuple[PyTree, PyTree, PyTree]]
-_Judge = Callable[[float], bool]
+_Passes = Callable[[float], bool]  # Whether a constant passes for the scale.
 
 
 class ScaleCheck:
@@ -69,10 +69,11 @@ class ScaleCheck:
         if follows := self._is_dynamic and has_tracers(scale):
             passes = functools.partial(is_among, scales={current or 0})
         assumption = _Assumption(self, shapes, passes)
-        if self._is_scaled_here(calls, paths, passes):
+        facts = list(_facts(Scaling(passes), calls, paths))
+        if self._is_scaled_here(calls, facts):
             assumption.is_proven = True
             waits = not _is_certain(passes, calls, paths)
-            if follows and current and _is_by_number(passes, calls, paths):
+            if follows and current and _is_by_number(facts):
                 # Until it is traced again, the loss keeps this factor whatever the state says.
                 scale = jnp.full_like(scale, current)
         else:
@@ -105,10 +106,10 @@ class ScaleCheck:
 
         return measure
 
-    def _is_scaled_here(self, calls: _Calls, paths: set[Path], passes: _Judge) -> bool:
+    def _is_scaled_here(self, calls: _Calls, found: list[list[Fact]]) -> bool:
         """Whether the open trace may apply the scale. Raises if it has a pass without it."""
         is_scaled = False
-        for (grads, _, _), facts in zip(calls, _facts(Scaling(passes), calls, paths), strict=True):
+        for (grads, _, _), facts in zip(calls, found, strict=True):
             if self._has_scaled_pass(facts):
                 return True
             is_scaled |= _are_scaled(facts)
@@ -173,7 +174,7 @@ class _Assumption:
 
     check: ScaleCheck
     shapes: Shapes
-    passes: _Judge
+    passes: _Passes
     can_look: bool = False
     is_proven: bool = False
 
@@ -191,14 +192,14 @@ def _facts(scaling: Scaling, calls: _Calls, paths: set[Path]) -> Iterator[list[F
         yield [fact for path, fact in found.items() if path in paths]
 
 
-def _is_certain(passes: _Judge, calls: _Calls, paths: set[Path]) -> bool:
+def _is_certain(passes: _Passes, calls: _Calls, paths: set[Path]) -> bool:
     """Whether the trace applies the scale whatever its arguments are."""
     return any(map(_are_scaled, _facts(Scaling(passes, lambda _: False), calls, paths)))
 
 
-def _is_by_number(passes: _Judge, calls: _Calls, paths: set[Path]) -> bool:
+def _is_by_number(found: list[list[Fact]]) -> bool:
     """Whether a constant is all that can have applied it."""
-    facts = itertools.chain.from_iterable(_facts(Scaling(passes), calls, paths))
+    facts = itertools.chain.from_iterable(found)
     return frozenset().union(*(x.factors for x in facts if x.cotangent)) == {NUMBER}
 
 
