@@ -159,6 +159,13 @@ def test_adams_state_is_refused_by_its_look_alikes(adam, make):
             checkpoint.restore(adam[0], tree)
 
 
+def test_a_jitted_init_does_not_hide_its_rule(adam):
+    yogi = optax.yogi(0.1)
+    like = start(8, tx=optax.GradientTransformation(jax.jit(yogi.init), yogi.update))
+    with pytest.raises(ValueError, match="adam in the checkpoint but scale_by_yogi"):
+        checkpoint.restore(adam[0], like)
+
+
 def test_each_group_has_its_own_rule(tmp_path):
     def grouped(*makes):
         groups = {i: make(0.1) for i, make in enumerate(makes)}

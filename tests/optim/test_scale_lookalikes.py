@@ -89,14 +89,20 @@ class TestAWeightedLoss:
         assert_close(updates * 2**20 / WEIGHTS[name](WEIGHT), -jax.grad(loss)(params) * 2**20)
 
 
-def test_a_step_that_keeps_an_old_dynamic_scale_is_divided_by_that():
+@pytest.mark.parametrize("static", [[2], []], ids=["a constant", "an argument"])
+@pytest.mark.parametrize("wrap", [lambda tx: tx, lambda tx: optax.MultiSteps(tx, 1)])
+def test_a_step_that_keeps_an_old_dynamic_scale_is_divided_by_that(wrap, static):
     rule = zero_jax.DynamicLossScale(initial=256, window=1)
     tx, params = zero_jax.skip_nonfinite(optax.sgd(1.0), loss_scale=rule), normal(1, 8, 8)
-    state = tx.init(params)
+    state = wrap(tx).init(params)
     old = float(metrics(state).loss_scale)
-    step = jax.jit(lambda p, state: tx.update(jax.grad(lambda p: loss(p) * old)(p), state))
+
+    def step(params, state, scale):
+        return wrap(tx).update(jax.grad(lambda p: loss(p) * scale)(params), state, params)
+
+    step = jax.jit(step, static_argnums=static)
     for _ in range(4):
-        updates, state = step(params, state)
+        updates, state = step(params, state, old)
         assert_close(updates * 2**20, -jax.grad(loss)(params) * 2**20)
     assert metrics(state).loss_scale != old
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import ClosedJaxpr, Var
 
 from zero_jax._core.trees import Path, PyTree, flatten, has_tracers, is_inexact, strip_variables
 from zero_jax._jaxpr.checked import checked_identity
@@ -73,9 +73,8 @@ class ScaleCheck:
         if self._is_scaled_here(calls, facts):
             assumption.is_proven = True
             waits = not _is_certain(passes, calls, paths)
-            if follows and current and _is_by_number(facts):
-                # Until it is traced again, the loss keeps this factor whatever the state says.
-                scale = jnp.full_like(scale, current)
+            if follows and current:
+                scale = _applied(scale, current, calls, facts)
         else:
             given = self._given(calls, paths)
             if given and self._judge.refuses(shapes, given):
@@ -197,10 +196,22 @@ def _is_certain(passes: _Passes, calls: _Calls, paths: set[Path]) -> bool:
     return any(map(_are_scaled, _facts(Scaling(passes, lambda _: False), calls, paths)))
 
 
-def _is_by_number(found: list[list[Fact]]) -> bool:
-    """Whether a constant is all that can have applied it."""
+def _applied(scale: jax.Array, current: float, calls: _Calls, found: list[list[Fact]]) -> jax.Array:
+    """The scale that the loss has. A constant or an argument may stay behind the state's."""
     facts = itertools.chain.from_iterable(found)
-    return frozenset().union(*(x.factors for x in facts if x.cotangent)) == {NUMBER}
+    factors = frozenset().union(*(x.factors for x in facts if x.cotangent))
+    if factors == {NUMBER}:
+        return jnp.full_like(scale, current)
+    behind = sources(inexact_leaves([grads for grads, _, _ in calls]))
+    inputs = [
+        x for x in behind if isinstance(var := getattr(x, "val", None), Var) and var in factors
+    ]
+    values = map(value_of, origins.arguments_behind(inputs))
+    equal = [x for x, value in zip(inputs, values, strict=True) if is_among(value or 0, {current})]
+    if len(equal) != 1 or len(inputs) != len(factors):
+        return scale
+    given = equal[0].astype(scale.dtype)
+    return jnp.where((given > 0) & (given < jnp.inf), given, scale)
 
 
 def _scale_behind(calls: _Calls) -> Any:

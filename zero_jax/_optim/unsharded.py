@@ -12,7 +12,7 @@ from jax.extend.core import ClosedJaxpr
 from zero_jax._core.mesh import Axes
 from zero_jax._core.stored import array_of, decode_all, is_stored
 from zero_jax._core.trees import PyTree
-from zero_jax._jaxpr.rewrite import variables
+from zero_jax._jaxpr.rewrite import flattened, variables
 from zero_jax._optim.clipping import GlobalSum, plain_sum
 from zero_jax._optim.loss_scaling import LossScale
 from zero_jax._optim.master_weights import with_masters
@@ -104,8 +104,9 @@ def true_types(tree: PyTree, weak: bool = True) -> PyTree:
 
 def _rules_in(init: ClosedJaxpr, state: ZeroState) -> tuple[str, ...] | None:
     """Which look-alike made each of Adam's states, told by where its arrays were made, or ""."""
-    makers = {var: eqn for eqn in init.eqns for var in eqn.outvars}
-    results = jax.tree.unflatten(jax.tree.structure(state), init.jaxpr.outvars)
+    region = flattened(init.jaxpr, lambda _: True)
+    makers = {var: eqn for eqn in region.eqns for var in eqn.outvars}
+    results = jax.tree.unflatten(jax.tree.structure(state), region.results)
 
     def rule_of(moments: optax.ScaleByAdamState) -> str:
         for var in variables(jax.tree.leaves(moments.nu)):
